@@ -19,7 +19,7 @@ CHEAP: dict[type[Op], str] = {
     arithmetic.Floor: "vfloor({0})",
     arithmetic.Ceil: "-vfloor(-{0})",
     arithmetic.Round: "vround({0})",
-    activation.Relu: "blend({0} < 0.0f, splat(0), {0})",
+    activation.Relu: "higher(splat(0), {0})",
     logic.Equal: "{0} == {1}",
     logic.Greater: "{0} > {1}",
     logic.GreaterEqual: "{0} >= {1}",

@@ -75,7 +75,15 @@ def test_matmul_in_each_form(rng, flips):
     """Sizes on which packing, prefetching and dot products start."""
     for sizes in [(70, 260, 512), (290, 130, 330), (7, 21, 2300), (37, 10, 1030), (17, 40, 17_000)]:
         check_matmul(rng, *sizes, flips=flips, poison=sizes[0] > 20)
-    for sizes in [(205, 650, 270), (13, 300, 250), (1400, 100, 20), (1700, 70, 130), (3, 2101, 531), (2, 130, 0)]:
+    for sizes in [
+        (205, 650, 270),
+        (13, 300, 250),
+        (1400, 100, 20),
+        (1700, 70, 130),
+        (3, 2101, 531),
+        (2, 130, 0),
+        (101, 333, 1100),
+    ]:
         check_matmul(rng, *sizes, flips=flips)
 
 

@@ -40,13 +40,7 @@ INLINE const Bounds *bounds_if(const Bounds *bounds, bool last) {
 }
 
 /* NaN stays NaN. The bounds themselves are never NaN. */
-INLINE vec clip_between(vec x, vec low, vec high) {
-#if LANES == 8 /* these give their second operand if it is NaN */
-  return __builtin_ia32_minps256(high, __builtin_ia32_maxps256(low, x));
-#else
-  return blend(x > high, high, blend(x < low, low, x));
-#endif
-}
+INLINE vec clip_between(vec x, vec low, vec high) { return lower(high, higher(low, x)); }
 
 INLINE vec clip(vec x, const Bounds *bounds) {
   return bounds ? clip_between(x, splat(bounds->low), splat(bounds->high)) : x;

@@ -17,15 +17,6 @@ INLINE vec horner(vec x, const float *coefficients, int count) {
 INLINE vec with_sign_of(vec x, vec magnitude) { return (vec)((ivec)magnitude | ((ivec)x & INT32_MIN)); }
 INLINE vec power_of_two(ivec n) { return (vec)(((uvec)n + 127) << 23); }
 
-/* With a NaN on either side these give b. Compilers do not find the single instructions by themselves. */
-#if LANES == 8
-INLINE vec higher(vec a, vec b) { return __builtin_ia32_maxps256(a, b); }
-INLINE vec lower(vec a, vec b) { return __builtin_ia32_minps256(a, b); }
-#else
-INLINE vec higher(vec a, vec b) { return blend(a > b, a, b); }
-INLINE vec lower(vec a, vec b) { return blend(a < b, a, b); }
-#endif
-
 INLINE vec vsqrt(vec x) {
 #if LANES == 16 && !defined(__clang__)
   return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); /* every lane, in the current rounding mode */

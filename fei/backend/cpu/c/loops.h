@@ -19,7 +19,10 @@ typedef struct {
 
 /* The vector from column i of row r. */
 INLINE float *cell(Operand x, int64_t r) { return x.base + x.at + r * x.row; }
-INLINE vec read_dense(Operand x, int64_t r, int64_t i) { return load(cell(x, r) + i); }
+INLINE vec read_dense(Operand x, int64_t r, int64_t i) {
+  __builtin_prefetch(cell(x, r) + i + 512); /* the CPU's own prefetching stops at the end of each page */
+  return load(cell(x, r) + i);
+}
 INLINE vec read_same(Operand x, int64_t r, int64_t i) { return splat(*cell(x, r)); }
 INLINE vec read_apart(Operand x, int64_t r, int64_t i) {
   return load_strided(cell(x, r) + i * x.column, x.column, LANES);

@@ -29,11 +29,19 @@ typedef struct {
 
 INLINE int64_t part_count(Grid grid) { return grid.rows * grid.columns * grid.depth; }
 
+/* Transposing b has to be repaid by the rows of a, and a sum across the lanes by its depth. With dots, few columns also
+   waste no lanes. */
+static bool uses_dots(const Form *f) {
+  if (f->transpose_a || !f->transpose_b || f->depth < 4 * LANES) return false;
+  const bool few_columns = 3 * f->columns <= 2 * round_up(f->columns, LANES);
+  return 4 * f->depth > f->rows * LANES || (few_columns && f->depth >= 8 * LANES);
+}
+
 /* The time that a grid's largest part takes, counted in vector multiplications. */
 static int64_t part_cost(const Form *f, Grid grid) {
-  enum { PACK = 8, MERGE = 16 }; /* for one vector */
+  enum { READ = 2, PACK = 8, MERGE = 16 }; /* for one vector */
   const int64_t rows = divide_up(f->rows, grid.rows), vectors = divide_up(f->columns, grid.columns * LANES);
-  const int64_t product = divide_up(f->depth, grid.depth) * (rows * (vectors + 1) + PACK * vectors);
+  const int64_t product = divide_up(f->depth, grid.depth) * (rows * (vectors + 1) + (uses_dots(f) ? READ : PACK) * vectors);
   return grid.depth > 1 ? product + MERGE * rows * vectors : product;
 }
 
@@ -63,13 +71,6 @@ static Grid refine_grid(const Form *f, Grid grid) {
     grid = best;
   }
   return grid;
-}
-
-/* A few rows of a cannot repay transposing b, and a few columns do not fill the vectors. */
-static bool uses_dots(const Form *f) {
-  if (f->transpose_a || !f->transpose_b || f->depth < 4 * LANES) return false;
-  const bool few_columns = 3 * f->columns <= 2 * round_up(f->columns, LANES);
-  return f->rows <= 4 || f->rows <= least(f->depth / (6 * LANES), 16) || (few_columns && f->depth >= 64 * LANES);
 }
 
 static bool uses_sweeps(const Form *f) { return streams_b(f) && !f->transpose_a && f->rows <= SWEPT_HEIGHT; }

@@ -22,6 +22,7 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES))); /* a comparison gives -1 where it holds, else 0 */
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
 
 #if LANES == 16
 #define EACH_LANE(f) \
@@ -78,7 +79,6 @@ INLINE void store_part(float *p, vec v, int64_t n) {
     store(p, v);
     return;
   }
-  typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
   four rest = {v[0], v[1], v[2], v[3]};
 #if LANES == 8 /* its masked store is slow on AMD */
   if (n & 4) *(four *)p = rest, p += 4, rest = (four){v[4], v[5], v[6], v[7]};
@@ -89,9 +89,21 @@ INLINE void store_part(float *p, vec v, int64_t n) {
 }
 #endif
 
-/* A NaN on either side wins, as in NumPy. */
-INLINE vec vmax(vec a, vec b) { return blend((a > b) | (a != a), a, b); }
-INLINE vec vmin(vec a, vec b) { return blend((a < b) | (a != a), a, b); }
+/* With a NaN on either side these give b. GCC does not find the single instructions by itself. */
+#if LANES == 16 && !defined(__clang__)
+INLINE vec higher(vec a, vec b) { return __builtin_ia32_maxps512_mask(a, b, a, -1, 4); }
+INLINE vec lower(vec a, vec b) { return __builtin_ia32_minps512_mask(a, b, a, -1, 4); }
+#elif LANES == 8
+INLINE vec higher(vec a, vec b) { return __builtin_ia32_maxps256(a, b); }
+INLINE vec lower(vec a, vec b) { return __builtin_ia32_minps256(a, b); }
+#else
+INLINE vec higher(vec a, vec b) { return blend(a > b, a, b); }
+INLINE vec lower(vec a, vec b) { return blend(a < b, a, b); }
+#endif
+
+/* A NaN on either side wins, as in NumPy. All bits set is a NaN too. */
+INLINE vec vmax(vec a, vec b) { return (vec)((ivec)higher(a, b) | (a != a)); }
+INLINE vec vmin(vec a, vec b) { return (vec)((ivec)lower(a, b) | (a != a)); }
 INLINE vec vabs(vec x) { return (vec)((ivec)x & INT32_MAX); }
 
 #ifdef __clang__
