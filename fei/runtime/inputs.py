@@ -63,6 +63,9 @@ class Inputs:
 
     def prepare(self, batch: Any, needed: Collection[str]) -> dict[str, Array]:
         """The needed inputs, as contiguous arrays of the dtypes that the graph takes."""
+        if type(batch) is np.ndarray and len(needed) == 1:  # the usual case in a prediction
+            (name,) = needed
+            return {name: self._convert(name, batch)}
         named = self.by_name(batch, needed)
         extra = [name for name in named if name not in self._dtypes]
         missing = [name for name in needed if name not in named]

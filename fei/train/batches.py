@@ -3,13 +3,13 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fei.data import ArrayDataset, Dataset
-from fei.errors import DataError
+from fei.errors import DataError, ShapeNotAgree
 from fei.graph.labels import user_line
 from fei.graph.types import Array
 from fei.runtime.inputs import Inputs
@@ -80,8 +80,8 @@ def every_row(data: Any) -> Any:
     """Batches that hold each row once, in order, from a dataset, a dict or tuple of arrays, or one array."""
     if isinstance(data, Dataset):
         data = data.in_order()
-    elif _is_one_batch(data):
-        data = [(data,) if isinstance(data, np.ndarray) else data]  # which spares a small model a copy and a dataset
+    elif is_one_batch(data):
+        data = [(data,) if isinstance(data, np.ndarray) else data]
     elif isinstance(data, Mapping) or (
         isinstance(data, tuple) and not any(isinstance(x, Mapping | tuple) for x in data)
     ):
@@ -91,10 +91,28 @@ def every_row(data: Any) -> Any:
     return data
 
 
-def _is_one_batch(data: Any) -> bool:
-    arrays = data.values() if type(data) is dict else (data,)
-    counts = {len(x) if type(x) is np.ndarray and x.ndim else 0 for x in arrays}
-    return len(counts) == 1 and 0 < counts.pop() <= ROWS_AT_ONCE
+def is_one_batch(data: Any) -> bool:
+    """Whether an array, or a dict of them, can go through the network as it is."""
+    if type(data) is dict:
+        return all(map(_is_few_rows, data.values())) and len(set(map(len, data.values()))) == 1
+    return _is_few_rows(data)
+
+
+def joined(results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """Each output's rows from all the batches."""
+    whole = {}
+    for name in results[0]:
+        parts = [each[name] for each in results]
+        if len(parts) > 1 and (parts[0].ndim == 0 or len({part.shape[1:] for part in parts}) > 1):
+            shapes = list(dict.fromkeys(part.shape for part in parts))[:4]
+            message = f"{name} cannot be joined by rows: batches gave {shapes}. Call forward_only on each batch."
+            raise ShapeNotAgree(message, location=user_line())
+        whole[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+    return whole
+
+
+def _is_few_rows(x: Any) -> bool:
+    return type(x) is np.ndarray and x.ndim > 0 and 0 < len(x) <= ROWS_AT_ONCE
 
 
 def _is_numbers(items: Any) -> bool:

@@ -4,11 +4,10 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fei.backend.device import Device
-from fei.errors import BadArgument, NoGradient, ShapeNotAgree, suggest
+from fei.errors import BadArgument, NoGradient, suggest
 from fei.files import PathLike
 from fei.formats import checkpoint, onnx_writer
 from fei.formats.from_onnx.node import OnnxNode
@@ -23,7 +22,7 @@ from fei.runtime.dynamic import Shapes
 from fei.runtime.inputs import InputShapes
 from fei.runtime.patterns import Patterns, select
 from fei.train import export, saving
-from fei.train.batches import MakeBinding, by_name, epoch_batches, every_row, prepared
+from fei.train.batches import MakeBinding, by_name, epoch_batches, every_row, is_one_batch, joined, prepared
 from fei.train.history import History
 from fei.train.loop import CallbacksLike, Loop, train_on
 from fei.train.objective import Objective
@@ -146,17 +145,12 @@ class Module:
 
     def predict(self, data: Any, *, make_binding: MakeBinding | None = None) -> Any:
         """The outputs for every row of a dataset, a dict of arrays or one array: an array, or a dict for several."""
-        batches = epoch_batches(every_row(data), 0, "the data")
-        results = [self.forward_only(by_name(self.binding.inputs, each, make_binding)) for each in batches]
-        joined = {}
-        for name in self.outputs:
-            parts = [each[name] for each in results]
-            if len(parts) > 1 and (parts[0].ndim == 0 or len({part.shape[1:] for part in parts}) > 1):
-                shapes = list(dict.fromkeys(part.shape for part in parts))[:4]
-                message = f"{name} cannot be joined by rows: batches gave {shapes}. Call forward_only on each batch."
-                raise ShapeNotAgree(message, location=user_line())
-            joined[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        return joined if len(joined) > 1 else next(iter(joined.values()))
+        if make_binding is None and is_one_batch(data):  # a small model takes less time than a dataset's checks
+            found = self.forward_only(data)
+        else:
+            batches = epoch_batches(every_row(data), 0, "the data")
+            found = joined([self.forward_only(by_name(self.binding.inputs, each, make_binding)) for each in batches])
+        return found if len(found) > 1 else next(iter(found.values()))
 
     def score(
         self, dataset: Any, metrics: MetricsLike = (), *, make_binding: MakeBinding | None = None
