@@ -80,7 +80,7 @@ class CpuStep:
     def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
         """The outputs, and whether the guard let the updates through. Arrays must be contiguous, and fit exactly."""
         for name, feed in self._feeds:
-            _bind(self._binding.bind_input, name, arrays[feed])
+            self._binding.bind_cpu_input(name, arrays[feed])
         outputs = {key: self._fresh_output(name, type) for key, (name, type) in self._large.items()}
         pending = [(buffer, self._fresh_output(name, buffer.type)) for name, buffer in self._updates]
         for name in self._unsized.values():
@@ -130,7 +130,8 @@ def _lower(program: Program, device: Device) -> Lowered:
 
     if compiler.available():
         try:
-            return lowering.lower(program, device.threads)
+            # A chain is one node for several layers, so a profile could not tell them apart.
+            return lowering.lower(program, device.threads, chains=not device.profile_folder)
         except lowering.CompilerFailed as error:
             warnings.warn(f"fei runs this step on plain ONNX, which is slower. {error}", stacklevel=2)
     return plain.lower(program)

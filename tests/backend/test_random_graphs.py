@@ -1,5 +1,6 @@
 """Random graphs give the same values on the tuned path, on plain ONNX and in NumPy, and the same gradients."""
 
+import itertools
 import os
 from unittest import mock
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import fei
 from fei import sym
+from tests.backend.cpu.kernel_runner import chains_of_any_size
 
 UNARY = [
     lambda m, x: m.tanh(x),
@@ -100,9 +102,10 @@ def test_random_graph(seed, length, threads):
     total = sum(sym.sum(sym.sin(each)) for each in symbols[len(arrays) :: 2])
     outputs |= {f"d{name}": each for name, each in sym.grad(total, inputs).items()}
     tuned, plain = run(outputs, arrays, "1", threads), run(outputs, arrays, "0", threads)
-    for i in shown:
-        np.testing.assert_allclose(tuned[f"y{i}"], numbers[i], rtol=1e-4, atol=1e-5)
-        np.testing.assert_allclose(plain[f"y{i}"], numbers[i], rtol=1e-4, atol=1e-5)
-    for name in inputs:
-        difference = np.linalg.norm(tuned[f"d{name}"] - plain[f"d{name}"])
+    with chains_of_any_size():
+        chained = run(outputs, arrays, "1", threads)
+    for i, found in itertools.product(shown, (tuned, chained, plain)):
+        np.testing.assert_allclose(found[f"y{i}"], numbers[i], rtol=1e-4, atol=1e-5)
+    for name, found in itertools.product(inputs, (tuned, chained)):
+        difference = np.linalg.norm(found[f"d{name}"] - plain[f"d{name}"])
         assert difference <= 1e-3 * max(np.linalg.norm(plain[f"d{name}"]), 1)

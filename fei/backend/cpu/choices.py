@@ -9,6 +9,14 @@ from fei.graph.symbol import Symbol
 from fei.graph.types import FLOAT32, is_static, static_shape
 
 
+class Cut(NamedTuple):
+    """Says that a kernel can work on one of several equal parts of a batch. Its `make` then has the option `pieces`."""
+
+    rows: int
+    inputs: int  # so many of the first have the batch as their first axis
+    sums: bool = False  # the outputs are sums over the batch. Otherwise it is their first axis too.
+
+
 class Choice(NamedTuple):
     """A kernel whose outputs are the operator's, and the symbols that it takes.
 
@@ -18,6 +26,7 @@ class Choice(NamedTuple):
     make: Callable[..., Kernel]
     inputs: Sequence[Symbol]
     takes_bias: bool = False  # `make` has the options `bias`, which adds an input, and `bounds`
+    cut: Cut | None = None
 
 
 Chooser = TypeVar("Chooser", bound=Callable[..., Choice | None])

@@ -39,6 +39,7 @@ class _Operand(NamedTuple):
     tensor: Tensor
     strides: Sizes
     offset: int = 0
+    size: int = 0  # of a result
 
 
 class Generated(NamedTuple):
@@ -58,7 +59,8 @@ def generate(loop: Loop, needed: Container[Tensor], threads: int, guard: Tensor 
     operands = [_Operand("input" if read.salt is None else "noise", *read[:3]) for read in loaded]
     for each in stored:
         shape = tuple(1 if each.reducer and axis in loop.axes else size for axis, size in enumerate(loop.shape))
-        operands.append(_Operand("update" if in_place else each.reducer or "output", each.target, contiguous(shape)))
+        place: str = "update" if in_place else each.reducer or "output"
+        operands.append(_Operand(place, each.target, contiguous(shape), size=math.prod(shape)))
     if len(operands) > MAX_OPERANDS:
         raise BackendError(f"a fused loop has {len(operands)} operands.")
     sizes, reduced, operands = _merge_axes(loop, operands)
@@ -80,15 +82,15 @@ def generate(loop: Loop, needed: Container[Tensor], threads: int, guard: Tensor 
     tiling = tile(sizes, reduced, strides, len(operands) + loop.formulas // 4, threads)
     is_spare = [
         down_columns if place in _STARTS else place == "input" and tiling.fold > 1 and strides[-2:] == (0, 1)
-        for place, _, strides, _ in operands
+        for place, _, strides, _, _ in operands
     ]
-    totals = sum(math.prod(each.tensor.shape) for each in operands if each.place in _STARTS)
+    totals = sum(each.size for each in operands if each.place in _STARTS)
     settings = [len(sizes), len(operands), len(writer.numbers), *tiling[:4], sum(is_spare)]
     settings += [-(-totals // 16) * 16 * tiling.shares_results, 0 if guard is None else inputs.index(guard) + 1]
     settings += [*sizes, *writer.numbers]
-    for (place, tensor, steps, offset), spare in zip(operands, is_spare, strict=True):
+    for (place, tensor, steps, offset, size), spare in zip(operands, is_spare, strict=True):
         slot = (inputs if place in _GIVEN else outputs).index(tensor)
-        settings += [_PLACES[place], slot, offset, math.prod(tensor.shape), int(spare), *steps]
+        settings += [_PLACES[place], slot, offset, size, int(spare), *steps]
     shapes = tuple(each.shape for each in outputs)
     return Generated(Kernel(name, tuple(settings), shapes, source.replace("NAME", name), "loops"), inputs, outputs)
 

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import platformdirs
 
-from fei.backend.cpu.kernel import Kernel
+from fei.backend.cpu.kernel import Kernel, functions_of
 from fei.errors import BackendError
 
 SOURCES = Path(__file__).parent / "c"
@@ -61,7 +61,7 @@ def runtime_path() -> str:
 
 def addresses(kernels: Iterable[Kernel]) -> dict[str, int]:
     """The address of each kernel's function, valid until the process ends. Compiles those that are missing."""
-    texts = {name: text for each in kernels for name, text in ((each.function, each.source), (each.driver, "")) if name}
+    texts = dict(address for kernel in kernels for address in functions_of(kernel))
     sources = {name: text or _library_source(name) for name, text in texts.items()}
     with _lock:
         loaded = _current_compiler().load(sources)

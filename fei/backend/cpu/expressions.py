@@ -9,11 +9,13 @@ import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from fei.graph.symbol import Symbol
 
 Sizes: TypeAlias = tuple[int, ...]
+
+CHEAP_FORMULAS = 8
 
 
 @dataclass(eq=False)
@@ -22,6 +24,10 @@ class Tensor:
 
     shape: Sizes
     source: Symbol | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Read(NamedTuple):
@@ -69,12 +75,17 @@ def is_whole(value: Expression, shape: Sizes) -> bool:
     """Whether a value is exactly the contents of one tensor."""
     if not isinstance(value, Read) or value.offset or value.salt is not None:
         return False
-    return value.strides == contiguous(shape) and math.prod(shape) == math.prod(value.tensor.shape)
+    return value.strides == contiguous(shape) and math.prod(shape) == value.tensor.size
 
 
 def reads(value: Expression) -> Collection[Read]:
     """The distinct reads of an expression, in order."""
     return value.reads if isinstance(value, Formula) else (value,) if isinstance(value, Read) else ()
+
+
+def is_cheap(value: Expression, limit: int = CHEAP_FORMULAS) -> TypeGuard[Formula]:
+    """Whether a value is a formula that takes less time to compute again than to store and read."""
+    return isinstance(value, Formula) and not value.costly and value.size <= limit
 
 
 def footprint(read: Read, shape: Sizes) -> int:

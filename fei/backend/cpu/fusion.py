@@ -3,15 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TypeGuard
+from functools import partial
 
 import numpy as np
 
 from fei.backend.cpu import expressions, library
 from fei.backend.cpu.choices import choose, has_elements, shape_of
-from fei.backend.cpu.expressions import Expression, Formula, Number, Read, Sizes, Tensor, contiguous, reads
+from fei.backend.cpu.expressions import Expression, Formula, Number, Read, Sizes, Tensor, contiguous, is_cheap, reads
 from fei.backend.cpu.formulas import COSTLY, FORMULAS, FROM_STORED, TO_BOOL, TO_FLOAT
-from fei.backend.cpu.kernel import Kernel
 from fei.backend.cpu.schedule import Call, Schedule, Standard
 from fei.backend.cpu.unfinished import Unfinished
 from fei.backend.program import Program
@@ -31,7 +30,6 @@ from fei.ops.slicing import Parts, Slice
 _VIEWS = (Reshape, Transpose, BroadcastTo, Slice, Parts)
 _MAX_FORMULAS = 60  # in one expression, which bounds the time to compile it
 _MAX_READS = 10
-_CHEAP_FORMULAS = 8  # in a value that is computed again for each of its users
 
 
 def is_fusible(x: Symbol) -> bool:
@@ -101,7 +99,7 @@ class Fuser:
         if x.dtype == BOOL:
             value = _as_float(value)
         if not (isinstance(value, Read) and expressions.is_whole(value, shape)):
-            if x.dtype != BOOL and _is_cheap(value, _CHEAP_FORMULAS) and _traffic(value, shape) < 1.5:
+            if x.dtype != BOOL and is_cheap(value) and _traffic(value, shape) < 1.5:
                 self._recipes[x] = value
             target = Tensor(shape)
             self.schedule.assign(target, value, shape)
@@ -123,11 +121,11 @@ class Fuser:
                     if self._should_store(x, value):
                         self.tensor(x)
         elif choice := choose(node.op, node.inputs):
-            call = Unfinished(choice.make, [self._operand(each) for each in choice.inputs], node)
+            call = Unfinished(choice.make, [self._operand(each) for each in choice.inputs], node, choice.cut)
             if choice.takes_bias:
                 self._wait_or_finish(node.outputs[0], call)
             else:
-                for x, read in zip(node.outputs, self._call(call.make(), call.inputs, node.outputs, node), strict=True):
+                for x, read in zip(node.outputs, self._call(call, node.outputs), strict=True):
                     self._hold(x, read)
         else:
             tensors = {x: tensor for x in node.inputs if (tensor := self.tensor_from_kernel(x))}
@@ -154,12 +152,13 @@ class Fuser:
         return True
 
     def _finish(self, x: Symbol, call: Unfinished) -> None:
-        self._hold(x, *self._call(call.make(bias=call.bias, bounds=call.bounds), call.inputs, [x], call.origin))
+        self._hold(x, *self._call(call._replace(make=partial(call.make, bias=call.bias, bounds=call.bounds)), [x]))
 
-    def _call(self, kernel: Kernel, inputs: list[Tensor], outputs: Sequence[Symbol], origin: Node | None) -> list[Read]:
-        shapes = tuple(map(shape_of, outputs))
+    def _call(self, call: Unfinished, outputs: Sequence[Symbol]) -> list[Read]:
+        kernel, shapes = call.make(), tuple(map(shape_of, outputs))
         assert kernel.outputs == shapes, "a kernel must agree with shape inference, or it would overrun its buffers"
-        self.schedule.add(Call(kernel, inputs, results := [Tensor(shape) for shape in shapes], origin))
+        results = [Tensor(shape) for shape in shapes]
+        self.schedule.add(Call(kernel, call.inputs, results, call.origin, call.make, call.cut))
         return [Read(result, contiguous(result.shape)) for result in results]
 
     def _operand(self, x: Symbol) -> Tensor:
@@ -218,7 +217,8 @@ class Fuser:
         if last is None or all(read.strides[last] in (0, 1) or read.salt is not None for read in reads(view)):
             return view
         # A loop would fetch one element at a time, where the library swaps whole blocks in registers.
-        (moved,) = self._call(library.transpose(shape_of(x), order), [self.tensor(x)], [y], self.schedule.origin)
+        swap = partial(library.transpose, shape_of(x), order)
+        (moved,) = self._call(Unfinished(swap, [self.tensor(x)], self.schedule.origin), [y])
         return Formula(FROM_STORED, moved) if x.dtype == BOOL else moved
 
     def _should_store(self, x: Symbol, value: Expression) -> bool:
@@ -231,12 +231,8 @@ class Fuser:
             return False
         traffic = _traffic(value, shape_of(x))
         if isinstance(x.node.op, Where):  # a masked gradient, whose users mostly read what the mask does
-            return not _is_cheap(value, 2 * _CHEAP_FORMULAS) or traffic > 2.5
-        return not _is_cheap(value, _CHEAP_FORMULAS) or traffic >= 2
-
-
-def _is_cheap(value: Expression, limit: int) -> TypeGuard[Formula]:
-    return isinstance(value, Formula) and not value.costly and value.size <= limit
+            return not is_cheap(value, 2 * expressions.CHEAP_FORMULAS) or traffic > 2.5
+        return not is_cheap(value) or traffic >= 2
 
 
 def _traffic(value: Expression, shape: Sizes) -> float:

@@ -75,7 +75,7 @@ def conv_weight_grad(x: Shape, w: Shape, *, strides: Shape, pads: Pads, dilation
     """Inputs `(x, dy)`. The result has shape `w`."""
     family, window, y = _convolution(x, w, strides, pads, dilations, groups)
     if family == "pointwise" and w[1] >= min(w[0], 16):  # here the channels have to fill the vectors
-        return _kernel("matmul_swapped", matmul(_pixels(y), _pixels(x), transpose_a=True).settings, w)
+        return Kernel("matmul_swapped", matmul(_pixels(y), _pixels(x), transpose_a=True).settings, (tuple(w),))
     return _sliding("conv" if family == "pointwise" else family, "weight_grad", (*window, *_finish()), w, y, w)
 
 

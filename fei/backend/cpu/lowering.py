@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fei.backend.cpu import attention, compiler, recurrent, rows, selection  # noqa: F401 (importing a family registers its kernels)
+from fei.backend.cpu.chains import chained
 from fei.backend.cpu.choices import choose, has_elements
 from fei.backend.cpu.codegen import generate
 from fei.backend.cpu.expressions import Tensor
@@ -13,7 +14,8 @@ from fei.backend.cpu.formulas import FORMULAS
 from fei.backend.cpu.fusion import Fuser
 from fei.backend.cpu.kernel import Kernel, describe_call, make_node
 from fei.backend.cpu.layout import LayoutTracer
-from fei.backend.cpu.schedule import Call, Loop, Standard
+from fei.backend.cpu.linking import link_chain
+from fei.backend.cpu.schedule import Call, Chain, Loop, Work, pruned
 from fei.backend.cpu.updates import barrier, update_loops
 from fei.backend.program import Lowered, Program
 from fei.errors import BackendError
@@ -27,7 +29,7 @@ class CompilerFailed(BackendError):
     """The kernels cannot be built, though the program itself is sound."""
 
 
-def lower(program: Program, threads: int) -> Lowered:
+def lower(program: Program, threads: int, chains: bool = True) -> Lowered:
     """Whatever no kernel covers, such as float64 and integers, stays as standard nodes in the same graph."""
     program = fold_scales(program.translated(LayoutTracer(_keep).retrace(program.roots())), _keep)
     fuser = Fuser(program)
@@ -40,7 +42,9 @@ def lower(program: Program, threads: int) -> Lowered:
 
     graph = _Graph(threads)
     last_reads = [read.tensor for loop in loops for read in loop.reads]
-    graph.add_all(fuser.schedule.work, [*filter(None, (*results.values(), guard)), *last_reads])
+    wanted = [*filter(None, (*results.values(), guard)), *last_reads]
+    work, needed = pruned(fuser.schedule.work, wanted)
+    graph.add_all(*pruned(chained(work, threads), wanted) if chains else (work, needed))
     lowered = graph.lowered
     lowered.outputs = {key: graph.export(x, results[x]) for key, x in program.outputs.items()}
     lowered.updates = {state: lowered.export(graph.as_symbol(x, results[x]), x.type) for state, x in copied.items()}
@@ -74,19 +78,12 @@ class _Graph:
         self.names: dict[Tensor, str] = {}
         self.unlinked: list[tuple[int, Kernel, list[str], list[str], str]] = []
 
-    def add_all(self, work: list[Loop | Call | Standard], wanted: list[Tensor]) -> None:
-        needed, live = set(wanted), []
-        for each in reversed(work):
-            if isinstance(each, Loop):
-                if needed.isdisjoint(each.assignments):
-                    continue
-                needed.update(read.tensor for read in each.reads if read.tensor not in each.assignments)
-            else:
-                needed.update(each.inputs.values() if isinstance(each, Standard) else each.inputs)
-            live.append(each)
-        for each in reversed(live):
+    def add_all(self, work: list[Work], needed: set[Tensor]) -> None:
+        for each in work:
             if isinstance(each, Loop):
                 self.add_loop(each, needed)
+            elif isinstance(each, Chain):
+                self.add_kernel(*link_chain(each, needed), origin=None)
             elif isinstance(each, Call):
                 self.add_kernel(each.kernel, each.inputs, each.outputs, each.origin)
             else:

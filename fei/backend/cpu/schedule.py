@@ -1,10 +1,11 @@
 """The order of work on the tuned path, and the merging of assignments into loops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from fei.backend.cpu.choices import Cut
 from fei.backend.cpu.expressions import Expression, Formula, Read, Sizes, Tensor, footprint, is_whole, pick_axes, reads
 from fei.backend.cpu.kernel import Kernel
 from fei.graph.symbol import Node, Symbol
@@ -58,6 +59,8 @@ class Call(NamedTuple):
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     origin: Node | None
+    make: Callable[..., Kernel]
+    cut: Cut | None
 
 
 class Standard(NamedTuple):
@@ -67,6 +70,52 @@ class Standard(NamedTuple):
     inputs: dict[Symbol, Tensor]
 
 
+class Link(NamedTuple):
+    """Work that can be done a few rows at a time. Of its operands, `parts` are cut too, and `whole` are read whole."""
+
+    work: Loop | Call
+    rows: int
+    parts: set[Tensor]
+    whole: set[Tensor]
+    sums: set[Tensor]  # the results that each piece adds to
+
+
+class Chain(NamedTuple):
+    """Links that take each piece of the batch in turn. Later work may read its `outputs`."""
+
+    links: list[Link]
+    pieces: int
+    outputs: frozenset[Tensor]
+
+
+Work: TypeAlias = Loop | Call | Standard | Chain
+
+
+def inputs_of(work: Work) -> list[Tensor]:
+    """What some work reads, but for its own results."""
+    if isinstance(work, Loop):
+        return [read.tensor for read in work.reads if read.tensor not in work.assignments]
+    if isinstance(work, Chain):
+        made = {tensor for link in work.links for tensor in outputs_of(link.work)}
+        return [tensor for link in work.links for tensor in inputs_of(link.work) if tensor not in made]
+    return list(work.inputs.values() if isinstance(work, Standard) else work.inputs)
+
+
+def outputs_of(work: Loop | Call | Chain) -> Collection[Tensor]:
+    """What some work can store."""
+    return work.assignments if isinstance(work, Loop) else work.outputs
+
+
+def pruned(work: Sequence[Work], wanted: Iterable[Tensor]) -> tuple[list[Work], set[Tensor]]:
+    """The work less the loops whose results nothing reads, and the tensors that have to be stored."""
+    needed, live = set(wanted), []
+    for each in reversed(work):
+        if isinstance(each, Standard | Call) or not needed.isdisjoint(outputs_of(each)):
+            needed.update(inputs_of(each))
+            live.append(each)
+    return live[::-1], needed
+
+
 class Schedule:
     """A loop stays open to more assignments until something outside it needs one of its results.
 
@@ -74,7 +123,7 @@ class Schedule:
     """
 
     def __init__(self) -> None:
-        self.work: list[Loop | Call | Standard] = []
+        self.work: list[Work] = []
         self.origin: Node | None = None
         self._open: dict[Loop, None] = {}
         self._writer: dict[Tensor, Loop] = {}
@@ -104,7 +153,7 @@ class Schedule:
 
     def add(self, work: Call | Standard) -> None:
         """Add work that cannot be merged."""
-        self.finish(list(work.inputs.values()) if isinstance(work, Standard) else work.inputs)
+        self.finish(inputs_of(work))
         self.work.append(work)
 
     def finish(self, tensors: Sequence[Tensor]) -> None:

@@ -1,16 +1,15 @@
 """Chooses the hand-written kernels for products, convolutions and pooling."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fei.backend.cpu import library
-from fei.backend.cpu.choices import Choice, kernel_for, shape_of
+from fei.backend.cpu.choices import Choice, Cut, kernel_for, shape_of
 from fei.backend.cpu.kernel import Kernel
-from fei.backend.cpu.layout import ChannelsLast
+from fei.backend.cpu.layout import IMAGE_INPUTS, ChannelsLast
 from fei.graph.symbol import Symbol
 from fei.graph.types import static_shape
-from fei.ops.convolution import Conv, ConvInputGrad, Filtering
+from fei.ops.convolution import Conv, ConvInputGrad, ConvWeightGrad, Filtering
 from fei.ops.linear import Product
 from fei.ops.pooling import Sliding, ToWinners, WindowMax, WindowSpread, WindowSum
 
@@ -24,21 +23,40 @@ _POOLING: dict[type, Callable[..., Kernel]] = {
 
 @kernel_for(Product)
 def _product(op: Product, a: Symbol, b: Symbol) -> Choice:
-    make = partial(library.matmul, shape_of(a), shape_of(b), transpose_a=op.transpose_a, transpose_b=op.transpose_b)
-    return Choice(make, (a, b), takes_bias=True)
+    cut = None
+    if b.ndim == 2 and not op.transpose_a:
+        cut = Cut(shape_of(a)[0], inputs=1)
+    elif a.ndim == b.ndim == 2 and not op.transpose_b:  # a weight's gradient
+        cut = Cut(shape_of(a)[0], inputs=2, sums=True)
+
+    def make(pieces: int = 1, **finish: Any) -> Kernel:
+        shapes = _shapes_of_piece((a, b), cut, pieces)
+        return library.matmul(*shapes, transpose_a=op.transpose_a, transpose_b=op.transpose_b, **finish)
+
+    return Choice(make, (a, b), takes_bias=True, cut=cut)
 
 
 @kernel_for(ChannelsLast)
 def _sliding(wrapper: ChannelsLast, *inputs: Symbol) -> Choice:
-    op, shapes, output = wrapper.op, [shape_of(each) for each in inputs], static_shape(wrapper.shape)
+    op, whole = wrapper.op, static_shape(wrapper.shape)
     assert isinstance(op, Filtering | Sliding)
-    geometry: dict[str, Any] = {"strides": op.window.strides, "pads": op.window.pads, "dilations": op.window.dilations}
-    if isinstance(op, Sliding):
-        image = output if isinstance(op, WindowSpread) else shapes[0]
-        return Choice(partial(_POOLING[type(op)], image, kernel=op.window.kernel, **geometry), inputs)
-    geometry["groups"] = op.groups
-    if isinstance(op, Conv):
-        return Choice(partial(library.conv, *shapes, **geometry), inputs, takes_bias=True)
-    if isinstance(op, ConvInputGrad):
-        return Choice(partial(library.conv_input_grad, output, shapes[1], **geometry), inputs)
-    return Choice(partial(library.conv_weight_grad, shapes[0], output, **geometry), inputs)
+    cut = Cut(shape_of(inputs[0])[0], IMAGE_INPUTS[type(op)], sums=isinstance(op, ConvWeightGrad))
+
+    def make(pieces: int = 1, **options: Any) -> Kernel:
+        shapes, output = _shapes_of_piece(inputs, cut, pieces), (cut.rows // pieces, *whole[1:])
+        options |= {"strides": op.window.strides, "pads": op.window.pads, "dilations": op.window.dilations}
+        if isinstance(op, Sliding):
+            image = output if isinstance(op, WindowSpread) else shapes[0]
+            return _POOLING[type(op)](image, kernel=op.window.kernel, **options)
+        if isinstance(op, Conv):
+            return library.conv(*shapes, groups=op.groups, **options)
+        if isinstance(op, ConvInputGrad):
+            return library.conv_input_grad(output, shapes[1], groups=op.groups, **options)
+        return library.conv_weight_grad(shapes[0], whole, groups=op.groups, **options)
+
+    return Choice(make, inputs, takes_bias=isinstance(op, Conv), cut=cut)
+
+
+def _shapes_of_piece(inputs: Sequence[Symbol], cut: Cut | None, pieces: int) -> list[tuple[int, ...]]:
+    shapes = enumerate(map(shape_of, inputs))
+    return [(cut.rows // pieces, *shape[1:]) if cut and i < cut.inputs else shape for i, shape in shapes]

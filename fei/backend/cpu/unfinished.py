@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fei.backend.cpu.choices import shape_of
+from fei.backend.cpu.choices import Cut, shape_of
 from fei.backend.cpu.expressions import Tensor
 from fei.backend.cpu.kernel import Kernel
 from fei.backend.cpu.library import UNBOUNDED, Bounds
@@ -21,6 +21,7 @@ class Unfinished(NamedTuple):
     make: Callable[..., Kernel]
     inputs: list[Tensor]
     origin: Node | None
+    cut: Cut | None = None
     bias: bool = False
     bounds: Bounds = UNBOUNDED
 
@@ -34,10 +35,14 @@ class Unfinished(NamedTuple):
         (other,) = others
         if isinstance(node.op, Add):
             fits = other.ndim and math.prod(shape_of(other)) == other.shape[-1] == x.shape[-1]
-            return self._replace(bias=True) if fits and not self.bias and self.bounds == UNBOUNDED else None
+            return self._whole()._replace(bias=True) if fits and not self.bias and self.bounds == UNBOUNDED else None
         if other.value is None or other.value.size != 1 or math.isnan(limit := other.value.item()):
             return None
         return self._limited(max if isinstance(node.op, Maximum) else min, limit)
 
     def _limited(self, pick: Callable[[float, float], float], limit: float) -> Unfinished:
-        return self._replace(bounds=(pick(self.bounds[0], limit), pick(self.bounds[1], limit)))
+        return self._whole()._replace(bounds=(pick(self.bounds[0], limit), pick(self.bounds[1], limit)))
+
+    def _whole(self) -> Unfinished:
+        """A bias or a bound applies to a whole sum, and not to each piece's part of it."""
+        return self._replace(cut=None) if self.cut and self.cut.sums else self

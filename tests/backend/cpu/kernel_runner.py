@@ -3,6 +3,7 @@
 import os
 import platform
 from pathlib import Path
+from unittest import mock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -11,7 +12,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
-from fei.backend.cpu import compiler, library
+from fei.backend.cpu import chains, compiler, library
 from fei.backend.cpu.kernel import DOMAIN, describe_call, make_node
 
 
@@ -31,6 +32,11 @@ WIDTHS = _widths()
 def every_width(request, monkeypatch):
     monkeypatch.delenv("FEI_KERNELS", raising=False)
     monkeypatch.setenv("FEI_CFLAGS", f"{os.environ.get('FEI_CFLAGS', '')} {WIDTHS[request.param]}".strip())
+
+
+def chains_of_any_size(piece=1):
+    """A context in which even tiny tensors are cut into pieces, of about so many floats."""
+    return mock.patch.multiple(chains, _PIECE=piece, _LEAST_PIECE=1, _PIECE_PER_WEIGHT=0, _IDLE=100)
 
 
 def make_session(kernel, inputs, threads):

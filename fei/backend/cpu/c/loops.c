@@ -128,7 +128,7 @@ static void loop_task(const void *data, int64_t task, int64_t tasks) {
   }
 
   const int64_t across = divide_up(columns, loops->tile_columns), down = divide_up(rows, loops->tile_rows);
-  float *spares = loops->spares ? job->spares + task * apart(loops->spares * SPARE) : NULL;
+  float *spares = job->spares + task * apart(loops->spares * SPARE);
   int64_t tiles = across * down;
   for (int64_t axis = 0; axis < outer; axis++) tiles *= sizes[axis];
   FOR_SHARE(t, tiles, task, tasks) {
@@ -151,11 +151,9 @@ void loops(Call *call) {
   const Loops *loops = (const Loops *)call->settings;
   if (loops->guard && !(*call->out[0] = *(const float *)call->in[loops->guard - 1])) return;
   Job job = {call, loops, NULL, NULL};
-  if (loops->partial || loops->spares) {
-    const int64_t floats = loops->tasks * (loops->partial + apart(loops->spares * SPARE));
-    if (!(job.partials = get_scratch(call, 0, floats).floats)) return;
-    job.spares = job.partials + loops->tasks * loops->partial;
-  }
+  const int64_t floats = loops->tasks * (loops->partial + apart(loops->spares * SPARE));
+  if (!(job.partials = get_scratch(call, 0, floats).floats)) return;
+  job.spares = job.partials + loops->tasks * loops->partial;
   for (int64_t k = 0; k < loops->operands; k++) {
     const Layout *x = layout(loops, k);
     if (x->place >= SUM) start_totals(call->out[x->slot], x->size, x->place);

@@ -1,0 +1,105 @@
+"""Kernels that are joined into chains give the same outputs and gradients as plain ONNX."""
+
+import numpy as np
+import pytest
+
+import fei
+from fei import sym
+from fei.backend.cpu import lowering
+from fei.backend.cpu.schedule import Call, outputs_of
+from tests.backend.cpu.kernel_runner import chains_of_any_size, every_width  # noqa: F401
+from tests.backend.cpu.test_networks import compare, convolve, normal
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The chains that are compiled, so that no test passes for want of one."""
+    found, link_chain = [], lowering.link_chain
+    monkeypatch.delenv("FEI_KERNELS", raising=False)
+    monkeypatch.setattr(lowering, "link_chain", lambda chain, needed: found.append(chain) or link_chain(chain, needed))
+    return found
+
+
+def is_recomputing(chain):
+    return any(not chain.outputs.issuperset(outputs_of(link.work)) for link in chain.links)
+
+
+def inverted_residual(x, widen, each, narrow, channels=(8, 20)):
+    y = sym.relu(sym.batch_norm(convolve(x, widen, channels[1], 1)))
+    y = sym.square(sym.batch_norm(convolve(y, each, channels[1], 3, pad=1, groups=channels[1])))
+    return x + sym.batch_norm(convolve(y, narrow, channels[0], 1))
+
+
+def block_weights(rng):
+    return normal(rng, widen=(20, 8, 1, 1), each=(20, 1, 3, 3), narrow=(8, 20, 1, 1))
+
+
+@pytest.mark.parametrize(("rows", "piece"), [(2, 1), (7, 1), (12, 9000), (45, 1)])
+def test_norms_between_convolutions(monkeypatch, every_width, made, rows, piece):  # noqa: F811
+    rng = np.random.default_rng(rows)
+    with chains_of_any_size(piece):
+        compare(monkeypatch, rng, inverted_residual, normal(rng, x=(rows, 8, 7, 9)) | block_weights(rng))
+    assert any(map(is_recomputing, made))
+
+
+def test_strides_and_pooling(monkeypatch, every_width, made):  # noqa: F811
+    def network(x, first, second):
+        y = sym.max_pool(convolve(x, first, 24, 3, pad=1) * 0.1, 2)
+        return sym.avg_pool(convolve(y, second, 5, 3, stride=2, pad=1), 2)
+
+    rng = np.random.default_rng(0)
+    with chains_of_any_size():
+        compare(monkeypatch, rng, network, normal(rng, x=(6, 3, 24, 20), first=(24, 3, 3, 3), second=(5, 24, 3, 3)))
+    assert max(len(chain.links) for chain in made) > 4
+
+
+@pytest.mark.parametrize("value", [1, np.nan, np.inf])
+def test_winograd_hands_an_odd_piece_to_the_direct_kernel(monkeypatch, every_width, made, value):  # noqa: F811
+    rng = np.random.default_rng(0)
+    arrays = normal(rng, x=(6, 24, 24, 20), w=(40, 24, 3, 3))
+    arrays["x"][4, 7, 6, 3] = value
+    with chains_of_any_size():
+        compare(monkeypatch, rng, lambda x, w: -convolve(-x, w, 40, 3, pad=1) * 0.1, arrays)
+    calls = [(link.work, chain.pieces) for chain in made for link in chain.links if isinstance(link.work, Call)]
+    assert "winograd_forward" in {call.make(pieces=pieces).driver for call, pieces in calls}
+
+
+def two_layers(x, w, v):
+    return sym.softmax(sym.tanh(x @ w) @ v.T + 1)
+
+
+def shifted_gram_matrix(x, w, v):
+    return sym.relu(sym.tanh(x).T @ x + v[0, :6]) @ w  # the bias and the bound are for the whole sum
+
+
+def rows_that_meet(x, w, v):
+    y = sym.tanh(x @ w)
+    return (y - y.mean(0)) * y.max(0) + sym.flip(y, 0) + y[:1] + sym.sin(y).reshape(9, -1).T @ v[:1].T
+
+
+def parts_of_rows(x, w, v):
+    y = sym.tanh(x @ w)
+    return sym.flip(y, 1)[:, ::2] * y[:, 4:] + y.sum(1, keepdims=True) + v[0, :5]
+
+
+@pytest.mark.parametrize("network", [two_layers, shifted_gram_matrix, rows_that_meet, parts_of_rows])
+@pytest.mark.parametrize(("rows", "piece"), [(5, 1), (36, 1), (36, 300)])
+def test_products(monkeypatch, made, network, rows, piece):
+    rng = np.random.default_rng(rows)
+    with chains_of_any_size(piece):
+        compare(monkeypatch, rng, network, normal(rng, x=(rows, 6), w=(6, 9), v=(4, 9)))
+    assert made
+
+
+def test_a_large_batch_is_chained_and_repeats_bit_for_bit(made):
+    rng = np.random.default_rng(0)
+    weights, x = block_weights(rng), rng.standard_normal((24, 8, 40, 40), np.float32)
+    y = inverted_residual(sym.variable("x"), **{name: sym.variable(name) for name in weights})
+    module = fei.Module(y, sym.mean(y * y), data={"x": x.shape}, params=weights, threads=3)
+    runs = []
+    for _ in range(4):
+        module.fit(x)
+        runs.append(module.get_gradients())
+    assert any(map(is_recomputing, made))
+    for run in runs[1:]:
+        np.testing.assert_equal(run, runs[0])
