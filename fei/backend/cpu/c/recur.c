@@ -82,11 +82,22 @@ static void pack_backward(const void *data, int64_t task, int64_t tasks) {
   }
 }
 
+/* Some rows at step t of a tensor that is so many blocks wide, to be fetched while a product runs. */
+static Ahead rows_ahead(const Loop *l, const float *x, int64_t blocks, int64_t t, int64_t row, int64_t rows,
+                        Strip strip, int64_t tiles) {
+  const int64_t hidden = l->s.hidden;
+  return ahead_of(x + (t * l->s.rows + row) * blocks * hidden + strip.first, rows * blocks, strip.count, hidden, tiles);
+}
+
+INLINE int64_t tile_count(int64_t rows, int64_t columns, int64_t depth) {
+  return divide_up(rows, TILE_ROWS(PANEL_VECTORS)) * panel_count(columns) * divide_up(depth, DEPTH);
+}
+
 /* sums = the rows of a that run at step t, times a strip of the weights. */
 static void multiply_rows(const Loop *l, int64_t t, int64_t row, int64_t rows, Strip strip, const float *a,
-                          int64_t depth, int64_t columns, float *sums) {
+                          int64_t depth, int64_t columns, float *sums, Ahead ahead[2]) {
   int64_t a_rows[BLOCK_ROWS], c_rows[BLOCK_ROWS];
-  Product p = {.a = a, .a_rows = a_rows, .a_steps = l->counting, .c_rows = c_rows, .depth = depth};
+  Product p = {.a = a, .a_rows = a_rows, .a_steps = l->counting, .c_rows = c_rows, .depth = depth, .ahead = ahead};
   for (int64_t i = 0; i < rows; i++)
     if (is_running(l, t, row + i)) a_rows[p.rows] = (row + i) * depth, c_rows[p.rows++] = i * sums_stride(l, strip);
   for (int64_t i = 0, count = panel_count(columns); p.rows && i < count; i++) {
@@ -190,14 +201,21 @@ static void retreat(const Loop *l, int64_t t, int64_t row, Strip strip) {
 
 static void step_forward(const Loop *l, int64_t t, int64_t row, int64_t rows, Strip strip, float *sums) {
   const float *h = l->forth.before[0] + t * l->s.rows * l->s.hidden;
-  multiply_rows(l, t, row, rows, strip, h, l->s.hidden, l->blocks * strip.width, sums);
+  const int64_t columns = l->blocks * strip.width, tiles = tile_count(rows, columns, l->s.hidden);
+  Ahead ahead[] = {rows_ahead(l, l->forth.x, l->blocks, t, row, rows, strip, tiles),
+                   rows_ahead(l, l->forth.gates, l->kept_blocks, t, row, rows, strip, tiles)};
+  multiply_rows(l, t, row, rows, strip, h, l->s.hidden, columns, sums, ahead);
   for (int64_t i = 0; i < rows; i++) advance(l, t, row + i, strip, sums + i * sums_stride(l, strip));
 }
 
 /* Finishes step t with its product, which needs every strip's for_u, and then starts the step before. */
 static void step_backward(const Loop *l, int64_t turn, int64_t row, int64_t rows, Strip strip, float *sums) {
   const int64_t t = l->s.steps - turn, depth = l->blocks * l->s.hidden;
-  if (turn) multiply_rows(l, t, row, rows, strip, l->back.for_u + t * l->s.rows * depth, depth, strip.count, sums);
+  const int64_t next = most(t - 1, 0), tiles = tile_count(rows, strip.count, depth);
+  Ahead ahead[] = {rows_ahead(l, l->back.gates, l->kept_blocks, next, row, rows, strip, tiles),
+                   rows_ahead(l, l->back.for_x, l->blocks, next, row, rows, strip, tiles)};
+  if (turn)
+    multiply_rows(l, t, row, rows, strip, l->back.for_u + t * l->s.rows * depth, depth, strip.count, sums, ahead);
   for (int64_t i = 0; i < rows; i++) {
     float *for_h = l->back.carried[0] + (row + i) * l->s.hidden + strip.first;
     if (turn && is_running(l, t, row + i)) add_to(for_h, sums + i * sums_stride(l, strip), strip.count);
