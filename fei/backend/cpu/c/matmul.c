@@ -29,8 +29,8 @@ typedef struct {
 
 INLINE int64_t part_count(Grid grid) { return grid.rows * grid.columns * grid.depth; }
 
-/* Transposing b has to be repaid by the rows of a, and a sum across the lanes by its depth. With dots, few columns also
-   waste no lanes. */
+/* Transposing b has to be repaid by the rows of a, and a sum across the lanes by the depth. With dots, few columns
+   also waste no lanes. */
 static bool uses_dots(const Form *f) {
   if (f->transpose_a || !f->transpose_b || f->depth < 4 * LANES) return false;
   const bool few_columns = 3 * f->columns <= 2 * round_up(f->columns, LANES);
