@@ -106,13 +106,13 @@ class Tracer:
             weak = op.operands != "any" and any(map(_is_weak, inputs))
             return tuple(self.constant(value, weak and value.dtype.kind == "f") for value in values)
 
-        inputs = [self.settle(each) for each in inputs]
+        inputs = [self.settle(each) if type(each.node.op) is Constant else each for each in inputs]
         if not self.keep(op, inputs):
             return as_tuple(op.expand(*inputs))
         key = (type(op), op, *map(id, inputs))
-        if not op.mergeable or key not in self._known:
-            self._known[key] = self._build(op, inputs, values)
-        return self._known[key]
+        if not op.mergeable or (outputs := self._known.get(key)) is None:
+            outputs = self._known[key] = self._build(op, inputs, values)
+        return outputs
 
     def settle(self, x: Symbol) -> Symbol:
         """Give a weak constant that has met no other float the graph's own precision."""
@@ -203,7 +203,7 @@ def _is_weak(x: Symbol) -> bool:
 
 def _need_no_promotion(inputs: list[Symbol], sort: str) -> bool:
     """The usual case, which is worth a shortcut."""
-    return sort != "bool" and {each.dtype for each in inputs} == {FLOAT32} and not any(map(_is_weak, inputs))
+    return sort != "bool" and all(each.dtype is FLOAT32 and not _is_weak(each) for each in inputs)
 
 
 def _as_value(result: Any, dtype: DType) -> Array:

@@ -1,5 +1,6 @@
 """What is known about a tensor before it has values."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -107,7 +108,12 @@ def some_axes(axis: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     """NumPy's `axis` argument as distinct axes counted from the front."""
     if axis is None:
         return tuple(range(rank))
-    axes = tuple(one_axis(each, rank) for each in ([axis] if isinstance(axis, int) else axis))
+    axes = _from_the_front((axis,) if isinstance(axis, int) else tuple(axis), rank)
     if len(set(axes)) != len(axes):
         raise BadArgument(f"{axis} names an axis twice")
     return axes
+
+
+@functools.lru_cache(1024)  # every transpose and reduction asks several times
+def _from_the_front(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return tuple(int(one_axis(each, rank)) for each in axes)

@@ -53,7 +53,8 @@ def choose(op: Op, inputs: Sequence[Symbol]) -> Choice | None:
 
 def has_elements(x: Symbol) -> bool:
     """Whether a tensor's size is known before the run, and is not 0, as kernels need."""
-    return 0 not in x.shape and is_static(x.shape)
+    shape = x.shape
+    return 0 not in shape and is_static(shape)
 
 
 def shape_of(x: Symbol) -> tuple[int, ...]:

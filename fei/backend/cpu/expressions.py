@@ -25,9 +25,8 @@ class Tensor:
     shape: Sizes
     source: Symbol | None = None
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
 
 
 class Read(NamedTuple):

@@ -16,9 +16,10 @@ from fei.graph.types import FLOAT32, Shape, TensorType
 from fei.ops.convolution import Conv, ConvInputGrad, ConvWeightGrad
 from fei.ops.elementwise import Cast, Elementwise
 from fei.ops.logic import Greater, Where
+from fei.ops.normalization import Standardize
 from fei.ops.pooling import ToWinners, WindowMax, WindowSpread, WindowSum
 from fei.ops.reduction import Max, Sum
-from fei.ops.shaping import Transpose, reshape
+from fei.ops.shaping import Reshape, Transpose, reshape
 from fei.ops.sizes import lengths
 from fei.ops.slicing import Concatenate, Pad, Parts, Slice
 
@@ -57,7 +58,9 @@ class LayoutTracer(Tracer):
     def apply(self, op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
         if type(op) in IMAGE_INPUTS and inputs[0].dtype == FLOAT32 and all(map(has_elements, inputs)):
             return (self._wrap(op, inputs),)
-        ranks = {x.ndim for x in inputs if isinstance(x.node.op, _ChannelsFirst)}
+        if type(op) in (Transpose, _ChannelsFirst, Reshape):  # the commonest, which no rule below changes
+            return super().apply(op, inputs)
+        ranks = {x.ndim for x in inputs if type(x.node.op) is _ChannelsFirst}
         if ranks and (moved := self._move(op, inputs, max(x.ndim for x in inputs), ranks)) is not None:
             return moved
         if isinstance(op, Where) and (masked := _mask_before_spreading(*inputs)) is not None:
@@ -86,6 +89,8 @@ class LayoutTracer(Tracer):
             op = dataclasses.replace(op, axis=place[op.axis])
         elif isinstance(op, Pad):
             op = Pad(tuple(place[axis] for axis in op.axes))
+        elif isinstance(op, Standardize):
+            op = Standardize(tuple(sorted(place[axis] for axis in op.axes)), op.eps)
         elif not isinstance(op, Elementwise | Cast):
             return None
         return tuple(map(_to_first, op.apply(*(_to_last(x, rank) if x.ndim else x for x in inputs))))
