@@ -27,13 +27,18 @@ def chained(work: Iterable[Work], threads: int) -> list[Work]:
     for each in work:
         link = _as_link(each)
         counts = _piece_counts(link, threads) if link else set()
-        if not (chain.admits(link, counts) if link and counts else chain.written.isdisjoint(inputs_of(each))):
+        is_minor = not link or not counts or _size(link.parts) <= _PIECE < chain.largest
+        if link and chain.admits(link, counts):
+            chain.add(link, counts)
+        elif is_minor and chain.written.isdisjoint(inputs_of(each)):
+            done.append(each)  # ahead of the open chain, which it need not end
+        else:
             done += chain.finished(writers)
             chain = _Growing()
-        if link and counts:
-            chain.add(link, counts)
-        else:
-            done.append(each)  # ahead of the open chain, whose results it does not read
+            if link and counts:
+                chain.add(link, counts)
+            else:
+                done.append(each)
         if isinstance(each, Loop):
             writers.update(dict.fromkeys(each.assignments, each))
     return done + chain.finished(writers)
@@ -88,6 +93,7 @@ class _Growing:
     def __init__(self) -> None:
         self.links: list[Link] = []
         self.counts: set[int] = set()  # of pieces, that suit every link
+        self.largest = 0  # of the links' operands
         self.parts: set[Tensor] = set()
         self.whole: set[Tensor] = set()
         self.sums: set[Tensor] = set()
@@ -95,21 +101,25 @@ class _Growing:
 
     def admits(self, link: Link, counts: set[int]) -> bool:
         is_ready = self.written.isdisjoint(link.whole) and self.sums.isdisjoint(link.parts)
-        return is_ready and bool(self.parts & link.parts) and bool(self.counts & counts)
+        if not (is_ready and self.parts & link.parts and (common := self.counts & counts)):
+            return False
+        # Neither side may force pieces on the other that no longer fit the cache.
+        sides = ((self.largest, self.counts), (_size(link.parts), counts))
+        return all(max(common) >= min(max(own), size / _PIECE) for size, own in sides)
 
     def add(self, link: Link, counts: set[int]) -> None:
         self.counts = self.counts & counts if self.links else counts
         self.links.append(link)
+        self.largest = max(self.largest, _size(link.parts))
         self.parts |= link.parts
         self.whole |= link.whole
         self.sums |= link.sums
         self.written.update(outputs_of(link.work))
 
     def finished(self, writers: Mapping[Tensor, Loop]) -> list[Work]:
-        largest = max((_size(link.parts) for link in self.links), default=0)
-        if len(self.links) < 2 or largest < _LEAST_PIECE * min(self.counts):
+        if len(self.links) < 2 or self.largest < _LEAST_PIECE * min(self.counts):
             return [link.work for link in self.links]
-        pieces = min((count for count in self.counts if largest <= count * _PIECE), default=max(self.counts))
+        pieces = min((count for count in self.counts if self.largest <= count * _PIECE), default=max(self.counts))
         links, settled = [], self.written | self.whole
         for link in self.links:
             for tensor in inputs_of(link.work):

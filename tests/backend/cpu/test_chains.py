@@ -91,6 +91,14 @@ def test_products(monkeypatch, made, network, rows, piece):
     assert made
 
 
+def test_folding_a_norm_into_the_weights_does_not_end_a_chain(made):
+    y = sym.variable("x")
+    for _ in range(4):
+        y = sym.relu(sym.batch_norm(sym.convolution(y, 32, 1)))
+    fei.bind(y, data={"x": (8, 32, 48, 48)}, threads=2).forward(np.ones((8, 32, 48, 48)))
+    assert [sum(isinstance(link.work, Call) for link in chain.links) for chain in made] == [4]
+
+
 def test_a_large_batch_is_chained_and_repeats_bit_for_bit(made):
     rng = np.random.default_rng(0)
     weights, x = block_weights(rng), rng.standard_normal((24, 8, 40, 40), np.float32)
