@@ -1,5 +1,7 @@
 """Kernels that are joined into chains give the same outputs and gradients as plain ONNX."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -89,6 +91,43 @@ def test_products(monkeypatch, made, network, rows, piece):
     with chains_of_any_size(piece):
         compare(monkeypatch, rng, network, normal(rng, x=(rows, 6), w=(6, 9), v=(4, 9)))
     assert made
+
+
+LAYERS = [
+    lambda y, old, n: sym.convolution(y, n, 1),
+    lambda y, old, n: sym.convolution(y, n, 3, pad=1),
+    lambda y, old, n: sym.convolution(y, y.shape[1], 3, pad=1, groups=y.shape[1]),
+    lambda y, old, n: sym.convolution(sym.relu(sym.batch_norm(y)), n, 3, pad=1),
+    lambda y, old, n: sym.convolution(sym.clip(sym.batch_norm(y), -1, 1), n, 1),
+    lambda y, old, n: sym.avg_pool(y, 3, stride=1, pad=1),
+    lambda y, old, n: sym.layer_norm(sym.fully_connected(y, y.shape[-1])),
+    lambda y, old, n: sym.dropout(y, 0.2),
+    lambda y, old, n: y * sym.sigmoid(y.mean((2, 3), keepdims=True)),
+    lambda y, old, n: y + sym.convolution(old, y.shape[1], 1),
+    lambda y, old, n: y * old[:, :1] - old[:1, -1:],
+    lambda y, old, n: sym.concatenate([y, sym.tanh(old)], 1),
+    lambda y, old, n: y - sym.flip(y, n % 4) * 0.5 + y.mean(n % 3, keepdims=True),
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FEI_EXAMPLES", 8))))
+def test_random_network(monkeypatch, made, seed):
+    rng = np.random.default_rng(seed)
+    shape = (int(rng.choice([2, 3, 6, 8, 35])), *rng.integers(4, 12, size=3).tolist())
+    values = [sym.convolution(sym.variable("x", shape=shape), 7, 1)]
+    for layer in rng.choice(LAYERS, 7):
+        values.append(layer(values[-1], values[rng.integers(len(values))], int(rng.integers(2, 20))))
+    x, threads, results = rng.standard_normal(shape, np.float32), int(rng.integers(1, 6)), []
+    for kernels in "10":
+        monkeypatch.setenv("FEI_KERNELS", kernels)
+        module = fei.Module(values[-1], sym.sin(values[-1]).mean(), data={"x": shape}, threads=threads)
+        with chains_of_any_size(int(rng.choice([1, 3000, 30_000]))):
+            results.append([module.fit(x), module.get_gradients(), module.forward_only(x)])
+    assert made
+    for tuned, plain in zip(*results, strict=True):
+        scale = max(np.abs(each).max() for each in plain.values())
+        for name in plain:
+            np.testing.assert_allclose(tuned[name], plain[name], rtol=0, atol=1e-5 * scale, err_msg=name)
 
 
 def test_folding_a_norm_into_the_weights_does_not_end_a_chain(made):
