@@ -9,16 +9,31 @@ import numpy as np
 
 from bench.with_fei import build
 from bench.worker import peak_memory, seconds_of
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, Array
 
 
-def scaled(name: str, times: int) -> tuple[float, int, float]:
-    """At a multiple of the batch: a step's seconds, the memory that training adds, and the cost of one row fewer."""
+def repeated(name: str, times: int) -> tuple[Array, ...]:
+    """A multiple of a workload's batch."""
+    return tuple(np.concatenate([each] * times) for each in next(WORKLOADS[name].batches()))
+
+
+def time_growth(name: str) -> float:
+    """How many times longer ten times the batch takes. The two take turns, since the machine's speed drifts."""
+    (module, optimizer), batches = build(WORKLOADS[name]), [repeated(name, times) for times in (1, 10)]
+
+    def step(batch: tuple[Array, ...]) -> float:
+        return statistics.median(seconds_of(partial(module.fit_and_eval, batch, optimizer)) for _ in range(3))
+
+    return statistics.median(step(batches[1]) / step(batches[0]) for _ in range(11))
+
+
+def scaled(name: str, times: int) -> tuple[int, float]:
+    """At a multiple of the batch: the memory that training adds, and the seconds that one row fewer costs."""
     (module, optimizer), before = build(WORKLOADS[name]), peak_memory()
-    batch = tuple(np.concatenate([each] * times) for each in next(WORKLOADS[name].batches()))
+    batch = repeated(name, times)
     step = statistics.median(seconds_of(lambda: module.fit_and_eval(batch, optimizer)) for _ in range(7))
     memory = peak_memory() - before
-    return step, memory, seconds_of(lambda: module.fit_and_eval(tuple(x[1:] for x in batch), optimizer)) - step
+    return memory, seconds_of(lambda: module.fit_and_eval(tuple(x[1:] for x in batch), optimizer)) - step
 
 
 def over_lengths(name: str, lengths: range) -> tuple[int, float]:
@@ -32,8 +47,8 @@ def report() -> None:
     """Print the figures. Each comes from a new process, since peak memory never falls."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in WORKLOADS:
-            (step, memory, new), large = (pool.submit(scaled, name, times).result() for times in (1, 10))
-            growth = f"{large[0] / step:.1f}× the time and {large[1] / memory:.1f}× the memory"
+            (memory, new), (large, _) = (pool.submit(scaled, name, times).result() for times in (1, 10))
+            growth = f"{pool.submit(time_growth, name).result():.1f}× the time and {large / memory:.1f}× the memory"
             print(f"{name}: a new batch size costs {new:.2f} s; ten times the batch takes {growth}")
         for name in ("lstm", "transformer"):
             (one, _), (fifty, new) = (pool.submit(over_lengths, name, range(64, n, -1)).result() for n in (63, 14))
