@@ -15,7 +15,7 @@ from fei.backend.engine import runtime
 
 
 def compare(workload: Workload, path: Path) -> str:
-    """Both times for one batch, and their ratio."""
+    """Both times for one batch, and the median ratio of many short turns, since the machine's speed drifts."""
     (module, _), batches = build(workload), workload.batches()
     module.export_onnx(path)
     options = runtime().SessionOptions()
@@ -25,12 +25,13 @@ def compare(workload: Workload, path: Path) -> str:
     batch = next(batches)
     np.testing.assert_allclose(*(step(*batch) for step in steps), rtol=1e-3, atol=1e-4)
     times: list[list[float]] = [[], []]
-    for _ in range(5):
+    for _ in range(31):
         for step, found in zip(steps, times, strict=True):
             time.sleep(SETTLE_SECONDS)
-            found.append(median_step_seconds(step, batches, 0.3))
+            found.append(median_step_seconds(step, batches, 0.1))
     ours, theirs = map(statistics.median, times)
-    return f"predict takes {ours * 1e3:.3g} ms and ONNX Runtime {theirs * 1e3:.3g} ms: {ours / theirs:.2f}×"
+    ratio = statistics.median(np.divide(*times))
+    return f"predict takes {ours * 1e3:.3g} ms and ONNX Runtime {theirs * 1e3:.3g} ms: {ratio:.2f}×"
 
 
 def report() -> None:
