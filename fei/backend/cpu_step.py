@@ -79,8 +79,8 @@ class CpuStep:
 
     def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
         """The outputs, and whether the guard let the updates through. Arrays must be contiguous, and fit exactly."""
-        for name, feed in self._feeds:
-            self._binding.bind_cpu_input(name, arrays[feed])
+        for name, feed in self._feeds:  # by address, or each cached step would keep its last batch alive
+            _bind(self._binding.bind_input, name, arrays[feed])
         outputs = {key: self._fresh_output(name, type) for key, (name, type) in self._large.items()}
         pending = [(buffer, self._fresh_output(name, buffer.type)) for name, buffer in self._updates]
         for name in self._unsized.values():

@@ -1,5 +1,7 @@
 """What the backend promises about state, noise, special values and its own source."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -132,3 +134,12 @@ def test_a_length_that_depends_on_values(path):
         found, expected = executor.forward({"x": values}), np.tanh(values[values > 0] * 2)
         np.testing.assert_allclose(found["chosen"], expected, rtol=1e-6)
         np.testing.assert_allclose(executor.backward()["x"], (values > 0) * 2 / np.cosh(values * 2) ** 2, atol=1e-6)
+
+
+def test_a_cached_step_does_not_keep_the_data_alive(path):
+    module = fei.Module(fei.sym.fully_connected(fei.sym.variable("x"), 2), data={"x": (None, 3)})
+    data = np.ones((10, 3), np.float32)
+    module.predict(data[:4])
+    alive = weakref.ref(data)
+    del data
+    assert alive() is None
