@@ -106,7 +106,7 @@ class Tracer:
             weak = op.operands != "any" and any(map(_is_weak, inputs))
             return tuple(self.constant(value, weak and value.dtype.kind == "f") for value in values)
 
-        inputs = [self.settle(each) if type(each.node.op) is Constant else each for each in inputs]
+        inputs = [self.settle(each) for each in inputs]
         if not self.keep(op, inputs):
             return as_tuple(op.expand(*inputs))
         key = (type(op), op, *map(id, inputs))

@@ -80,8 +80,6 @@ def every_row(data: Any) -> Any:
     """Batches that hold each row once, in order, from a dataset, a dict or tuple of arrays, or one array."""
     if isinstance(data, Dataset):
         data = data.in_order()
-    elif is_one_batch(data):
-        data = [(data,) if isinstance(data, np.ndarray) else data]
     elif isinstance(data, Mapping) or (
         isinstance(data, tuple) and not any(isinstance(x, Mapping | tuple) for x in data)
     ):

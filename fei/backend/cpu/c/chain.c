@@ -1,6 +1,7 @@
 /* Takes each piece of a batch through several kernels in turn, on one thread, so that it stays in that core's cache.
    chains.py chooses the kernels. Sums over the batch are kept for each group of pieces, and are added up in order. */
 #include "copy.h"
+#include "nested.h"
 #include "queue.h"
 
 enum { INPUT, OUTPUT, LOCAL };
@@ -32,26 +33,13 @@ typedef struct {
   float *partials, *memory; /* for each task, its locals and then its kernels' scratch */
 } Chain;
 
-/* One kernel's view of a task. With no scratch it only asks for some, and does nothing. */
-typedef struct {
-  Call call;
-  void *scratch;
-  size_t wanted;
-} Inner;
-
-static void *lend_scratch(Call *call, size_t bytes) {
-  Inner *inner = (Inner *)call;
-  inner->wanted = most(inner->wanted, bytes);
-  return inner->scratch;
-}
-
 static void in_turn(Call *call, Task *task, const void *data, int64_t count) {
-  for (int64_t i = 0; ((Inner *)call)->scratch && i < count; i++) task(data, i, count);
+  for (int64_t i = 0; ((Nested *)call)->memory && i < count; i++) task(data, i, count);
 }
 
 /* Returns the bytes of scratch that the kernels asked for. */
 static size_t run_piece(const Chain *c, int64_t piece, float *locals, void *scratch) {
-  Inner inner = {{.threads = 1, .scratch = lend_scratch, .parallel = in_turn}, scratch};
+  Nested inner = {{.threads = 1, .scratch = lend_scratch, .parallel = in_turn}, .memory = scratch};
   const int64_t *next = c->s->sum_sizes + c->s->sums;
   for (int64_t i = 0; i < c->s->links; i++) {
     const Link *link = (const Link *)next;
@@ -68,7 +56,7 @@ static size_t run_piece(const Chain *c, int64_t piece, float *locals, void *scra
     link->kernel(&inner.call);
     next = inner.call.settings + link->settings;
   }
-  return inner.wanted;
+  return inner.bytes;
 }
 
 static void chain_task(const void *data, int64_t task, int64_t tasks) {

@@ -41,7 +41,8 @@ static bool uses_dots(const Form *f) {
 static int64_t part_cost(const Form *f, Grid grid) {
   enum { READ = 2, PACK = 8, MERGE = 16 }; /* for one vector */
   const int64_t rows = divide_up(f->rows, grid.rows), vectors = divide_up(f->columns, grid.columns * LANES);
-  const int64_t product = divide_up(f->depth, grid.depth) * (rows * (vectors + 1) + (uses_dots(f) ? READ : PACK) * vectors);
+  const int64_t b_cost = (uses_dots(f) ? READ : PACK) * vectors;
+  const int64_t product = divide_up(f->depth, grid.depth) * (rows * (vectors + 1) + b_cost);
   return grid.depth > 1 ? product + MERGE * rows * vectors : product;
 }
 
