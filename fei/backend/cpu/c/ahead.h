@@ -29,3 +29,10 @@ INLINE void fetch_ahead(Ahead *ahead) {
   } while (--left);
   ahead->at = at;
 }
+
+/* Memory in one piece, where there is too much of it for rounds: a burst of requests stalls the CPU until most are
+   answered. The innermost loop asks for it instead, and moves on by `pace` floats each time. */
+typedef struct {
+  const float *at;
+  int64_t pace;
+} Trickle;

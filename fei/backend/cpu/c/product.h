@@ -8,6 +8,10 @@
 #include "ahead.h"
 #include "copy.h"
 
+#ifndef TRICKLES /* whether every product of this kernel has a `trickle`. The others' loops pay nothing for it. */
+#define TRICKLES false
+#endif
+
 #if REGISTERS == 32
 #define PANEL_VECTORS 4
 #define TILE_ROWS(vectors) ((vectors) == 4 ? 6 : 8)
@@ -19,7 +23,8 @@
 enum {
   MAX_TILE_ROWS = 8,
   PANEL = PANEL_VECTORS * LANES,
-  DEPTH = 256, /* terms summed in one go: keeps b in the cache, and rounding errors small */
+  DEPTH = 256,                      /* terms summed in one go: keeps b in the cache, and rounding errors small */
+  SLICE = PANEL > 32 ? 128 : DEPTH, /* as many rows of a panel as fit in the L1 cache */
 };
 
 typedef struct {
@@ -35,6 +40,7 @@ typedef struct {
   bool add;             /* to what c holds, before the bounds apply */
   bool fetch_c;         /* each tile prefetches the place of its results */
   Ahead *ahead;         /* NULL, or two matrices that each get a round before every tile */
+  Trickle *trickle;     /* see TRICKLES */
 } Product;
 
 /* Some columns, and their number rounded up to whole vectors. */
@@ -110,8 +116,10 @@ INLINE void multiply_tile(const Product *p, const vec *bias, int64_t row, int64_
       UNROLL for (int j = 0; j < vectors * LANES; j += LINE) __builtin_prefetch(p->c + p->c_rows[row + i] + j, 1);
   }
   const int64_t b_stride = p->b_stride;
+  Trickle trickle = TRICKLES ? *p->trickle : (Trickle){0};
 #pragma GCC unroll 2
   for (const int64_t *step = p->a_steps, *end = step + p->depth; step < end; step++, b += b_stride) {
+    if (TRICKLES) __builtin_prefetch(trickle.at, 0, 2), trickle.at += trickle.pace;
     vec right[PANEL_VECTORS];
     UNROLL for (int j = 0; j < vectors; j++) right[j] = in_register(load(b + j * LANES));
     UNROLL for (int i = 0; i < height; i++) {
@@ -119,6 +127,7 @@ INLINE void multiply_tile(const Product *p, const vec *bias, int64_t row, int64_
       UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += left * right[j];
     }
   }
+  if (TRICKLES) p->trickle->at = trickle.at;
   if (rows < height || p->columns < vectors * LANES) {
     vec edge[MAX_TILE_ROWS * PANEL_VECTORS];
     UNROLL for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < vectors; j++) edge[i * vectors + j] = sums[i][j];

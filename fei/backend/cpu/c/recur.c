@@ -3,6 +3,7 @@
    The work is a grid: groups of the batch's rows, by strips of the hidden units. Rows never meet, so with one strip a
    task takes its rows through every step. Each strip needs the others' results, so with several, each step is a
    parallel section of its own. Rows that are not running are left out of the products. */
+#define TRICKLES true
 #include "functions.h"
 #include "product.h"
 
@@ -90,7 +91,21 @@ static Ahead rows_ahead(const Loop *l, const float *x, int64_t blocks, int64_t t
 }
 
 INLINE int64_t tile_count(int64_t rows, int64_t columns, int64_t depth) {
-  return divide_up(rows, TILE_ROWS(PANEL_VECTORS)) * panel_count(columns) * divide_up(depth, DEPTH);
+  return divide_up(rows, TILE_ROWS(PANEL_VECTORS)) * panel_count(columns) * divide_up(depth, SLICE);
+}
+
+/* Multiplies by one packed panel, slice by slice. Each fetches the slice after it, and the last the start of `next`. */
+static void multiply_slices(Product p, const float *next) {
+  const int64_t size = even_size(p.depth, SLICE), tiles = divide_up(p.rows, TILE_ROWS(PANEL_VECTORS));
+  Trickle trickle = {.pace = least(divide_up(p.b_stride, tiles), LINE)};
+  p.trickle = &trickle;
+  for (int64_t left = p.depth; left > 0; left -= size) {
+    p.depth = least(size, left);
+    const float *const after = p.b + p.depth * p.b_stride;
+    trickle.at = left > size ? after : next;
+    multiply(&p);
+    p.a += p.depth, p.b = after, p.add = true;
+  }
 }
 
 /* sums = the rows of a that run at step t, times a strip of the weights. */
@@ -102,10 +117,11 @@ static void multiply_rows(const Loop *l, int64_t t, int64_t row, int64_t rows, S
     if (is_running(l, t, row + i)) a_rows[p.rows] = (row + i) * depth, c_rows[p.rows++] = i * sums_stride(l, strip);
   for (int64_t i = 0, count = panel_count(columns); p.rows && i < count; i++) {
     /* Every other step goes backwards, and so starts with the weights that are still in the cache. */
-    const Panel panel = panel_at(columns, t % 2 ? count - 1 - i : i);
+    const int64_t index = t % 2 ? count - 1 - i : i, next = clamp(t % 2 ? index - 1 : index + 1, 0, count - 1);
+    const Panel panel = panel_at(columns, index);
     p.b = packed_strip(l, strip) + panel.first * depth, p.b_stride = p.columns = panel.width;
     p.c = sums + panel.first;
-    multiply(&p);
+    multiply_slices(p, packed_strip(l, strip) + panel_at(columns, next).first * depth);
   }
 }
 
