@@ -83,6 +83,7 @@ def test_matmul_in_each_form(rng, flips):
         (3, 2101, 531),
         (2, 130, 0),
         (101, 333, 1100),
+        (101, 9, 15_000),
     ]:
         check_matmul(rng, *sizes, flips=flips)
 

@@ -8,8 +8,8 @@ enum {
   BLOCK_ROWS = 4 * ROW_UNIT, /* of a and c */
   MAX_ROWS = 11 * ROW_UNIT,  /* the same, where they are short */
   B_FLOATS = 288 * DEPTH,    /* in a block of b */
-  STRIP = (DEPTH + 2) * LANES,
-  A_FLOATS = BLOCK_ROWS / LANES * STRIP,
+  A_STRIDE = SLICE + LINE,   /* of a packed block of a */
+  A_FLOATS = BLOCK_ROWS * A_STRIDE,
   CACHED = 1 << 16, /* a matrix of more floats is probably not in the L2 cache */
 };
 
@@ -42,18 +42,9 @@ static int64_t block_rows(const Form *f) {
 /* Where tiles walk down a matrix in place, the rows that they touch must stay in the L1 cache. */
 static int64_t block_depth(const Form *f) {
   if (streams_b(f)) return 32;
+  if (packs_a(f)) return SLICE;
   if (!walks_down_a(f) || f->depth <= DEPTH) return DEPTH;
   return least(f->rows, f->columns) < 32 ? 64 : 128;
-}
-
-/* Copies a block of a transposed a into strips that are one vector wide, and points the product at them. */
-static void pack_a(Product *p, int64_t stride, float *packed) {
-  const float *from = p->a;
-  const int64_t rows = p->rows;
-  for (float *to = packed, *end = to + p->depth * LANES; to < end; to += LANES, from += stride)
-    for (int64_t i = 0; i * LANES < rows; i++)
-      store(to + i * STRIP, load_part(from + i * LANES, least(rows - i * LANES, LANES)));
-  p->a = packed;
 }
 
 /* Points the product at a panel of b, packed if need be. With `fresh` false, `packed` already holds it. */
@@ -93,8 +84,8 @@ static void multiply_part(const Form *f, const Part *part) {
   const bool packed_a = packs_a(f), keeps_b = part->rows > height; /* else all panels share one place */
   const int64_t panels_at_once = keeps_b ? even_size(panels, B_FLOATS / (depth * PANEL)) : panels;
   for (int64_t i = 0; i < least(height, part->rows); i++)
-    a_rows[i] = packed_a ? i / LANES * STRIP + i % LANES : i * row_stride, c_rows[i] = i * f->columns;
-  fill_offsets(a_steps, depth, packed_a ? LANES : step_stride);
+    a_rows[i] = i * (packed_a ? A_STRIDE : row_stride), c_rows[i] = i * f->columns;
+  fill_offsets(a_steps, depth, packed_a ? 1 : step_stride);
 
   /* The CPU prefetches short rows by itself. A narrow b is fetched whole, and others by panels. Deep tiles fetch their
      own part of c, and shallow ones have no time for that. */
@@ -116,7 +107,10 @@ static void multiply_part(const Form *f, const Part *part) {
       for (int64_t row = 0; row < part->rows; row += height) {
         p.rows = least(height, part->rows - row);
         p.a = part->a + row * row_stride + k * step_stride;
-        if (packed_a) pack_a(&p, step_stride, part->packed_a);
+        if (packed_a) {
+          transpose_matrix(part->packed_a, A_STRIDE, p.a, step_stride, p.depth, p.rows);
+          p.a = part->packed_a;
+        }
         const bool last = row + height >= part->rows;
         const int64_t tiles = divide_up(p.rows, 5), next_row = last ? 0 : row + height, next_k = last ? k + depth : k;
         if (fetches_b && narrow && last) ahead[1] = b_ahead(f, part, 0, part->columns, next_k, depth, tiles * count);

@@ -29,12 +29,14 @@ typedef struct {
 
 INLINE int64_t part_count(Grid grid) { return grid.rows * grid.columns * grid.depth; }
 
-/* Transposing b has to be repaid by the rows of a, and a sum across the lanes by the depth. With dots, few columns
-   also waste no lanes. */
+/* Transposing b has to be repaid by the rows of a, and a sum across the lanes by the depth. Rows that are not whole
+   vectors make dots load across cache lines, at half the speed on Intel. With dots, few columns waste no lanes. */
 static bool uses_dots(const Form *f) {
   if (f->transpose_a || !f->transpose_b || f->depth < 4 * LANES) return false;
+  const int64_t most_rows = f->depth % LANES == 0 ? 48 : LANES < LINE ? 32 : 16;
+  const bool few_rows = f->rows <= most_rows && 4 * f->depth > f->rows * LANES;
   const bool few_columns = 3 * f->columns <= 2 * round_up(f->columns, LANES);
-  return 4 * f->depth > f->rows * LANES || (few_columns && f->depth >= 8 * LANES);
+  return few_rows || (few_columns && f->depth >= 8 * LANES);
 }
 
 /* The time that a grid's largest part takes, counted in vector multiplications. */
