@@ -95,3 +95,61 @@ def test_nan_and_infinity_reach_the_same_results(bad, nan_to_zero):
         settings = {"scale": 0.5, "fill": -np.inf, "nan_to_zero": nan_to_zero}
         found, wanted = fused(settings, inputs, head)[0], expected(settings, inputs, head)[0]
         np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-5)
+
+
+def hiding(rng, visible, level):
+    """Settings, a mask and a bias that give what is not visible this score, in one of the ways that exporters do."""
+    if rng.random() < 0.5:
+        return {"fill": level}, visible, NO_BIAS
+    return {}, NO_MASK, np.where(visible, rng.normal(size=visible.shape), level).astype("float32")
+
+
+@pytest.mark.usefixtures("every_width")
+def test_masks_that_hide_the_last_keys():
+    rng = np.random.default_rng(4)
+    for trial in range(60):
+        batch, heads = rng.integers(1, 4, 2)
+        queries, keys = rng.choice([1, 7, 33, 64, 130, 211], 2)
+        *inputs, head = tensors(rng, batch, heads, queries, keys, *rng.choice([3, 16, 20], 2))
+        lengths = rng.integers(1, keys + 1, np.where(rng.random(4) < 0.6, (batch, heads, 1, 1), 1))
+        visible = np.arange(keys) < lengths
+        if trial % 2:
+            visible = visible & np.tri(queries, keys, rng.choice([0, 5]), bool)
+        if trial % 3 == 0:  # one query of a block sees further than its last
+            visible[tuple(rng.integers(visible.shape))] = True
+        settings, *overlays = hiding(rng, visible, rng.choice([-np.inf, LOWEST, -1e4]))
+        settings |= {"scale": 0.3, "causal": trial % 5 == 0 and not settings}
+        inputs += overlays
+        assert_close(fused(settings, inputs, head, int(rng.choice([1, 2, 7]))), expected(settings, inputs, head))
+
+
+@pytest.mark.parametrize("level", [-np.inf, LOWEST])
+def test_a_query_that_sees_nothing_still_weighs_every_key(level):
+    *inputs, head = tensors(np.random.default_rng(5), 2, 2, 40, 200, 8, 8)
+    lengths = np.full((2, 1, 40, 1), 20)
+    lengths[0, 0, 3] = lengths[1] = 0
+    settings, inputs = {"scale": 0.3, "fill": level, "nan_to_zero": True}, [*inputs, np.arange(200) < lengths, NO_BIAS]
+    assert_close(fused(settings, inputs, head), expected(settings, inputs, head))
+
+
+def test_a_huge_score_outweighs_a_finite_bias():
+    q, k, v, head = tensors(np.random.default_rng(6), 1, 2, 40, 200, 8, 8)
+    q[0, 5, 1, 0], k[0, :, 1, 0], k[0, 150, 1, 0] = 1000, 0, 11
+    settings, inputs = {"scale": 1.0}, [q, k, v, NO_MASK, np.float32(np.arange(200) >= 20) * np.float32(-1e4)]
+    found = fused(settings, inputs, head)
+    np.testing.assert_allclose(found[0][0, 5, 1], v[0, 150, 1], rtol=1e-6)
+    assert_close(found[3:], expected(settings, inputs, head)[3:])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("spoiled", ["q", "k", "v", "head", "bias"])
+def test_nan_and_infinity_get_through_a_bias_that_hides_them(spoiled, bad):
+    q, k, v, head = tensors(np.random.default_rng(7), 1, 2, 130, 200, 8, 8)
+    bias = np.triu(np.full((1, 1, 130, 200), -np.inf, "float32"), 1)
+    places = {"q": q[0, 3, 1], "k": k[0, 190, 1], "v": v[0, 190, 1], "head": head[0, 3, 1], "bias": bias[0, 0, 3, 190:]}
+    places[spoiled][0] = bad
+    inputs = [q, k, v, NO_MASK, bias]
+    found, wanted = fused({"scale": 0.3}, inputs, head), expected({"scale": 0.3}, inputs, head)
+    assert not np.isfinite(wanted[2][0, 190, 1]).all()
+    for index in (0, 2):  # the result, and the gradient for the keys
+        np.testing.assert_array_equal(np.isfinite(found[index]), np.isfinite(wanted[index]))

@@ -1,5 +1,5 @@
 /* Attention and its gradients. The backward pass finds each block of scores again, so none are kept. */
-#include "scores.h"
+#include "masked.h"
 
 /* Turns scores into exp(score - peak), for the highest score so far, and gives the factor by which earlier sums
    shrink. A NaN only goes into the total, where it can still be told from a NaN among the values. */
@@ -30,7 +30,8 @@ static void forward_task(const void *data, int64_t task, int64_t tasks) {
     const Panel all = take_queries(a, &w, item);
     look_ahead(a, &w, item, tensors, sides, 2, 4);
     FOR_LANES(i, all) store(w.peak + i, splat(-INFINITE)), store(w.total + i, splat(0));
-    while (take_keys(a, &w)) {
+    defer_masked_keys(a, &w);
+    while (take_needed_keys(a, &w)) {
       for (int64_t index = 0; index < panel_count(w.queries); index++) {
         const Panel panel = panel_at(w.queries, index);
         const int64_t keys = reach(a, &w, panel);
@@ -131,7 +132,8 @@ static void backward_share(const Attention *a, Work w, int64_t owner) {
       dk = cleared(sums_for(a, &w, false, owner, item % a->blocks), s->keys, s->width);
       dv = cleared(sums_for(a, &w, true, owner, item % a->blocks), s->keys, s->value_width);
     }
-    while (take_keys(a, &w)) {
+    defer_masked_keys(a, &w);
+    while (take_needed_keys(a, &w)) {
       /* From the last panel back, since the keys that a panel is the first to see need all the later ones. */
       for (int64_t index = panel_count(w.queries) - 1; index >= 0; index--) {
         const Panel panel = panel_at(w.queries, index);

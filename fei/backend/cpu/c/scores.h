@@ -10,6 +10,7 @@
 enum {
   BLOCK = 96, /* the most queries, or keys, in a block */
   AHEAD = 8,  /* the most matrices that an item reads and writes */
+  UNKNOWN = -1,
 };
 
 /* A mask or a bias, with its strides. */
@@ -37,6 +38,7 @@ typedef struct {
   float *const *out;
   Side key, value;
   const int64_t *ones, *rows; /* the multiples of 1, and of BLOCK */
+  int64_t *ends;              /* for each block of queries: where its masked keys start, or UNKNOWN */
   int64_t block, blocks, tasks, shares; /* a share is a run of items that one task takes together */
   Queue *queue;                         /* of shares */
   float *scratch, *spares;
@@ -46,10 +48,13 @@ typedef struct {
 /* What a task is working on, and its scratch memory. Whatever ends in _t has a column for each query. */
 typedef struct {
   int64_t batch, head, query, queries, key, keys;
+  int64_t end;                           /* of all the keys to take */
   float *weights, *slopes, *mask, *bias; /* blocks */
   float *peak, *factor, *total;          /* one row each */
   float *q_t, *dq_t, *y_t, *dy_t, *q_copy, *k_copy, *v_copy, *dy_copy;
   const float *q, *k, *v, *dy;
+  const float *measured; /* the first key of the head that these two are for */
+  float largest_k, largest_v;
   Ahead *ahead; /* pairs of matrices that the next item needs */
 } Work;
 
@@ -131,8 +136,14 @@ static Ahead *unfetched(const Work *w) {
   return NULL;
 }
 
+/* How many keys come before those that `causal` hides from all the queries. */
+INLINE int64_t key_count(const Attention *a, const Work *w) {
+  return a->s.causal ? least(a->s.keys, w->query + w->queries) : a->s.keys;
+}
+
 static Panel take_queries(const Attention *a, Work *w, int64_t item) {
   find_item(a, w, item);
+  w->end = key_count(a, w);
   const Panel all = {0, w->queries, padded(w->queries)};
   const float *q = a->q + offset(w, a->key, a->s.queries, w->query);
   transpose_matrix(w->q_t, BLOCK, q, a->key.stride, w->queries, a->key.width);
@@ -151,12 +162,11 @@ static void take_overlay(float *block, const float *x, const Overlay *o, const W
       for (int64_t i = 0; i < w->queries; i += LANES) store(block + key * BLOCK + i, splat(x[key * o->key]));
 }
 
-/* Moves to the next block of keys that these queries can see, if there is one. */
+/* Moves to the next block of keys before `end`, if there is one. */
 static bool take_keys(const Attention *a, Work *w) {
   const Settings *s = &a->s;
-  const int64_t end = s->causal ? least(s->keys, w->query + w->queries) : s->keys;
-  if ((w->key += w->keys) == end) return false;
-  w->keys = even_size(end - w->key, BLOCK);
+  if ((w->key += w->keys) == w->end) return false;
+  w->keys = even_size(w->end - w->key, BLOCK);
   w->k = readable(a->key, a->k + offset(w, a->key, s->keys, w->key), w->keys, w->k_copy);
   w->v = readable(a->value, a->v + offset(w, a->value, s->keys, w->key), w->keys, w->v_copy);
   take_overlay(w->mask, a->mask, &s->mask, w);
@@ -230,12 +240,14 @@ static bool prepare(Attention *a, Call *call, bool backward) {
   a->spare_size = backward && a->blocks > 1 && heads % a->shares ? apart(s->keys * widths) : 0;
 
   const int64_t length = most(BLOCK, most(s->width, s->value_width));
-  const Scratch scratch = get_scratch(call, 6 * length, a->tasks * (a->scratch_size + a->spare_size));
+  const Scratch scratch = get_scratch(call, 6 * length + item_count(a), a->tasks * (a->scratch_size + a->spare_size));
   if (!scratch.floats) return false;
   fill_offsets(scratch.tables, length, 1), a->ones = scratch.tables;
   fill_offsets(scratch.tables + length, length, BLOCK), a->rows = scratch.tables + length;
   a->key = new_side(a, s->width, scratch.tables + 2 * length, length);
   a->value = new_side(a, s->value_width, scratch.tables + 4 * length, length);
+  a->ends = scratch.tables + 6 * length;
+  for (int64_t i = 0; i < item_count(a); i++) a->ends[i] = UNKNOWN;
   a->scratch = scratch.floats, a->spares = scratch.floats + a->tasks * a->scratch_size;
   return true;
 }
