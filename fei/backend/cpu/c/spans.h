@@ -60,7 +60,8 @@ static void visit_region(const Window *w, const Box *region, Span *span, Operati
   span->pixels = SPAN_PIXELS;
   FOR_EACH_LINE(at, *region) {
     const int64_t start[AXES] = {at[0], origin(w, 1, at[1]), origin(w, 2, at[2]), origin(w, WIDTH, at[WIDTH])};
-    int64_t input = pixel_index(w->input, start) * channels + first_tap, output = pixel_index(w->output, at) * output_step;
+    int64_t input = pixel_index(w->input, start) * channels + first_tap;
+    int64_t output = pixel_index(w->output, at) * output_step;
     for (int64_t i = 0; i < width; i++, input += input_step, output += output_step) {
       span->input[count] = input, span->output[count] = output;
       if (++count == SPAN_PIXELS) operation(data, span), count = 0;
