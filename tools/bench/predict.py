@@ -1,5 +1,6 @@
 """`predict` beside plain ONNX Runtime, with all its optimizations, on the exported model."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -14,7 +15,7 @@ from bench.workloads import WORKLOADS, Workload
 from fei.backend.engine import runtime
 
 
-def compare(workload: Workload, path: Path) -> str:
+def compare(workload: Workload, path: Path, repeat: bool) -> str:
     """Both times for one batch, and the median ratio of many short turns, since the machine's speed drifts."""
     (module, _), batches = build(workload), workload.batches()
     module.export_onnx(path)
@@ -24,6 +25,8 @@ def compare(workload: Workload, path: Path) -> str:
     steps = [lambda data, _: module.predict(data), lambda data, _: session.run(None, {"data": data})[0]]
     batch = next(batches)
     np.testing.assert_allclose(*(step(*batch) for step in steps), rtol=1e-3, atol=1e-4)
+    if repeat:  # the batch then stays in the cache, and the fixed cost of a call weighs more
+        batches = itertools.repeat(batch)
     times: list[list[float]] = [[], []]
     for _ in range(31):
         for step, found in zip(steps, times, strict=True):
@@ -35,7 +38,8 @@ def compare(workload: Workload, path: Path) -> str:
 
 
 def report() -> None:
-    """Print a line for each workload."""
+    """Print two lines for each workload."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, workload in WORKLOADS.items():
-            print(f"{name}: {compare(workload, Path(folder, 'model.onnx'))}")
+        for (name, workload), repeat in itertools.product(WORKLOADS.items(), (False, True)):
+            title = f"{name}, {'one batch repeated' if repeat else 'changing batches'}"
+            print(f"{title}: {compare(workload, Path(folder, 'model.onnx'), repeat)}")
