@@ -1,11 +1,12 @@
 """Runs a program on the CPU."""
 
+import functools
 import json
 import math
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class CpuStep:
         self._positions = {name: i for i, name in enumerate(lowered.types)}
         for name in lowered.types:  # results come back in the order that they were first bound
             self._binding.bind_output(name)
+        self._feed = _feeder(self._binding)
         self._feeds: list[tuple[str, str]] = []
         for name, symbol in lowered.emitter.inputs.items():
             if symbol in state:
@@ -79,8 +81,8 @@ class CpuStep:
 
     def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
         """The outputs, and whether the guard let the updates through. Arrays must be contiguous, and fit exactly."""
-        for name, feed in self._feeds:  # by address, or each cached step would keep its last batch alive
-            _bind(self._binding.bind_input, name, arrays[feed])
+        for name, feed in self._feeds:
+            self._feed(name, arrays[feed])
         outputs = {key: self._fresh_output(name, type) for key, (name, type) in self._large.items()}
         pending = [(buffer, self._fresh_output(name, buffer.type)) for name, buffer in self._updates]
         for name in self._unsized.values():
@@ -114,6 +116,13 @@ class CpuStep:
 
 def _bind(bind: Any, name: str, array: Array) -> None:
     bind(name, "cpu", 0, array.dtype, array.shape, array.__array_interface__["data"][0])
+
+
+def _feeder(binding: Any) -> Callable[[str, Array], None]:
+    """Binds an input without holding on to it, or each cached step would keep its last batch alive."""
+    # The C++ object beneath the wrapper saves a twentieth of a small prediction, but is not promised to stay.
+    inner = getattr(binding, "_iobinding", None)
+    return functools.partial(_bind, binding.bind_input) if inner is None else inner.bind_input
 
 
 def _commit(pending: list[tuple[Buffer, Array]]) -> None:

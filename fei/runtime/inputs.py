@@ -80,7 +80,7 @@ class Inputs:
     def _convert(self, name: str, value: Any) -> Array:
         try:
             array = np.asarray(value)
-            if array.dtype == object and all(isinstance(each, int | float | np.number) for each in array.flat):
+            if array.dtype.kind == "O" and all(isinstance(each, int | float | np.number) for each in array.flat):
                 array = np.array(array.tolist())
         except (ValueError, TypeError) as error:
             raise BadInput(f"{name} is not a rectangular array of numbers: {error}", location=user_line()) from None

@@ -1,5 +1,6 @@
 """What the backend promises about state, noise, special values and its own source."""
 
+import types
 import weakref
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import fei
 from fei import sym
+from fei.backend import cpu_step
 from fei.backend.buffers import HostBuffer
 from fei.backend.cpu import compiler
 from fei.backend.device import Device
@@ -136,7 +138,28 @@ def test_a_length_that_depends_on_values(path):
         np.testing.assert_allclose(executor.backward()["x"], (values > 0) * 2 / np.cosh(values * 2) ** 2, atol=1e-6)
 
 
-def test_a_cached_step_does_not_keep_the_data_alive(path):
+@pytest.fixture(params=["direct", "by address"])
+def feeding(request, monkeypatch):
+    """Both ways to bind an input. The second is for a runtime that hides its C++ binding."""
+    if request.param == "by address":
+        feeder = cpu_step._feeder
+        monkeypatch.setattr(cpu_step, "_feeder", lambda each: feeder(types.SimpleNamespace(bind_input=each.bind_input)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "int32", "uint8", "bool"])
+@pytest.mark.parametrize("shape", [(), (1,), (3, 5)])
+def test_each_run_reads_the_array_it_is_given(path, feeding, dtype, shape):
+    x = sym.variable("x", dtype=dtype)
+    executor = fei.bind({"y": x.astype("float32") * 2 + 1}, data={"x": shape})
+    rng = np.random.default_rng(0)
+    for fill in (0, 1, 5):
+        values = np.array(rng.integers(fill + 1, size=shape) + fill, dtype)
+        read_only = np.frombuffer(values.tobytes(), dtype).reshape(shape)
+        for given in (values, read_only, values.T.copy().T, np.stack([values, values], -1)[..., 0]):
+            np.testing.assert_array_equal(executor.forward({"x": given})["y"], values.astype("float32") * 2 + 1)
+
+
+def test_a_cached_step_does_not_keep_the_data_alive(path, feeding):
     module = fei.Module(fei.sym.fully_connected(fei.sym.variable("x"), 2), data={"x": (None, 3)})
     data = np.ones((10, 3), np.float32)
     module.predict(data[:4])
