@@ -1,4 +1,4 @@
-"""Makes the symbols for a model: one variable or constant for each array, and one node for each step."""
+"""The stages of loading a model: read it, decide which arrays train, and make its symbols."""
 
 import json
 from collections.abc import Collection, Iterable
@@ -9,20 +9,13 @@ from pathlib import Path
 import onnx
 
 from fei.errors import BadArgument, ModelFileError, suggest
-from fei.formats.from_onnx.node import MAX_OUTPUTS, OnnxNode
 from fei.formats.from_onnx.reader import Reader, constant_of, opsets_of
-from fei.formats.from_onnx.steps import Step, encode
 from fei.formats.from_onnx.support import refuse_huge_fills, refuse_unsupported
-from fei.formats.from_onnx.tensors import Tensors, dtype_of
+from fei.formats.from_onnx.symbols import make_net
+from fei.formats.from_onnx.tensors import Tensors
 from fei.formats.from_onnx.weights import Usage, Use, separate_statistics
 from fei.formats.net import Net
-from fei.graph.labels import Label, user_line
-from fei.graph.leaves import Variable
-from fei.graph.methods import Group
-from fei.graph.op import Constant, Op
-from fei.graph.symbol import Node, Symbol
-from fei.graph.types import FLOAT32, FLOAT64, Array, PartialShape
-from fei.ops.elementwise import Cast, Identity
+from fei.graph.labels import user_line
 
 
 def build(model: onnx.ModelProto, file: Path | None, trainable: Iterable[str], constants: Iterable[str]) -> Net:
@@ -60,85 +53,7 @@ def build(model: onnx.ModelProto, file: Path | None, trainable: Iterable[str], c
             raise BadArgument(f"{name!r} cannot train: it is a shape, a setting or not a float.", location=user_line())
         uses[name] = use
 
-    builder = _Builder(str(file or "the ONNX model"))
-    wide = {*body.outputs, *(name for step in body.steps if not _casts_to_single(step) for name in step.reads)}
-    inputs = {x.name: builder.add_input(x, x.name in wide) for x in model.graph.input if x.name in body.inputs}
-    widths = [arrays[name].dtype for name, use in uses.items() if use is not Use.CONSTANT]
-    is_single = FLOAT32 in widths or any(
-        x.type.tensor_type.elem_type == 1 for x in model.graph.input if x.name in inputs
-    )
-    for name, use in uses.items():
-        builder.add_array(name, arrays[name], use, is_single)
-    dtypes = _declared_types(model)
-    for step in body.steps:
-        builder.add_step(step, dtypes)
-    outputs = Group({name: builder.symbols[name] for name in body.outputs})
-    return Net(outputs, {name: shape for name, shape in inputs.items() if name in read}, builder.params)
-
-
-class _Builder:
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.symbols: dict[str, Symbol] = {}
-        self.params: dict[str, Array] = {}
-
-    def add_input(self, declared: onnx.ValueInfoProto, needs_width: bool) -> PartialShape | None:
-        """It declares no `__shape__`, since other sizes may be fed, and no float64 that the model only casts away."""
-        name, tensor = declared.name, declared.type.tensor_type
-        if not declared.type.HasField("tensor_type"):
-            raise ModelFileError(f"its input {name!r} is not a tensor")
-        dtype = dtype_of(tensor.elem_type, f"the input {name!r}")
-        attrs = {"__dtype__": (FLOAT32 if dtype == FLOAT64 and not needs_width else dtype).name}
-        axes = [dim.dim_param if dim.dim_param not in ("", "?", "None", "-1") else None for dim in tensor.shape.dim]
-        if any(axes):
-            attrs["__axes__"] = json.dumps(axes)
-        self.symbols[name] = self._node(Variable(attrs), [], name)[0]
-        shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
-        return shape if tensor.HasField("shape") else None
-
-    def add_array(self, name: str, array: Array, use: Use, is_single: bool) -> None:
-        """One float64 variable would make every new layer float64, so a float32 model gets none."""
-        is_wide = is_single and array.dtype == FLOAT64
-        if use is Use.CONSTANT or array.size == 0 or (is_wide and use is Use.FIXED):
-            array.flags.writeable = False
-            self.symbols[name] = self._node(Constant(array), [], name)[0]
-            return
-        self.params[name] = array.astype(FLOAT32) if is_wide else array
-        attrs = {"__shape__": str(array.shape), "__dtype__": self.params[name].dtype.name}
-        if use is Use.BIAS:
-            attrs["__wd_mult__"] = "0"
-        self.symbols[name] = self._node(Variable(attrs, trainable=use is not Use.FIXED), [], name)[0]
-        if is_wide:
-            self.symbols[name] = self._node(Cast("float64"), [self.symbols[name]], None)[0]
-
-    def add_step(self, step: Step, dtypes: dict[str, str]) -> None:
-        """A node has one name, so each later output gets its own from a copy."""
-        if len(step.outputs) > MAX_OUTPUTS:
-            raise ModelFileError(f"{step.op_type} {step.name!r} has too many outputs")
-        present = tuple(map(bool, step.inputs))
-        op = OnnxNode(step.op_type, step.opset, encode(step.attributes), present, len(step.outputs))
-        where = f"the {step.op_type} node that gives {step.name!r}"
-        first = step.outputs[0] if step.outputs[0] not in dtypes else ""
-        outputs = self._node(op, [self.symbols[name] for name in step.reads], first or None, where)
-        for name, symbol in zip(step.outputs, outputs, strict=True):
-            if name and name != first:
-                (symbol,) = self._node(Cast(dtypes[name]) if name in dtypes else Identity(), [symbol], name, where)
-            self.symbols[name] = symbol
-
-    def _node(self, op: Op, inputs: list[Symbol], name: str | None, where: str = "") -> tuple[Symbol, ...]:
-        label = Label(op.title, name=name, automatic=name is None)
-        return Node(op, inputs, label=label, location=f"{self.source}, {where}" if where else self.source).outputs
-
-
-def _casts_to_single(step: Step) -> bool:
-    return step.op_type == "Cast" and step.attributes.get("to") == onnx.TensorProto.FLOAT
-
-
-def _declared_types(model: onnx.ModelProto) -> dict[str, str]:
-    """The outputs that need a cast. fei's arithmetic keeps floats as they are, but widens integers to int64."""
-    codes = {each.name: each.type.tensor_type.elem_type for each in model.graph.output}
-    dtypes = {name: dtype_of(code, f"the output {name!r}") for name, code in codes.items() if code}
-    return {name: dtype.name for name, dtype in dtypes.items() if dtype.kind in "iu" and dtype != "int64"}
+    return make_net(model, body, arrays, uses, str(file or "the ONNX model"))
 
 
 def _select(patterns: Iterable[str], names: Collection[str], argument: str) -> dict[str, bool]:
