@@ -24,6 +24,7 @@ class Program:
     outputs: dict[Hashable, Symbol] = field(default_factory=dict)
     updates: dict[Symbol, Symbol] = field(default_factory=dict)
     guard: Symbol | None = None
+    trained: set[Symbol] = field(default_factory=set)  # the inputs that training changes, in this step or another
 
     def roots(self) -> list[Symbol]:
         """Everything that has to be computed."""
@@ -35,6 +36,7 @@ class Program:
             {key: new[each] for key, each in self.outputs.items()},
             {state: new[each] for state, each in self.updates.items()},
             None if self.guard is None else new[self.guard],
+            self.trained,
         )
 
 

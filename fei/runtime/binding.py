@@ -136,6 +136,8 @@ class Binding:
         recording = self.start_recording(train)
 
         def supply(name: str, type: TensorType) -> Symbol:
+            if name in self.trained:
+                recording.program.trained.add(recording.read(self.trained[name].buffer, name))
             if name in self.parameters:
                 return recording.read(self.parameters[name].buffer, name)
             return recording.tracer.input(name, type)
