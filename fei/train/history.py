@@ -1,7 +1,11 @@
 """The scores of a run, epoch by epoch."""
 
+import contextlib
 import json
 import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,6 +20,10 @@ from fei.train.folder import METRICS
 
 if TYPE_CHECKING:
     from rich.table import Table
+
+# Writing the whole history after every epoch would take time quadratic in the number of epochs.
+RECENT = 200  # epochs whose scores a checkpoint holds while its run goes on
+_SECONDS_PER_POINT = 2e-4  # of training between two plots, for each epoch plotted. Plotting takes far less.
 
 
 class History(list[dict[str, float]]):
@@ -89,6 +97,37 @@ class History(list[dict[str, float]]):
         names = self._names()
         rows: list[list[Any]] = [names, *([record.get(name, "") for name in names] for record in self)]
         return [[_cell(value) for value in row] for row in rows]
+
+
+def with_earlier(recent: list[dict[str, float]], count: int, folder: Path) -> list[dict[str, float]]:
+    """A checkpoint's recent scores, after those of the `count` epochs that it left to its folder's metrics.jsonl."""
+    if not count:
+        return recent
+    with contextlib.suppress(DataError):
+        logged = History.read(folder)
+        if len(logged) > count and logged[count].get("train_loss") == recent[0].get("train_loss"):
+            return [*logged[:count], *recent]
+    message = f"{folder / METRICS} lacks this run's first {count} epochs, so the history has no scores for them."
+    warnings.warn(message, stacklevel=2)
+    return [*({"epoch": number} for number in range(1, count + 1)), *recent]
+
+
+@contextlib.contextmanager
+def plotting(history: History, folder: Path | None) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each epoch, which redraws curves.svg if that is due. The end always redraws it."""
+    drawn, when = 0, -math.inf
+
+    def plot(is_last: bool = False) -> None:
+        nonlocal drawn, when
+        is_due = is_last or len(history) <= RECENT or time.monotonic() - when >= len(history) * _SECONDS_PER_POINT
+        if folder and is_due and len(history) != drawn:
+            history.plot(folder / "curves.svg")
+            drawn, when = len(history), time.monotonic()
+
+    try:
+        yield plot
+    finally:
+        plot(is_last=True)
 
 
 def _cell(value: object) -> str:

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fei.errors import BadArgument, BadInput, DataError, Diverged, ShapeNotAgree
@@ -22,7 +23,7 @@ from fei.optim import Optimizer
 from fei.train import folder as folders
 from fei.train import saving
 from fei.train.batches import MakeBinding, every_row, order_of, warn_if_replayed
-from fei.train.history import History
+from fei.train.history import RECENT, History, plotting
 from fei.train.run import CALLBACKS, Callback, Run
 from fei.train.scoring import MetricsLike, Scorer
 from fei.train.shards import own_batches
@@ -74,15 +75,18 @@ class Loop:
             folder = None if run_dir is None or world.rank else stack.enter_context(folders.holding(run_dir))
             run = Run(self.module, epochs, hooked, scorer, folder)
             self._prepare(run, resume, display)
-            with run.started():
+            with run.started(), plotting(run.history, folder) as plot:
                 while len(run.history) < epochs and not _must_stop(run, signals):
                     run.epoch, started = len(run.history) + 1, time.monotonic()
                     if self._train_epoch(run, display, signals):
                         with _training_kept(run):
                             self._end_epoch(run)
+                        plot()
                         display.epoch_done(run.scores, time.monotonic() - started)
                     elif saves:
                         _save(run)
+                if saves and len(run.history) > RECENT:
+                    run.save((folder or Path()) / LATEST)  # this time with the whole history
                 if folder and signals.pending and (folder / LATEST).exists():
                     display.say(f"stopped after step {run.step}, and saved to {folder / LATEST}")
             _must_stop(run, signals)  # no rank may leave, and so have the others killed, while rank 0 still writes
@@ -164,7 +168,6 @@ class Loop:
         _call(run, "on_epoch_end")
         if run.folder:
             folders.append_line(run.folder / folders.METRICS, run.scores)
-            run.history.plot(run.folder / "curves.svg")
 
     def _validate(self, run: Run) -> dict[str, float]:
         module, scorer = self.module, self.module.steps.scorer(self.metrics)

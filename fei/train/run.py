@@ -21,7 +21,7 @@ from fei.graph.types import Array
 from fei.registry import Registry
 from fei.train import folder as folders
 from fei.train import saving
-from fei.train.history import History
+from fei.train.history import RECENT, History, with_earlier
 from fei.train.scoring import Scorer
 from fei.train.shards import row_count
 
@@ -152,12 +152,16 @@ class Run:
         for callback in self.callbacks:
             callback.on_log(self, key, number)
 
-    def save(self, path: PathLike) -> None:
-        """Write a checkpoint that also holds this run's position. Every rank calls it, and rank 0 writes."""
+    def save(self, path: PathLike, *, whole_history: bool = True) -> None:
+        """Write a checkpoint that also holds this run's position. Every rank calls it, and rank 0 writes.
+
+        Without `whole_history` it holds the scores of recent epochs only, and leaves the rest to metrics.jsonl.
+        """
+        earlier = 0 if whole_history else max(0, len(self.history) - RECENT)
         totals = self.combined(self.scorer).state() if self.batch else {}
         if self.rank == 0:
             with self.module.binding.lock:
-                checkpoint.write(path, self._capture(totals))
+                checkpoint.write(path, self._capture(totals, earlier))
 
     def follow_rank_0(self) -> None:
         """Take up rank 0's weights, optimizer state and position. It alone keeps the totals so far."""
@@ -165,11 +169,12 @@ class Run:
         if self.rank:
             self._take_up(contents, saving.matching_params(self.module, contents, "rank 0's module"))
 
-    def _capture(self, totals: Mapping[str, Array]) -> Contents:
+    def _capture(self, totals: Mapping[str, Array], earlier: int = 0) -> Contents:
         contents = saving.capture(self.module)
         contents.add("totals", totals)
         contents.document["run"] = {
-            "history": self.history,
+            "history": self.history[earlier:],
+            "earlier_epochs": earlier,
             "batch": self.batch,
             "data": self.order_of_data,
             "callbacks": self.memories,
@@ -199,6 +204,7 @@ class Run:
         steps, before = self.module.preprocessing, contents.document["preprocessing"]
         if steps and before and steps.get("classes") != before.get("classes"):
             raise CheckpointError(f"{path} was trained on other classes than this data has.")
+        saved["history"] = with_earlier(saved["history"], saved.get("earlier_epochs", 0), path.parent)
         self._take_up(contents, params)
         log = path.parent / folders.LOG
         if log.exists() and log.stat().st_size > self._log_size:

@@ -1,5 +1,6 @@
 """Callbacks that act on how a score develops: checkpoints, early stopping and lowering the rate."""
 
+import bisect
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,10 +130,12 @@ class Checkpoint(Watcher):
         super().__post_init__()
         self.keep = whole(self.keep, "keep", 0)
         self.every = None if self.every is None else whole(self.every, "every", 1)
+        self._kept: list[Path] = []
 
     def on_start(self, run: Run) -> None:
         require(run.folder or run.rank, "a Checkpoint callback needs a run_dir to write to.")
         run.memory(self).setdefault("not_finite", _not_finite(run))
+        self._kept = numbered(run.folder) if run.folder else []
 
     def on_batch_end(self, run: Run) -> None:
         if self.every and run.step % self.every == 0:
@@ -149,13 +152,17 @@ class Checkpoint(Watcher):
         folder = run.folder or Path()
         # last.fei comes last: if the process dies before it, the resumed run writes the others again.
         first, *others = [*[BEST] * is_best, *[numbered_name(run.step)] * bool(self.keep), LATEST]
-        run.save(folder / first)
+        run.save(folder / first, whole_history=False)
         if run.rank:
             return
         for name in others:
             duplicate(folder / first, folder / name)
-        for path in numbered(folder)[: -self.keep]:
-            path.unlink(missing_ok=True)
+        if self.keep:
+            newest = folder / numbered_name(run.step)
+            start, end = bisect.bisect_left(self._kept, newest), bisect.bisect_right(self._kept, newest)
+            self._kept[start:end] = [newest]
+            while len(self._kept) > self.keep:
+                self._kept.pop(0).unlink(missing_ok=True)
 
 
 def _not_finite(run: Run) -> list[str]:
