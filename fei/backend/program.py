@@ -50,7 +50,7 @@ class Lowered:
     outputs: dict[Hashable, str] = field(default_factory=dict)
     updates: dict[Symbol, str] = field(default_factory=dict)
     guard: str | None = None
-    kernels: str | None = None  # the library that runs generated kernels, if the graph has any
+    kernels: bytes | None = None  # the library that runs generated kernels, if the graph has any
     calls: list[Array] = field(default_factory=list)  # what their nodes point to
 
     def export(self, value: Symbol | str, type: TensorType) -> str:

@@ -75,6 +75,16 @@ class Loop(Op):
     def state_count(self) -> int:
         return 2 if self.cell == "lstm" else 1
 
+    @property
+    def blocks(self) -> int:
+        """In x and in u."""
+        return {"lstm": 4, "gru": 3}.get(self.cell, 1)
+
+    @property
+    def kept_blocks(self) -> int:
+        """In the gates."""
+        return 4 if self.blocks > 1 else 1
+
 
 class Recur(Loop):
     """Gives every step's output, the last state, every step's gates, and the state before every step."""
@@ -86,7 +96,7 @@ class Recur(Loop):
     def infer(self, xs: Symbol, weight: Symbol, bias: Symbol, running: Symbol, *first: Symbol) -> Types:
         shape, n = first[0].shape, self.state_count
         state, history = TensorType(shape, xs.dtype), TensorType((xs.shape[0], *shape), xs.dtype)
-        gates = TensorType((*xs.shape[:2], shape[1] * (4 if self.cell in ("lstm", "gru") else 1)), xs.dtype)
+        gates = TensorType((*xs.shape[:2], shape[1] * self.kept_blocks), xs.dtype)
         return history, *[state] * n, gates, *[history] * n
 
     def expand(self, xs: Symbol, weight: Symbol, bias: Symbol, running: Symbol, *first: Symbol) -> Outputs:

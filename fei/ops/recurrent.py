@@ -42,11 +42,25 @@ class Sweep(Loop):
         return 1 + self.state_count
 
     def infer(self, x: Symbol, counts: Symbol, *rest: Symbol) -> tuple[TensorType, ...]:
-        state = TensorType((x.shape[1], rest[1].shape[1]), x.dtype)
+        if x.ndim != 3 or rest[1].ndim != 2:
+            raise ShapeNotAgree("it needs sequences with 3 axes, and a matrix of weights for the state")
+        (_, batch, features), hidden = x.shape, rest[1].shape[1]
+        rows, state = self.blocks * hidden, TensorType((batch, hidden), x.dtype)
+        wanted: list[tuple[str, Shape]] = [
+            ("lengths", (batch,) if counts.ndim else ()),
+            ("weights for the input", (rows, features)),
+            ("weights for the state", (rows, hidden)),
+            *[("biases", (rows,))] * 2,
+            *[("first state", state.shape)] * self.state_count,
+        ]
+        for given, (name, shape) in zip((counts, *rest), wanted, strict=True):
+            if not agree(given.shape, shape):
+                raise ShapeNotAgree(f"in each direction its {name} would need the shape {shape}, not {given.shape}")
         return TensorType((x.shape[0], *state.shape), x.dtype), *[state] * self.state_count
 
     def expand(self, x: Symbol, counts: Symbol, *rest: Symbol) -> tuple[Symbol, ...]:
         input_weight, state_weight, input_bias, state_bias, *first = rest
+        self.infer(x, counts, *rest)
         running = lift(True)
         if counts.ndim:
             running = reshape(Positions()(length(x, 0)), (-1, 1, 1)) < reshape(counts, (-1, 1))

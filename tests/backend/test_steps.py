@@ -111,6 +111,8 @@ def test_kernels_hold_no_names_or_sizes(monkeypatch):
 
 
 def test_a_failing_compiler_falls_back(monkeypatch):
+    monkeypatch.delenv("FEI_REQUIRE_KERNELS")
+
     def fail(kernels):
         raise BackendError("out of disk")
 

@@ -1,6 +1,7 @@
 """Compiles kernels with the system's C compiler, keeps the results on disk, and loads them.
 
 `CC` names the compiler, `FEI_CFLAGS` adds flags, `FEI_CACHE_DIR` moves the cache and `FEI_KERNELS=0` turns it all off.
+With `FEI_REQUIRE_KERNELS=1`, a compiler that fails is an error.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -36,6 +38,21 @@ _lock = threading.RLock()
 _warned = False
 
 
+def _renew_lock() -> None:
+    """The thread that held the lock does not exist in a forked child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def required() -> bool:
+    """Whether kernels that cannot be built are an error, where the default is to warn and run on plain ONNX."""
+    return os.environ.get("FEI_REQUIRE_KERNELS") == "1"
+
+
 def available() -> bool:
     """Whether kernels can run. Warns once if they are wanted but cannot be built."""
     global _warned
@@ -45,6 +62,8 @@ def available() -> bool:
         try:
             runtime_path()
         except BackendError as error:
+            if required():
+                raise
             if not _warned:
                 _warned = True
                 advice = "Install gcc or clang, or set FEI_KERNELS=0 to hide this warning."
@@ -53,10 +72,10 @@ def available() -> bool:
     return True
 
 
-def runtime_path() -> str:
-    """The library to give to `SessionOptions.register_custom_ops_library`."""
+def runtime_path() -> bytes:
+    """The library to give to `SessionOptions.register_custom_ops_library`, which would take text to be UTF-8."""
     with _lock:
-        return _current_compiler().runtime_path()
+        return os.fsencode(_current_compiler().runtime_path())
 
 
 def addresses(kernels: Iterable[Kernel]) -> dict[str, int]:
@@ -92,7 +111,7 @@ class _Cache:
         with suppress(OSError, ValueError):
             self._check_private()
             entry = self.folder / key
-            digest = entry.read_text()
+            digest = entry.read_text("ascii")
             library = self.folder / f"{digest}.so"
             if _hash(library.read_bytes()) == digest:
                 with suppress(OSError):  # the least recently used files are the first to go
@@ -147,7 +166,7 @@ class _Compiler:
         self.runtime_error: str | None = None
         # The file's size and date stand for its version, which would take a process to ask for.
         program = Path(command[0]).stat()
-        headers = [path.read_text() for path in sorted(SOURCES.glob("*.h"))]
+        headers = [path.read_bytes() for path in sorted(SOURCES.glob("*.h"))]
         self.identity = _hash(repr((command, program.st_size, program.st_mtime_ns, _cpu(), headers)).encode())
 
     def runtime_path(self) -> str:
@@ -169,7 +188,7 @@ class _Compiler:
         return self.loaded
 
     def _key(self, source: str | Path) -> str:
-        return _hash((self.identity + (source.read_text() if isinstance(source, Path) else source)).encode())
+        return _hash(self.identity.encode() + (source.read_bytes() if isinstance(source, Path) else source.encode()))
 
     def _find(self, function: str, source: str | Path) -> bool:
         if function not in self.loaded and (library := self.cache.find(self._key(source))):
@@ -205,7 +224,13 @@ class _Compiler:
         folder.mkdir(mode=0o700, exist_ok=True)  # a forked child removes it when it exits
         library = Path(tempfile.mkdtemp(dir=folder), "kernels.so")
         command = [*self.command, f"-I{SOURCES}", "-x", "c", "-", "-o", str(library), "-lm"]
-        result = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace", check=False)
+        # A compiler that Ctrl-C stopped would look broken. In its own session, it gets the signal only as it starts.
+        for _ in range(3):
+            result = subprocess.run(
+                command, input=text, capture_output=True, encoding="utf-8", errors="replace", start_new_session=True
+            )
+            if result.returncode != -signal.SIGINT:
+                break
         if result.returncode:
             raise BackendError(f"{self.command[0]} failed with status {result.returncode}:\n{result.stderr[-2000:]}")
         return library
@@ -241,7 +266,7 @@ def _cpu() -> list[str]:
     """What "native" means here. Machines that share a home folder must not share code that only one can run."""
     fields = ("model name", "flags", "Features", "CPU implementer", "CPU part")
     with suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        first = Path("/proc/cpuinfo").read_text("utf-8", "replace").partition("\n\n")[0]
         if lines := [line for line in first.splitlines() if line.startswith(fields)]:
             return lines
     return [platform.machine(), platform.node()]

@@ -155,10 +155,8 @@ class Fuser:
         self._hold(x, *self._call(call._replace(make=partial(call.make, bias=call.bias, bounds=call.bounds)), [x]))
 
     def _call(self, call: Unfinished, outputs: Sequence[Symbol]) -> list[Read]:
-        kernel, shapes = call.make(), tuple(map(shape_of, outputs))
-        assert kernel.outputs == shapes, "a kernel must agree with shape inference, or it would overrun its buffers"
-        results = [Tensor(shape) for shape in shapes]
-        self.schedule.add(Call(kernel, call.inputs, results, call.origin, call.make, call.cut))
+        results = [Tensor(shape_of(x)) for x in outputs]
+        self.schedule.add(Call(call.make(), call.inputs, results, call.origin, call.make, call.cut))
         return [Read(result, contiguous(result.shape)) for result in results]
 
     def _operand(self, x: Symbol) -> Tensor:

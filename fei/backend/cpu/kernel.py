@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 
 from fei.graph import protos
-from fei.graph.types import Array
+from fei.graph.types import FLOAT32, Array, DType
 
 if TYPE_CHECKING:
     import onnx
@@ -27,12 +28,25 @@ class Address(NamedTuple):
 Setting: TypeAlias = int | Address
 
 
+class Extent(NamedTuple):
+    """The memory that a kernel reads from one input. With a size of 0 it reads nothing, so any input will do."""
+
+    size: int
+    dtype: DType = FLOAT32
+
+
+def floats(*shapes: Sequence[int]) -> tuple[Extent, ...]:
+    """The extents of float32 inputs."""
+    return tuple(Extent(math.prod(shape)) for shape in shapes)
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A C function, the settings that it reads, and the shapes of its float32 outputs.
 
     `source` is the text of a generated function, and is empty for the hand-written ones in the folder `c`.
     With a `driver`, the node calls that hand-written function, whose first setting is this one's address.
+    `inputs` is what a hand-written function reads, given its settings. `operands.py` holds each call to it.
     """
 
     function: str
@@ -40,6 +54,7 @@ class Kernel:
     outputs: tuple[tuple[int, ...], ...]
     source: str = ""
     driver: str = ""
+    inputs: tuple[Extent, ...] = ()
 
 
 def entry(kernel: Kernel) -> tuple[Address, tuple[Setting, ...]]:
@@ -54,11 +69,14 @@ def functions_of(kernel: Kernel) -> list[Address]:
     return [first, *(each for each in settings if type(each) is Address)]
 
 
-def describe_call(kernel: Kernel, addresses: Mapping[str, int], threads: int, input_count: int) -> Array:
-    """All that `c/runtime.c` needs to know about a node, as one vector."""
+def describe_call(kernel: Kernel, addresses: Mapping[str, int], threads: int, input_bytes: Sequence[int]) -> Array:
+    """All that `c/runtime.c` needs to know about a node, as one vector.
+
+    A run fails unless each input has its number of `input_bytes`, where that is not 0.
+    """
     first, settings = entry(kernel)
     shapes = [number for shape in kernel.outputs for number in (len(shape), *shape)]
-    numbers = [first, input_count, len(kernel.outputs), threads, len(settings), *settings, *shapes]
+    numbers = [first, len(input_bytes), len(kernel.outputs), threads, len(settings), *settings, *input_bytes, *shapes]
     return np.array([addresses[each.function] if type(each) is Address else each for each in numbers], np.int64)
 
 

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 
 from fei.backend.cpu.choices import has_elements
 from fei.backend.cpu.rewrites import rewritten
+from fei.backend.program import Program
 from fei.graph.op import Op
-from fei.graph.symbol import Symbol
-from fei.graph.tracer import Tracer, as_tuple
+from fei.graph.symbol import Node, Symbol
+from fei.graph.tracer import Keep, Tracer, as_tuple
 from fei.graph.types import FLOAT32, Shape, TensorType
-from fei.ops.convolution import Conv, ConvInputGrad, ConvWeightGrad
-from fei.ops.elementwise import Cast, Elementwise
+from fei.ops.convolution import Conv, ConvInputGrad, ConvWeightGrad, Filtering
+from fei.ops.elementwise import Cast, Elementwise, StopGradient
 from fei.ops.logic import Greater, Where
 from fei.ops.normalization import Standardize
 from fei.ops.pooling import ToWinners, WindowMax, WindowSpread, WindowSum
@@ -40,6 +41,7 @@ class ChannelsLast(Op):
 
     op: Op
     shape: Shape
+    direct: bool = False  # no Winograd's method
 
     def infer(self, *inputs: Symbol) -> TensorType:
         return TensorType(self.shape, FLOAT32)
@@ -52,8 +54,25 @@ class _ChannelsFirst(Transpose):
     """The transpose back, as a class of its own so that the user's transposes stay where they are."""
 
 
-class LayoutTracer(Tracer):
+def channels_last(program: Program, keep: Keep) -> Program:
+    """The program with its images channels last.
+
+    A filter that does not train may be meant exactly, as a box or a shift is, so it takes the direct method.
+    """
+    tracer, trained = _LayoutTracer(keep), set(program.trained)
+
+    def note_filter(node: Node, inputs: list[Symbol]) -> None:
+        if not isinstance(node.op, StopGradient) and not trained.isdisjoint(node.inputs):
+            trained.update(node.outputs)
+        tracer.direct = trained.isdisjoint(node.inputs[1:])
+
+    return program.translated(tracer.retrace(program.roots(), note_filter))
+
+
+class _LayoutTracer(Tracer):
     """A tracer that moves the transposes as it builds."""
+
+    direct = True  # for the node that is being traced
 
     def apply(self, op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
         if type(op) in IMAGE_INPUTS and inputs[0].dtype == FLOAT32 and all(map(has_elements, inputs)):
@@ -74,7 +93,8 @@ class LayoutTracer(Tracer):
         inputs = [*(_to_last(x, x.ndim) for x in inputs[:count]), *inputs[count:]]
         if isinstance(op, ConvWeightGrad):
             return ChannelsLast(op, result.shape)(*inputs)
-        return _to_first(ChannelsLast(op, (result.shape[0], *result.shape[2:], result.shape[1]))(*inputs))
+        shape = (result.shape[0], *result.shape[2:], result.shape[1])
+        return _to_first(ChannelsLast(op, shape, self.direct and isinstance(op, Filtering))(*inputs))
 
     def _move(self, op: Op, inputs: Sequence[Symbol], rank: int, ranks: set[int]) -> tuple[Symbol, ...] | None:
         """The operator applied channels last, if it can be."""

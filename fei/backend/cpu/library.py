@@ -4,14 +4,16 @@ Tensors are contiguous float32. Images are channels-last, `(batch, *spatial, cha
 Convolution weights are `(filters, channels / groups, *kernel)`. `pads` holds `(before, after)` for each spatial axis.
 """
 
+import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import ceil, inf, prod
+from typing import Any
 
 import numpy as np
 
-from fei.backend.cpu.kernel import Kernel
+from fei.backend.cpu.kernel import Kernel, floats
 from fei.errors import BackendError
 
 Shape = Sequence[int]
@@ -42,7 +44,7 @@ def matmul(
         rows, batch = rows * prod(batch), ()
     axes = (*batch, *_batch_strides(a, len(batch)), *_batch_strides(b, len(batch)))
     settings = (rows, columns, depth, transpose_a, transpose_b, *_finish(bias, bounds), prod(batch), len(batch), *axes)
-    return _kernel("matmul", settings, result)
+    return _kernel("matmul", settings, [a, b, *[(columns,)] * bias], result)
 
 
 def conv(
@@ -55,28 +57,33 @@ def conv(
     groups: int,
     bias: bool = False,
     bounds: Bounds = UNBOUNDED,
+    direct: bool = False,
 ) -> Kernel:
-    """Inputs `(x, w[, bias])`."""
-    family, window, y = _convolution(x, w, strides, pads, dilations, groups)
+    """Inputs `(x, w[, bias])`. `direct` rules out Winograd's method, whose rounding errors spread over a tile."""
+    family, window, y = _convolution(x, w, strides, pads, dilations, groups, direct)
     if family == "pointwise":
         return _reshaped(matmul(_pixels(x), w[:2], transpose_b=True, bias=bias, bounds=bounds), y)
-    return _sliding(family, "forward", (*window, *_finish(bias, bounds)), w, y, y)
+    return _sliding(family, "forward", (*window, *_finish(bias, bounds)), [x, w, *[w[:1]] * bias], w, y, y)
 
 
-def conv_input_grad(x: Shape, w: Shape, *, strides: Shape, pads: Pads, dilations: Shape, groups: int) -> Kernel:
+def conv_input_grad(
+    x: Shape, w: Shape, *, strides: Shape, pads: Pads, dilations: Shape, groups: int, direct: bool = False
+) -> Kernel:
     """Inputs `(dy, w)`. The result has shape `x`."""
-    family, window, y = _convolution(x, w, strides, pads, dilations, groups)
+    family, window, y = _convolution(x, w, strides, pads, dilations, groups, direct)
     if family == "pointwise":
         return _reshaped(matmul(_pixels(y), w[:2]), x)
-    return _sliding(family, "input_grad", (*window, *_finish()), w, y, x)
+    return _sliding(family, "input_grad", (*window, *_finish()), [y, w], w, y, x)
 
 
-def conv_weight_grad(x: Shape, w: Shape, *, strides: Shape, pads: Pads, dilations: Shape, groups: int) -> Kernel:
+def conv_weight_grad(
+    x: Shape, w: Shape, *, strides: Shape, pads: Pads, dilations: Shape, groups: int, direct: bool = False
+) -> Kernel:
     """Inputs `(x, dy)`. The result has shape `w`."""
-    family, window, y = _convolution(x, w, strides, pads, dilations, groups)
+    family, window, y = _convolution(x, w, strides, pads, dilations, groups, direct)
     if family == "pointwise" and w[1] >= min(w[0], 16):  # here the channels have to fill the vectors
-        return Kernel("matmul_swapped", matmul(_pixels(y), _pixels(x), transpose_a=True).settings, (tuple(w),))
-    return _sliding("conv" if family == "pointwise" else family, "weight_grad", (*window, *_finish()), w, y, w)
+        return _kernel("matmul_swapped", matmul(_pixels(y), _pixels(x), transpose_a=True).settings, [x, y], w)
+    return _sliding("conv" if family == "pointwise" else family, "weight_grad", (*window, *_finish()), [x, y], w, y, w)
 
 
 def max_pool(x: Shape, *, kernel: Shape, strides: Shape, pads: Pads, dilations: Shape) -> Kernel:
@@ -86,7 +93,8 @@ def max_pool(x: Shape, *, kernel: Shape, strides: Shape, pads: Pads, dilations: 
 
 def max_pool_grad(x: Shape, *, kernel: Shape, strides: Shape, pads: Pads, dilations: Shape) -> Kernel:
     """Inputs `(x, dy)`. Each window's gradient goes to its first maximum, or its first NaN."""
-    return _reshaped(_pool("pool_max_grad", x, kernel, strides, pads, dilations), x)
+    forward = _pool("pool_max", x, kernel, strides, pads, dilations)
+    return _kernel("pool_max_grad", forward.settings, [x, *forward.outputs], x)
 
 
 def sum_pool(x: Shape, *, kernel: Shape, strides: Shape, pads: Pads, dilations: Shape) -> Kernel:
@@ -96,7 +104,8 @@ def sum_pool(x: Shape, *, kernel: Shape, strides: Shape, pads: Pads, dilations: 
 
 def sum_pool_grad(x: Shape, *, kernel: Shape, strides: Shape, pads: Pads, dilations: Shape) -> Kernel:
     """Input `dy`. The result has shape `x`."""
-    return _reshaped(_pool("pool_sum_grad", x, kernel, strides, pads, dilations), x)
+    forward = _pool("pool_sum", x, kernel, strides, pads, dilations)
+    return _kernel("pool_sum_grad", forward.settings, forward.outputs, x)
 
 
 def transpose(shape: Shape, axes: Sequence[int]) -> Kernel:
@@ -117,19 +126,20 @@ def transpose(shape: Shape, axes: Sequence[int]) -> Kernel:
     rows = merged.pop()
     matrix = (rows[0], columns[0], rows[1], columns[2] if transposed else rows[2], transposed)
     outer_axes = [axis[field] for field in range(3) for axis in merged]
-    return _kernel("transpose", (*matrix, prod(axis[0] for axis in merged), len(merged), *outer_axes), result)
+    return _kernel("transpose", (*matrix, prod(axis[0] for axis in merged), len(merged), *outer_axes), [shape], result)
 
 
 def _convolution(
-    x: Shape, w: Shape, strides: Shape, pads: Pads, dilations: Shape, groups: int
+    x: Shape, w: Shape, strides: Shape, pads: Pads, dilations: Shape, groups: int, direct: bool
 ) -> tuple[str, Shape, Shape]:
     """The family of kernels that suits a convolution, its `Window` up to `groups`, and the shape of its result."""
     fits = groups > 0 and x[-1] == w[1] * groups and w[0] % groups == 0
     _require(fits, f"weights of shape {w} in {groups} groups do not fit images of shape {x}")
     geometry, outputs = _slide(x, w[2:], strides, pads, dilations)
+    direct = direct or os.environ.get("FEI_WINOGRAD") == "0"
     if groups == 1 and prod(w[2:]) == prod(strides) == 1 and not any(map(any, pads)):
         family = "pointwise"
-    elif groups == 1 and prod(strides) == prod(dilations) == 1 and tuple(w[2:]) in _WINOGRAD:
+    elif groups == 1 and prod(strides) == prod(dilations) == 1 and tuple(w[2:]) in _WINOGRAD and not direct:
         family = _WINOGRAD[tuple(w[2:])]
     else:
         # With many filters for each channel, a group is a matrix product that fills the vectors.
@@ -137,11 +147,13 @@ def _convolution(
     return family, (*geometry, x[-1], w[0], groups), (*outputs, w[0])
 
 
-def _sliding(family: str, part: str, settings: Sequence[int], w: Shape, y: Shape, result: Shape) -> Kernel:
+def _sliding(
+    family: str, part: str, settings: Sequence[int], inputs: Sequence[Shape], w: Shape, y: Shape, result: Shape
+) -> Kernel:
     """The kernel for one part of a convolution whose weights and outputs have the shapes `w` and `y`."""
     if family not in _WINOGRAD.values():
-        return _kernel(f"{family}_{part}", settings, result)
-    direct = _kernel(f"conv_{part}", settings, result)  # Winograd's kernels call it if a result is not finite
+        return _kernel(f"{family}_{part}", settings, inputs, result)
+    direct = _kernel(f"conv_{part}", settings, inputs, result)  # Winograd's kernels call it if a result is not finite
     tiled = {part: result if part == "input_grad" else y}  # for each kernel, the images that its tiles cover
     if part == "input_grad" and family == "winograd5" and y[0] >= 8:  # its threads take whole images
         tiled["scatter"] = y
@@ -166,16 +178,18 @@ def _winograd_cost(w: Shape, tiled: Shape, scatters: bool) -> float:
 
 def _pool(function: str, x: Shape, kernel: Shape, strides: Shape, pads: Pads, dilations: Shape) -> Kernel:
     geometry, outputs = _slide(x, kernel, strides, pads, dilations)
-    return _kernel(function, (*geometry, x[-1], x[-1], x[-1], *_finish()), (*outputs, x[-1]))
+    return _kernel(function, (*geometry, x[-1], x[-1], x[-1], *_finish()), [x], (*outputs, x[-1]))
 
 
 def _slide(x: Shape, kernel: Shape, strides: Shape, pads: Pads, dilations: Shape) -> tuple[Shape, Shape]:
     """The arrays that `Window` in `c/window.h` starts with, and the result's shape without its channels."""
     _require(1 <= len(x) - 2 <= 3, f"images of shape {x} do not have one to three spatial axes")
+    spatial = (x[1:-1], kernel, strides, pads, dilations)
+    _require(len(set(map(len, spatial))) == 1, f"a window of {kernel} does not fit images of shape {x}")
     _require(min(*kernel, *strides, *dilations) > 0, "a window's sizes, strides and dilations must be positive")
     sizes = [
         max((size + sum(pad) - (taps - 1) * dilation - 1) // stride + 1, 0)
-        for size, taps, stride, pad, dilation in zip(x[1:-1], kernel, strides, pads, dilations, strict=True)
+        for size, taps, stride, pad, dilation in zip(*spatial, strict=True)
     ]
 
     def four_axes(first: int, spatial: Shape, missing: int = 1) -> list[int]:
@@ -201,8 +215,8 @@ def _pixels(images: Shape) -> Shape:
     return prod(images[:-1]), images[-1]
 
 
-def _kernel(function: str, settings: Sequence[int], result: Shape) -> Kernel:
-    return Kernel(function, tuple(map(int, settings)), (tuple(result),))
+def _kernel(function: str, settings: Iterable[Any], inputs: Sequence[Shape], result: Shape) -> Kernel:
+    return Kernel(function, tuple(map(int, settings)), (tuple(result),), inputs=floats(*inputs))
 
 
 def _reshaped(kernel: Kernel, result: Shape) -> Kernel:

@@ -13,8 +13,9 @@ from fei.backend.cpu.folding import fold_scales
 from fei.backend.cpu.formulas import FORMULAS
 from fei.backend.cpu.fusion import Fuser
 from fei.backend.cpu.kernel import Kernel, describe_call, make_node
-from fei.backend.cpu.layout import LayoutTracer
+from fei.backend.cpu.layout import channels_last
 from fei.backend.cpu.linking import link_chain
+from fei.backend.cpu.operands import check_operands, size_to_confirm
 from fei.backend.cpu.schedule import Call, Chain, Loop, Work, pruned
 from fei.backend.cpu.updates import barrier, update_loops
 from fei.backend.program import Lowered, Program
@@ -31,7 +32,7 @@ class CompilerFailed(BackendError):
 
 def lower(program: Program, threads: int, chains: bool = True) -> Lowered:
     """Whatever no kernel covers, such as float64 and integers, stays as standard nodes in the same graph."""
-    program = fold_scales(program.translated(LayoutTracer(_keep).retrace(program.roots())), _keep)
+    program = fold_scales(channels_last(program, _keep), _keep)
     fuser = Fuser(program)
     in_place = {state: value for state, value in program.updates.items() if state.dtype == FLOAT32}
     copied = {state: value for state, value in program.updates.items() if state not in in_place}
@@ -39,6 +40,7 @@ def lower(program: Program, threads: int, chains: bool = True) -> Lowered:
     results = {x: fuser.tensor_from_kernel(x) for x in (*program.outputs.values(), *copied.values())}
     guard = None if program.guard is None else fuser.tensor(program.guard)
     fuser.schedule.finish_all()
+    check_operands([*fuser.schedule.work, *loops])
 
     graph = _Graph(threads)
     last_reads = [read.tensor for loop in loops for read in loop.reads]
@@ -76,7 +78,7 @@ class _Graph:
         self.onnx = self.lowered.emitter
         self.threads = threads
         self.names: dict[Tensor, str] = {}
-        self.unlinked: list[tuple[int, Kernel, list[str], list[str], str]] = []
+        self.unlinked: list[tuple[int, Kernel, list[str], list[str], str, list[int]]] = []
 
     def add_all(self, work: list[Work], needed: set[Tensor]) -> None:
         for each in work:
@@ -109,7 +111,8 @@ class _Graph:
         names = [*map(self.name, inputs), *dict.fromkeys(after)] or [self.onnx.name(np.zeros((), FLOAT32))]
         self.names.update((tensor, self.onnx.fresh()) for tensor in outputs)
         results = [self.names[tensor] for tensor in outputs]
-        self.unlinked.append((len(self.onnx.nodes), kernel, names, results, name := f"Kernel_{results[0]}"))
+        sizes = [*map(size_to_confirm, inputs), *[0] * (len(names) - len(inputs))]
+        self.unlinked.append((len(self.onnx.nodes), kernel, names, results, name := f"Kernel_{results[0]}", sizes))
         if origin:
             self.onnx.sources[name] = origin
         self.onnx.nodes.append(None)  # type: ignore[arg-type]
@@ -119,9 +122,11 @@ class _Graph:
         try:
             addresses = compiler.addresses(kernel for _, kernel, *_ in self.unlinked)
         except BackendError as error:
+            if compiler.required():
+                raise
             raise CompilerFailed(error.message) from None
-        for position, kernel, inputs, outputs, name in self.unlinked:
-            self.lowered.calls.append(call := describe_call(kernel, addresses, self.threads, len(inputs)))
+        for position, kernel, inputs, outputs, name, sizes in self.unlinked:
+            self.lowered.calls.append(call := describe_call(kernel, addresses, self.threads, sizes))
             self.onnx.nodes[position] = make_node(call, inputs, outputs, name)
 
     def name(self, tensor: Tensor) -> str:

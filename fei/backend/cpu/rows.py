@@ -3,7 +3,7 @@
 from math import prod
 
 from fei.backend.cpu.choices import Choice, kernel_for, shape_of
-from fei.backend.cpu.kernel import Kernel
+from fei.backend.cpu.kernel import Extent, Kernel, floats
 from fei.graph.symbol import Symbol
 from fei.graph.types import INT64, is_static, static_shape
 from fei.ops.scattering import GatherRows, ScatterRows
@@ -25,5 +25,11 @@ def _scatter(op: ScatterRows, values: Symbol, ids: Symbol, count: Symbol) -> Cho
 def _choice(
     function: str, axis: int, table: tuple[int, ...], result: tuple[int, ...], x: Symbol, ids: Symbol
 ) -> Choice | None:
-    settings = (prod(table[:axis]), table[axis], prod(table[axis + 1 :]), prod(shape_of(ids)))
-    return Choice(lambda: Kernel(function, settings, (result,)), (x, ids)) if ids.dtype == INT64 else None
+    settings = tables, rows, width, count = (
+        prod(table[:axis]),
+        table[axis],
+        prod(table[axis + 1 :]),
+        prod(shape_of(ids)),
+    )
+    read = (*floats((tables, rows if function == "rows_gather" else count, width)), Extent(count, INT64))
+    return Choice(lambda: Kernel(function, settings, (result,), inputs=read), (x, ids)) if ids.dtype == INT64 else None

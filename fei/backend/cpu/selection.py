@@ -48,11 +48,12 @@ def _sliding(wrapper: ChannelsLast, *inputs: Symbol) -> Choice:
         if isinstance(op, Sliding):
             image = output if isinstance(op, WindowSpread) else shapes[0]
             return _POOLING[type(op)](image, kernel=op.window.kernel, **options)
+        options |= {"groups": op.groups, "direct": wrapper.direct}
         if isinstance(op, Conv):
-            return library.conv(*shapes, groups=op.groups, **options)
+            return library.conv(*shapes, **options)
         if isinstance(op, ConvInputGrad):
-            return library.conv_input_grad(output, shapes[1], groups=op.groups, **options)
-        return library.conv_weight_grad(shapes[0], whole, groups=op.groups, **options)
+            return library.conv_input_grad(output, shapes[1], **options)
+        return library.conv_weight_grad(shapes[0], whole, **options)
 
     return Choice(make, inputs, takes_bias=isinstance(op, Conv), cut=cut)
 

@@ -42,7 +42,10 @@ def chains_of_any_size(piece=1):
 def make_session(kernel, inputs, threads):
     names = [f"in{index}" for index in range(len(inputs))]
     results = [f"out{index}" for index in range(len(kernel.outputs))]
-    call = describe_call(kernel, compiler.addresses([kernel]), threads, len(inputs))
+    # The sanitizers then also show that a kernel reads no more than it declares.
+    for extent, value in zip(kernel.inputs, inputs, strict=bool(kernel.inputs)):
+        assert extent.size == 0 or extent == (value.size, value.dtype)
+    call = describe_call(kernel, compiler.addresses([kernel]), threads, [value.nbytes for value in inputs])
     graph = helper.make_graph(
         [make_node(call, names, results, "kernel")],
         "test",

@@ -3,18 +3,24 @@
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import fei
 from fei.backend.cpu import compiler
+from fei.backend.cpu.formulas import FORMULAS
 from fei.backend.cpu.kernel import Kernel
 from fei.errors import BackendError
+from fei.ops.activation import Relu
 from tests.backend.cpu.kernel_runner import run
 
 ONE = np.ones(1, np.float32)
@@ -27,6 +33,23 @@ def constant(value):
 def check(*values):
     compiler.addresses(map(constant, values))
     assert [run(constant(value), ONE)[0] for value in values] == list(values)
+
+
+def relu():
+    return fei.bind({"y": fei.sym.relu(fei.sym.variable("x"))}, data={"x": (2,)}).forward({"x": [-1, 2]})["y"].tolist()
+
+
+def start_relu(environment=(), setup="", **options):
+    """Runs `relu` in a process that prints its result."""
+    program = f"from tests.backend.cpu.test_compiler import *\n{setup}\nprint(relu())"
+    return subprocess.Popen(
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | dict(environment),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        **options,
+    )
 
 
 def restart():
@@ -132,11 +155,74 @@ def test_processes_and_threads_compile_at_once(cache, pytestconfig):
 
 @pytest.mark.parametrize("cc", ["no-such-compiler", "false", "true", "'unclosed"])
 def test_a_missing_or_failing_compiler_warns_once(cache, monkeypatch, cc):
+    monkeypatch.delenv("FEI_REQUIRE_KERNELS")
     monkeypatch.setenv("CC", cc)
     with pytest.warns(UserWarning, match="plain ONNX") as caught:
         assert not compiler.available()
         assert not compiler.available()
     assert len(caught) == 1
+
+
+def test_in_tests_a_failing_compiler_is_an_error_in_subprocesses_too(cache, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    child = start_relu()
+    with pytest.raises(BackendError, match="false failed"):
+        relu()
+    assert b"false failed" in child.communicate()[0]
+    assert child.returncode == 1
+
+
+def test_a_formula_that_is_not_c_is_an_error_in_tests_and_a_warning_for_users(cache, monkeypatch):
+    monkeypatch.setitem(FORMULAS, Relu, "nonsense {0}")
+    with pytest.raises(BackendError, match="nonsense"):
+        relu()
+    monkeypatch.delenv("FEI_REQUIRE_KERNELS")
+    with pytest.warns(UserWarning, match="plain ONNX"):
+        assert relu() == [0, 2]
+
+
+def test_a_wrong_formula_shows_on_the_tuned_path_alone(path, monkeypatch):
+    monkeypatch.setitem(FORMULAS, Relu, "-{0}")
+    assert relu() == ([1, -2] if path == "tuned" else [0, 2])
+
+
+def test_ctrl_c_does_not_stop_the_compiler(cache, tmp_path):
+    script = tmp_path / "cc"
+    script.write_text('#!/bin/sh\nkill -s INT -- "-$PPID"\nexec cc "$@"\n')  # as a terminal signals the whole group
+    script.chmod(0o700)
+    setup = "signal.signal(signal.SIGINT, lambda *_: os.write(1, b'pressed '))"  # training defers it likewise
+    output = start_relu({"CC": str(script)}, setup, start_new_session=True).communicate()[0]
+    assert output.startswith(b"pressed")
+    assert output.endswith(b"[0.0, 2.0]\n")
+
+
+def test_an_ascii_locale_compiles_and_reports_errors(cache, tmp_path):
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "FEI_CACHE_DIR": str(tmp_path / "données")}
+    failing = start_relu(locale | {"CC": r"""sh -c 'printf "d\303\251faut \377" >&2; exit 3'"""})
+    assert start_relu(locale).communicate()[0] == b"[0.0, 2.0]\n"
+    assert rb"status 3:" + b"\n" + rb"d\xe9faut" in failing.communicate()[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_a_compile_can_compile(cache):
+    held, done = threading.Event(), threading.Event()
+
+    def hold():
+        with compiler._lock:
+            held.set()
+            done.wait()
+
+    threading.Thread(target=hold).start()
+    held.wait()
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        try:
+            os._exit(0 if compiler.addresses([constant(1)]) else 1)
+        finally:
+            os._exit(1)
+    done.set()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_kernels_can_be_turned_off_quietly(cache, monkeypatch):

@@ -19,8 +19,9 @@ def compare(monkeypatch, rng, network, arrays):
     threads, results = int(rng.integers(1, 6)), []
     for kernels in "10":
         monkeypatch.setenv("FEI_KERNELS", kernels)
-        executor = fei.bind(outputs, data=shapes | {"head": head.shape}, threads=threads)
-        results.append(executor.forward(arrays | {"head": head}, train=True))
+        # As parameters, since only filters that train take Winograd's method.
+        executor = fei.bind(outputs, data={"head": head.shape}, params=arrays, threads=threads)
+        results.append(executor.forward({"head": head}, train=True))
     tuned, plain = results
     for name in outputs:
         scale = np.abs(plain[name][np.isfinite(plain[name])]).max(initial=1)

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import fei
+from fei import sym
 from fei.backend.cpu import compiler, library
-from fei.backend.cpu.kernel import Kernel
+from fei.backend.cpu.kernel import Kernel, functions_of
 from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
 
 WINDOW = {"strides": (1, 1), "dilations": (1, 1), "groups": 1}
@@ -114,3 +116,75 @@ def test_it_is_chosen_only_where_it_pays(x, filters, chosen):
 @pytest.mark.parametrize(("pad", "driver"), [(0, "winograd5_scatter"), (2, "winograd5_input_grad")])
 def test_the_input_gradient_takes_the_fewer_tiles(pad, driver):
     assert library.conv_input_grad((32, 14, 10, 24), (40, 24, 5, 5), pads=[(pad, pad)] * 2, **WINDOW).driver == driver
+
+
+@pytest.fixture
+def tiled(monkeypatch):
+    """The parts of a convolution that have been compiled for Winograd's method."""
+    parts, original = set(), compiler.addresses
+
+    def record(kernels):
+        kernels = list(kernels)
+        names = (address.function for kernel in kernels for address in functions_of(kernel))
+        parts.update(name.partition("_")[2] for name in names if name.startswith("winograd"))
+        return original(kernels)
+
+    monkeypatch.delenv("FEI_KERNELS", raising=False)
+    monkeypatch.setattr(compiler, "addresses", record)
+    return parts
+
+
+def box_filter(weight=lambda w: w, taps=3, **options):
+    """Sums of whole numbers, and their gradient, which the direct method gives exactly. A trained scale follows."""
+    x = np.zeros((16, 16, 24, 24), np.float32)
+    x[:, :, 5:10, 9:14] = np.random.default_rng(1).integers(1000, size=(16, 16, 5, 5))
+    ones = np.ones((16, 16, taps, taps), np.float32)
+    y = sym.convolution(sym.variable("x"), 16, taps, pad=taps // 2, bias=False, weight=weight(sym.variable("w")))
+    y = y * sym.variable("scale")
+    params = {"w": ones, "scale": np.ones((16, 1, 1), np.float32)}
+    params = {name: value for name, value in params.items() if name in y.list_arguments()}
+    executor = fei.bind({"y": y}, data={"x": x.shape}, params=params, input_grads="x", **options)
+    padded = np.pad(x.sum(1, keepdims=True), [(0, 0), (0, 0), *[(taps // 2, taps // 2)] * 2])
+    expected = np.lib.stride_tricks.sliding_window_view(padded, (taps, taps), (2, 3)).sum((4, 5)).repeat(16, 1)
+    return executor.forward({"x": x})["y"], executor.backward({"y": x})["x"], expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight": lambda w: sym.constant(np.ones((16, 16, 3, 3), np.float32))},
+        {"weight": sym.stop_gradient},
+        {"weight": lambda w: w * w, "fixed": "w"},
+        {"fixed": "w", "taps": 5},
+        {"trainable": False},
+    ],
+)
+def test_a_filter_that_does_not_train_is_exact(tiled, path, options):
+    y, dx, expected = box_filter(**options)
+    np.testing.assert_array_equal(y, expected)
+    np.testing.assert_array_equal(dx, expected)
+    assert not tiled
+
+
+def test_a_filter_that_trains_takes_it_in_prediction_too(tiled):
+    y = sym.convolution(sym.variable("x"), 16, 3, pad=1)
+    fei.Module(y, data={"x": (None, 16, 24, 24)}).predict(np.ones((16, 16, 24, 24)))
+    assert tiled == {"forward"}
+    box_filter(lambda w: w * w)
+    assert tiled == {"forward", "input_grad", "weight_grad"}
+
+
+def test_one_switch_turns_it_off(tiled, monkeypatch):
+    monkeypatch.setenv("FEI_WINOGRAD", "0")
+    y, dx, expected = box_filter()
+    np.testing.assert_array_equal([y, dx], [expected] * 2)
+    assert not tiled
+
+
+@pytest.mark.parametrize("taps", [3, 5])
+def test_the_manuals_bound_holds_for_a_filter_of_one_tap(always, taps):
+    """That is the worst case found, since no other products share the error."""
+    rng, w = np.random.default_rng(4), np.eye(32, 4 * taps * taps, dtype=np.float32).reshape(32, 4, taps, taps)
+    x = (rng.uniform(0.9, 1, (8, 24, 24, 4)) * rng.choice([-1, 1], (8, 24, 24, 4))).astype(np.float32)
+    tiled, exact = (run(library.conv(x.shape, w.shape, pads=SAME, **WINDOW, direct=flag), x, w)[0] for flag in (0, 1))
+    assert 0 < np.abs(tiled - exact).max() < 1e-5

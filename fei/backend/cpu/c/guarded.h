@@ -4,8 +4,6 @@
 #include <stdbool.h>
 #include <string.h>
 
-enum { ELEMENT_TYPE = 60, ELEMENT_COUNT = 64, GET_SHAPE = 65, RELEASE_SHAPE = 99 }; /* slots in OrtApi */
-
 /* All NaN, so that what a kernel reads without having written it shows in its results. */
 static void *guarded_memory(size_t bytes) {
   void *memory;
@@ -16,19 +14,6 @@ static void *guarded_scratch(Call *call, size_t bytes) {
   Run *run = (Run *)call;
   if (!(run->memory = guarded_memory(bytes))) run->status = out_of_memory();
   return run->memory;
-}
-
-static Status input_bytes(void *context, int64_t index, size_t *bytes) {
-  static const int sizes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8}; /* by ONNX's number for the type */
-  void *value, *shape;
-  int type;
-  TRY(API(GET_INPUT, void *, size_t, void **)(context, index, &value));
-  TRY(API(GET_SHAPE, void *, void **)(value, &shape));
-  TRY(API(ELEMENT_TYPE, void *, int *)(shape, &type));
-  TRY(API(ELEMENT_COUNT, void *, size_t *)(shape, bytes));
-  ((void (*)(void *))api[RELEASE_SHAPE])(shape);
-  *bytes *= sizes[type];
-  return NULL;
 }
 
 static void call_kernel(const Node *node, Run *run) {

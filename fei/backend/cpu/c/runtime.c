@@ -10,7 +10,8 @@ enum { API_VERSION = 18, OP_VERSION = 17, FAIL = 1, VARIADIC = 2, DEFAULT_MEMORY
 
 enum { /* slots in OrtApi */
   CREATE_STATUS = 0, CREATE_DOMAIN = 26, DOMAIN_ADD = 27, ADD_DOMAIN = 28, TENSOR_DATA = 51, GET_INT = 86,
-  GET_INPUT = 90, GET_OUTPUT = 91, RELEASE_ALLOCATOR = 132, PARALLEL_FOR = 274, GET_ALLOCATOR = 278,
+  GET_INPUT = 90, GET_OUTPUT = 91, RELEASE_ALLOCATOR = 132, ELEMENT_TYPE = 60, ELEMENT_COUNT = 64, GET_SHAPE = 65,
+  RELEASE_SHAPE = 99, PARALLEL_FOR = 274, GET_ALLOCATOR = 278,
 };
 
 typedef struct OrtStatus *Status;
@@ -54,6 +55,7 @@ static void set_float_mode(uint64_t mode) { (void)mode; }
 typedef struct {
   int64_t address, inputs, outputs, threads;
   const int64_t *settings;
+  const int64_t *input_bytes; /* for each input what it must hold, or 0 if that is certain */
   const int64_t *shapes; /* for each output its rank, then its sizes */
   Allocator *arena;
 } Node;
@@ -106,6 +108,26 @@ static void parallel(Call *call, Task *task, const void *data, int64_t count) {
       run->context, run_task, (size_t)count, 0, &job);
 }
 
+static Status input_bytes(void *context, int64_t index, size_t *bytes) {
+  static const int sizes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8}; /* by ONNX's number for the type */
+  void *value, *shape;
+  unsigned type;
+  TRY(API(GET_INPUT, void *, size_t, void **)(context, index, &value));
+  TRY(API(GET_SHAPE, void *, void **)(value, &shape));
+  Status status = API(ELEMENT_TYPE, void *, unsigned *)(shape, &type);
+  if (!status) status = API(ELEMENT_COUNT, void *, size_t *)(shape, bytes);
+  ((void (*)(void *))api[RELEASE_SHAPE])(shape);
+  if (!status) *bytes *= type < sizeof sizes / sizeof *sizes ? sizes[type] : 0;
+  return status;
+}
+
+static Status confirm_size(const Node *node, void *context, int64_t index) {
+  size_t bytes;
+  TRY(input_bytes(context, index, &bytes));
+  if (bytes == (size_t)node->input_bytes[index]) return NULL;
+  return API(CREATE_STATUS, int, const char *)(FAIL, "an operator's result does not have the shape inferred for it");
+}
+
 typedef void Kernel(Call *call);
 #ifdef __SANITIZE_ADDRESS__
 #include "guarded.h"
@@ -118,6 +140,7 @@ static Status compute(void *kernel, void *context) {
   void *in[node->inputs], *value;
   float *out[node->outputs];
   for (int64_t i = 0; i < node->inputs; i++) {
+    if (node->input_bytes[i]) TRY(confirm_size(node, context, i));
     TRY(API(GET_INPUT, void *, size_t, void **)(context, i, &value));
     TRY(API(TENSOR_DATA, void *, void **)(value, &in[i]));
   }
@@ -146,7 +169,8 @@ static Status read_node(void *info, Node *node) {
   const int64_t *numbers = (const int64_t *)(uintptr_t)address; /* see describe_call in kernel.py */
   node->address = numbers[0], node->inputs = numbers[1], node->outputs = numbers[2], node->threads = numbers[3];
   node->settings = numbers + 5;
-  node->shapes = node->settings + numbers[4];
+  node->input_bytes = node->settings + numbers[4];
+  node->shapes = node->input_bytes + node->inputs;
   return API(GET_ALLOCATOR, void *, int, Allocator **)(info, DEFAULT_MEMORY, &node->arena);
 }
 
