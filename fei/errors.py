@@ -69,7 +69,7 @@ class NoGradient(FeiError):
 
 
 class Diverged(FeiError):
-    """The loss became NaN or infinite."""
+    """The loss or a gradient became NaN or infinite."""
 
 
 class DataError(FeiError):

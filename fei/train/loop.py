@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fei.errors import BadArgument, BadInput, DataError, Diverged, ShapeNotAgree
+from fei.errors import BadArgument, BadInput, DataError, ShapeNotAgree
 from fei.files import PathLike
 from fei.formats.checkpoint import LATEST
 from fei.graph.labels import user_line
@@ -23,13 +23,13 @@ from fei.optim import Optimizer
 from fei.train import folder as folders
 from fei.train import saving
 from fei.train.batches import MakeBinding, every_row, order_of, warn_if_replayed
+from fei.train.divergence import diverged
 from fei.train.history import RECENT, History, plotting
 from fei.train.run import CALLBACKS, Callback, Run
 from fei.train.scoring import MetricsLike, Scorer
 from fei.train.shards import own_batches
 from fei.train.signals import Interruptions
 from fei.train.steering import Checkpoint
-from fei.train.steps import DIVERGENCE_HINT
 from fei.train.tracker import Tracker
 from fei.train.world import World, join
 
@@ -155,11 +155,7 @@ class Loop:
         scores = run.combined(run.scorer).scores()
         run.scores = {"epoch": run.epoch} | {f"train_{name}": value for name, value in scores.items()}
         if self.val is not None:
-            scores = self._validate(run)
-            if not math.isfinite(scores["loss"]):
-                message = f"the validation loss is {scores['loss']} after step {run.step}. Check its data for NaN."
-                raise Diverged(f"{message} {DIVERGENCE_HINT}", location=user_line())
-            run.scores |= {f"val_{name}": value for name, value in scores.items()}
+            run.scores |= {f"val_{name}": value for name, value in self._validate(run).items()}
         self.module.scores = {name: value for name, value in run.scores.items() if name != "epoch"}
         if self.val is not None:
             _call(run, "on_validation_end")
@@ -170,13 +166,18 @@ class Loop:
             folders.append_line(run.folder / folders.METRICS, run.scores)
 
     def _validate(self, run: Run) -> dict[str, float]:
-        module, scorer = self.module, self.module.steps.scorer(self.metrics)
+        module, scorer, cause = self.module, self.module.steps.scorer(self.metrics), ""
         for arrays in own_batches(
             module.binding.inputs, run.world, every_row(self.val), self.make_binding, "the validation data"
         ):
             if arrays:
-                scorer.add(arrays, module.steps.score(arrays))
-        return run.combined(scorer).scores()
+                scorer.add(arrays, found := module.steps.score(arrays))
+                if not cause and not math.isfinite(found[module.objective]):
+                    cause = module.steps.cause(arrays, train=False)
+        scores = run.combined(scorer).scores()
+        if not math.isfinite(scores["loss"]):
+            raise diverged(f"the validation loss is {scores['loss']} after step {run.step}.", cause, run.world)
+        return scores
 
 
 def train_on(module: Module, arrays: Mapping[str, Array], optimizer: Optimizer, scorer: Scorer) -> None:

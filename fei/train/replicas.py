@@ -12,14 +12,13 @@ from fei.graph.symbol import Symbol
 from fei.graph.types import Array, TensorType
 from fei.ops.elementwise import cast
 from fei.ops.shaping import filled_like
-from fei.passes.autodiff import gradients
 from fei.runtime.binding import Binding
 from fei.runtime.parameter import Kind
 from fei.runtime.recording import Recording
 from fei.train.loss_checks import warn_unless_row_mean
 from fei.train.objective import Objective
 from fei.train.shards import Arrays, row_count
-from fei.train.steps import Found, Steps
+from fei.train.steps import Found, Steps, parameter_gradients
 
 LOSS = "\0loss"  # a name that no variable has
 _SHARES = "\0shares"
@@ -119,10 +118,7 @@ class Replica:
                 # Less the whole batch's mean: the quotient rule's second part, for a count that has a gradient.
                 centred += share * (step[term.mean].mean() - given[len(terms) + i])
             step.store(self.packed.buffers[LOSS], cast(loss, dtype))
-            weights = [step.read(each.buffer) for each in binding.trained.values()]
-            for name, gradient in zip(
-                binding.trained, gradients({centred: filled_like(centred, 1)}, weights), strict=True
-            ):
+            for name, gradient in parameter_gradients(centred, step, binding).items():
                 step.store(self.packed.buffers[name], gradient)
             for name, each in binding.parameters.items():
                 if each.kind is Kind.AUXILIARY:
@@ -132,6 +128,11 @@ class Replica:
                     step.store(self.packed.buffers[name], cast(change * (given[-2] * given[-1]), old.dtype))
 
         return self._run(("gradients", wants_outputs), self.original.symbols, {**arrays, _SHARES: shares}, write, True)
+
+    def cause(self, arrays: Arrays) -> str:
+        """`Steps.cause` for the share that it has just trained on, with the same noise."""
+        self.binding.draws = dict(self.original.binding.draws)
+        return self.original.cause(arrays, train=True, binding=self.binding)
 
     def _catch_up(self) -> None:
         if not self._shares_memory:

@@ -13,9 +13,9 @@ from fei.files import duplicate
 from fei.formats.checkpoint import LATEST
 from fei.graph.op import require
 from fei.graph.settings import number, whole
+from fei.train.divergence import RATE_HINT
 from fei.train.folder import BEST, numbered, numbered_name
 from fei.train.run import CALLBACKS, Callback, Run
-from fei.train.steps import DIVERGENCE_HINT
 
 _HIGHER_IS_BETTER = {"accuracy", "auc", "f1", "top", "precision", "recall"}
 _LOWER_IS_BETTER = {"loss", "entropy", "perplexity", "mae", "mse", "rmse", "error"}
@@ -148,7 +148,7 @@ class Checkpoint(Watcher):
         """Write the checkpoints that are due, unless the last update has ruined the weights."""
         if ruined := [name for name in _not_finite(run) if name not in run.memory(self)["not_finite"]]:
             message = f"{ruined[0]} holds NaN or infinity after step {run.step}, so no checkpoint was written."
-            raise Diverged(f"{message} {DIVERGENCE_HINT}")
+            raise Diverged(f"{message} {RATE_HINT}")
         folder = run.folder or Path()
         # last.fei comes last: if the process dies before it, the resumed run writes the others again.
         first, *others = [*[BEST] * is_best, *[numbered_name(run.step)] * bool(self.keep), LATEST]

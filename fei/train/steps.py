@@ -6,18 +6,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fei.errors import Diverged, NoGradient
+from fei.errors import NoGradient
 from fei.graph.labels import user_line
 from fei.graph.symbol import Symbol
 from fei.graph.types import Array
+from fei.ops.finite import all_finite
 from fei.ops.shaping import filled_like
 from fei.optim import Optimizer
 from fei.passes.autodiff import gradients
 from fei.runtime.binding import Binding
 from fei.runtime.recording import Recording
+from fei.train.divergence import diverged, find_cause
 from fei.train.objective import Objective
 from fei.train.scoring import MetricsLike, Scorer
 from fei.train.updater import Updater
+from fei.train.world import World
 
 Found = dict[Any, Array]  # a step's results: the outputs by name, and the objective's under keys of its own
 
@@ -31,6 +34,7 @@ class Steps:
         self.binding, self.outputs, self.objective, self.updater = binding, outputs, objective, updater
         self.symbols = [*outputs.values(), *([] if objective is None else [objective.loss])]
         self.gradients_are: Literal["missing", "summing", "applied"] = "missing"
+        self.deferred_cause = ""  # why the stored gradients are not finite, if a fit found that
         self.tried_metrics: set[str] = set()  # those that have scored a training batch without an error
 
     def scorer(self, metrics: MetricsLike) -> Scorer:
@@ -71,10 +75,9 @@ class Steps:
             if wants_outputs:
                 self.write_outputs(step)
             loss = objective.write(step, binding)
-            step.require(abs(loss) < np.inf)
             step.update_statistics()
-            weights = [step.read(each.buffer) for each in binding.trained.values()]
-            found = dict(zip(binding.trained, gradients({loss: filled_like(loss, 1)}, weights), strict=True))
+            found = parameter_gradients(loss, step, binding)
+            step.require(all_finite([loss, *found.values(), *step.program.updates.values()]))
             for name, gradient in found.items():
                 buffer = binding.trained[name].gradient_buffer
                 if adds:
@@ -86,10 +89,18 @@ class Steps:
 
         with binding.lock, contextlib.nullcontext() if optimizer is None else self.updater.updating(optimizer) as rule:
             if not adds:
-                self.gradients_are = "missing"  # until the run passes
+                self.gradients_are, self.deferred_cause = "missing", ""  # until the run passes
             found, passed = binding.run((rule, adds, wants_outputs), self.symbols, arrays, write, train=True)
-            if not passed:
-                raise diverged(found[objective], arrays, self.updater.num_updates + 1)
+            if not passed and adds and np.isfinite(found[objective]):
+                # The guard held the sum back, but update must not go on as if this batch had never come.
+                earlier = {name: x.gradient_buffer.read() for name, x in binding.trained.items()}
+                self.train(arrays, None, adds=False)
+                self.keep_gradients(earlier, adds=True)
+            elif not passed:
+                cause = self.cause(arrays, train=True)
+                stored = {name: x.gradient_buffer.view() for name, x in binding.trained.items()}
+                self.reject(found[objective], stored, cause, World(), defer=optimizer is None)
+                self.deferred_cause = cause
             self.gradients_are = "summing" if optimizer is None else "applied"
         return found
 
@@ -98,12 +109,41 @@ class Steps:
         trained = {name: each for name, each in self.binding.trained.items() if name not in skipped}
 
         def write(step: Recording) -> None:
-            self.updater.write(step, optimizer, {name: step.read(x.gradient_buffer) for name, x in trained.items()})
+            stored = {name: step.read(x.gradient_buffer) for name, x in trained.items()}
+            step.require(all_finite(stored.values()))
+            self.updater.write(step, optimizer, stored)
 
         with self.updater.updating(optimizer, sorted(skipped)) as rule:
-            if trained:
-                self.binding.run(("update", rule, skipped), (), {}, write)
+            if trained and not self.binding.run(("update", rule, skipped), (), {}, write)[1]:
+                self.gradients_are = "missing"  # or the next fit could add to them
+                stored = {name: x.gradient_buffer.view() for name, x in trained.items()}
+                self.reject(0, stored, self.deferred_cause, World())
         self.gradients_are = "applied"
+
+    def cause(self, arrays: Mapping[str, Array], *, train: bool, binding: Binding | None = None) -> str:
+        """Why a batch gives numbers that are not finite, here or in a replica's binding. Empty if it does not."""
+        binding, loss = binding or self.binding, self.require_loss().loss
+
+        def results(step: Recording) -> list[Symbol]:
+            mean = step[loss].mean()
+            found = parameter_gradients(mean, step, binding) if train else {}
+            return [mean, *found.values(), *step.tracer.updates.values()]
+
+        return find_cause(binding, loss, arrays, results, train=train, updates=self.updater.num_updates)
+
+    def reject(
+        self, loss: Array | float, gradients: Mapping[str, Array], cause: str, world: World, *, defer: bool = False
+    ) -> None:
+        """Raise for a step that is not finite. With `defer`, a bad gradient is left for `update` to report."""
+        bad = next((name for name, values in gradients.items() if not np.isfinite(values).all()), None)
+        if not np.isfinite(loss):
+            symptom = f"the loss is {loss}"
+        elif defer and bad:
+            return
+        else:
+            symptom = f"the gradient of {bad} is not finite" if bad else "a running statistic is not finite"
+        step = self.updater.num_updates + 1
+        raise diverged(f"{symptom} at step {step}, so that step was not applied.", cause, world)
 
     def keep_gradients(self, gradients: Mapping[str, Array], adds: bool) -> None:
         """Store gradients that were computed elsewhere."""
@@ -111,6 +151,7 @@ class Steps:
             for name, gradient in gradients.items():
                 buffer = self.binding.trained[name].gradient_buffer
                 buffer.write(buffer.view() + gradient if adds else gradient)
+            self.deferred_cause = self.deferred_cause if adds else ""
             self.gradients_are = "summing"
 
     def require_loss(self) -> Objective:
@@ -125,13 +166,18 @@ class Steps:
             step.output(name, step[symbol])
 
 
-DIVERGENCE_HINT = "Try a lower learning rate or clip_norm, and check that the inputs are scaled."
-
-
-def diverged(loss: object, arrays: Mapping[str, Array], step: int) -> Diverged:
-    """The error for a training loss that is not finite."""
-    hint = DIVERGENCE_HINT
-    for name, array in arrays.items():
-        if not np.isfinite(array).all():
-            hint = f"The input {name} holds NaN or infinity."
-    return Diverged(f"the loss is {loss} at step {step}, so that step was not applied. {hint}", location=user_line())
+def parameter_gradients(loss: Symbol, step: Recording, binding: Binding) -> dict[str, Symbol]:
+    """The gradient of each trained parameter. It is an error if none can get one."""
+    weights = [step.read(parameter.buffer) for parameter in binding.trained.values()]
+    found = gradients({loss: filled_like(loss, 1)}, weights)
+    if weights and all(gradient is filled_like(weight, 0) for weight, gradient in zip(weights, found, strict=True)):
+        reason = (
+            f"the loss does not depend on the parameters that train, such as {next(iter(binding.trained))}, or only "
+            "through stop_gradient or an operator whose gradient is 0, such as round"
+        )
+    elif not weights and not step.tracer.updates:  # fitting only the running statistics is a use of its own
+        reason = "all are fixed or hold integers" if binding.parameters else "the model has none"
+    else:
+        return dict(zip(binding.trained, found, strict=True))
+    message = f"no parameter can get a gradient, so training would change nothing: {reason}."
+    raise NoGradient(message, location=user_line())

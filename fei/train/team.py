@@ -20,7 +20,7 @@ from fei.runtime.parameter import Kind
 from fei.train.objective import Objective
 from fei.train.replicas import LOSS, Packed, Replica
 from fei.train.shards import Arrays, batched, row_count, split
-from fei.train.steps import Found, Steps, diverged
+from fei.train.steps import Found, Steps
 from fei.train.updater import Updater
 from fei.train.world import World
 
@@ -96,13 +96,20 @@ class Team(Steps):
             try:
                 found, self.last_rows = differentiate(self.replicas, shares, self.world, wants_outputs)
                 summed = self._sum(len(found))
-                if not np.isfinite(loss := summed.buffers[LOSS].view()):
-                    raise diverged(loss, arrays, self.updater.num_updates + 1)
+                totals = {name: summed.buffers[name].view() for name in self.binding.trained}
+                is_finite = all(np.isfinite(vector).all() for vector in summed.vectors)  # alike on every rank
+                if not is_finite:
+                    self.binding.draws["train"] = draw
+                    cause = next(filter(None, at_once(Replica.cause, self.replicas, shares)), "")
+                    self.reject(summed.buffers[LOSS].view(), totals, cause, self.world, defer=optimizer is None)
                 result = self._gather(found, shares) if found else {}
             except BaseException:
                 self.binding.draws["train"] = draw
                 raise
-            self.keep_gradients({name: summed.buffers[name].view() for name in self.binding.trained}, adds)
+            self.keep_gradients(totals, adds)
+            if not is_finite:
+                self.deferred_cause = cause
+                return result
             if optimizer is not None:
                 self.update(optimizer, frozenset())
             for name, each in self.binding.parameters.items():

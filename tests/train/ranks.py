@@ -60,6 +60,11 @@ if __name__ == "__main__":
     module = build(seed=rank)  # ranks must take rank 0's weights
     if mode == "unequal":
         ROWS["x"][8] += rank
+    if mode == "bad_gradient":
+        scaled = sym.variable("x") * sym.variable("w", shape=(), init=fei.init.Ones())
+        root = sym.sqrt(scaled, name="root")
+        module = fei.Module(root, sym.mean(root), data={"x": (None,)})
+        module.fit_dataset([np.array([1.0, 0.0])], optimizer=fei.optim.SGD(0.1), epochs=1)  # the 0 is rank 1's
     mishaps = [Mishap(mode)] if mode in ("raise", "SIGKILL", "SIGTERM") else []
     if mode == "fail_early" and rank:
         raise ValueError("a mishap")

@@ -59,6 +59,14 @@ def test_any_iterable_is_shared_out_and_only_rank_0_needs_a_folder_or_writes_a_s
     assert json.loads(Path("session/log.jsonl").read_text())["value"] == 0
 
 
+def test_rank_0_names_the_bad_gradient_of_another_rank():
+    result = launch(2, ranks.__file__, "bad_gradient")
+    assert result.returncode != 0
+    (line,) = [line for line in result.stderr.splitlines() if line.startswith("rank 0: Diverged")]
+    assert "gradient of w is not finite at step 1" in line
+    assert "infinity is in the gradient of root" in line
+
+
 @pytest.mark.parametrize("mishap", ["raise", "SIGKILL"])
 def test_one_ranks_end_is_the_whole_jobs(mishap):
     result = launch(2, ranks.__file__, mishap)

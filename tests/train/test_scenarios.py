@@ -256,5 +256,5 @@ def test_epoch_figures_cover_every_row_however_often_they_are_looked_at():
 
 
 def test_an_infinite_loss_stops_training():
-    with pytest.raises(Diverged, match=r"loss is inf at step 1.*learning rate"):
+    with pytest.raises(Diverged, match=r"loss is inf at step 1.*input x reaches .*e\+30, so scale it"):
         train(regressor(), [(X * 1e30, Y)])
