@@ -53,6 +53,14 @@ def host_code(cuda_graphs):
     return [module.contexts, bias, places, module.num_updates, list(module.predict(np.ones((5, 2))).shape)]
 
 
+def run_with_open_guard(step, arrays, run=gpu_step.GpuStep.run):
+    """No kernel runs here, so none would write the guard."""
+    if step._guard is not None:
+        step._guard.write(1)
+    return run(step, arrays)
+
+
+gpu_step.GpuStep.run = run_with_open_guard
 optimizer = fei.optim.AdamW(1e-3, clip_norm=1.0)
 found = {name: refusal(*module_and_batch(name, context="cuda", cuda_graphs=True), optimizer) for name in SMALL}
 found["dropout"] = refusal(*single(lambda x: sym.dropout(x, 0.5)), optimizer)
