@@ -48,7 +48,7 @@ def find_cause(
     draw = binding.draws["train" if train else "eval"]
     found, _ = binding.run("peaks", [loss], arrays, write, train=train, draw=draw)
     peaks = {x: float(peak) for x, peak in found.items() if isinstance(x, Symbol)}
-    failed = dict(key for key, peak in found.items() if isinstance(key, tuple) and not np.isfinite(peak))
+    failed = {key[0]: key[1] for key, peak in found.items() if isinstance(key, tuple) and not np.isfinite(peak)}
     if not failed:
         return ""
     culprit = _first_bad(failed[min(failed)], peaks)

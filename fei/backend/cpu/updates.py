@@ -1,12 +1,11 @@
 """Loops that overwrite the state in place, such as one for each weight together with its optimizer slots."""
 
-import math
 from collections.abc import Mapping
 
 from fei.backend.cpu.choices import Choice, kernel_for, shape_of
 from fei.backend.cpu.expressions import Expression, Number, Read, Tensor, contiguous, is_whole, pick_axes, reads
 from fei.backend.cpu.fusion import Fuser
-from fei.backend.cpu.kernel import Kernel
+from fei.backend.cpu.kernel import Kernel, floats
 from fei.backend.cpu.schedule import MAX_OPERANDS, Assignment, Loop
 from fei.graph.symbol import Symbol
 from fei.ops.finite import FiniteProbe
@@ -37,7 +36,8 @@ def update_loops(fuser: Fuser, updates: Mapping[Symbol, Symbol]) -> list[Loop]:
 @kernel_for(FiniteProbe)
 def _probe(op: FiniteProbe, *inputs: Symbol) -> Choice:
     """One call for all the gradients, since starting a loop for each would cost more than reading the small ones."""
-    return Choice(lambda: Kernel("finite_probe", tuple(math.prod(shape_of(x)) for x in inputs), ((),)), inputs)
+    read = floats(*map(shape_of, inputs))
+    return Choice(lambda: Kernel("finite_probe", tuple(extent.size for extent in read), ((),), inputs=read), inputs)
 
 
 def barrier(guard: Tensor | None) -> Loop:
