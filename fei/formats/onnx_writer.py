@@ -11,6 +11,8 @@ import numpy as np
 
 from fei.errors import BadArgument
 from fei.files import PathLike, cannot_write, replacing
+from fei.formats import drop_in
+from fei.formats.from_onnx.source import Source
 from fei.graph.emitter import Emitter
 from fei.graph.labels import user_line
 from fei.graph.symbol import Symbol, walk
@@ -33,6 +35,7 @@ class Exported:
     values: dict[str, tuple[Symbol, Array]] = field(default_factory=dict)
     layers: dict[str, Symbol] = field(default_factory=dict)  # names for inner tensors, where they are free
     metadata: dict[str, str] = field(default_factory=dict)
+    source: Source = field(default_factory=Source)  # the file to take the place of
 
 
 def write(path: PathLike, graph: Exported, external_data: bool | None = None) -> None:
@@ -93,10 +96,13 @@ def _build(graph: Exported) -> tuple[onnx.ModelProto, dict[str, Array]]:
 
     # The parameters are inputs while the shapes are inferred, which saves copying them.
     model = emitter.model({name: symbol.type for name, symbol in graph.outputs.items()})
+    arrays = {name: array for name, (_, array) in values.items() if name in emitter.inputs}
+    arrays = drop_in.restore_types(model, arrays, graph.source, emitter.fresh)
     model = onnx.shape_inference.infer_shapes(model, data_prop=False)
     del model.graph.input[len(graph.inputs) :]
+    drop_in.restore_declarations(model, graph.source)
     onnx.helper.set_model_props(model, graph.metadata)
-    return model, {name: array for name, (_, array) in values.items() if name in emitter.inputs}
+    return model, arrays
 
 
 def _write_arrays(file: Path, arrays: Mapping[str, Array]) -> list[onnx.TensorProto]:
@@ -111,6 +117,6 @@ def _write_arrays(file: Path, arrays: Mapping[str, Array]) -> list[onnx.TensorPr
             tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=code, data_location="EXTERNAL")
             for key, value in {"location": file.name, "offset": stream.tell(), "length": array.nbytes}.items():
                 tensor.external_data.add(key=key, value=str(value))
-            stream.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+            stream.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).view(np.uint8).data)
             tensors.append(tensor)
     return tensors

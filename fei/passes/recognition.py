@@ -39,12 +39,17 @@ class Recognizer(Tracer):
 
     def __init__(self, *, train: bool = False, float_type: DType = FLOAT32, checked: bool = False) -> None:
         super().__init__(_keep, train=train, float_type=float_type, checked=checked)
+        self._is_replacing = False  # a replacement that is not kept whole expands into its own pattern again
 
     def apply(self, op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
         outputs = super().apply(op, inputs)
-        for rule in _RULES.get(type(op), ()):
+        for rule in () if self._is_replacing else _RULES.get(type(op), ()):
             (y,) = outputs
-            found = rule(y) if y.dtype.kind == "f" else None
+            self._is_replacing = True
+            try:
+                found = rule(y) if y.dtype.kind == "f" else None
+            finally:
+                self._is_replacing = False
             if found is not None and found.shape == y.shape:
                 return (found,)
         return outputs

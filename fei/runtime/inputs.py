@@ -65,7 +65,7 @@ class Inputs:
         """The needed inputs, as contiguous arrays of the dtypes that the graph takes."""
         if type(batch) is np.ndarray and len(needed) == 1:  # the usual case in a prediction
             (name,) = needed
-            return {name: self._convert(name, batch)}
+            return self._refuse_empty({name: self._convert(name, batch)})
         named = self.by_name(batch, needed)
         extra = [name for name in named if name not in self._dtypes]
         missing = [name for name in needed if name not in named]
@@ -75,7 +75,14 @@ class Inputs:
             raise BadInput(
                 f"expected the inputs {list(needed)}, but got {list(named)}: {problem}", location=user_line()
             )
-        return {name: self._convert(name, named[name]) for name in needed}
+        return self._refuse_empty({name: self._convert(name, named[name]) for name in needed})
+
+    def _refuse_empty(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """An input may be empty beside data that is not, as a key-value cache is at first."""
+        for name, array in arrays.items():
+            if not array.size and (name in self.labels or not any(x.size for k, x in arrays.items() if k in self.data)):
+                raise BadInput(f"{name} is empty: its shape is {array.shape}.", location=user_line())
+        return arrays
 
     def _convert(self, name: str, value: Any) -> Array:
         try:
@@ -87,8 +94,6 @@ class Inputs:
         kind = array.dtype.kind
         if kind not in "fiub":
             raise BadInput(f"{name} must hold numbers, not {array.dtype}: {value!r:.80}", location=user_line())
-        if array.size == 0:
-            raise BadInput(f"{name} is empty: its shape is {array.shape}.", location=user_line())
         dtype = self._dtypes[name]
         if dtype is None:
             dtype = INT64 if kind != "f" and name in self._ids else self.float_type

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fei.backend.buffers import Buffer
 from fei.errors import NoGradient
+from fei.formats.from_onnx.source import Source, source_of
 from fei.formats.onnx_writer import Exported
 from fei.graph.emitter import Emitter
 from fei.graph.labels import user_line
@@ -22,9 +24,10 @@ from fei.ops.elementwise import cast
 from fei.ops.shaping import filled_like
 from fei.optim import Optimizer
 from fei.passes.autodiff import gradients
-from fei.runtime.dynamic import Shapes, record, with_dynamic_batch
+from fei.runtime.dynamic import Shapes, record
 from fei.runtime.patterns import Patterns, select
 from fei.runtime.recording import Recording
+from fei.train.dynamic_axes import with_dynamic_axes
 
 if TYPE_CHECKING:
     from fei.train.module import Module
@@ -44,14 +47,26 @@ def _keep_layers(op: Op, inputs: Sequence[Symbol]) -> bool:
 
 def predictions(module: Module, data: Shapes | None) -> Exported:
     """The outputs in inference mode. Layers stay whole where ONNX has an operator for them."""
-    symbols = list(module.outputs.values())
+    symbols, source = list(module.outputs.values()), source_of(module.binding.graph.nodes)
     differentiates = any(node.op.watches(*node.inputs) for node in walk(symbols))
 
     def build(shapes: Mapping[str, PartialShape]) -> Exported:
-        step = record(module.binding, symbols, shapes, keep_primitives if differentiates else _keep_layers)
-        return _finish(module, step, {name: step[each] for name, each in module.outputs.items()})
+        keep = keep_primitives if differentiates else _keep_layers
+        step = record(module.binding, symbols, shapes, keep, batch_axes=source.batch_axes)
+        exported = _finish(module, step, {name: step[symbol] for name, symbol in module.outputs.items()})
+        return _like_source(module, exported, source)
 
-    return with_dynamic_batch(module.binding, symbols, data, build)
+    return with_dynamic_axes(module.binding, symbols, data, build)
+
+
+def _like_source(module: Module, exported: Exported, source: Source) -> Exported:
+    """Have an export take the place of the file that its model came from."""
+    graph = module.binding.graph
+    # A reader finds a batch norm's statistics by their place, which a cast from 16 bits would hide.
+    if source.weight_type and (statistics := list(filter(graph.is_auxiliary, module.binding.parameters))):
+        untrainable = json.loads(exported.metadata.get("fei.untrainable", "[]"))
+        exported.metadata["fei.untrainable"] = json.dumps(list(dict.fromkeys(untrainable + statistics)))
+    return replace(exported, source=source)
 
 
 def with_gradients(module: Module, wrt: Patterns | None, train: bool, data: Shapes | None) -> Exported:
@@ -83,7 +98,7 @@ def with_gradients(module: Module, wrt: Patterns | None, train: bool, data: Shap
         state = {name: binding.parameters[name].buffer for name in names if name in binding.parameters}
         return _finish(module, step, outputs, state, {f"head/{name}": each for name, each in heads.items()})
 
-    return with_dynamic_batch(binding, symbols, data, build)
+    return with_dynamic_axes(binding, symbols, data, build)
 
 
 def training_step(module: Module, optimizer: Optimizer, data: Shapes | None) -> Exported:
@@ -115,7 +130,7 @@ def training_step(module: Module, optimizer: Optimizer, data: Shapes | None) -> 
             outputs |= {f"next/{name}": updates[step.read(x)] for name, x in state.items() if name != "lr"}
         return _finish(module, step, outputs, state)
 
-    return with_dynamic_batch(binding, module.steps.symbols, data, build)
+    return with_dynamic_axes(binding, module.steps.symbols, data, build)
 
 
 def _finish(
@@ -140,10 +155,11 @@ def _finish(
         "fei.preprocessing": module.preprocessing,
         "fei.untrainable": [name for name in binding.parameters if not graph.variable(name).trainable],
     }
+    inherited = {key: text for key, text in source_of(graph.nodes).metadata.items() if key != "fei.untrainable"}
     return Exported(
         inputs | {name: step.read(buffer) for name, buffer in state.items()},
         {name: new[each] for name, each in outputs.items()},
         {name: (step.read(buffer), buffer.view()) for name, buffer in buffers.items()},
         {graph.name(own): new[typed] for own, typed in step.traced.items() if own.node.inputs and typed in new},
-        {key: json.dumps(note) for key, note in notes.items() if note},
+        inherited | {key: json.dumps(note) for key, note in notes.items() if note},
     )

@@ -17,18 +17,29 @@ from fei.graph.tracer import as_tuple
 from fei.graph.types import FLOAT32
 
 
-def run(step: Step, inputs: Sequence[Symbol | None], outer: Mapping[str, Symbol]) -> tuple[Symbol, ...]:
-    """The outputs of one step. `outer` holds the tensors that its subgraphs capture."""
+def run_step(step: Step, inputs: Sequence[Symbol | None]) -> tuple[Symbol, ...]:
+    """The outputs of one step. Its own inputs are followed by the tensors that its subgraphs capture."""
+    count = len(inputs) - len(step.captured)
+    outer = {name: x for name, x in zip(step.captured, inputs[count:], strict=True) if x is not None}
     # A float64 tensor elsewhere in the graph must not widen this node.
-    precision = next((each.dtype for each in inputs if each is not None and each.dtype.kind == "f"), FLOAT32)
+    precision = next((x.dtype for x in inputs[:count] if x is not None and x.dtype.kind == "f"), FLOAT32)
     with _tracing_with("float_type", precision):
-        try:
-            results = as_tuple(_expand(step, inputs, outer))[: len(step.outputs)]
-        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-            raise ModelFileError(f"its inputs or attributes are not valid for {step.op_type} ({error})") from error
+        with blaming_step(step):
+            results = as_tuple(_expand(step, inputs[:count], outer))[: len(step.outputs)]
         if len(results) < len(step.outputs):
             raise ModelFileError(f"{step.op_type} cannot give {len(step.outputs)} outputs")
-        return tuple(tracer().settle(lift(each)) for each in results)
+        return tuple(tracer().settle(lift(result)) for result in results)
+
+
+@contextlib.contextmanager
+def blaming_step(step: Step) -> Iterator[None]:
+    """Report Python's own errors in a rule as a node that is not valid."""
+    try:
+        yield
+    except FeiError:
+        raise
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        raise ModelFileError(f"its inputs or attributes are not valid for {step.op_type} ({error})") from error
 
 
 def _expand(step: Step, inputs: Sequence[Symbol | None], outer: Mapping[str, Symbol]) -> Any:
@@ -54,8 +65,7 @@ def _run_body(body: Body, inputs: Sequence[Symbol], outer: Mapping[str, Symbol])
         # Running statistics cannot follow a branch that may not be taken, so in here they stay as they are.
         with _tracing_with("train", tracer().train and step.op_type != "BatchNormalization"):
             try:
-                captured = {name: values[name] for name in step.captured}
-                outputs = run(step, [values[name] if name else None for name in step.inputs], captured)
+                outputs = run_step(step, [values[name] if name else None for name in (*step.inputs, *step.captured)])
             except FeiError as error:
                 raise type(error)(f"in its {step.op_type} node {step.name!r}, {error.message}") from None
         values.update(zip(step.outputs, outputs, strict=True))

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fei.errors import ModelFileError
 from fei.formats.from_onnx.roles import SLOTS
@@ -11,17 +11,26 @@ from fei.formats.from_onnx.steps import Step, decode
 from fei.graph.op import Op, Slot, require
 from fei.graph.symbol import Symbol
 
+T = TypeVar("T")
+
 MAX_OUTPUTS = 1 << 16
 
 
 class OnnxNode(Op, kind="onnx"):
-    """Its inputs are those of the node that are `present`, and then the tensors that its subgraphs capture."""
+    """Its inputs are those of the node that are `present`, and then the tensors that its subgraphs capture.
+
+    In a file with a batch of 1, `batch_axes` has the batch axis of each input that is one of the file's, and else -1.
+    A `literal` node's stored shape is never taken for a batch. The nodes at a file's edges hold its `Source`.
+    """
 
     op_type: str
     opset: int
     attributes: str = "{}"
     present: tuple[bool, ...] = ()
     outputs: int = 1
+    batch_axes: tuple[int, ...] = ()
+    literal: bool = False
+    source: str = ""
 
     def __post_init__(self) -> None:
         require(0 < self.outputs <= MAX_OUTPUTS, f"{self.op_type} cannot have {self.outputs} outputs.")
@@ -50,14 +59,17 @@ class OnnxNode(Op, kind="onnx"):
         return {key: text for key, each in self.step.attributes.items() if 0 < len(text := _text(each)) <= 60}
 
     def accepts(self, count: int) -> bool:
-        return count == sum(self.present) + len(self.step.captured)
+        return count == sum(self.present) + len(self.step.captured) and len(self.batch_axes) in (0, count)
+
+    def arranged(self, inputs: Sequence[T]) -> list[T | None]:
+        """The inputs in their places, with None for those that are left out."""
+        remaining = iter(inputs)
+        return [*(next(remaining) if is_present else None for is_present in self.present), *remaining]
 
     def expand(self, *inputs: Symbol) -> tuple[Symbol, ...]:
-        from fei.formats.from_onnx.interpret import run
+        from fei.formats.from_onnx.batching import run_node
 
-        remaining = iter(inputs)
-        own = [next(remaining) if is_present else None for is_present in self.present]
-        return run(self.step, own, dict(zip(self.step.captured, remaining, strict=True)))
+        return run_node(self, inputs)
 
 
 def _text(attribute: Any) -> str:

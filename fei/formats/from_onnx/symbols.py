@@ -6,6 +6,7 @@ import onnx
 
 from fei.errors import ModelFileError
 from fei.formats.from_onnx.node import MAX_OUTPUTS, OnnxNode
+from fei.formats.from_onnx.source import Source, describe
 from fei.formats.from_onnx.steps import Body, Step, encode
 from fei.formats.from_onnx.tensors import dtype_of
 from fei.formats.from_onnx.weights import Use
@@ -18,11 +19,13 @@ from fei.graph.symbol import Node, Symbol
 from fei.graph.types import FLOAT32, FLOAT64, Array, PartialShape
 from fei.ops.elementwise import Cast, Identity
 
+_MOST_RECORDED = 1 << 23  # characters, in all the copies of a file's record
+
 
 def make_net(model: onnx.ModelProto, body: Body, arrays: dict[str, Array], uses: dict[str, Use], source: str) -> Net:
     """The symbols for `body`, in which `uses` says what each array becomes."""
     read = {*body.outputs, *(name for step in body.steps for name in step.reads)}
-    builder = _Builder(source)
+    builder = _Builder(source, describe(model, body))
     wide = {*body.outputs, *(name for step in body.steps if not _casts_to_single(step) for name in step.reads)}
     inputs = {x.name: builder.add_input(x, x.name in wide) for x in model.graph.input if x.name in body.inputs}
     widths = [arrays[name].dtype for name, use in uses.items() if use is not Use.CONSTANT]
@@ -39,8 +42,10 @@ def make_net(model: onnx.ModelProto, body: Body, arrays: dict[str, Array], uses:
 
 
 class _Builder:
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, declared: Source) -> None:
+        self.source, self.declared, self.record = source, declared, declared.to_json()
+        self.recorded = 0
+        self.fed = set(declared.inputs)  # the tensors that depend on an input
         self.symbols: dict[str, Symbol] = {}
         self.params: dict[str, Array] = {}
 
@@ -78,7 +83,15 @@ class _Builder:
         if len(step.outputs) > MAX_OUTPUTS:
             raise ModelFileError(f"{step.op_type} {step.name!r} has too many outputs")
         present = tuple(map(bool, step.inputs))
-        op = OnnxNode(step.op_type, step.opset, encode(step.attributes), present, len(step.outputs))
+        declared = self.declared
+        axes = tuple(declared.batch_axes.get(name, -1) for name in step.reads) if declared.batch_axes else ()
+        is_edge = any(x in declared.inputs for x in step.reads) or any(x in declared.outputs for x in step.outputs)
+        is_edge = is_edge and self.recorded < _MOST_RECORDED
+        self.recorded += len(self.record) * is_edge
+        notes = axes, self._is_literal(step), self.record if is_edge else ""
+        op = OnnxNode(step.op_type, step.opset, encode(step.attributes), present, len(step.outputs), *notes)
+        if not self.fed.isdisjoint(step.reads):
+            self.fed.update(step.outputs)
         where = f"the {step.op_type} node that gives {step.name!r}"
         first = step.outputs[0] if step.outputs[0] not in dtypes else ""
         outputs = self._node(op, [self.symbols[name] for name in step.reads], first or None, where)
@@ -86,6 +99,14 @@ class _Builder:
             if name and name != first:
                 (symbol,) = self._node(Cast(dtypes[name]) if name in dtypes else Identity(), [symbol], name, where)
             self.symbols[name] = symbol
+
+    def _is_literal(self, step: Step) -> bool:
+        """Some files were given a dynamic batch after their export, and still store a batch of 1 in their shapes."""
+        if step.op_type not in ("Reshape", "Resize") or not step.reads:
+            return False
+        firsts = [shape[0] for _, shape in self.declared.inputs.values() if shape]
+        is_fixed = all(isinstance(size, int) for size in firsts) and bool(firsts) and not self.declared.batch_axes
+        return is_fixed or step.reads[0] not in self.fed or step.reads[-1] in self.fed
 
     def _node(self, op: Op, inputs: list[Symbol], name: str | None, where: str = "") -> tuple[Symbol, ...]:
         label = Label(op.title, name=name, automatic=name is None)

@@ -45,8 +45,9 @@ def _recurrent(
         return transpose(each, (1, 0, 2)) if call.get("layout") else each
 
     x, zero = swap(x), cast(0, x.dtype)
-    zeros = [broadcast_to(zero, (length(x, 1), hidden))] * directions
-    states = [zeros if each is None else _unstack(swap(each)) for each in (first_h, first_c)]
+    # A state that was stored for one sample is that of every sample.
+    shape = (directions, length(x, 1), hidden)
+    states = [_unstack(broadcast_to(zero if state is None else swap(state), shape)) for state in (first_h, first_c)]
     biases = split_axis(broadcast_to(zero, (directions, 2 * rows)) if bias is None else bias, 1, [rows, rows])
     parameters = [_unstack(each) for each in (input_weight, state_weight, *biases)]
     if counts is not None:

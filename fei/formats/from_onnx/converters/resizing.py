@@ -83,8 +83,6 @@ def _by_scale(old: Length, scale: Symbol) -> Target:
 
 def _by_sizes(call: Call, x: Symbol, axes: Sequence[int], shape: Symbol) -> dict[int, Target]:
     wanted = lengths_in(shape)
-    if x.ndim > 2 and axes[0] == 0 and isinstance(wanted[0], int) and wanted[0] == 1:
-        wanted[0] = length(x, 0)  # the batch of 1 that the model was exported with, not an order to drop samples
     if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
         return {axis: Target(size) for axis, size in zip(axes, wanted, strict=True)}
     scale, *ratios = (cast(size, FLOAT64) / length(x, axis) for axis, size in zip(axes, wanted, strict=True))

@@ -1,13 +1,11 @@
 """Reading shapes, and giving the same elements another one."""
 
-import math
-
 from fei.errors import BadArgument, ShapeNotAgree
 from fei.formats.from_onnx.call import Call, converts, known
 from fei.formats.from_onnx.size_vectors import lengths_in, vector
 from fei.graph.op import lift
 from fei.graph.symbol import Symbol
-from fei.graph.types import element_count, one_axis
+from fei.graph.types import one_axis
 from fei.ops import axes as axis_ops
 from fei.ops import repeating, shaping
 from fei.ops.logic import where
@@ -35,9 +33,6 @@ def reshape(call: Call, x: Symbol, shape: Symbol) -> Symbol:
     for axis, size in enumerate(wanted):
         if isinstance(size, int) and size == 0 and not call.get("allowzero"):
             wanted[axis] = length(x, one_axis(axis, x.ndim))
-    sizes = [size for size in wanted if isinstance(size, int) and size > 0]
-    if x.ndim and len(sizes) == len(wanted) > 1 and sizes[0] == 1 and math.prod(sizes) == element_count(x.shape[1:]):
-        wanted[0] = length(x, 0)  # the batch of 1 that the model was exported with
     return shaping.reshape(x, wanted)
 
 

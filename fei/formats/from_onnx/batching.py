@@ -1,0 +1,90 @@
+"""Follows the batch axis through a model that was exported with a batch of 1, while that model is traced."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from fei.errors import ShapeNotAgree
+from fei.formats.from_onnx.interpret import blaming_step, run_step
+from fei.formats.from_onnx.node import OnnxNode
+from fei.formats.from_onnx.row_rules import Value, run_rows
+from fei.formats.from_onnx.rows import Rows, dims
+from fei.formats.from_onnx.size_vectors import lengths_in
+from fei.formats.from_onnx.steps import Step
+from fei.graph.op import tracer
+from fei.graph.symbol import Symbol
+from fei.graph.tracer import Tracer
+from fei.graph.types import element_count
+from fei.ops.sizes import length, lengths
+
+# For each trace, the rows in the user's symbols. None marks a symbol that is the same for every sample.
+_FOLLOWED: WeakKeyDictionary[Tracer, dict[Symbol, Rows | None]] = WeakKeyDictionary()
+
+
+def run_node(op: OnnxNode, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
+    """The outputs of an imported node."""
+    node, found = tracer().origin, list[Rows | None]([None] * len(inputs))
+    followed = _FOLLOWED.setdefault(tracer(), {})
+    own_outputs = node.outputs if op.batch_axes and node else ()
+    if op.batch_axes and node:
+        for i, (own, x, axis) in enumerate(zip(node.inputs, inputs, op.batch_axes, strict=True)):
+            if 0 <= axis < x.ndim:
+                followed[own] = _one_each(x, axis)
+            found[i] = followed[own] if own in followed else _through_layers(own, x, followed)
+    single = next(filter(None, found), None)
+    values: list[Value] = [
+        rows if rows and dims([rows.count]) != (1,) else x for rows, x in zip(found, inputs, strict=True)
+    ]
+    with blaming_step(op.step):
+        if not (single or op.literal) and _stores_batch(op.step, op.arranged(inputs)):
+            values[0] = _one_each(inputs[0], 0)
+        if any(isinstance(x, Rows) for x in values):
+            outputs = run_rows(op.step, op.arranged(values))
+            followed.update(
+                (own, y if isinstance(y, Rows) else None) for own, y in zip(own_outputs, outputs, strict=False)
+            )
+        else:
+            outputs = run_step(op.step, op.arranged(inputs))
+            followed.update(dict.fromkeys(own_outputs, None if op.op_type in ("Shape", "Size") else single))
+    return tuple(y.tensor if isinstance(y, Rows) else y for y in outputs)
+
+
+def _one_each(x: Symbol, axis: int) -> Rows:
+    return Rows(x, length(x, axis), axis, [1 if i == axis else size for i, size in enumerate(lengths(x))])
+
+
+def _through_layers(own: Symbol, x: Symbol, followed: dict[Symbol, Rows | None]) -> Rows | None:
+    """The rows in the output of layers that the user put between two of the model's nodes."""
+    pending, seen = deque([own]), {own}
+    while pending:
+        if (symbol := pending.popleft()) not in followed:
+            pending.extend(earlier for earlier in symbol.node.inputs if earlier not in seen)
+            seen.update(symbol.node.inputs)
+        elif rows := followed[symbol]:
+            if dims([rows.count]) == (1,) or x.shape == rows.tensor.shape:
+                return replace(rows, tensor=x, parts=())
+            if x.ndim == rows.ndim > 0 and x.shape[rows.axis] == rows.tensor.shape[rows.axis]:
+                return Rows.along(x, rows.count, rows.axis)
+            if x.shape[:1] == dims([rows.count]):
+                return _one_each(x, 0)
+            raise ShapeNotAgree("the model was exported with a batch of 1, and a layer before this one hides the batch")
+    return None
+
+
+def _stores_batch(step: Step, inputs: Sequence[Symbol | None]) -> bool:
+    """Whether a stored shape starts with a 1 that stands for axis 0, in a graph where the batch cannot be followed."""
+    place = {"Reshape": 1, "Resize": 3}.get(step.op_type, len(inputs))
+    if (
+        len(inputs) <= place
+        or (x := inputs[0]) is None
+        or (stored := inputs[place]) is None
+        or x.shape[:1] in ((), (1,))
+    ):
+        return False
+    sizes = dims(lengths_in(stored))
+    if sizes[:1] != (1,):
+        return False
+    if step.op_type == "Resize":
+        return x.ndim > 2 and step.attributes.get("axes", [0])[0] == 0
+    return len(sizes) > 1 and element_count(sizes) == element_count(x.shape[1:])
