@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fei.data.tables.cleaning import Cleaning
 from fei.data.tables.fitting import Steps
-from fei.data.tables.numbers import LARGEST, exact_value, read_numbers
+from fei.data.tables.numbers import LARGEST, Notation, exact_value, read_numbers
 from fei.data.tables.spelling import spelling_key
 from fei.data.tables.table import Table
 from fei.errors import BadArgument, suggest
@@ -39,7 +39,9 @@ def read_values(
     names = {position: column["name"] for position, column in columns.items() if "categories" not in column}
     names |= {} if "classes" in steps else dict(zip(labels, steps["label"], strict=False))
     units = {position: steps.get("units", {}).get(name, "") for position, name in names.items()}
-    values = read_numbers(table, {position: texts[position] for position in names}, cleaning.decimal, units)
+    marks = {position: mark for position, name in names.items() if (mark := steps.get("decimals", {}).get(name))}
+    trained = Notation(units, marks, steps.get("separator"))
+    values = read_numbers(table, {position: texts[position] for position in names}, cleaning.decimal, trained)
     for position, column in columns.items():
         if "categories" in column:
             fix = None if cleaning.unknown == "ignore" else "Pass unknown='ignore' to read it as none of them."

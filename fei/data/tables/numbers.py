@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 import numpy as np
@@ -49,16 +50,36 @@ def exact_value(text: str) -> Decimal | None:
     return Decimal(text.translate(_TO_PLAIN["." if point else ","]))
 
 
+@dataclass(frozen=True)
+class Notation:
+    """How the training table wrote its numbers: units and decimal marks by position, and its separator."""
+
+    units: Mapping[int, str] = field(default_factory=dict)
+    marks: Mapping[int, str] = field(default_factory=dict)
+    separator: str | None = None
+
+
 def read_numbers(
-    table: Table, columns: Mapping[int, Sequence[str]], decimal: str | None, units: Mapping[int, str] | None = None
+    table: Table, columns: Mapping[int, Sequence[str]], decimal: str | None, trained: Notation | None = None
 ) -> dict[int, NDArray[np.float64]]:
-    """The values of columns, by position. An empty text gives NaN. `units` are those that training saw."""
-    bare = {at: without_unit(table, at, texts, (units or {}).get(at)) for at, texts in columns.items()}
-    clues = {position: _decimal_mark(texts) for position, (texts, _) in bare.items()} if decimal is None else {}
+    """The values of columns, by position. An empty text gives NaN."""
+    trained = trained or Notation()
+    bare = {at: without_unit(table, at, texts, trained.units.get(at)) for at, texts in columns.items()}
+    clues = {position: decimal or _decimal_mark(texts) for position, (texts, _) in bare.items()}
     in_file = {mark for mark in clues.values() if mark}
+    # Training's marks settle what is ambiguous, unless this table shows that it was written in another way.
+    is_alike = len({trained.separator, table.visible_separator} - {None}) < 2 and all(
+        mark in (None, trained.marks.get(at, mark)) for at, mark in clues.items() if at not in table.floats
+    )
     numbers = {}
     for position, (texts, unit) in bare.items():
-        mark = decimal or clues[position] or _borrow_mark(table, position, texts, in_file, unit not in ("", "%"))
+        saved = trained.marks.get(position)
+        if position in table.floats and not any("," in text for text in texts):
+            mark = "."
+        elif known := clues[position] or (saved if is_alike else None):
+            mark = known
+        else:
+            mark = _borrow_mark(table, position, texts, in_file, unit not in ("", "%"), saved)
         values = _parse(table, position, texts, mark)
         for row in np.flatnonzero(np.abs(values) > LARGEST)[:1]:
             raise table.error(
@@ -69,6 +90,15 @@ def read_numbers(
             )
         numbers[position] = values
     return numbers
+
+
+def decimal_marks(table: Table, columns: Mapping[int, Sequence[str]], decimal: str | None) -> dict[int, str]:
+    """The mark of each column, by position, where `decimal` or the text of the table tells it."""
+    written = {at: without_unit(table, at, texts)[0] for at, texts in columns.items() if at not in table.floats}
+    clues = {position: decimal or _decimal_mark(texts) for position, texts in written.items()}
+    in_file = set(clues.values()) - {None}
+    usual = in_file.pop() if len(in_file) == 1 else None
+    return {position: mark for position, clue in clues.items() if (mark := clue or usual)}
 
 
 def without_unit(
@@ -93,7 +123,9 @@ def _decimal_mark(texts: Sequence[str]) -> str | None:
     return None
 
 
-def _borrow_mark(table: Table, position: int, texts: Sequence[str], in_file: set[str], is_money: bool) -> str:
+def _borrow_mark(
+    table: Table, position: int, texts: Sequence[str], in_file: set[str], is_money: bool, saved: str | None
+) -> str:
     """The decimal mark for a column that shows none of its own."""
     row = next((row for row, text in enumerate(texts) if ("." in text or "," in text) and is_number(text)), None)
     if row is None:
@@ -101,7 +133,7 @@ def _borrow_mark(table: Table, position: int, texts: Sequence[str], in_file: set
     # Between commas, a bare 1.234 is a fraction: those who write it for 1234 separate cells otherwise.
     points_between_commas = table.separator == "," and not is_money and not any("," in text for text in texts)
     marks = in_file | {"."} if points_between_commas else in_file
-    if len(marks) == 1:
+    if len(marks) == 1 and (in_file or saved in (None, *marks)):
         return next(iter(marks))
     readings = [f"decimal={mark!r} to read it as {float(texts[row].translate(_TO_PLAIN[mark])):g}" for mark in ".,"]
     raise table.error(row, position, f"{texts[row]!r} is ambiguous. Pass {', or '.join(readings)}.")

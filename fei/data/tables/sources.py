@@ -11,7 +11,7 @@ from fei.data.tables.applying import read_values, saved_steps
 from fei.data.tables.cleaning import Cleaning, Missing, Unknown
 from fei.data.tables.dataset import TableDataset
 from fei.data.tables.fitting import Steps, Task, choose_columns, fit_classes, fit_features, with_statistics
-from fei.data.tables.numbers import without_unit
+from fei.data.tables.numbers import decimal_marks, without_unit
 from fei.data.tables.reader import read_table
 from fei.data.tables.table import Column, Table, frame_table, name_key
 from fei.errors import BadArgument
@@ -139,6 +139,9 @@ def _fit(
     if table.unit == "line" and table.header_line is None:
         steps["positions"] = table.header
     values, targets = read_values(steps, table, features, labels, texts, cleaning)
+    if marks := decimal_marks(table, {position: texts[position] for position in numeric}, cleaning.decimal):
+        steps["decimals"] = {table.header[position]: mark for position, mark in marks.items()}
+        steps["separator"] = table.visible_separator
     return TableDataset(table, values, targets, with_statistics(steps, values), refits=True)
 
 

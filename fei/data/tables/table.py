@@ -44,12 +44,18 @@ class Table:
     header_line: int | None = None
     separator: str = ","
     unit: str = "line"
+    floats: frozenset[int] = frozenset()  # the columns of a data frame that held floats, which Python wrote as text
 
     @property
     def rows(self) -> list[list[str]]:
         """Each row's cells."""
         rows: list[list[str]] = self.cells.tolist()
         return rows
+
+    @property
+    def visible_separator(self) -> str | None:
+        """The separator, or None for a data frame or a lone column, which show none."""
+        return self.separator if self.unit == "line" and len(self.header) > 1 else None
 
     def take(self, rows: NDArray[Any] | slice) -> "Table":
         """The table with only these rows."""
@@ -113,19 +119,26 @@ def frame_table(frame: Any) -> Table:
             f"data_frame takes a pandas or polars DataFrame or a dict of columns, not {type(frame).__name__}."
         )
     header = [str(name).strip() for name, _ in named]
-    columns = [_as_text(str(name), values) for name, values in named]
+    values = [_as_list(str(name), column) for name, column in named]
+    columns = [["" if value is None else str(value) for value in column] for column in values]
+    floats = frozenset(position for position, column in enumerate(values) if any(map(_is_fraction, column)))
     if len(set(map(len, columns))) > 1:
         counts = ", ".join(f"{name!r} has {len(column)}" for name, column in zip(header, columns, strict=True))
         raise DataError(f"the columns must have the same number of rows, but {counts}.")
     if not columns or not columns[0]:
         raise DataError("the data frame has no rows.")
-    return Table("the data frame", header, np.array(columns, object).T, np.arange(len(columns[0])), unit="row")
+    cells = np.array(columns, object).T
+    return Table("the data frame", header, cells, np.arange(len(cells)), unit="row", floats=floats)
 
 
-def _as_text(name: str, column: Any) -> list[str]:
+def _is_fraction(value: object) -> bool:
+    return not isinstance(value, str | int) and "." in str(value)
+
+
+def _as_list(name: str, column: Any) -> list[Any]:
     is_scalar_array = getattr(column, "ndim", None) == 0
     if isinstance(column, Iterable) and not isinstance(column, str | bytes | dict | set) and not is_scalar_array:
         values = column.tolist() if hasattr(column, "tolist") else list(column)
         if not any(issubclass(kind, list | tuple | dict | np.ndarray) for kind in set(map(type, values))):
-            return ["" if value is None else str(value) for value in values]
+            return values
     raise DataError(f"the column {name!r} must be a list or array with one number or text per row.")

@@ -1,0 +1,69 @@
+"""The training table's decimal marks are saved, and settle what a later table leaves open."""
+
+import json
+
+import pytest
+
+from fei import data
+from fei.errors import DataError
+
+GERMAN = "km;kg;price\n1.500;3;2,5\n2.250;4;3,5\n900;5;1,5\n"
+
+
+@pytest.fixture
+def file(tmp_path):
+    def file(text):
+        (tmp_path / "a.csv").write_text(text)
+        return tmp_path / "a.csv"
+
+    return file
+
+
+@pytest.fixture(params=[",", None], ids=["given", "found"])
+def steps(request, file):
+    dataset = data.csv(file(GERMAN), label="price", decimal=request.param, standardize=False)
+    assert rows(dataset)[0] == [1500, 3]
+    return json.loads(json.dumps(dataset.preprocessing))
+
+
+def rows(dataset):
+    return next(iter(dataset))["data"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("km;kg\n1.500;1,250\n", [1500, 1.25]),
+        ("km,kg\n1.500,2.5\n", [1.5, 2.5]),  # this file shows a mark of its own
+        ("km;kg\n1.500;2.5\n", [1.5, 2.5]),
+    ],
+)
+def test_predicting(steps, file, text, expected):
+    assert rows(data.for_prediction(steps, file(text))) == [expected]
+
+
+def test_a_lone_column(file):
+    train = data.csv(file(GERMAN), label="price", columns="km", standardize=False)
+    assert rows(data.csv(file("km\n1.500\n"), like=train)) == [[1500]]
+
+
+def test_another_separator_leaves_it_open(steps, file):
+    with pytest.raises(DataError, match=r"'1\.500' is ambiguous"):
+        data.csv(file("km,kg\n1.500,2\n"), like=steps)
+    assert rows(data.csv(file("km,kg\n1.500,2\n"), like=steps, decimal=".")) == [[1.5, 2]]
+
+
+def test_a_float_in_a_data_frame_has_no_thousands(steps):
+    assert rows(data.data_frame({"km": ["1.500"], "kg": [1.125]}, like=steps)) == [[1500, 1.125]]
+    assert rows(data.data_frame({"kg": [1.125]}, decimal=",", standardize=False)) == [[1.125]]
+
+
+def test_each_column_keeps_its_own_mark(file):
+    train = data.csv(file("a;b\n1,5;1.5\n"), standardize=False)
+    assert rows(data.csv(file("a;b\n1.250;1.250\n"), like=train)) == [[1250, 1.25]]
+    assert rows(data.csv(file("a;b\n1.250;2.5\n"), like=train)) == [[1250, 2.5]]
+
+
+def test_steps_saved_without_marks_go_by_the_file(steps, file):
+    del steps["decimals"], steps["separator"]
+    assert rows(data.csv(file("km;kg\n1.500;2,5\n"), like=steps)) == [[1500, 2.5]]
