@@ -60,6 +60,15 @@ def npy(shape):
     return out.getvalue()
 
 
+def zeros_npz(mebibytes, **options):
+    """A compressed array of that size, beside a small one."""
+    with zipfile.ZipFile("a.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x.npy", npy((1,)) + bytes(4))
+        archive.writestr("zeros.npy", npy(((mebibytes << 20) // 4,)))
+        archive.getinfo("zeros.npy").file_size += mebibytes << 20  # only the claim is needed, and it is quicker
+    data.npz("a.npz", **options)
+
+
 def npz(content):
     with zipfile.ZipFile("a.npz", "w") as archive:
         archive.writestr("x.npy", content)
@@ -173,6 +182,12 @@ CASES = {
     "npy header": ("Header info length", lambda: data.npy(file("a.npy", npy((1,) * 4000)))),
     "npz shape": ("but it holds 0", lambda: npz(npy((HUGE,)))),
     "idx shape": ("only 0", lambda: data.read_idx(file("a.gz", gzip.compress(b"\0\0\x08\2" + b"\xff" * 8)))),
+    "npz unpacked": ("the limit is 1 GiB", lambda: zeros_npz(1024, data="zeros")),
+    "npz memory": ("not enough memory", lambda: zeros_npz(1000, data="zeros")),
+    "idx unpacked": (
+        "the limit is 1 GiB",
+        lambda: data.read_idx(file("a.gz", gzip.compress(b"\0\0\x08\1\x40\0\0\1" + bytes(1 << 25), 1))),
+    ),
     "idx axes": ("no IDX header", lambda: data.read_idx(file("a.idx", b"\0\0\x08\x21"))),
     "record": ("past the end", lambda: data.RecordFile(file("a.rec", struct.pack("<II", 0xCED7230A, 2**29 - 1)))),
     "graph depth": ("not a whole fei graph", lambda: sym.from_json(DEEP)),

@@ -13,6 +13,8 @@ from fei.errors import BadArgument, DataError, FeiError, suggest
 
 Like = Dataset | dict[str, Any] | None
 
+_ALWAYS_UNPACKED, _MOST_EXPANSION = 1 << 30, 100
+
 
 @contextmanager
 def reading(what: object, kind: str) -> Iterator[None]:
@@ -21,9 +23,18 @@ def reading(what: object, kind: str) -> Iterator[None]:
         yield
     except FeiError:
         raise
+    except MemoryError as error:
+        raise DataError(f"cannot read {what} as {kind}: there is not enough memory. {error}".strip()) from None
     except Exception as error:  # On damaged input, decoders raise errors of nearly every class.
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise DataError(f"cannot read {what} as {kind}: {str(reason).rstrip('.')}.") from None
+
+
+def check_unpacked_size(unpacked: int, packed: int, advice: str) -> None:
+    """Refuse compressed data that would take far more memory than its size suggests. Call it inside `reading`."""
+    if unpacked > max(_ALWAYS_UNPACKED, _MOST_EXPANSION * packed):
+        limit = f"{_ALWAYS_UNPACKED >> 30} GiB, or {_MOST_EXPANSION} times the packed size if that is more"
+        raise ValueError(f"{packed:,} bytes would unpack to {unpacked:,}, and the limit is {limit}. {advice}")
 
 
 def located(path: str | Path) -> Path:

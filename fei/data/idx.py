@@ -4,39 +4,38 @@ import gzip
 import io
 import math
 import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fei.errors import DataError
+from fei.data.files import check_unpacked_size, reading
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_RANK = 32
 _CHUNK = 1 << 18
+_FIRST_LOOK = 1 << 24  # bytes counted before the limit applies, so that a damaged header is reported as such
 
 
 def read_idx(path: str | Path) -> NDArray[Any]:
     """The array in an IDX file, gzipped or not, whatever its name. A damaged file raises `DataError`."""
-    try:
-        with Path(path).open("rb") as file:
-            gzipped = file.peek(2).startswith(_GZIP_MAGIC)
-            return _read_array(gzip.GzipFile(fileobj=file) if gzipped else file)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise DataError(f"cannot read {path} as an IDX file: {reason}.") from None
+    with reading(path, "an IDX file"), Path(path).open("rb") as file:
+        gzipped = file.peek(2).startswith(_GZIP_MAGIC)
+        return _read_array(gzip.GzipFile(fileobj=file) if gzipped else file, Path(path).stat().st_size)
 
 
-def _read_array(stream: io.BufferedIOBase) -> NDArray[Any]:
+def _read_array(stream: io.BufferedIOBase, file_size: int) -> NDArray[Any]:
     dtype, shape = _read_header(stream)
     claimed = math.prod(shape) * dtype.itemsize
 
     # The header may lie, and so may gzip's own record of the size. Count the bytes before making room for them.
     start = stream.tell()
-    held = _count_bytes(stream, limit=claimed + 1)
+    held = _count_bytes(stream, limit=min(claimed + 1, _FIRST_LOOK))
+    if held == _FIRST_LOOK and isinstance(stream, gzip.GzipFile):
+        check_unpacked_size(claimed, file_size, "Unpack it with gunzip first")
+    held += _count_bytes(stream, limit=claimed + 1 - held)
     if held != claimed:
         found = "more" if held > claimed else f"only {held:,}"
         raise ValueError(f"its header gives the shape {shape}, which takes {claimed:,} bytes, but it holds {found}")

@@ -3,19 +3,20 @@
 import io
 import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.files import Like, class_ids, located, reading, steps_of
+from fei.data.files import Like, check_unpacked_size, class_ids, located, reading, steps_of
 from fei.errors import DataError, suggest
 
-_CHUNK = 1 << 20
+Keys = dict[str, str]  # a batch's names to a file's keys
+
 # What np.savez and its users commonly call an input and its labels.
 _USUAL_NAMES = [("x", "y"), ("X", "y"), ("X", "Y"), ("arr_0", "arr_1"), ("data", "labels"), ("images", "labels")]
 
@@ -53,17 +54,12 @@ def npz(
 
     Otherwise a lone array is "data", a pair such as x and y is "data" and "label", and others keep their names.
     """
-    arrays = read_npz(located(path))
-    names = _chosen_names(list(arrays), data, label)
-    for key in names.values():
-        if key not in arrays:
-            raise DataError(f"{path} has no array named {key!r}. {suggest(key, arrays)}")
-    columns = {name: arrays[key] for name, key in names.items()}
+    columns, names = read_npz(located(path), lambda keys: _chosen_names(keys, data, label))
     rows = NumpyRows(columns, {"source": "npz", "arrays": names}, located(path), steps_of(like))
     return rows.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
-def _chosen_names(keys: list[str], data: str | None, label: str | None) -> dict[str, str]:
+def _chosen_names(keys: list[str], data: str | None, label: str | None) -> Keys:
     if data is not None:
         label = label or ("label" if "label" in keys else None)
         return {"data": data} | ({"label": label} if label else {})
@@ -76,26 +72,16 @@ def _chosen_names(keys: list[str], data: str | None, label: str | None) -> dict[
     return {"data": keys[0]} if len(keys) == 1 else {key: key for key in keys}
 
 
-class _Header(NamedTuple):
-    shape: tuple[int, ...]
-    order: Literal["C", "F"]
-    dtype: np.dtype[Any]
-    offset: int
-
-    def check(self, file_size: int) -> None:
-        claimed, held = math.prod(self.shape) * self.dtype.itemsize, file_size - self.offset
-        if min(self.shape, default=0) < 0 or claimed != held:
-            raise ValueError(f"the shape {self.shape} takes {claimed:,} bytes, but it holds {held:,}")
-
-
-def _read_header(file: IO[bytes]) -> _Header:
-    start = io.BytesIO(file.read(1 << 16))
-    formats = np.lib.format
+def _check_size(file: IO[bytes], size: int) -> None:
+    """NumPy allocates what a header claims before it reads, so first compare that with the `size` of the file."""
+    start, formats = io.BytesIO(file.read(1 << 16)), np.lib.format
     read = formats.read_array_header_1_0 if formats.read_magic(start) == (1, 0) else formats.read_array_header_2_0
-    shape, fortran, dtype = read(start)
+    shape, _, dtype = read(start)
     if dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which fei never loads. Save an array of numbers")
-    return _Header(shape, "F" if fortran else "C", dtype, start.tell())
+    claimed, held = math.prod(shape) * dtype.itemsize, size - start.tell()
+    if min(shape, default=0) < 0 or claimed != held:
+        raise ValueError(f"the shape {shape} takes {claimed:,} bytes, but it holds {held:,}")
 
 
 class MappedFile:
@@ -103,36 +89,37 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         with reading(path, "an .npy file"), path.open("rb") as file:
-            self._header = _read_header(file)
-            self._header.check(path.stat().st_size)
-        self._path, self.shape, self.dtype = path, self._header.shape, self._header.dtype
+            _check_size(file, path.stat().st_size)
+            array = np.load(path, mmap_mode="r")
+        self._path, self.shape, self.dtype, self._offset = path, array.shape, array.dtype, array.offset
+        self._order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
 
     def __getitem__(self, indices: Indices) -> NDArray[Any]:
-        shape, order, dtype, offset = self._header
         with reading(self._path, "an .npy file"):
-            return np.asarray(np.memmap(self._path, dtype, "r", offset, shape, order)[indices])
+            return np.asarray(np.memmap(self._path, self.dtype, "r", self._offset, self.shape, self._order)[indices])
 
 
-def read_npz(path: Path) -> dict[str, NDArray[Any]]:
-    """Every array in an .npz file."""
-    arrays = {}
-    with reading(path, "an .npz file"), zipfile.ZipFile(path) as archive:
-        for entry in archive.infolist():
-            if not entry.filename.endswith(".npy"):
-                continue
-            with reading(f"{entry.filename!r} in {path}", "an array"), archive.open(entry) as file:
-                header = _read_header(file)
-                header.check(entry.file_size)
-                # The archive's own sizes may be false too, so the buffer grows only as bytes arrive.
-                file.seek(header.offset)
-                content = bytearray()
-                while chunk := file.read(_CHUNK):
-                    content += chunk
-                values = np.frombuffer(content, header.dtype).reshape(header.shape, order=header.order)
-                arrays[entry.filename.removesuffix(".npy")] = values
-        if not arrays:
+def read_npz(path: Path, choose: Callable[[list[str]], Keys]) -> tuple[dict[str, NDArray[Any]], Keys]:
+    """The arrays of an .npz file that `choose` picks from its keys, and that choice. No others are unpacked."""
+    with reading(path, "an .npz file"), zipfile.ZipFile(path) as listing:
+        entries = {x.filename.removesuffix(".npy"): x for x in listing.infolist() if x.filename.endswith(".npy")}
+        if not entries:
             raise ValueError("it holds no arrays")
-    return arrays
+        keys = choose(list(entries))
+        for key in keys.values():
+            if key not in entries:
+                raise DataError(f"{path} has no array named {key!r}. {suggest(key, entries)}")
+        chosen = {name: entries[key] for name, key in keys.items()}
+        packed = min(sum(entry.compress_size for entry in chosen.values()), path.stat().st_size)
+        advice = "Save the arrays with np.savez, or as .npy files, which stay on disk"
+        check_unpacked_size(sum(entry.file_size for entry in chosen.values()), packed, advice)
+        arrays = {}
+        with np.load(path) as archive:
+            for name, entry in chosen.items():
+                with reading(f"{entry.filename!r} in {path}", "an array"), listing.open(entry) as member:
+                    _check_size(member, entry.file_size)
+                    arrays[name] = archive[entry.filename]
+    return arrays, keys
 
 
 class NumpyRows(Dataset):

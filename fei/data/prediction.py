@@ -14,10 +14,10 @@ from fei.data.decoding import SUFFIXES
 from fei.data.files import located
 from fei.data.folders import ImageFiles, find_images
 from fei.data.libsvm_files import SparseRows
-from fei.data.numpy_files import MappedFile, NumpyRows, read_npz
+from fei.data.numpy_files import Keys, MappedFile, NumpyRows, read_npz
 from fei.data.records import ImageRecords, RecordFile
 from fei.data.transforms import TRANSFORMS
-from fei.errors import DataError, suggest
+from fei.errors import DataError
 
 Steps = dict[str, Any]
 
@@ -76,7 +76,11 @@ def _plain_table(path: Path) -> Dataset:
 
 
 def _arrays(steps: Steps, path: Path) -> Dataset:
-    columns: dict[str, Any] = _npz_inputs(steps, path) if path.suffix.lower() == ".npz" else {"data": MappedFile(path)}
+    columns: dict[str, Any]
+    if path.suffix.lower() == ".npz":
+        columns, _ = read_npz(path, lambda keys: _npz_inputs(steps, keys))
+    else:
+        columns = {"data": MappedFile(path)}
     rows = NumpyRows(columns, steps or {"source": path.suffix.lower()[1:]}, path, {})
     if steps.get("source") == "csv":
         # The columns are raw values, as in the training table, and still have to be standardized.
@@ -98,15 +102,13 @@ def _arrays(steps: Steps, path: Path) -> Dataset:
     return rows
 
 
-def _npz_inputs(steps: Steps, path: Path) -> dict[str, Any]:
-    arrays = read_npz(path)
+def _npz_inputs(steps: Steps, keys: list[str]) -> Keys:
     saved = steps.get("arrays", {"data": "data"} if steps.get("source", "arrays") != "arrays" else {})
     inputs = {name: key for name, key in saved.items() if name != "label"}
-    unlabelled = {key: values for key, values in arrays.items() if key not in ("label", saved.get("label"))}
+    unlabelled = [key for key in keys if key not in ("label", saved.get("label"))]
     if len(unlabelled) == 1 and list(inputs) in ([], ["data"]):
-        return {"data": unlabelled.popitem()[1]}
-    for key in inputs.values():
-        if key not in arrays and len(inputs) == 1:
-            raise DataError(f"{path} has no array named {key!r}. {suggest(key, arrays)}")
+        return {"data": unlabelled[0]}
+    if len(inputs) == 1:
+        return inputs
     # Among several arrays, only the model knows which were labels. It reports a missing input by name.
-    return {name: arrays[key] for name, key in inputs.items() if key in arrays} or unlabelled
+    return {name: key for name, key in inputs.items() if key in keys} or {key: key for key in unlabelled}

@@ -52,6 +52,18 @@ def test_pickled_and_truncated_arrays_are_refused(tmp_path):
         data.npy(tmp_path / "a.npy")
 
 
+def test_only_the_arrays_asked_for_are_unpacked(tmp_path):
+    file, x = tmp_path / "a.npz", np.arange(6.0).reshape(3, 2)
+    np.savez_compressed(file, x=x, y=np.arange(3), unused=np.zeros(20 << 20, np.uint8), names=np.array([{}]))
+    tracemalloc.start()
+    dataset = data.npz(file, data="x", label="y")
+    new = predicted(dataset, file)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 << 20
+    assert whole(dataset)["data"].tolist() == new.tolist() == x.tolist()
+
+
 def test_libsvm(tmp_path):
     (tmp_path / "a").write_text("# note\n+1 qid:2 3:1.5 1:2\r\n\n-1\n1 2:1e1 # more\n")
     train = data.libsvm(tmp_path / "a")
