@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from fei.errors import BackendError, BadArgument
 from fei.graph.settings import whole
 
 CONTEXT = re.compile(r"auto|cpu|cuda|(cpu|cuda):[0-9]{1,4}")
+_is_folder = os.path.isdir  # Path.is_dir raises where the parent may not be read
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,26 @@ def usable_cores() -> int:
     with contextlib.suppress(OSError, AttributeError):
         if os.sched_getaffinity(0) != os.sched_getaffinity(os.getppid()):
             sharers = 1  # the launcher has bound this process to its share already
-    cores = max(1, cores // sharers)
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, quota // period // launcher.local_size()))
-    return cores
+    return max(1, min([cores // sharers, *(quota // launcher.local_size() for quota in cpu_quotas())]))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """The whole cores that each of this process's cgroups allows, and each group above those."""
+    lines = ["0::/", "1:cpu:/"]
+    with contextlib.suppress(OSError):
+        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):  # v2 names none
+            continue
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        mount, parts = root / "sys/fs/cgroup" / controllers, Path(group).parts[1:]
+        mount = mount if _is_folder(mount) else mount.with_name("cpu")
+        # A container may mount its own group as the root, and still be told the host's path to it.
+        while parts and not _is_folder(mount.joinpath(*parts)):
+            parts = parts[1:]
+        for depth in range(len(parts) + 1):
+            with contextlib.suppress(OSError, ValueError):  # v2 writes no quota as "max", and v1 as -1
+                texts = [mount.joinpath(*parts[:depth], name).read_text("ascii") for name in files]
+                quota, period = map(int, " ".join(texts).split())
+                if quota > 0:
+                    yield quota // period

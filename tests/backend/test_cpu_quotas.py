@@ -1,0 +1,37 @@
+import pytest
+
+from fei.backend import device
+
+
+def v1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": f"{quota}\n", f"{folder}/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/\n", {"cpu.max": "250000 100000\n"}, 2),
+        ("0::/\n", {"cpu.max": "max 100000\n"}, None),
+        ("0::/a/b/c\n", {"a/cpu.max": "8 1", "a/b/cpu.max": "3 1", "a/b/c/cpu.max": "max 1", "d/cpu.max": "1 1"}, 3),
+        ("5:cpuset:/x\n4:cpu,cpuacct:/job:1\n0::/\n", v1("cpu,cpuacct", -1) | v1("cpu,cpuacct/job:1", 400_000), 4),
+        ("4:cpuacct,cpu:/docker/abc\n", v1("cpu", 200_000), 2),
+        ("4:cpuacct,cpu:/job\n", v1("cpu", -1) | v1("cpu/job", 200_000), 2),
+        ("4:cpu:/docker/abc/inner\n", v1("cpu", 600_000) | v1("cpu/inner", 500_000), 5),
+        ("4:cpu:/\n", v1("cpu", -1), None),
+        (None, {"cpu.max": "100000 100000"}, 1),
+        (None, {}, None),
+    ],
+)
+def test_the_tightest_quota(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert min(device.cpu_quotas(tmp_path), default=None) == expected
+
+
+@pytest.mark.parametrize(("quotas", "expected"), [([], 16), ([32, 3], 3), ([0], 1)])
+def test_quotas_limit_the_threads(monkeypatch, quotas, expected):
+    monkeypatch.setattr(device.os, "sched_getaffinity", lambda process: range(16), raising=False)
+    monkeypatch.setattr(device, "cpu_quotas", lambda: quotas)
+    assert device.Device.named("cpu").threads == expected
