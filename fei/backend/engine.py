@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fei.backend.program import Lowered
 from fei.errors import BackendError
 
 # Long enough to stay awake between the steps of a loop, and short enough to leave the cores to other work after it.
@@ -45,11 +44,9 @@ def session_options(threads: int, profile_folder: str | None = None) -> Any:
     return options
 
 
-def open_session(lowered: Lowered, options: Any, provider: str, settings: Mapping[str, str] | None = None) -> Any:
-    """A session on that provider."""
-    if lowered.kernels:
-        options.register_custom_ops_library(lowered.kernels)
-    model, providers = lowered.model().SerializeToString(), [(provider, dict(settings or {}))]
+def open_session(model: bytes, options: Any, provider: str, settings: Mapping[str, str] | None = None) -> Any:
+    """A session of a serialized model on that provider. It belongs in an attribute of a `ThreadOwner`."""
+    providers = [(provider, dict(settings or {}))]
     with explained("the runtime cannot compute this graph"):
         session = runtime().InferenceSession(model, options, providers=providers, enable_fallback=0)
     if provider not in session.get_providers():  # it falls back to the CPU even when told not to

@@ -9,6 +9,7 @@ from fei.backend.device import Device
 from fei.backend.engine import explained, open_session, runtime, session_options
 from fei.backend.program import Lowered, Program
 from fei.errors import BackendError
+from fei.forking import ThreadOwner
 from fei.graph.symbol import Symbol
 from fei.graph.types import Array, TensorType, is_static, static_shape
 
@@ -16,15 +17,17 @@ _MAX_GRAPHS = 16
 _UNCAPTURED = -1
 
 
-class GpuStep:
+class GpuStep(ThreadOwner):
     """What `CpuStep` is, with the plain lowering. Whatever lives on the host gets a stand-in on the GPU."""
 
     def __init__(
         self, program: Program, state: Mapping[Symbol, Buffer], stores: Mapping[Hashable, Buffer], device: Device
     ) -> None:
+        super().__init__()
         lowered, self._device = plain.lower(program), device
-        self._session = _open(lowered, device)
-        self._binding = self._session.io_binding()
+        with self.busy:
+            self._session = _open(lowered, device)
+            self._binding = self._session.io_binding()
         self.reads = set(lowered.emitter.inputs.values())
 
         self._inputs: dict[str, GpuBuffer] = {}
@@ -62,11 +65,13 @@ class GpuStep:
 
     def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
         """The outputs, and whether the guard let the updates through."""
+        if self.is_inherited:
+            raise BackendError("CUDA does not work in a forked child. Start it with multiprocessing's 'spawn' method.")
         for buffer, feed in self._feeds:
             buffer.write(arrays[feed])
         for buffer, source in self._uploads:
             buffer.write(source.view())
-        with explained("the runtime failed"):
+        with self.busy, explained("the runtime failed"):
             self._session.run_with_iobinding(self._binding, self._bind())
             self._binding.synchronize_outputs()
         passed = self._guard is None or bool(self._guard.view())
@@ -116,7 +121,7 @@ def _swap(changes: list[tuple[GpuBuffer, Any, Any]]) -> None:
 
 
 def _open(lowered: Lowered, device: Device) -> Any:
-    options = session_options(device.threads)
+    model, options = lowered.model().SerializeToString(), session_options(device.threads)
     settings = {
         "device_id": str(device.gpu),
         "use_tf32": "0",  # it is on by default, and keeps only 10 bits
@@ -124,9 +129,9 @@ def _open(lowered: Lowered, device: Device) -> Any:
         "enable_cuda_graph": str(int(device.graphs)),
     }
     if not device.graphs:
-        return open_session(lowered, options, cuda.PROVIDER, settings)
+        return open_session(model, options, cuda.PROVIDER, settings)
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")  # a replay would skip the CPU's nodes
     try:
-        return open_session(lowered, options, cuda.PROVIDER, settings)
+        return open_session(model, options, cuda.PROVIDER, settings)
     except BackendError as error:
         raise BackendError(f"cuda_graphs needs every operator on the GPU, so turn it off: {error.message}") from None

@@ -1,10 +1,13 @@
 """Reads ahead in a background thread, so that loading overlaps with training."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from fei.errors import DataError
 
 T = TypeVar("T")
 
@@ -27,7 +30,10 @@ class ReadAhead(Iterator[T]):
         if not self._stop.alive:
             raise StopIteration
         if self._thread.ident is None:
+            self._process = os.getpid()
             self._thread.start()
+        if self._process != os.getpid():
+            raise DataError("a thread of the parent process reads these batches. Iterate over the dataset anew.")
         item, error = self._results.get()
         if error is not None:
             self.close()

@@ -109,7 +109,8 @@ def with_earlier(recent: list[dict[str, float]], count: int, folder: Path) -> li
             return [*logged[:count], *recent]
     message = f"{folder / METRICS} lacks this run's first {count} epochs, so the history has no scores for them."
     warnings.warn(message, stacklevel=2)
-    return [*({"epoch": number} for number in range(1, count + 1)), *recent]
+    lost: list[dict[str, float]] = [{"epoch": number} for number in range(1, count + 1)]
+    return lost + recent
 
 
 @contextlib.contextmanager

@@ -3,14 +3,13 @@
 import contextlib
 import json
 import logging
-import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from fei import launcher
+from fei import forking, launcher
 from fei.errors import BadArgument, CheckpointError, SessionAlreadyExists, suggest
 from fei.files import PathLike, cannot_write
 from fei.formats import checkpoint
@@ -51,7 +50,7 @@ class Session:
         self._resume, self._writes = resume, launcher.rank() == 0
         self._modules: dict[str, Module] = {}
         self._locks = together.Locks()
-        self._guard = threading.RLock()  # of the names and the records. Never wait for a module while holding it.
+        self._guard = forking.lock()  # of the names and the records. Never wait for a module while holding it.
         self._steps: dict[str, int] = {}
         self._memories: dict[str, dict[str, Any]] = {}
         self._must_restore = False
