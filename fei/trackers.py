@@ -147,7 +147,7 @@ class MLflow(Tracker):
 
         try:
             yield
-        except (MlflowException, SQLAlchemyError, OSError) as error:
+        except (MlflowException, SQLAlchemyError, OSError, UnicodeError) as error:
             raise CannotWrite(f"MLflow cannot write to {self._file}: {error}") from None
 
 

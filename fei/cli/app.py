@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -90,11 +91,24 @@ for _name, _command, _example in _COMMANDS:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit: with 1 and a message for a user's mistake, and with 2 for wrong usage."""
+    if sys.getfilesystemencoding() == "ascii" and arguments is None and _is_the_program():
+        _restart_in_utf8_mode()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name in another script must not end a run
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
         sys.exit(_run(arguments))
+
+
+def _is_the_program() -> bool:
+    """Whether this process is `fei` or `python -m fei`, and not a user's script, which must not run twice."""
+    return Path(sys.argv[0]).parts[-2:] == ("fei", "__main__.py") or Path(sys.argv[0]).name == "fei"
+
+
+def _restart_in_utf8_mode() -> NoReturn:
+    """In the C locale, Python can neither decode non-ASCII arguments nor open such paths from a config."""
+    os.environ.setdefault("PYTHONIOENCODING", "ascii")  # what the terminal can show stays the same
+    os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def _run(arguments: Sequence[str] | None) -> int:

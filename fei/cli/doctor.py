@@ -162,6 +162,6 @@ def _training() -> Finding:
 def _output_of(*command: str) -> str:
     """Nothing if the program is missing or fails."""
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+        return subprocess.run(command, capture_output=True, errors="replace", timeout=20, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return ""

@@ -45,10 +45,15 @@ def image_folder(
         raise DataError(f"{path} is split into parts, not classes. Give one, such as {Path(path, min(parts))}.")
     if len(names) < len(found):
         warnings.warn(f"{len(found) - len(names)} images in {path} are in no class's folder.", stacklevel=2)
-    labels, classes = class_ids([name.partition("/")[0] for name in names], steps, folder)
+    labels, classes = class_ids([_as_text(name.partition("/")[0]) for name in names], steps, folder)
     images = ImageFiles(folder, names, steps, size, channels, labels)
     images.preprocessing["classes"] = classes
     return images.rebatch(batch_size, shuffle=shuffle, seed=seed)
+
+
+def _as_text(file_name: str) -> str:
+    """Bytes that the locale could not decode are read as UTF-8, so that a class has one name in every locale."""
+    return file_name.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
 
 def find_images(folder: Path) -> list[str]:

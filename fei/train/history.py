@@ -14,7 +14,7 @@ import numpy as np
 
 from fei.errors import BadArgument, DataError
 from fei.files import PathLike, cannot_write, write_text
-from fei.text import printable
+from fei.text import encodable, printable
 from fei.train import curves
 from fei.train.folder import METRICS
 
@@ -60,7 +60,7 @@ class History(list[dict[str, float]]):
         write_text(file, curves.draw(epochs, {name: each for name, each in columns.items() if each is not None}))
 
     def __str__(self) -> str:
-        rows = self._cells()
+        rows = [list(map(encodable, row)) for row in self._cells()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows) or "no epochs yet"
 

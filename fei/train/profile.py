@@ -13,7 +13,7 @@ from fei.graph.op import require
 from fei.graph.settings import whole
 from fei.graph.symbol import Node, walk
 from fei.optim import SGD, Optimizer
-from fei.text import printable
+from fei.text import encodable, printable
 from fei.train import saving
 from fei.train.module import Module
 from fei.viz.work import multiply_adds
@@ -73,7 +73,7 @@ class Profile:
         console = Console(width=120, color_system=None)
         with console.capture() as captured:
             console.print(self)
-        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+        return encodable("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def _cells(seconds: float, flops: int) -> tuple[str, str]:

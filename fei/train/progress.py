@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
-from fei.text import printable
+from fei.text import encodable, printable
 
 _REFRESH_SECONDS = 0.1
 
@@ -41,8 +42,14 @@ class Display:
         if self.console.quiet or not (self.console.is_terminal or self.console.is_jupyter):
             yield lambda: None
             return
-        text = TextColumn("{task.fields[scores]}", markup=False)
-        columns = (f"epoch {epoch}/{self.epochs}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), text)
+        cropped = Column(no_wrap=True, overflow="crop")  # the default's ellipsis is not in every encoding
+        columns = (
+            TextColumn(f"epoch {epoch}/{self.epochs}", table_column=cropped),
+            BarColumn(),
+            MofNCompleteColumn(table_column=cropped),
+            TimeRemainingColumn(table_column=cropped),
+            TextColumn("{task.fields[scores]}", markup=False, table_column=cropped),
+        )
         # Drawing from the training thread, and seldom, keeps a second thread from competing for the cores.
         with Progress(*columns, console=self.console, transient=True, auto_refresh=False) as progress:
             task = progress.add_task("", total=_length(dataset), completed=done, scores="")
@@ -52,7 +59,8 @@ class Display:
                 nonlocal done, shown
                 done += 1
                 if time.monotonic() - shown > _REFRESH_SECONDS:
-                    progress.update(task, completed=done, scores="  ".join(_pairs(scores())), refresh=True)
+                    text = encodable("  ".join(_pairs(scores())), self.console.encoding)
+                    progress.update(task, completed=done, scores=text, refresh=True)
                     shown = time.monotonic()
 
             yield advance
@@ -72,4 +80,4 @@ class Display:
 
     def say(self, message: str) -> None:
         """Any line that stays."""
-        self.console.print(printable(message))
+        self.console.print(encodable(printable(message), self.console.encoding))
