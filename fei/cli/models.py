@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fei import zoo
-from fei.cli.terminal import COMMAND_LINE, command
+from fei.cli.terminal import COMMAND_LINE, command, note
 from fei.config import Model, read_model
 from fei.config.entry import Entry
 from fei.config.experiment import CONFIG
@@ -18,6 +18,7 @@ from fei.config.start import is_foreign, load_start
 from fei.data import TRANSFORMS, Dataset
 from fei.errors import BadArgument, CheckpointError, suggest
 from fei.formats import checkpoint
+from fei.formats.unsupported import runnable_part
 from fei.sym import group
 from fei.train import saving
 from fei.train.batches import MakeBinding
@@ -38,7 +39,11 @@ def open_model(path: Path, overrides: Sequence[str] = ()) -> Model:
             raise BadArgument(f"{overrides[0]!r:.80} would change a config, but {path} is a trained model.")
         if is_foreign(path):
             net = load_start(path)
-            return Model(net.outputs, net.loss, net.inputs, net.labels, net.params or None)
+            outputs, report = runnable_part(net.outputs)
+            if report:
+                note(f"This is the part of {path} before the nodes that fei cannot run:{report}")
+            loss = None if report else net.loss
+            return Model(group(outputs), loss, net.inputs, net.labels, net.params or None)
         saved = saving.arguments(saving.read(checkpoint_of(path, best=False)))
         labels = saved["labels"]
         own = {key: saved[key] for key in ("loss", "data", "params", "fixed")}

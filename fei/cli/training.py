@@ -71,10 +71,14 @@ def check(config: Config, overrides: Overrides = None) -> None:
     """Find a config's mistakes without training."""
     refuse_data(config)
     model, notes = check_config(config, overrides or ())
-    size = ""
+    size, training = "", []
     with contextlib.suppress(UnknownShape):  # the notes say why
-        size = f": a model of {viz.summary(**graph_arguments(model)).parameters:,} parameters"
+        table = viz.summary(**graph_arguments(model))
+        size, training = f": a model of {table.parameters:,} parameters", table.training_notes()
+        size += f", of which {table.trainable:,} train" * bool(training)
     say(f"{config} is valid{size}.")
+    for heading, text in training:
+        say(f"{heading}: {text}")
     for each in notes:
         say(f"note: {each}")
 

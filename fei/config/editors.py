@@ -22,7 +22,8 @@ Schema = dict[str, Any]
 
 _TYPES = {int: "integer", float: "number", bool: "boolean", str: "string", Path: "string", type(None): "null"}
 _TEXT, _WHOLE, _FLAG = {"type": "string"}, {"type": "integer", "minimum": 0}, {"type": "boolean"}
-_NAMES = {"type": ["string", "array", "object"]}
+_NAMES: Schema = {"type": ["string", "array", "object"]}
+_NAMES: Schema = {"type": ["string", "array"], "items": _TEXT}
 _OPTIONS: dict[str, Schema] = {"name": _TEXT, "inputs": {"type": ["string", "array"]}}
 
 
@@ -63,7 +64,7 @@ def schema(*, built_in_only: bool = False) -> Schema:
     model = _object(
         inputs=_NAMES,
         labels=_NAMES,
-        **{"from": {"anyOf": [_TEXT, _object(path=_TEXT, cut=_TEXT)]}},
+        **{"from": {"anyOf": [_TEXT, _object(path=_TEXT, cut=_TEXT, trainable=_NAMES, constants=_NAMES)]}},
         blocks={"type": "object", "additionalProperties": {"anyOf": [block, _list("layer")]}},
         layers=_list("layer"),
         outputs=_NAMES,

@@ -151,9 +151,12 @@ def _build(entry: Entry, section: dict[str, Entry], count: Count) -> Model:
 def _start(entry: Entry | None) -> tuple[Net, Entry | None]:
     if entry is None:
         return Net(Group({}), {}, {}), None
-    section = entry.as_section("model.from", ["path"], ["cut"]) if isinstance(entry.value, dict) else {"path": entry}
-    with section["path"].blamed():
-        return load_start(section["path"].as_path("model.from")), section.get("cut")
+    keys = ("trainable", "constants")
+    section = entry.as_section("model.from", ["path"], ["cut", *keys]) if isinstance(entry.value, dict) else {}
+    path = section.get("path", entry)
+    chosen = {key: [x.as_text(f"a name in {key}") for x in section[key].as_items()] for key in keys if key in section}
+    with path.blamed():
+        return load_start(path.as_path("model.from"), **chosen), section.get("cut")
 
 
 def _outputs(section: Mapping[str, Entry], layers: Scope, model: Entry) -> dict[str, Symbol]:

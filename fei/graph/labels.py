@@ -30,13 +30,14 @@ class Label:
     """A layer and the variables it creates hold the same label, so their names stay in step.
 
     `name` includes the scope. Without one, the layer is numbered when its graph is known; saving then
-    pins that name, and marks it `automatic`.
+    pins that name, and marks it `automatic`. `note` says why an imported array does not train, and is not saved.
     """
 
     kind: str
     scope: str = ""
     name: str | None = None
     automatic: bool = False
+    note: str = ""
     serial: int = field(default_factory=_serials.__next__)
 
 

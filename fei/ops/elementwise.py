@@ -60,7 +60,7 @@ class Cast(KeepsShape, kind="cast"):
         return onnx.node("Cast", x, to=np.dtype(self.dtype))
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return cast(head, x.dtype)
+        return head  # the caller gives it the dtype of x
 
 
 def _has_unknowns(x: Symbol) -> bool:
@@ -88,6 +88,25 @@ class StopGradient(KeepsShape, kind="stop_gradient"):
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> None:
         return None
+
+
+class StraightThrough(Op):
+    """The straight-through estimator: the value of its first input, with the gradient of its second.
+
+    The value may be of quantized integers. The surrogate is computed only as far as its gradient needs it.
+    """
+
+    def infer(self, value: Symbol, surrogate: Symbol) -> TensorType:
+        return TensorType(value.shape, value.dtype)
+
+    def simplify(self, value: Symbol, surrogate: Symbol) -> Symbol | None:
+        return None if value.value is None else value
+
+    def expand(self, value: Symbol, surrogate: Symbol) -> Symbol:
+        return value
+
+    def gradient(self, head: Symbol, y: Symbol, value: Symbol, surrogate: Symbol) -> tuple[None, Symbol]:
+        return None, head
 
 
 @function

@@ -7,44 +7,88 @@ from fei.graph.leaves import Mark
 from fei.graph.op import tracer
 from fei.graph.symbol import Node, Symbol, walk
 from fei.graph.tracer import as_tuple
-from fei.graph.types import agree
-from fei.ops.elementwise import StopGradient, cast
+from fei.graph.types import BOOL, agree
+from fei.ops.arithmetic import Ceil, Floor, FloorDivide, Round, Sign
+from fei.ops.elementwise import Cast, StopGradient, StraightThrough, cast
 from fei.ops.reduction import sum_to
 from fei.ops.shaping import filled_like
 from fei.ops.sizes import Size
+
+# Their gradient is zero by definition, so none is lost in them.
+_ZERO_GRADIENT = (StopGradient, Size, Floor, Ceil, Round, Sign, FloorDivide)
+_GIVES_INTEGERS = "gives whole numbers, and so has no gradient"
 
 
 def gradients(heads: Mapping[Symbol, Symbol], wrt: Sequence[Symbol]) -> list[Symbol]:
     """The gradient of the sum of every output times its head. What the outputs do not depend on gets zeros."""
     nodes = walk(heads)
-    active = _downstream(nodes, wrt)
-    totals = {output: head for output, head in heads.items() if output in active}
+    active = _active(nodes, wrt)
+    severed = _severed(nodes, active)
+    totals: dict[Symbol, Symbol] = {}
+
+    def accumulate(x: Symbol, gradient: Symbol) -> None:
+        if x in severed and x.dtype.kind == "f":
+            raise _no_gradient(severed[x], _GIVES_INTEGERS)
+        if x in active:
+            totals[x] = totals[x] + gradient if x in totals else gradient
+
+    for output, head in heads.items():
+        accumulate(output, head)
     context = tracer()
     caller, context.phase = (context.origin, context.phase), "backward"
     for node in reversed(nodes):
         incoming = [totals.get(output) for output in node.outputs]
-        if all(head is None for head in incoming) or not any(each in active for each in node.inputs):
+        if all(head is None for head in incoming) or not any(x in active for x in node.inputs):
             continue
         context.origin = node.origin
         for x, gradient in zip(node.inputs, _apply_rule(node, incoming, active), strict=False):
-            if gradient is not None and x in active:
-                gradient = _fit(gradient, x, node)
-                totals[x] = totals[x] + gradient if x in totals else gradient
+            if gradient is not None:
+                accumulate(x, _fit(gradient, x, node) if x in active else gradient)
     context.origin, context.phase = caller
 
-    if missing := [each for each in wrt if each not in totals]:
+    if missing := [x for x in wrt if x not in totals]:
         _refuse_if_blocked(nodes, heads, missing)
     context.has_gradients = True
-    return [totals[each] if each in totals else filled_like(each, 0) for each in wrt]
+    return [totals[x] if x in totals else filled_like(x, 0) for x in wrt]
 
 
-def _downstream(nodes: list[Node], wrt: Sequence[Symbol]) -> set[Symbol]:
-    """The floats that change with `wrt`. Nothing else needs a gradient, so a frozen part costs nothing."""
-    active = set(wrt)
+def _active(nodes: list[Node], wrt: Sequence[Symbol]) -> set[Symbol]:
+    """The tensors that carry a gradient to `wrt`. Nothing else needs one, so a frozen part costs nothing.
+
+    They are the floats that change with it, and the quantized integers, whose gradients are floats.
+    """
+    active, integer_layers = set(wrt), set()
     for node in nodes:
-        if not isinstance(node.op, StopGradient) and any(each in active for each in node.inputs):
-            active.update(output for output in node.outputs if output.dtype.kind == "f")
+        if (sources := [x for x in node.inputs if x in active]) and not isinstance(node.op, _ZERO_GRADIENT):
+            if any(x.dtype.kind != "f" for x in sources):
+                integer_layers.add(node.origin)  # which may compute in floats and cast back, as pooling does
+            is_quantized = isinstance(node.op, StraightThrough) or node.origin in integer_layers
+            active.update(y for y in node.outputs if y.dtype.kind in ("fiu" if is_quantized else "f"))
     return active
+
+
+def _severed(nodes: list[Node], active: set[Symbol]) -> dict[Symbol, Node]:
+    """The values that depend on active floats only through integers, each with the node that made those.
+
+    Masks and indices choose among values, which keep their gradients, so they sever nothing.
+    """
+    severed: dict[Symbol, Node] = {}
+    for node in nodes:
+        if node.phase == "backward" or isinstance(node.op, _ZERO_GRADIENT):
+            continue
+        operands = node.inputs[:1] if node.op.rearranges else node.inputs
+        for y in (y for y in node.outputs if y not in active and y.dtype != BOOL):
+            for x in operands:
+                if x in active:
+                    severed[y] = node
+                elif x in severed and (x.dtype.kind == "f" or y.dtype.kind != "f" or _converts(node, severed[x])):
+                    severed[y] = severed[x]
+    return severed
+
+
+def _converts(node: Node, source: Node) -> bool:
+    """Whether a node makes floats of another layer's integers. Within one layer, that is the layer's definition."""
+    return isinstance(node.op, Cast) and node.origin is not source.origin
 
 
 def _apply_rule(node: Node, heads: list[Symbol | None], active: set[Symbol]) -> Sequence[Symbol | None]:
@@ -77,11 +121,11 @@ def _fit(gradient: Symbol, x: Symbol, node: Node) -> Symbol:
             f"the gradient rule of {node.op.kind} gave the shape {gradient.shape} for an input of shape {x.shape}.",
             location=node.location,
         )
-    return cast(sum_to(gradient, x), x.dtype)
+    return cast(sum_to(gradient, x), x.dtype if x.dtype.kind == "f" else tracer().float_type)
 
 
 def _refuse_if_blocked(nodes: list[Node], heads: Mapping[Symbol, Symbol], missing: list[Symbol]) -> None:
-    """An input that reaches the outputs only as integers, as through argmax, would get a zero that misleads."""
+    """An input that reaches the outputs only as a mask or an index would get a zero that misleads."""
     if tracer().has_gradients:
         return  # the masks in a gradient are steps too, and their zeros are the right second derivative
     blame: dict[Symbol, Node | None] = dict.fromkeys(heads)
@@ -91,9 +135,9 @@ def _refuse_if_blocked(nodes: list[Node], heads: Mapping[Symbol, Symbol], missin
             is_step = all(output.dtype.kind != "f" for output in reached)
             for x in node.inputs:
                 blame[x] = blame.get(x) or (node if is_step and x.dtype.kind == "f" else blame[reached[0]])
-    for each in missing:
-        if (culprit := blame.get(each)) is not None:
-            raise _no_gradient(culprit, "gives whole numbers, and so has no gradient")
+    for x in missing:
+        if (culprit := blame.get(x)) is not None:
+            raise _no_gradient(culprit, _GIVES_INTEGERS)
 
 
 def _no_gradient(node: Node, reason: str) -> NoGradient:

@@ -68,6 +68,10 @@ class Model:
             for name, node in graph.variables.items()
         }
         self.parameters = {node: kind for node, kind in self.kinds.items() if kind is not Kind.PLACEHOLDER}
+        # Why each array does not train. An imported file's constants are not parameters, but could have been.
+        notes = {node: node.label.note for node in graph.nodes if node.label and node.label.note}
+        notes |= {x: self._why_fixed(x) for x, kind in self.kinds.items() if kind is Kind.FIXED and x not in notes}
+        self.untrained = {graph.names[node]: note for node, note in notes.items()}
         for node in self.parameters:
             if needs_shapes and self.size(node) is None:
                 message = f"the shape of {graph.names[node]} would be {self.shape(node.outputs[0])}. "
@@ -82,6 +86,11 @@ class Model:
             return Kind.AUXILIARY
         trains = self.graph.variable(name).trainable and self.is_float(self.graph.variables[name].outputs[0])
         return Kind.GRADIENT if trains and not is_held else Kind.FIXED
+
+    def _why_fixed(self, variable: Node) -> str:
+        if not self.is_float(variable.outputs[0]):
+            return "integers"
+        return "listed in fixed" if self.graph.variable(self.graph.names[variable]).trainable else "not trainable"
 
     def is_float(self, symbol: Symbol) -> bool:
         """Whether a symbol holds floats, for all that is known."""

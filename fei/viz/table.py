@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _HEADINGS = ("Layer", "Type", "Output", "Params", "Mult-adds")
 _SIDES = ("left", "left", "left", "right", "right")
 _GAP = 2
+_NAMES_SHOWN = 3
 
 
 class Layer(NamedTuple):
@@ -40,6 +41,7 @@ class Summary:
 
     `parameters` is `trainable` plus `fixed`; running statistics are `auxiliary`. `multiply_adds` is for the shapes
     given, with an unknown batch taken as one row. It is None if it depends on any other unknown length.
+    `untrained` says why each fixed parameter, and each constant of an imported file, does not train.
     """
 
     def __init__(self, model: Model, lists_parameters: bool) -> None:
@@ -77,6 +79,9 @@ class Summary:
             for kind in (Kind.GRADIENT, Kind.FIXED, Kind.AUXILIARY)
         )
         self.parameters = self.trainable + self.fixed
+        self.untrained = model.untrained
+        self._trained = [graph.names[node] for node, kind in model.parameters.items() if kind is Kind.GRADIENT]
+        self._lists_parameters = lists_parameters
         works = [layer.multiply_adds for layer in self.layers]
         self.multiply_adds = None if None in works else sum(filter(None, works))
         self._has_open_batch = any((layer.shape or ())[:1] == (None,) for layer in self.layers)
@@ -88,7 +93,20 @@ class Summary:
             work = rounded(self.multiply_adds) + (" for N = 1" if self._has_open_batch else "")
         split = f"{self.trainable:,} trainable, {self.fixed:,} fixed{' *' if self.fixed else ''}"
         totals = [("Parameters", f"{self.parameters:,} ({split})"), ("Auxiliary", f"{self.auxiliary:,}")]
-        return [*totals[: 2 if self.auxiliary else 1], ("Multiply-adds", work)]
+        return [*totals[: 2 if self.auxiliary else 1], ("Multiply-adds", work), *self.training_notes()]
+
+    def training_notes(self) -> list[tuple[str, str]]:
+        """Headings and text that say what trains, what does not, and why. There are none if everything trains."""
+
+        def listed(names: list[str]) -> str:
+            shown = names if self._lists_parameters else names[:_NAMES_SHOWN]
+            return ", ".join(map(one_line, shown)) + f" and {len(names) - len(shown)} more" * (shown != names)
+
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.untrained.items():
+            by_reason.setdefault(reason, []).append(name)
+        notes = [("Not trained", f"{listed(names)} ({reason})") for reason, names in by_reason.items()]
+        return notes and [("Trained", listed(self._trained) or "nothing"), *notes]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         from rich.cells import cell_len
@@ -140,7 +158,7 @@ class Summary:
             return f"<tr>{''.join(cells)}</tr>"
 
         body = "".join(line("td", row) for row in self._rows)
-        totals = "<br>".join(f"<b>{heading}</b> {text}" for heading, text in self._totals())
+        totals = "<br>".join(f"<b>{heading}</b> {html.escape(text)}" for heading, text in self._totals())
         return f"<table><thead>{line('th', _HEADINGS)}</thead><tbody>{body}</tbody></table><p>{totals}</p>"
 
 

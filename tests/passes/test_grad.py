@@ -109,3 +109,29 @@ def test_a_registered_operator_runs_and_is_saved(path):
 def test_no_silent_zero_or_lost_precision(f, dtype, error, message):
     with pytest.raises(error, match=message):
         fei.value_and_grad(f)(np.ones(3, dtype))
+
+
+@pytest.mark.parametrize(
+    "severed",
+    [lambda x: sym.cast(x * 4, "int32") / 4, lambda x: sym.tanh(sym.argmax(x) + 1), lambda x: x.astype(int).T],
+)
+def test_losing_part_of_a_gradient_is_an_error(severed):
+    x = np.array([0.3, 1.7], "float32")
+    with pytest.raises(NoGradient, match="gives whole numbers"):
+        fei.value_and_grad(lambda x: (x * x + severed(x)).sum())(x)
+    _, (gradient,) = fei.value_and_grad(lambda x: (x * x + severed(sym.stop_gradient(x))).sum())(x)
+    np.testing.assert_allclose(gradient, 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: (x * (x > 1)).sum() / (x > 0).sum(), [0, 0.5]),
+        (lambda x: x[sym.argmax(x)], [0, 1]),
+        (lambda x: (x * sym.one_hot(sym.argmax(x), 2)).sum(), [0, 1]),
+        (lambda x: (x - sym.floor(x).astype("int64")).sum(), [1, 1]),
+        (lambda x: x.sum() * sym.constant([2, 3])[sym.argmax(x)], [3, 3]),
+    ],
+)
+def test_masks_indices_and_floors_lose_nothing(function, expected):
+    np.testing.assert_allclose(fei.value_and_grad(function)(np.array([0.3, 1.7], "float32"))[1][0], expected)

@@ -17,6 +17,7 @@ from fei.formats.from_mxnet.symbol_file import Entry, Reference, parse_symbol
 from fei.formats.from_mxnet.upgrade import upgrade
 from fei.formats.from_mxnet.variables import Variables
 from fei.formats.net import Net
+from fei.formats.unsupported import Unsupported
 from fei.formats.untrusted import refuse_lfs_pointer
 from fei.graph.labels import user_line
 from fei.graph.symbol import Symbol
@@ -35,14 +36,14 @@ def load_mxnet(symbol_path: str | os.PathLike[str], params_path: str | os.PathLi
     with _blaming(symbol_path):
         entries, heads = parse_symbol(data)
         entries = upgrade(entries, heads)
-        ops = _operators(entries)
+        ops, stand_ins = _operators(entries, heads)
     params = None
     if params_path is not None:
         data = _read(params_path)
         with _blaming(params_path):
             params = parse_params(data)
     with _blaming(symbol_path):
-        return _Builder(Variables(entries, ops, params)).build(entries, ops, heads)
+        return _Builder(Variables(entries, ops, params), stand_ins).build(entries, ops, heads)
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:
@@ -65,8 +66,8 @@ def _blaming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {reason.rstrip('.')}.") from None
 
 
-def _operators(entries: list[Entry]) -> dict[Entry, MXNetOp]:
-    """The operator of every entry but the variables, or one error that lists all that have none."""
+def _operators(entries: list[Entry], heads: list[Reference]) -> tuple[dict[Entry, MXNetOp], dict[Entry, Unsupported]]:
+    """The operator of every entry but the variables, and a stand-in for each that has none."""
     ops: dict[Entry, MXNetOp] = {}
     problems: dict[str, list[str]] = {}
     for entry in entries:
@@ -80,17 +81,21 @@ def _operators(entries: list[Entry]) -> dict[Entry, MXNetOp]:
             ops[entry] = op
         except FeiError as error:
             problems.setdefault(f"{entry.op!r:.80}: {error.message}", []).append(f"{entry.name!r:.80}")
-    if problems:
-        lines = [f"\n  {problem} Used by {', '.join(names)}." for problem, names in problems.items()]
-        raise ModelFileError(f"fei cannot convert these nodes:{''.join(lines)}")
-    if sum(op.output_count - 1 for op in ops.values()) > _MAX_EXTRA_OUTPUTS:
+    report = "".join(f"\n  {problem} Used by {', '.join(names)}." for problem, names in problems.items())
+    if problems and not any(all(source.op == "null" for source, _ in entry.inputs) for entry in ops):
+        raise ModelFileError(f"fei cannot convert these nodes:{report}")  # there is no tensor to cut it at
+    counts = {entry: 1 for entry in entries if entry.op != "null" and entry not in ops}
+    for source, index in [*heads, *(reference for entry in entries for reference in entry.inputs)]:
+        if source in counts:
+            counts[source] = max(counts[source], index + 1)
+    if sum(count - 1 for count in [*counts.values(), *(op.output_count for op in ops.values())]) > _MAX_EXTRA_OUTPUTS:
         raise ModelFileError(f"its nodes have more than {_MAX_EXTRA_OUTPUTS} outputs")
-    return ops
+    return ops, {entry: Unsupported(entry.op, report, count) for entry, count in counts.items()}
 
 
 class _Builder:
-    def __init__(self, variables: Variables) -> None:
-        self.variables = variables
+    def __init__(self, variables: Variables, stand_ins: dict[Entry, Unsupported]) -> None:
+        self.variables, self.stand_ins = variables, stand_ins
         self.named: dict[str, Symbol] = {}  # the variables
         self.outputs: dict[Entry, list[Symbol]] = {}
         self.totals: list[Symbol] = []
@@ -100,7 +105,11 @@ class _Builder:
 
     def build(self, entries: list[Entry], ops: dict[Entry, MXNetOp], heads: list[Reference]) -> Net:
         for entry in entries:
-            self.outputs[entry] = self.apply(entry, ops[entry]) if entry in ops else [self.variable(entry.name)]
+            if stand_in := self.stand_ins.get(entry):
+                name = self.unique(f"{entry.name}_output")
+                self.outputs[entry] = list(stand_in.apply(*map(self.find, entry.inputs), name=name))
+            else:
+                self.outputs[entry] = self.apply(entry, ops[entry]) if entry in ops else [self.variable(entry.name)]
         outputs: dict[str, Symbol] = {}
         for head in heads:
             if head[0] in self.unsized:

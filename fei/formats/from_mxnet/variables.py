@@ -47,7 +47,8 @@ class Variables:
         heads = [entry for entry in ops if entry.op in HEAD_INPUTS]
         for_answers = _names_behind([each for head in heads for each in head.inputs[1:]])
         only_answers = for_answers - _names_behind([head.inputs[0] for head in heads])
-        self.labels = tuple(name for name in fed if name in only_answers or (heads and _LABEL_NAME.search(name)))
+        has_loss = heads or any(entry.op != "null" and entry not in ops for entry in entries)  # such as WarpCTC
+        self.labels = tuple(name for name in fed if name in only_answers or (has_loss and _LABEL_NAME.search(name)))
         self.inputs = {name: self.shape(name) for name in fed if name not in self.labels}
 
     def looks_learned(self, name: str) -> bool:

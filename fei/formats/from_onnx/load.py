@@ -25,9 +25,8 @@ def load_onnx(
 ) -> Net:
     """An ONNX model as symbols and arrays, ready to be cut, extended and trained.
 
-    Float initializers become weights, except those that look like constants: shapes and settings, masks, the
-    frequencies of Sin and Cos, and single numbers that are no layer's weight or bias. `trainable` and `constants`
-    take names or globs of initializers, and overrule that choice.
+    Float arrays become weights, except those that their use, name or values show to be constants: `fei.summary(net)`
+    says which, and why. `trainable` and `constants` take names or globs of arrays, and overrule that choice.
     """
     import onnx
 

@@ -6,6 +6,7 @@ import onnx
 from onnx import helper, numpy_helper, version_converter
 
 from fei.errors import ModelFileError
+from fei.formats.from_onnx.call import Call
 from fei.formats.from_onnx.schemas import as_proto, schema_of, type_of
 from fei.formats.from_onnx.steps import Step
 from fei.formats.from_onnx.tensors import dtype_of
@@ -13,7 +14,7 @@ from fei.graph.dims import Dim, Unknown
 from fei.graph.emitter import IR_VERSION, OPSET, Emitter
 from fei.graph.op import Op
 from fei.graph.symbol import Symbol
-from fei.graph.types import TensorType
+from fei.graph.types import Shape, TensorType
 
 # The one other domain that runtimes have, at the version that the emitter declares.
 VERSIONS = {"": OPSET, "ai.onnx.ml": 1}
@@ -64,8 +65,15 @@ def _is_newer(step: Step, schema: onnx.defs.OpSchema) -> bool:
     return len(step.inputs) > schema.max_input or not step.attributes.keys() <= schema.attributes.keys()
 
 
-def run_opaque(step: Step, inputs: Sequence[Symbol | None]) -> tuple[Symbol, ...]:
-    """The node's outputs, with the types that onnx infers."""
+def run_call(call: Call, inputs: Sequence[Symbol | None], shapes: Sequence[Shape] = ()) -> tuple[Symbol, ...]:
+    """`run_opaque` for a converter."""
+    return run_opaque(
+        Step(call.op_type, call.opset, [""] * len(inputs), [""] * call.outputs, call.attributes), inputs, shapes
+    )
+
+
+def run_opaque(step: Step, inputs: Sequence[Symbol | None], shapes: Sequence[Shape] = ()) -> tuple[Symbol, ...]:
+    """The node's outputs, with the types that onnx infers. `shapes` are for a node that it has no rule for."""
     schema = schema_of(step.op_type, step.opset)
     if (reason := why_not_opaque(step)) or schema is None:
         raise ModelFileError(f"{step.op_type} cannot run with these settings: {reason}")
@@ -88,7 +96,7 @@ def run_opaque(step: Step, inputs: Sequence[Symbol | None]) -> tuple[Symbol, ...
     model = helper.make_model(graph, opset_imports=imports, ir_version=IR_VERSION)
     try:
         model = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-        types = _output_types(model.graph, list(present.values()))
+        types = _output_types(model.graph, list(present.values()), shapes)
         if (ours := schema_of(step.op_type, OPSET)) and not schema.domain and ours.since_version > schema.since_version:
             model = version_converter.convert_version(model, OPSET)
     except (onnx.shape_inference.InferenceError, version_converter.ConvertError, RuntimeError) as error:
@@ -96,21 +104,23 @@ def run_opaque(step: Step, inputs: Sequence[Symbol | None]) -> tuple[Symbol, ...
     return Opaque(model.graph.SerializeToString(), types).apply(*fed.values())
 
 
-def _output_types(graph: onnx.GraphProto, inputs: list[Symbol]) -> tuple[TensorType, ...]:
+def _output_types(graph: onnx.GraphProto, inputs: list[Symbol], shapes: Sequence[Shape]) -> tuple[TensorType, ...]:
     """A length that depends on values gets a name that no other tensor has."""
     known: dict[str, Dim] = {str(dim): dim for each in inputs for dim in each.shape if isinstance(dim, Unknown)}
     stem = f"{graph.name}{hash((graph.node[0].SerializeToString(), *inputs)) % (1 << 40)}"
     types = []
-    for output in graph.output:
+    for index, output in enumerate(graph.output):
         tensor = output.type.tensor_type
-        if tensor.HasField("shape"):
+        if shapes:
+            shape = shapes[index]
+        elif tensor.HasField("shape"):
             shape = tuple(
                 dim.dim_value
                 if dim.HasField("dim_value")
                 else known.get(dim.dim_param, Unknown(f"{stem}{output.name}_{i}"))
                 for i, dim in enumerate(tensor.shape.dim)
             )
-        elif graph.name in ("ai.onnx.ml.Scaler", "ai.onnx.ml.Normalizer", "ai.onnx.ml.Imputer"):
+        elif graph.name in ("ai.onnx.ml.Normalizer", "ai.onnx.ml.Imputer"):
             shape = inputs[0].shape  # onnx has no rule for these
         else:
             raise ModelFileError(f"the rank of the output of {graph.name} cannot be known before it runs")

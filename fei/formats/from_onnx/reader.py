@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto
+from onnx import AttributeProto, TensorProto
 
 from fei.errors import ModelFileError
 from fei.formats.from_onnx.narrow import NARROW, with_narrow_types_stated
@@ -19,6 +19,10 @@ from fei.graph.types import Array
 # Functions that each call the next twice describe a graph far larger than their file.
 _MAX_INLINED = 500_000
 _MAX_DEPTH = 50
+_NOT_REAL: dict[int, str] = {
+    TensorProto.STRING: "text",
+    **dict.fromkeys([TensorProto.COMPLEX64, TensorProto.COMPLEX128], "complex numbers"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,31 +40,42 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 class Reader:
-    """`arrays` collects the initializers. Those of subgraphs are moved out, so that they can train too."""
+    """Reads a model. `arrays` collects its stored tensors, and `literals` names those from Constant nodes.
+
+    The arrays of subgraphs are moved out, so that they can train too. `unreadable` says why a tensor has no array.
+    """
 
     def __init__(self, tensors: Tensors, functions: Iterable[onnx.FunctionProto] = ()) -> None:
         self.tensors = tensors
         self.arrays: dict[str, Array] = {}
+        self.literals: set[str] = set()
+        self.unreadable: dict[str, str] = {}
         self._narrow: dict[str, int] = {}
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
         self._sizes: dict[tuple[str, str, str], int | None] = {}
         self._constants: dict[int, tuple[AttributeProto, Any]] = {}
 
-    def main(self, model: onnx.ModelProto) -> Body:
-        """The model's graph. An input that has an initializer is not an input."""
+    def main(self, model: onnx.ModelProto, outputs: list[str]) -> Body:
+        """The part of the model's graph that `outputs` need. An input that has an initializer is not an input."""
         graph = model.graph
         if self._size(graph.node, 0) > _MAX_INLINED + len(graph.node):
             raise ModelFileError(f"its functions expand to more than {_MAX_INLINED} nodes")
         self.arrays.update(self._initializers(graph))
         self._note_narrow(graph, str)
-        inputs = [each.name for each in graph.input if each.name not in self.arrays]
+        inputs = [
+            each.name for each in graph.input if each.name not in self.arrays and each.name not in self.unreadable
+        ]
         steps = self.steps(graph.node, Scope(opsets_of(model.opset_import)))
-        body = sorted_body(inputs, [each.name for each in graph.output], steps, self.arrays)
+        body = sorted_body(inputs, outputs, steps, self.arrays)
         for name in body.captured:
-            if name not in self.arrays:
+            if name not in self.arrays and name not in self.unreadable:
                 user = next((f"{x.op_type} {x.name!r} reads" for x in steps if name in x.reads), "it has the output")
                 raise ModelFileError(f"{user} {name!r}, but nothing in the model gives that tensor")
-        return with_narrow_types_stated(body, self._narrow)
+        body = with_narrow_types_stated(body, self._narrow)
+        values = {step: value for step in body.steps if (value := _constant_of(step)) is not None}
+        self.arrays.update((step.name, value) for step, value in values.items())
+        self.literals.update(step.name for step in values)
+        return replace(body, steps=[step for step in body.steps if step not in values])
 
     def steps(self, nodes: Iterable[onnx.NodeProto], scope: Scope) -> list[Step]:
         """Some nodes, in the order given."""
@@ -111,7 +126,7 @@ class Reader:
                 return attribute.s.decode(errors="replace")
             case AttributeProto.STRINGS:
                 return [each.decode(errors="replace") for each in attribute.strings]
-            case AttributeProto.TENSOR:
+            case AttributeProto.TENSOR if attribute.t.data_type not in _NOT_REAL:
                 # Every call of a function gets the same array. Holding the attribute keeps its id its own.
                 if id(attribute) not in self._constants:
                     self._constants[id(attribute)] = attribute, self.tensors.dense(attribute.t)
@@ -126,13 +141,16 @@ class Reader:
 
     def _subgraph(self, graph: onnx.GraphProto, outer: Scope) -> Body:
         moved = {}
-        for name, array in self._initializers(graph).items():
+        literals = {node.output[0]: self.tensors.dense(node.attribute[0].t) for node in graph.node if _is_weighty(node)}
+        for name, array in (self._initializers(graph) | literals).items():
             moved[name] = unused_name(outer.rename(name), self.arrays)
             self.arrays[moved[name]] = array
+        self.literals.update(moved[name] for name in literals)
         scope = replace(outer, rename=lambda name: moved.get(name) or outer.rename(name))
         self._note_narrow(graph, scope.rename)
         inputs = [scope.rename(each.name) for each in graph.input if each.name not in moved]
-        return sorted_body(inputs, [scope.rename(each.name) for each in graph.output], self.steps(graph.node, scope))
+        steps = self.steps([node for node in graph.node if not _is_weighty(node)], scope)
+        return sorted_body(inputs, [scope.rename(each.name) for each in graph.output], steps)
 
     def _note_narrow(self, graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
         codes = {each.name: each.type.tensor_type.elem_type for each in graph.input}
@@ -140,9 +158,11 @@ class Reader:
         self._narrow.update({rename(name): code for name, code in codes.items() if code in NARROW})
 
     def _initializers(self, graph: onnx.GraphProto) -> dict[str, Array]:
-        names = [each.name for each in graph.initializer] + [each.values.name for each in graph.sparse_initializer]
+        self.unreadable |= {x.name: _NOT_REAL[x.data_type] for x in graph.initializer if x.data_type in _NOT_REAL}
+        dense = [tensor for tensor in graph.initializer if tensor.data_type not in _NOT_REAL]
+        names = [tensor.name for tensor in dense] + [tensor.values.name for tensor in graph.sparse_initializer]
         _refuse_duplicates(names)
-        arrays = [*map(self.tensors.dense, graph.initializer), *map(self.tensors.sparse, graph.sparse_initializer)]
+        arrays = [*map(self.tensors.dense, dense), *map(self.tensors.sparse, graph.sparse_initializer)]
         return dict(zip(names, arrays, strict=True))
 
     def _size(self, nodes: Iterable[onnx.NodeProto], depth: int) -> int:
@@ -189,14 +209,21 @@ def sorted_body(inputs: list[str], outputs: list[str], steps: Sequence[Step], ar
     return Body(inputs, outputs, ordered, [name for name in dict.fromkeys(read) if name not in own])
 
 
-def constant_of(step: Step) -> Array:
-    """The value of a Constant node, in whichever attribute it is."""
-    for key, value in step.attributes.items():
+def _is_weighty(node: onnx.NodeProto) -> bool:
+    """Whether a node is a Constant that could be a weight: floats, and not a scalar."""
+    if node.op_type != "Constant" or len(node.output) != 1 or len(node.attribute) != 1:
+        return False
+    return node.attribute[0].t.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16) and bool(node.attribute[0].t.dims)
+
+
+def _constant_of(step: Step) -> Array | None:
+    """The value of a Constant node of numbers, in whichever attribute it is."""
+    for key, value in step.attributes.items() if step.op_type == "Constant" else ():
         if isinstance(value, np.ndarray):
             return value
         if key.startswith(("value_int", "value_float")):
             return np.array(value, np.int64 if "int" in key else np.float32)
-    raise ModelFileError(f"the constant {step.name!r} holds no numbers")
+    return None
 
 
 def unused_name(name: str, taken: Collection[str]) -> str:

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
+import onnx
+
 from fei.errors import ModelFileError
 from fei.formats.from_onnx import interpret as interpret  # which fills CONVERTERS
 from fei.formats.from_onnx.call import CONVERTERS
@@ -11,25 +13,44 @@ from fei.formats.from_onnx.control import CONTROL
 from fei.formats.from_onnx.narrow import why_too_narrow
 from fei.formats.from_onnx.opaque import why_not_opaque
 from fei.formats.from_onnx.schemas import has_body, schema_of
-from fei.formats.from_onnx.steps import Step, with_nested
+from fei.formats.from_onnx.steps import Body, Step, with_nested
+from fei.formats.unsupported import Unsupported
 from fei.graph.types import Array
 
 _SHOWN = 50  # nodes of each kind
+# Before these opsets, the operators had other attributes or inputs.
+_FIRST_OPSETS = {"Pad": 2, "Reshape": 5, "Cast": 6, "Tile": 6, "Upsample": 7, "Scan": 9}
 _LARGEST_FILL = 1 << 31  # elements
 
 
-def refuse_unsupported(steps: list[Step]) -> None:
-    """One error lists them all, so that the user need not find them one by one."""
-    found = defaultdict(list)
-    for step in with_nested(steps):
-        if reason := why_too_narrow(step) or _why_not(step):
-            found[f"{step.op_type!r:.100}, since {reason}"].append(f"{step.name!r:.200}")
-    lines = [
+def numeric_outputs(graph: onnx.GraphProto) -> list[str]:
+    """The names of the outputs, without those of text, such as a classifier's labels."""
+    scores = {name for node in graph.node if node.op_type == "ZipMap" for name in node.output}
+    for output in graph.output:
+        if output.type.WhichOneof("value") not in (None, "tensor_type") and output.name not in scores:
+            raise ModelFileError(f"its output {output.name!r} is not a tensor")
+    names = [x.name for x in graph.output if x.type.tensor_type.elem_type != onnx.TensorProto.STRING]
+    return names or [output.name for output in graph.output]
+
+
+def stand_ins(body: Body, unreadable: Mapping[str, str]) -> dict[Step, Unsupported]:
+    """An operator for each node that cannot run. The file is refused if there is no tensor to cut it at."""
+    found, blocked = defaultdict(list), []
+    for step in body.steps:
+        for inner in with_nested([step]):
+            held = next((f"it reads {unreadable[name]}" for name in inner.inputs if name in unreadable), None)
+            if reason := held or why_too_narrow(inner) or _why_not(inner):
+                found[f"{inner.op_type!r:.100}, since {reason}"].append(f"{inner.name!r:.200}")
+                blocked.append(step)
+    report = "".join(
         f"\n  {kind}: {', '.join(names[:_SHOWN])}" + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
         for kind, names in found.items()
-    ]
-    if lines:
-        raise ModelFileError(f"these nodes cannot run. Export the model without them:{''.join(lines)}")
+    )
+    ops = {step: Unsupported(step.op_type, report, len(step.outputs)) for step in blocked}
+    inputs = set(body.inputs)
+    if ops and not any(step not in ops and not inputs.isdisjoint(step.reads) for step in body.steps):
+        raise ModelFileError(f"these nodes cannot run. Export the model without them:{report}")
+    return ops
 
 
 def refuse_huge_fills(steps: list[Step], arrays: Mapping[str, Array]) -> None:
@@ -50,8 +71,12 @@ def _why_not(step: Step) -> str | None:
             return f"it cannot give {len(step.outputs)} outputs"
         if missing := [key for key, each in schema.attributes.items() if each.required and key not in step.attributes]:
             return f"it lacks the attribute {missing[0]}"
-    if step.op_type == "Scan" and step.opset < 9:
-        return "fei reads it only from opset 9"
+    if step.opset < _FIRST_OPSETS.get(step.op_type, 0):
+        return f"fei reads it only from opset {_FIRST_OPSETS[step.op_type]}"
+    if step.op_type == "Concat" and "axis" not in step.attributes:
+        return "it lacks the attribute axis"
+    if step.op_type == "Constant" and not step.attributes.keys() - {"value_string", "value_strings"}:
+        return "it holds no real numbers"
     if step.op_type in CONVERTERS or step.op_type in CONTROL or (schema and has_body(schema) and not step.bodies):
         return None
     return why_not_opaque(step)

@@ -101,8 +101,11 @@ class Tensors:
         model = self._path.resolve()
         # A Hugging Face cache links the model and its data into one folder of blobs.
         is_cached = file.parent == model.parent and model.parent.name == "blobs"
-        if not file.exists() and self._path.is_symlink() and (model.parent / location).exists():
-            return Tensors(model)._locate(location, owner)
+        for folder in self._path.absolute().parents:
+            if folder.name == "snapshots":  # or into the blobs of its repository, and those that repositories share
+                is_cached |= any(file.is_relative_to(root.resolve() / "blobs") for root in folder.parents[:2])
+        if not file.exists() and self._path.is_symlink():
+            return Tensors(self._path.parent / self._path.readlink())._locate(location, owner)
         if (
             written.anchor
             or ".." in written.parts

@@ -1,25 +1,25 @@
 """Tells the weights from the constants, which exporters store in the same way."""
 
 import enum
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from fei.formats.from_onnx.roles import SETTINGS, SLOTS, UNTRAINED
-from fei.formats.from_onnx.steps import Body, Step, with_nested
+from fei.formats.from_onnx import names
+from fei.formats.from_onnx.roles import UNTRAINED
+from fei.formats.from_onnx.steps import Step
+from fei.formats.from_onnx.usage import MOVES, Read, Usage
 from fei.graph.op import Role
 from fei.graph.types import Array
 
-# The operators that pass on the elements of their first input.
-_MOVES = {"Identity", "Cast", "CastLike", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile"}
-_CARRIES_ANGLES = _MOVES | {"Mul", "Div", "MatMul", "Einsum", "Concat", "Slice", "Gather"}
 _SMALL = 4096  # elements
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+_PREPARES_IMAGES = MOVES | {"Resize", "Pad", "Slice", "Gather", "Split"}
 
 
 class Use(enum.Enum):
-    """What an initializer becomes."""
+    """What a stored array becomes."""
 
     WEIGHT = enum.auto()
     BIAS = enum.auto()  # a weight that is not decayed
@@ -27,154 +27,188 @@ class Use(enum.Enum):
     CONSTANT = enum.auto()  # its value is known when the graph is traced
 
 
-class Usage:
-    """How a graph uses its tensors. `settings` are those whose values must be known when it is traced."""
+class Decision(NamedTuple):
+    """`reason` says why an array does not train. `is_guess` is for one that trains, though the file leaves it open."""
 
-    def __init__(self, body: Body, arrays: Mapping[str, Array]) -> None:
-        self._arrays = arrays
-        steps = list(with_nested(body.steps))
-        self._makers = {name: step for step in steps for name in step.outputs}
-        self._users: dict[str, list[tuple[Step, int]]] = defaultdict(list)
-        for step in steps:
-            for position, name in enumerate(step.inputs):
-                self._users[name].append((step, position))
-        self._results = {*body.outputs, *(name for step in steps for each in step.bodies for name in each.outputs)}
-        self._nested = set(steps) - set(body.steps)
+    use: Use
+    reason: str = ""
+    is_guess: bool = False
 
-        # What depends on an input's values is never known, so the weights behind it are not settings.
-        unknown = set(body.inputs)
-        for step in steps:
-            if step.op_type not in ("Shape", "Size") and not unknown.isdisjoint(step.reads):
-                unknown.update(step.outputs)
-        self.settings: set[str] = set()
-        self._angles: set[str] = set()
-        for step in reversed(steps):
-            wanted = step.inputs[SETTINGS.get(step.op_type, slice(0))]
-            if step.op_type not in ("Shape", "Size") and not self.settings.isdisjoint(step.outputs):
-                wanted = step.reads
-            self.settings.update(name for name in wanted if name and name not in unknown)
-            if step.op_type in ("Sin", "Cos") or (
-                step.op_type in _CARRIES_ANGLES and all(map(self._is_angle, step.outputs))
-            ):
-                self._angles.add(step.name)
-        self._unknown = unknown
+    @property
+    def trains(self) -> bool:
+        """Whether the array becomes a trainable variable, or a running statistic."""
+        return self.use in (Use.WEIGHT, Use.BIAS)
 
-    def choose(self, name: str, all_train: bool) -> Use:
-        """`all_train` is for a file that is known to keep its constants out of the initializers."""
-        array, uses = self._arrays[name], list(self._uses(name))
-        if name in self.settings:
-            return Use.CONSTANT
-        if array.dtype.kind != "f" or array.size == 0:
-            return Use.CONSTANT if array.size <= _SMALL else Use.FIXED
-        roles = {self._role(step, position, array) for step, position in uses}
+
+class WeightFinder:
+    """Decides for each array, by how it is used, by its name and by its values.
+
+    `literals` are the arrays that the file stores in Constant nodes, and `producer` is the exporter's name.
+    """
+
+    def __init__(self, usage: Usage, arrays: Mapping[str, Array], literals: Collection[str], producer: str) -> None:
+        self._usage, self._arrays, self._literals, self._producer = usage, arrays, literals, producer
+        matrices = [name for name, array in arrays.items() if array.size > 1 and array.dtype.kind == "f"]
+        weights = [name for name in matrices if Role.WEIGHT in self._roles(name)]
+        self._has_only_literals = bool(weights) and all(name in literals for name in weights)
+        self._statistics = self._spelled_statistics()
+        self._raw = self._raw_inputs()
+        self._centred = usage.downstream(
+            [step.name for step in usage.steps if step.op_type == "Sub" and step.inputs[0] in self._raw],
+            lambda step: step.op_type in MOVES,
+        )
+
+    def decide(self, name: str) -> Decision:
+        """The first rule that applies. What nobody would take for a weight gets no reason."""
+        array, uses, roles = self._arrays[name], list(self._usage.uses(name)), self._roles(name)
+        is_literal, is_layers = name in self._literals, bool(roles & {Role.WEIGHT, Role.BIAS})
+        if name in self._usage.settings or array.size == 0 or (is_literal and array.ndim == 0):
+            return Decision(Use.CONSTANT)
+        if array.dtype.kind != "f":
+            is_quantized = array.itemsize == 1 and array.dtype.kind != "b" and array.ndim > 1
+            use = Use.CONSTANT if array.size <= _SMALL or (is_literal and not is_quantized) else Use.FIXED
+            return Decision(use, "quantized" * is_quantized)
         if Role.STATISTIC in roles:
-            return Use.FIXED if any(step in self._nested for step, _ in uses) else Use.WEIGHT
-        if not all_train:
-            if array.size == 1 and not roles & {Role.WEIGHT, Role.BIAS}:
-                return Use.CONSTANT
-            if _is_mask(array) or (uses and all(_is_untrained(*use, array) for use in uses)):
-                return Use.FIXED
-            if _is_vector(array) and self._is_angle(name):
-                return Use.FIXED
-            if uses and all(self._fills_group_norm(*use, array) for use in uses):
-                return Use.FIXED
+            is_nested = any(step in self._usage.nested for step, _ in uses)
+            return Decision(Use.FIXED, "a running statistic inside a subgraph") if is_nested else Decision(Use.WEIGHT)
+        if is_literal and not self._may_be_weight(is_layers):
+            return Decision(Use.CONSTANT, "a Constant node")
+        if self._producer != "fei":  # which keeps its constants out of the initializers
+            if array.size == 1 and not (is_layers and array.ndim) and not names.LEARNED_SCALAR.search(name):
+                return Decision(Use.CONSTANT, "a single number")
+            if reason := self._why_fixed(name, array, uses, roles):
+                return Decision(Use.CONSTANT if is_literal or array.size == 1 else Use.FIXED, reason)
+        operators = {step.op_type for step, _ in uses}
         # An exporter may write out a linear layer or a normalization as plain arithmetic.
-        is_affine = _is_vector(array) and uses and all(step.op_type in ("Add", "Mul") for step, _ in uses)
-        return Use.BIAS if is_affine or Role.BIAS in roles else Use.WEIGHT
+        is_affine = _is_vector(array) and bool(uses) and operators <= {"Add", "Mul"}
+        is_unnamed = names.GENERATED.search(name) and not is_affine and operators <= {*_ARITHMETIC, "Concat", "Where"}
+        scales_input = is_affine and not names.PARAMETER.search(name) and all(map(self._acts_on_raw, uses))
+        is_guess = self._producer != "fei" and (
+            is_unnamed or scales_input or (is_literal and not self._has_only_literals)
+        )
+        return Decision(Use.BIAS if is_affine or Role.BIAS in roles else Use.WEIGHT, is_guess=bool(is_guess))
 
-    def _uses(self, name: str) -> Iterator[tuple[Step, int]]:
-        """The steps that compute with a tensor, after any that only move its elements."""
-        pending, seen = [name], {name}
-        while pending:
-            for step, position in self._users[pending.pop()]:
-                if step.op_type not in _MOVES or position:
-                    yield step, position
-                elif step.name not in seen:
-                    seen.add(step.name)
-                    pending.append(step.name)
+    def _roles(self, name: str) -> set[Role | None]:
+        return set(map(self._usage.role, self._usage.uses(name)))
 
-    def _role(self, step: Step, position: int, array: Array) -> Role | None:
-        if step.op_type == "Add" and array.ndim:
-            layers = [self._makers[name] for name in step.inputs if name in self._makers]
-            is_bias = any(x.op_type in ("MatMul", "Gemm", "Conv") and x.inputs[-1] not in self._unknown for x in layers)
-            return Role.BIAS if is_bias else None
-        slot = dict(enumerate(SLOTS.get(step.op_type, ()))).get(position)
-        return slot.role if slot else None
-
-    def _fills_group_norm(self, step: Step, position: int, array: Array) -> bool:
-        """PyTorch writes a group norm as an instance norm of ones and zeros, on a reshaped input."""
-        if step.op_type != "InstanceNormalization" or step.inputs[0] not in self._makers:
+    def _may_be_weight(self, is_layers: bool) -> bool:
+        """Whether a Constant node may train. Paddle stores every weight in one, and PyTorch none."""
+        if self._producer == "fei":
             return False
-        return self._makers[step.inputs[0]].op_type == "Reshape" and bool((array == (position == 1)).all())
+        return self._has_only_literals or (is_layers and self._producer != "pytorch")
 
-    def _is_angle(self, name: str) -> bool:
-        """Whether a tensor feeds nothing but Sin and Cos."""
-        users = [step for step, _ in self._users[name] if step.op_type != "Shape"]
-        return name not in self._results and bool(users) and all(step.name in self._angles for step in users)
+    def _why_fixed(self, name: str, array: Array, uses: list[Read], roles: set[Role | None]) -> str | None:
+        if _holds_infinities(array):
+            return "an attention mask"
+        if uses and all(self._is_untrained(read, array) for read in uses):
+            return "a setting of the nodes that read it"
+        if _is_vector(array) and self._usage.is_angle(name):
+            return "the frequencies of Sin and Cos"
+        if _is_sinusoidal(array):
+            return "a table of sines or cosines"
+        if name in self._statistics and not names.PARAMETER.search(name):
+            return "a statistic of a frozen batch norm"
+        if Role.BIAS not in roles and (Role.WEIGHT not in roles or _is_vector(array)) and _is_grid(array):
+            return "a mask or a grid, since it holds only whole numbers and halves"
+        if Role.WEIGHT in roles or (Role.BIAS in roles and names.PARAMETER.search(name)):
+            return None
+        if names.STATISTIC.search(name):
+            return "a statistic, by its name"
+        if names.BUFFER.search(name):
+            return "a buffer, by its name"
+        if uses and not names.PARAMETER.search(name) and all(self._normalizes_input(read, array) for read in uses):
+            return "a mean or a deviation that normalizes an input"
+        return None
+
+    def _is_untrained(self, read: Read, array: Array) -> bool:
+        step, position = read
+        if step.op_type in ("LSTM", "GRU", "RNN") and position in (5, 6):
+            return not array.any()  # the usual first state, not a learned one
+        if self._usage.fills_group_norm(read):
+            return bool((array == (position == 1)).all())
+        makers = {self._usage.makers[name].op_type for name in step.inputs if name in self._usage.makers}
+        if step.op_type == "CastLike" or (step.op_type == "Mul" and "DynamicQuantizeLinear" in makers):
+            return True
+        return position in range(len(step.inputs))[UNTRAINED.get(step.op_type, slice(0))]
+
+    def _spelled_statistics(self) -> set[str]:
+        """The variances and means in (x - mean) / sqrt(variance + eps) * gamma + beta, however it is arranged."""
+        usage = self._usage
+
+        def is_static(step: Step) -> bool:
+            return step.name not in usage.dynamic
+
+        roots = [step for step in usage.steps if step.inputs and is_static(step) and self._is_root(step)]
+        variances = usage.upstream(
+            [step.inputs[0] for step in roots], lambda step: step.op_type in MOVES or step.op_type == "Add"
+        )
+        scales = usage.downstream([step.name for step in roots], is_static) - usage.dynamic
+        if not roots or variances.isdisjoint(self._arrays):
+            return set()
+        subtracted = []
+        for step in usage.steps:
+            if step.op_type == "Sub" and (product := usage.makers.get(step.inputs[-1])) and product.name in scales:
+                subtracted += [name for name in product.inputs if name not in scales]  # beta - mean * scale
+            elif step.op_type == "Sub" and step.inputs[0] in usage.dynamic:
+                readers = [reader for reader, _ in usage.uses(step.name)]
+                subtracted += step.inputs[1:] * any(not scales.isdisjoint(reader.inputs) for reader in readers)
+        return variances | usage.upstream(subtracted, lambda step: step.op_type in MOVES)
+
+    def _is_root(self, step: Step) -> bool:
+        exponent = self._arrays.get(step.inputs[-1])
+        is_half = exponent is not None and bool((abs(exponent) == 0.5).all())
+        return step.op_type == "Sqrt" or (step.op_type == "Pow" and is_half)
+
+    def _raw_inputs(self) -> set[str]:
+        """The inputs, also after they are moved, resized, or changed by a single number."""
+        raw = set(self._usage.inputs)
+        for step in self._usage.steps:
+            sizes = [self._arrays[x].size if x in self._arrays else 0 for x in step.inputs if x not in raw]
+            is_scaled = step.op_type in _ARITHMETIC and sizes == [1]
+            if is_scaled or (step.op_type in _PREPARES_IMAGES and raw.intersection(step.inputs[:1])):
+                raw.update(step.outputs)
+        return raw
+
+    def _acts_on_raw(self, read: Read) -> bool:
+        return not self._raw.isdisjoint(read.step.inputs)
+
+    def _normalizes_input(self, read: Read, array: Array) -> bool:
+        step, position = read
+        other = step.inputs[1 - position] if step.op_type in _ARITHMETIC else ""
+        is_colour = array.size == 3 and array.ndim > 2
+        if step.op_type in ("Sub", "Div"):
+            return position == 1 and (other in self._raw or other in self._centred)
+        if is_colour and (earlier := self._usage.makers.get(other)) and earlier.op_type in _ARITHMETIC:
+            return not self._raw.isdisjoint(earlier.inputs)
+        return (step.op_type == "Mul" and other in self._centred) or (is_colour and other in self._raw)
+
+
+def is_uniform(array: Array) -> bool:
+    """Whether all elements are equal, as they are in many a fresh parameter."""
+    return array.size > 0 and bool(array.flat[0] == array.flat[-1] and array.min() == array.max())
 
 
 def _is_vector(array: Array) -> bool:
     return array.size == max(array.shape, default=1)
 
 
-def _is_mask(array: Array) -> bool:
-    """Whether it holds infinities, or the huge numbers that stand in for them in attention."""
+def _holds_infinities(array: Array) -> bool:
+    """Or the large negative numbers that stand in for them in attention."""
     low, high = array.min(), array.max()
     if not (abs(low) < 1e30 and abs(high) < 1e30):
         return True
-    return bool(low <= -1e4 and high == 0 and np.isin(array, (low, high)).all())
+    return bool(low <= -100 and high == 0 and np.isin(array, (low, high)).all())
 
 
-def _is_untrained(step: Step, position: int, array: Array) -> bool:
-    if step.op_type in ("LSTM", "GRU", "RNN") and position in (5, 6):
-        return not array.any()  # the usual first state, not a learned one
-    if step.op_type == "CastLike":
-        return True
-    return position in range(len(step.inputs))[UNTRAINED.get(step.op_type, slice(0))]
+def _is_grid(array: Array) -> bool:
+    """Training never leaves so many different numbers all round."""
+    return array.size >= 16 and not (array.flat[:16] % 0.5).any() and not (array % 0.5).any() and not is_uniform(array)
 
 
-def separate_statistics(body: Body, arrays: dict[str, Array]) -> tuple[Body, set[str]]:
-    """Give each batch norm statistics of its own in `arrays`, and name them.
-
-    Exporters merge equal arrays, such as a fresh gamma and running_var, directly or through Identity.
-    """
-    roots = {name: name for name in arrays}
-    copies = set()
-    for step in body.steps:
-        is_cast = step.op_type == "Cast" and step.attributes.get("to") in (1, 10, 16)  # all float32 here
-        source = roots.get(step.inputs[0]) if step.inputs else None
-        if source and (step.op_type == "Identity" or (is_cast and arrays[source].dtype == np.float32)):
-            roots[step.name] = source
-            copies.add(step)
-    slots = [(step, position) for step in body.steps if step.op_type == "BatchNormalization" for position in (3, 4)]
-    slots = [(step, i) for step, i in slots if i < len(step.inputs) and step.inputs[i] in roots]
-    others = Counter([*body.outputs, *(name for step in body.steps if step not in copies for name in step.reads)])
-    others.subtract(step.inputs[position] for step, position in slots)
-
-    changed: dict[Step, Step] = {}
-    statistics: set[str] = set()
-    taken = {*arrays, *body.inputs, *(name for step in body.steps for name in step.outputs)}
-    for step, position in slots:
-        name = step.inputs[position]
-        array = arrays[roots[name]].copy()
-        if others[name] or name in statistics:
-            name = f"{step.name}.running_{'mean' if position == 3 else 'var'}"
-            while name in taken:
-                name += "_"
-            changed[step] = changed.get(step, step).reading(position, name)
-        arrays[name] = array
-        statistics.add(name)
-
-    # What was tied through a statistic stays tied, to the first of its kind.
-    heirs = {root: root for root in roots.values() if root not in statistics}
-    steps = []
-    for step in body.steps:
-        if step in copies and step.name not in statistics and step.inputs[0] in statistics:
-            heir = heirs.setdefault(roots[step.name], step.name)
-            if heir == step.name:
-                arrays[heir] = arrays[roots[heir]].copy()
-            else:
-                steps.append(step.reading(0, heir))
-        elif not (step in copies and step.name in statistics):
-            steps.append(changed.get(step, step))
-    return replace(body, steps=steps), statistics
+def _is_sinusoidal(array: Array) -> bool:
+    """Whether it is a position encoding, whose first frequency is 1 in every common form."""
+    table = array.squeeze()
+    if table.ndim != 2 or len(table) < 4:
+        return False
+    positions = np.arange(len(table))
+    return any(np.allclose(table[:, 0], wave(positions), atol=2e-3) for wave in (np.sin, np.cos))

@@ -143,3 +143,16 @@ def test_one_error_lists_every_unsupported_node(tmp_path):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ModelFileError, match=r"gone\.json: there is no such file"):
         fei.load_mxnet(tmp_path / "gone.json")
+
+
+@pytest.mark.parametrize("tail", [("_contrib_box_nms",), ("WarpCTC", "label")])
+def test_a_model_is_cut_before_an_unsupported_tail(tmp_path, tail):
+    model, x, w = Model(), np.float32([[1, 2]]), [[3, 4]]
+    model.add(tail[0], model.add("FullyConnected", "data", "w", name="fc", num_hidden=1, no_bias=True), *tail[1:])
+    net = model.load(tmp_path, {"w": w})
+    assert net.inputs.keys() == {"data"}
+    assert (
+        fei.Module(net.outputs.get_internals()["fc_output"], data={"data": (1, 2)}, params=net.params).predict(x) == 11
+    )
+    with pytest.raises(ModelFileError, match=tail[0]):
+        fei.Module(net.outputs, data={"data": (1, 2)}, labels=dict.fromkeys(net.labels, (1,)), params=net.params)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from fei.formats.from_onnx.call import Call, converts
 from fei.formats.from_onnx.converters.dense import scaled
+from fei.formats.from_onnx.converters.legacy import aligned
 from fei.graph.symbol import Symbol
 from fei.graph.types import one_axis
 from fei.ops.activation import gelu, log_softmax, relu, sigmoid, silu, softmax, softplus
@@ -42,7 +43,7 @@ def _leaky_relu(call: Call, x: Symbol) -> Symbol:
 
 @converts("PRelu")
 def _prelu(call: Call, x: Symbol, slope: Symbol) -> Symbol:
-    return where(x > 0, x, where(x > 0, cast(0, x.dtype), x) * slope)
+    return where(x > 0, x, where(x > 0, cast(0, x.dtype), x) * aligned(call, x, slope))
 
 
 @converts("ThresholdedRelu")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fei.formats.from_onnx.call import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.legacy import aligned
 from fei.formats.from_onnx.size_vectors import at_least_zero, each_element
 from fei.graph.symbol import Symbol
 from fei.graph.types import FLOAT64, INT64
@@ -83,7 +84,9 @@ def sign(call: Call, x: Symbol) -> Symbol:
 @converts(*_FOLDS)
 def fold(call: Call, *inputs: Symbol) -> Symbol:
     combine = _FOLDS[call.op_type]
-    return narrowed(functools.reduce(lambda a, b: each_element(combine, combine, a, b), inputs), inputs[0])
+    return narrowed(
+        functools.reduce(lambda a, b: each_element(combine, combine, a, aligned(call, a, b)), inputs), inputs[0]
+    )
 
 
 @converts("Mean")
@@ -123,6 +126,7 @@ def _unsigned_quotient(a: Symbol, b: Symbol) -> Symbol:
 
 @converts("Div")
 def divide(call: Call, a: Symbol, b: Symbol) -> Symbol:
+    b = aligned(call, a, b)
     if a.dtype == np.uint64:
         return narrowed(_unsigned_quotient(a, b), a)
     return a / b if a.dtype.kind == "f" else narrowed(each_element(_quotient_of_sizes, truncated_quotient, a, b), a)
@@ -143,6 +147,7 @@ def remainder(call: Call, a: Symbol, b: Symbol) -> Symbol:
 
 @converts("Pow")
 def power(call: Call, x: Symbol, exponent: Symbol) -> Symbol:
+    exponent = aligned(call, x, exponent)
     if x.dtype.kind == "f":
         return x ** cast(exponent, x.dtype)
     return narrowed((cast(x, FLOAT64) if exponent.dtype.kind == "f" else x) ** exponent, x)

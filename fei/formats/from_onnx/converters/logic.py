@@ -6,6 +6,7 @@ import numpy as np
 
 from fei.formats.from_onnx.call import Call, converts
 from fei.formats.from_onnx.converters.arithmetic import narrowed, ordered
+from fei.formats.from_onnx.converters.legacy import aligned
 from fei.formats.from_onnx.size_vectors import at_least_zero, each_element
 from fei.graph.op import lift
 from fei.graph.symbol import Symbol
@@ -32,7 +33,7 @@ def _possible_signs(a: Symbol, b: Symbol) -> set[int]:
 
 @converts("Equal", *_ORDERS)
 def compare(call: Call, a: Symbol, b: Symbol) -> Symbol:
-    relation = _ORDERS.get(call.op_type, operator.eq)
+    relation, b = _ORDERS.get(call.op_type, operator.eq), aligned(call, a, b)
 
     def of_sizes(a: Symbol, b: Symbol) -> Symbol:
         answers = {relation(sign, 0) for sign in _possible_signs(a, b)}
@@ -43,7 +44,7 @@ def compare(call: Call, a: Symbol, b: Symbol) -> Symbol:
 
 @converts(*_CONNECTIVES)
 def connect(call: Call, a: Symbol, b: Symbol) -> Symbol:
-    return each_element(_CONNECTIVES[call.op_type], _CONNECTIVES[call.op_type], a, b)
+    return each_element(_CONNECTIVES[call.op_type], _CONNECTIVES[call.op_type], a, aligned(call, a, b))
 
 
 @converts("Not")

@@ -1,15 +1,17 @@
-"""Quantizing and its inverse. The gradient of the pair passes straight through the rounding."""
+"""Quantized operators. Each computes in integers, and has the gradient of its float form: straight through."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from fei.formats.from_onnx.call import Call, Unconverted, converts
-from fei.graph.op import Op
+from fei.formats.from_onnx.call import CONVERTERS, Call, Unconverted, converts
+from fei.formats.from_onnx.opaque import run_call
 from fei.graph.symbol import Symbol
-from fei.graph.types import FLOAT32, TensorType, one_axis
+from fei.graph.types import FLOAT32, one_axis
 from fei.ops import arithmetic
 from fei.ops.clipping import clip
 from fei.ops.creation import Positions
-from fei.ops.elementwise import cast, stop_gradient
+from fei.ops.elementwise import StraightThrough, cast, stop_gradient
 from fei.ops.gathering import gather_rows
 from fei.ops.shaping import along, reshape
 from fei.ops.sizes import length
@@ -19,23 +21,12 @@ _WHOLE_TYPES = {2: ("uint8", 8), 3: ("int8", 8), 4: ("uint16", 16), 5: ("int16",
 _WHOLE_TYPES |= {21: ("uint8", 4), 22: ("int8", 4), 25: ("uint8", 2), 26: ("int8", 2)}
 
 
-class Quantized(Op):
-    """Whole floats as integers. Integers have no gradient, so dequantizing goes back to the floats."""
-
-    dtype: str
-
-    def infer(self, x: Symbol) -> TensorType:
-        return TensorType(x.shape, np.dtype(self.dtype))
-
-    def is_primitive(self, *inputs: Symbol) -> bool:
-        return True
-
-    def expand(self, x: Symbol) -> Symbol:
-        return cast(x, self.dtype)
-
-
 def _spread(call: Call, setting: Symbol, x: Symbol) -> Symbol:
-    """A scale or zero point, which is for the whole of x, for each place on an axis, or for each block of places."""
+    """A scale or zero point, which is for the whole of x, for each place on an axis, or for each block of places.
+
+    One that is computed from x gets no gradient: its effects on quantizing and on dequantizing cancel.
+    """
+    setting = stop_gradient(cast(setting, setting.dtype if setting.dtype.kind == "f" else FLOAT32))
     if setting.shape in ((), (1,)):
         return reshape(setting, ())
     axis = one_axis(call.get("axis", 1), x.ndim)
@@ -52,16 +43,63 @@ def _quantize(call: Call, x: Symbol, scale: Symbol, zero: Symbol | None = None) 
         raise Unconverted("narrow floats")
     dtype, bits = _WHOLE_TYPES[code]
     lowest = 0 if dtype.startswith("u") else -(1 << bits - 1)
-    shift = 0 if zero is None else cast(_spread(call, zero, x), FLOAT32)
-    steps = clip(x / _spread(call, scale, x), lowest - shift, lowest + (1 << bits) - 1 - shift)
-    return Quantized(dtype)(steps + stop_gradient(arithmetic.round(steps) - steps) + shift)
+    shift = 0 if zero is None else _spread(call, zero, x)
+    low, high, steps = lowest - shift, lowest + (1 << bits) - 1 - shift, x / _spread(call, scale, x)
+    values = cast(arithmetic.round(clip(steps, low, high)) + shift, dtype)
+    return StraightThrough()(values, _saturated(steps, low, high))
+
+
+def _saturated(steps: Symbol, low: Symbol | int, high: Symbol | int) -> Symbol:
+    """What rounds into the range keeps its gradient. The range often stands for a ReLU, so the rest has none."""
+    return clip(steps, low - 0.5, high + 0.5)
 
 
 @converts("DequantizeLinear")
 def _dequantize(call: Call, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
     if call.get("output_dtype", 0) > 1 or scale.dtype.kind != "f":
         raise Unconverted("a result that is not float32")
-    steps = cast(x.node.inputs[0] if isinstance(x.node.op, Quantized) else x, scale.dtype)
+    steps = cast(x, scale.dtype)
     if zero is not None:
         steps -= cast(_spread(call, zero, x), scale.dtype)
     return steps * _spread(call, scale, x)
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize(call: Call, x: Symbol) -> tuple[Symbol, ...]:
+    values, scale, zero = run_call(replace(call, outputs=3), [stop_gradient(x)])
+    return StraightThrough()(values, x / scale), scale, zero
+
+
+def _dequantized(x: Symbol, zero: Symbol | None, scale: Symbol | None, axis: int) -> Symbol:
+    """An operand as floats. A zero point or scale that is a vector lies along `axis`."""
+
+    def spread(setting: Symbol) -> Symbol:
+        setting = stop_gradient(cast(setting, FLOAT32))
+        return along(setting, axis % x.ndim, x.ndim) if setting.ndim == 1 else setting
+
+    steps = cast(x, FLOAT32) if zero is None else cast(x, FLOAT32) - spread(zero)
+    return steps if scale is None else steps * spread(scale)
+
+
+def _float_form(call: Call, x: Symbol, w: Symbol, zeros: tuple[Symbol | None, ...], *scales: Symbol) -> Symbol:
+    op_type, axes = ("Conv", (0, 0)) if "Conv" in call.op_type else ("MatMul", (-2, -1))
+    operands = map(_dequantized, (x, w), zeros, scales or (None, None), axes)
+    y: Symbol = CONVERTERS[op_type](call, *operands)
+    return y
+
+
+@converts("MatMulInteger", "ConvInteger")
+def _integer(call: Call, x: Symbol, w: Symbol, *zeros: Symbol | None) -> Symbol:
+    (y,) = run_call(call, [x, w, *zeros])
+    return StraightThrough()(y, _float_form(call, x, w, (*zeros, None, None)[:2]))
+
+
+@converts("QLinearMatMul", "QLinearConv")
+def _requantized(call: Call, *inputs: Symbol) -> Symbol:
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
+    (y,) = run_call(call, inputs)
+    real = _float_form(call, x, w, (x_zero, w_zero), x_scale, w_scale)
+    if bias:
+        real += along(bias[0] * x_scale * w_scale, 1, real.ndim)
+    limits, shift = np.iinfo(y.dtype), cast(y_zero, FLOAT32)
+    return StraightThrough()(y, _saturated(real / y_scale + shift, int(limits.min), int(limits.max)))
