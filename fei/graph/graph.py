@@ -31,7 +31,8 @@ class Graph:
     """`variables` are in creation order. `slots` says what each is first used for, where an operator says."""
 
     def __init__(self, symbols: Iterable[Symbol]) -> None:
-        self.nodes = walk(symbols)
+        self.outputs = list(symbols)
+        self.nodes = walk(self.outputs)
         self.names = _name_nodes(self.nodes)
         self.variables = {self.names[node]: node for node in self.nodes if isinstance(node.op, Variable)}
         self.slots: dict[str, Slot] = {}

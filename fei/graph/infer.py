@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from fei.errors import FeiError, GraphError, ShapeNotAgree, UnknownShape
 from fei.graph.dims import Dim, Unknown
 from fei.graph.graph import Graph
+from fei.graph.integers import Integers
 from fei.graph.leaves import Mark, Variable
 from fei.graph.op import Constant, Role
 from fei.graph.symbol import Node, Symbol, walk
@@ -65,6 +66,7 @@ class _Solver:
         self.graph, self.nodes, self.tracer, self.dtypes, self.supply = graph, nodes, tracer, dtypes, supply
         self.traced: dict[Symbol, Symbol] = {}
         self.partial: dict[Node, Sequence[Dim | None]] = {}
+        self.integers = Integers(tracer)
         self.watched = {symbol for node in nodes for symbol in node.op.watches(*node.inputs)}
 
     def solve(self, shapes: Mapping[str, PartialShape], optional: Container[str]) -> None:
@@ -118,6 +120,8 @@ class _Solver:
         dtype = self.dtypes[name] if name in self.dtypes else self.graph.declared_dtype(name)
         if dtype is None:
             dtype = INT64 if self.graph.role(name) is Role.INDEX else self.tracer.float_type
+        elif dtype.kind == "i" and self.graph.declared_dtype(name) is None and self.graph.role(name) is not Role.INDEX:
+            self.integers.symbols.add(node.outputs[0])
         dims = (Unknown(f"{name}[{axis}]" if axis else "N") if dim is None else dim for axis, dim in enumerate(shape))
         self.traced[node.outputs[0]] = self.supply(name, TensorType(tuple(dims), dtype))
 
@@ -133,7 +137,7 @@ class _Solver:
                 if not self.is_ready(node):
                     return False
             self.tracer.origin, self.tracer.layer = node, self.graph.names[node]
-            outputs = self.tracer.apply(node.op, [self.traced[each] for each in node.inputs])
+            outputs = self.integers.apply(node, [self.traced[each] for each in node.inputs])
         except FeiError as error:
             if error.location:
                 raise
@@ -141,6 +145,8 @@ class _Solver:
         if len(outputs) != len(node.outputs):
             raise GraphError(f"{node.op.kind} gave {len(outputs)} outputs, but its output_count differs.")
         for symbol, typed in zip(node.outputs, outputs, strict=True):
+            if symbol in self.watched and symbol in self.integers.symbols and typed.dtype.kind == "i":
+                typed = typed.astype(self.tracer.float_type)
             self.traced[symbol] = Mark()(typed) if symbol in self.watched else typed
         return True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from fei.graph.dims import Unknown
 from fei.graph.leaves import Input
 from fei.graph.op import ACTIVE_TRACER, Constant, Op
 from fei.graph.symbol import Node, Symbol, walk
-from fei.graph.types import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, TensorType, element_count
+from fei.graph.types import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, TensorType, is_static, static_shape
 
 Keep = Callable[[Op, Sequence[Symbol]], bool]
 
@@ -163,8 +164,10 @@ class Tracer:
         types = as_tuple(op.infer(*inputs))
         if has_unknowns and not (op.evaluates_unknowns and all(each.dtype.kind == "i" for each in types)):
             return ()
-        size = sum(element_count(each.shape) for each in types)
-        if not isinstance(size, int) or size > max(_FOLD_LIMIT, sum(array.size for array in arrays)):
+        if not all(is_static(each.shape) for each in types):  # even an empty one, such as (N, 0)
+            return ()
+        size = sum(math.prod(static_shape(each.shape)) for each in types)
+        if size > max(_FOLD_LIMIT, sum(array.size for array in arrays)):
             return ()
         with np.errstate(all="ignore"):
             results = op.evaluate(*arrays)

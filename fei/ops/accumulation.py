@@ -8,7 +8,7 @@ from fei.graph.emitter import Emitter
 from fei.graph.op import Op, function
 from fei.graph.settings import whole
 from fei.graph.symbol import Operand, Symbol
-from fei.graph.types import Array, TensorType, element_count, one_axis
+from fei.graph.types import Array, TensorType, element_count, is_static, one_axis, static_shape
 from fei.ops.reduction import Axis, Reduction, as_axis
 from fei.ops.shaping import filled_like, inverse, reshape, transpose
 from fei.ops.sizes import Length, lengths, product
@@ -23,6 +23,19 @@ class Prod(Reduction, kind="prod"):
 
     def evaluate(self, x: Array) -> Any:
         return x.prod(self.axes(x), keepdims=self.keepdims)
+
+    def simplify(self, x: Symbol) -> Symbol | None:
+        axes = self.axes(x)
+        sizes = tuple(x.shape[axis] for axis in axes)
+        if x.dtype.kind == "f" or x.value is not None or 0 in sizes or not is_static(sizes):
+            return super().simplify(x)
+        # ReduceProd multiplies integers in float64, which drops digits past 2 ** 53.
+        for axis, size in zip(axes, static_shape(sizes), strict=True):
+            while size > 1:
+                half, odd = divmod(size, 2)
+                pairs = slice_axis(x, axis, 0, half) * slice_axis(x, axis, half, half)
+                x, size = concatenate([pairs, slice_axis(x, axis, size - 1, 1)], axis) if odd else pairs, half + odd
+        return reshape(x, [size for axis, size in enumerate(lengths(x)) if self.keepdims or axis not in axes])
 
     def emit(self, onnx: Emitter, x: Symbol) -> str:
         return self.reduce(onnx, "ReduceProd", x, x)

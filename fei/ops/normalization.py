@@ -1,11 +1,12 @@
 """Normalization layers."""
 
+import warnings
 from collections.abc import Sequence
 
 from fei.errors import ShapeNotAgree
 from fei.graph.emitter import Emitter
 from fei.graph.leaves import Input
-from fei.graph.op import Op, Role, Slot, function, tracer
+from fei.graph.op import ACTIVE_TRACER, Op, Role, Slot, function, tracer
 from fei.graph.settings import number, whole
 from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import Shape, TensorType, one_axis
@@ -33,6 +34,14 @@ class Standardize(Op):
     output_count = 3
 
     def infer(self, x: Symbol) -> tuple[TensorType, ...]:
+        context = ACTIVE_TRACER.get()
+        if context and context.checked and context.origin and all(x.shape[axis] == 1 for axis in self.axes):
+            warnings.warn(
+                f"{context.layer} at {context.origin.location or 'a loaded graph'} normalizes single values, in an "
+                f"input of shape {x.shape}. It gives only its shift, and passes no gradient back. "
+                "A batch norm needs several rows on each worker: raise batch_size, or set drop_last=True.",
+                stacklevel=1,
+            )
         reduced = TensorType(tuple(1 if axis in self.axes else dim for axis, dim in enumerate(x.shape)), x.dtype)
         return TensorType(x.shape, x.dtype), reduced, reduced
 

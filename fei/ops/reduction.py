@@ -11,7 +11,7 @@ from fei.graph.op import Op, function
 from fei.graph.settings import wholes
 from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import BOOL, FLOAT32, FLOAT64, Array, TensorType, element_count, some_axes
-from fei.ops.elementwise import cast, stop_gradient
+from fei.ops.elementwise import Cast, cast, stop_gradient
 from fei.ops.exponential import exp, log
 from fei.ops.logic import isfinite, where
 from fei.ops.shaping import broadcast_to, reshape
@@ -69,7 +69,17 @@ class Sum(Reduction, kind="sum"):
         count = element_count(x.shape[axis] for axis in self.axes(x))
         if x.dtype == FLOAT32 and isinstance(count, int) and count > _LONG_SUM:
             return onnx.node("Cast", self.reduce(onnx, "ReduceSum", onnx.node("Cast", x, to=FLOAT64), x), to=FLOAT32)
-        return self.reduce(onnx, "ReduceSum", x, x)
+        counts_booleans = isinstance(x.node.op, Cast) and x.node.inputs[0].dtype == BOOL
+        if x.dtype.kind == "f" or counts_booleans or 0 in x.shape:
+            return self.reduce(onnx, "ReduceSum", x, x)
+        # ReduceSum adds integers in float64, which drops digits past 2 ** 53. CumSum does not.
+        total = onnx.name(x)
+        for axis in reversed(self.axes(x)):
+            if not isinstance(x.shape[axis], int):  # it may be empty
+                total = onnx.node("Pad", total, [1, 0], np.zeros((), x.dtype), [axis])
+            last = np.array([-1] if self.keepdims else -1)
+            total = onnx.node("Gather", onnx.node("CumSum", total, np.array(axis)), last, axis=axis)
+        return total
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return broadcast_to(self.restore(head, x), lengths(x))

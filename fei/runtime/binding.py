@@ -63,10 +63,11 @@ class Binding:
         names = dict.fromkeys(name for name in graph.variables if name not in self.inputs.names)
         self.fixed = select(fixed, names, graph, "fixed") | {n for n in names if not graph.variable(n).trainable}
         self.freeze_statistics = freeze_statistics
+        self.shared: dict[str, Buffer] = share._lend(graph, names) if share else {}
         buffers = create_buffers(
             graph,
             self.inputs,
-            shared=share._lend(graph, names) if share else {},
+            shared=self.shared,
             params=params,
             initializers=initializers,
             default_initializer=default_initializer,

@@ -38,6 +38,7 @@ class Executor:
         self._placeholders = {name: Placeholder(name) for name in binding.inputs.names}
         chosen = select(input_grads, self._placeholders, binding.graph, "input_grads")
         self._input_grads = [name for name in self._placeholders if name in chosen]
+        binding.inputs.exact -= chosen  # only floats have gradients
         self._last: _Pass | None = None
         everything = {**binding.parameters, **self._placeholders}
         self.parameters: Mapping[str, Parameter] = {name: everything[name] for name in binding.graph.variables}

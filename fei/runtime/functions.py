@@ -9,8 +9,9 @@ import numpy as np
 from fei.backend.device import Device
 from fei.errors import BadInput
 from fei.graph.graph import Graph
+from fei.graph.integers import integer_uses
 from fei.graph.labels import user_line
-from fei.graph.op import Role, lift, require
+from fei.graph.op import lift, require
 from fei.graph.symbol import Symbol
 from fei.graph.trees import flatten, structure
 from fei.graph.types import FLOAT32, FLOAT64, Array, DType
@@ -36,7 +37,7 @@ def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[Any, tup
     """As `evaluate`, for a function with a scalar result, but giving `(value, gradients)`.
 
     There is one gradient for each argument, in its structure. Integers are differentiated as floats, except that
-    those used as indices, and booleans, get None. Called on symbols it gives symbols, so it can be nested.
+    those that lead to indices, and booleans, get None. Called on symbols it gives symbols, so it can be nested.
     """
     return _compiled(function, differentiate=True)
 
@@ -53,7 +54,8 @@ def _compiled(function: Callable[..., Any], differentiate: bool) -> Callable[...
             value = function(*rebuild(symbols))
             return (value, rebuild(grad(_scalar(value), symbols))) if differentiate else value
         arrays = _as_arrays(leaves)
-        key = (structure(args), *[(array.shape, array.dtype) for array in arrays])
+        are_long = tuple(differentiate and _has_long_integers(array, FLOAT32) for array in arrays)
+        key = (structure(args), are_long, *[(array.shape, array.dtype) for array in arrays])
         traced = cache.pop(key, None) or _Traced(function, arrays, rebuild, differentiate)
         cache[key] = traced
         if len(cache) > _MAX_COMPILED:
@@ -85,6 +87,12 @@ def _precision(arrays: Sequence[Array]) -> DType:
     return max((array.dtype for array in arrays if array.dtype.kind == "f"), default=FLOAT64)
 
 
+def _has_long_integers(array: Array, dtype: DType) -> bool:
+    """Whether an array holds integers with more digits than a float has."""
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    return array.dtype.kind in "iu" and max(int(array.max(initial=0)), -int(array.min(initial=0))) > limit
+
+
 class _Traced:
     """A function's graph for one set of shapes."""
 
@@ -95,14 +103,16 @@ class _Traced:
             return [variable(f"argument {i}", shape=arrays[i].shape, dtype=each) for i, each in enumerate(dtypes)]
 
         dtypes, precision = [array.dtype for array in arrays], _precision(arrays)
+        self._counted: list[int] = []  # the integers that are differentiated
         inputs = declare(dtypes)
         result = function(*rebuild(inputs))
         if differentiate:
-            graph = Graph([_scalar(result)])
-            counted = [
-                i for i, x in enumerate(inputs) if dtypes[i].kind in "iu" and graph.role(x.name or "") is not Role.INDEX
+            _, indices = integer_uses(Graph([_scalar(result)]))
+            self._counted = counted = [
+                i for i, x in enumerate(inputs) if dtypes[i].kind in "iu" and x.name not in indices
             ]
             if counted:
+                precision = FLOAT64 if any(_has_long_integers(arrays[i], FLOAT32) for i in counted) else precision
                 dtypes = [precision if i in counted else dtype for i, dtype in enumerate(dtypes)]
                 inputs = declare(dtypes)
                 result = function(*rebuild(inputs))
@@ -121,6 +131,9 @@ class _Traced:
             for i, symbol in enumerate(self._outputs):
                 step.output(i, step[symbol])
 
+        if any(_has_long_integers(arrays[i], FLOAT64) for i in self._counted):
+            message = "value_and_grad differentiates integers as floats, which cannot hold those past 2 ** 53."
+            raise BadInput(f"{message} Subtract an offset first.", location=user_line())
         prepared = self._binding.inputs.prepare(dict(zip(self._names, arrays, strict=True)), self._names)
         found, _ = self._binding.run("call", self._outputs, prepared, write)
         return self._rebuild(found[i][()] if found[i].ndim == 0 else found[i] for i in range(len(self._outputs)))

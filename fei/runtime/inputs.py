@@ -8,6 +8,7 @@ import numpy as np
 from fei.errors import BadArgument, BadInput, suggest
 from fei.graph.graph import Graph
 from fei.graph.infer import merge_declared
+from fei.graph.integers import integer_uses
 from fei.graph.labels import user_line
 from fei.graph.op import Role
 from fei.graph.types import INT64, Array, DType, PartialShape, as_shape
@@ -28,6 +29,10 @@ class Inputs:
             raise BadArgument(f"{twice!r} is listed twice in data and labels.", location=user_line())
         self.float_type = graph.float_type()
         self._dtypes = {name: graph.declared_dtype(name) for name in self.names}
+        self.exact, _ = integer_uses(graph)  # these stay integers if they are given so
+        # An open first axis is the best sign of rows, and a length of 1, as in a shared mask, the worst.
+        ranks: dict[PartialShape, int] = {(None,): 0, (1,): 2}
+        self.rows_first = sorted(self.names, key=lambda name: ranks.get(self.shapes.get(name, ())[:1], 1))
         self._ids = {name for name in self.names if graph.role(name) is Role.INDEX}
 
     def _declare(self, graph: Graph, given: InputShapes, argument: str) -> tuple[str, ...]:
@@ -96,8 +101,9 @@ class Inputs:
             raise BadInput(f"{name} must hold numbers, not {array.dtype}: {value!r:.80}", location=user_line())
         dtype = self._dtypes[name]
         if dtype is None:
-            dtype = INT64 if kind != "f" and name in self._ids else self.float_type
-        elif dtype.kind != "f" and array.dtype != dtype:
+            is_whole = (kind != "f" and name in self._ids) or (kind in "iu" and name in self.exact)
+            dtype = INT64 if is_whole else self.float_type
+        if dtype.kind != "f" and array.dtype != dtype and not np.can_cast(array.dtype, dtype):
             _check_fits(name, array, dtype)
         return np.asarray(array, dtype, order="C")
 

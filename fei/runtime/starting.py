@@ -1,6 +1,10 @@
 """Sizes a graph's parameters, and gives each its starting value."""
 
-from collections.abc import Mapping
+import re
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 
 from numpy.typing import ArrayLike
 
@@ -8,7 +12,7 @@ from fei.backend.buffers import Buffer, allocate
 from fei.errors import BadArgument, BadInitValue, ShapeNotAgree, UnknownShape, suggest
 from fei.graph.graph import Graph
 from fei.graph.infer import merge_declared, trace
-from fei.graph.labels import user_line
+from fei.graph.labels import Label, user_line
 from fei.graph.op import Role
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import PartialShape, TensorType, public_shape, static_shape
@@ -16,6 +20,9 @@ from fei.init import InitializerLike, Xavier, Zeros, as_initializer, starting_va
 from fei.runtime.inputs import Inputs
 from fei.runtime.parameter import as_values
 from fei.runtime.patterns import match
+
+# What each unnamed layer was called when it was first bound.
+_FIRST_NAMES: weakref.WeakKeyDictionary[Label, str] = weakref.WeakKeyDictionary()
 
 
 def create_buffers(
@@ -39,6 +46,7 @@ def create_buffers(
         first = next(iter(params))
         message = f"no name in params, such as {first!r}, is a parameter of the graph. {suggest(first, names)}"
         raise BadArgument(message, location=user_line())
+    _warn_if_renumbered(graph, names, params or {})
     chosen: dict[str, InitializerLike] = {}
     for pattern, initializer in (initializers or {}).items():
         for name in match(pattern, names, "initializers"):
@@ -74,6 +82,29 @@ def create_buffers(
                 raise BadInitValue(f"cannot initialize {name}: {error.message}", location=location) from None
             buffers[name] = allocate(static_shape(shape), dtype, value, gpu)
     return buffers
+
+
+def _warn_if_renumbered(graph: Graph, names: Collection[str], params: Collection[str]) -> None:
+    """Unnamed layers are numbered within their graph, so in a graph with more or fewer, a name means another layer."""
+    families: dict[str, dict[str, Label]] = defaultdict(dict)
+    for name in names:
+        node = graph.variables[name]
+        if node.label and node.label.name is None:
+            families[node.label.scope + node.label.kind][name.removesuffix(node.op.suffix)] = node.label
+    for prefix, own in families.items():
+        pattern = re.compile(rf"{re.escape(prefix)}\d+(?=\.)")
+        theirs = {found[0] for name in params if (found := pattern.match(str(name)))}
+        doubtful = [layer for layer, label in own.items() if layer in theirs and _FIRST_NAMES.get(label) != layer]
+        if doubtful and theirs != own.keys():
+            warnings.warn(
+                f"params at {user_line()} has {len(theirs)} unnamed {prefix} layers and this graph has {len(own)}, so "
+                f"{doubtful[0]} may get the values of another layer: each graph numbers its own from 0. "
+                "Give the layers names, or use share= for layers that both graphs have.",
+                stacklevel=1,
+            )
+        else:
+            for layer, label in own.items():
+                _FIRST_NAMES.setdefault(label, layer)
 
 
 def _solve(graph: Graph, inputs: Inputs, known: Mapping[str, PartialShape]) -> dict[str, TensorType]:

@@ -13,11 +13,10 @@ from fei.errors import DataError, ShapeNotAgree
 from fei.graph.labels import user_line
 from fei.graph.types import Array
 from fei.runtime.inputs import Inputs
+from fei.train.rows import ROWS_AT_ONCE, Rows
 
 MakeBinding: TypeAlias = Callable[[list[str], Any], Mapping[str, Any]]
 
-# How many rows of a bare array go through the network at once.
-ROWS_AT_ONCE = 256
 _ORDER = ("rows", "batch_size", "shuffle", "seed", "drop_last")
 
 
@@ -76,17 +75,16 @@ def prepared(inputs: Inputs, item: Any, make_binding: MakeBinding | None = None)
     return inputs.prepare(by_name(inputs, item, make_binding), inputs.names)
 
 
-def every_row(data: Any) -> Any:
+def every_row(data: Any, rows: Rows, make_binding: MakeBinding | None) -> Any:
     """Batches that hold each row once, in order, from a dataset, a dict or tuple of arrays, or one array."""
     if isinstance(data, Dataset):
-        data = data.in_order()
-    elif isinstance(data, Mapping) or (
-        isinstance(data, tuple) and not any(isinstance(x, Mapping | tuple) for x in data)
-    ):
-        data = ArrayDataset(data, batch_size=ROWS_AT_ONCE)
-    elif hasattr(data, "shape") or (isinstance(data, list) and _is_numbers(data)):
-        data = ArrayDataset((data,), batch_size=ROWS_AT_ONCE)
-    return data
+        return data.in_order()
+    if hasattr(data, "shape") or _is_numbers(data):
+        data = (data,)
+    is_columns = isinstance(data, tuple) and not any(isinstance(x, Mapping | tuple) for x in data)
+    if not is_columns and not isinstance(data, Mapping):
+        return data
+    return rows.batches(data) if make_binding is None else ArrayDataset(data, batch_size=ROWS_AT_ONCE)
 
 
 def is_one_batch(data: Any) -> bool:
@@ -97,15 +95,15 @@ def is_one_batch(data: Any) -> bool:
 
 
 def joined(results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """Each output's rows from all the batches."""
+    """Each output's rows from all the batches. A scalar gives a vector, with one element for each batch."""
     whole = {}
     for name in results[0]:
         parts = [each[name] for each in results]
-        if len(parts) > 1 and (parts[0].ndim == 0 or len({part.shape[1:] for part in parts}) > 1):
+        if len(parts) > 1 and len({part.shape[1:] for part in parts}) > 1:
             shapes = list(dict.fromkeys(part.shape for part in parts))[:4]
             message = f"{name} cannot be joined by rows: batches gave {shapes}. Call forward_only on each batch."
             raise ShapeNotAgree(message, location=user_line())
-        whole[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        whole[name] = np.concatenate(np.atleast_1d(*parts)) if len(parts) > 1 else parts[0]
     return whole
 
 
@@ -114,7 +112,7 @@ def _is_few_rows(x: Any) -> bool:
 
 
 def _is_numbers(items: Any) -> bool:
-    """Whether a list holds rows of plain numbers, as opposed to batches."""
+    """Whether it is a number, or a list of rows of plain numbers as opposed to batches."""
     while isinstance(items, list) and items:
         items = items[0]
     return isinstance(items, int | float)

@@ -167,9 +167,8 @@ class Loop:
 
     def _validate(self, run: Run) -> dict[str, float]:
         module, scorer, cause = self.module, self.module.steps.scorer(self.metrics), ""
-        for arrays in own_batches(
-            module.binding.inputs, run.world, every_row(self.val), self.make_binding, "the validation data"
-        ):
+        batches = every_row(self.val, module.steps.rows_to_score, self.make_binding)
+        for arrays in own_batches(module.binding.inputs, run.world, batches, self.make_binding, "the validation data"):
             if arrays:
                 scorer.add(arrays, found := module.steps.score(arrays))
                 if not cause and not math.isfinite(found[module.objective]):

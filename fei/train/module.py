@@ -84,13 +84,18 @@ class Module:
         binding = self.binding
         if params is None and share is None and not initializers and default_initializer is None:
             _warn_of_lost_weights(binding)
+        if share is not None and binding.parameters and not binding.shared:
+            warnings.warn(
+                "share= shares nothing: the modules have no variable in common, and none that you named alike. "
+                "Give the layers names, or build both graphs from the same symbols.",
+                stacklevel=2,
+            )
         label_symbols = {name: binding.graph.variables[name].outputs[0] for name in binding.inputs.labels}
         self.objective = None if loss is None else Objective(loss, self.outputs, label_symbols)
         self.updater = Updater(binding)
         self.steps: Team = Team(binding, self.outputs, self.objective, self.updater, devices)
         self.scores: dict[str, float] = {}  # of the latest step or epoch
         self.preprocessing: dict[str, Any] | None = None  # that of the training data, which checkpoints keep
-        self._needed_to_predict = binding.needed(self.outputs.values())
         vars(self)["load"] = _refuse_load
 
     @property
@@ -139,7 +144,7 @@ class Module:
 
     def forward_only(self, batch: Any) -> dict[str, Array]:
         """The outputs in inference mode. Labels are not needed."""
-        arrays = self.binding.inputs.prepare(batch, self._needed_to_predict)
+        arrays = self.binding.inputs.prepare(batch, self.steps.rows_to_predict.needed)
         found = self.steps.predict(arrays)
         return {name: found[name] for name in self.outputs}
 
@@ -148,7 +153,7 @@ class Module:
         if make_binding is None and is_one_batch(data):  # a small model takes less time than a dataset's checks
             found = self.forward_only(data)
         else:
-            batches = epoch_batches(every_row(data), 0, "the data")
+            batches = epoch_batches(every_row(data, self.steps.rows_to_predict, make_binding), 0, "the data")
             found = joined([self.forward_only(by_name(self.binding.inputs, each, make_binding)) for each in batches])
         return found if len(found) > 1 else next(iter(found.values()))
 
@@ -157,7 +162,8 @@ class Module:
     ) -> dict[str, float]:
         """The loss and the metrics over every row, in inference mode."""
         scorer = self.steps.scorer(metrics)
-        for batch in epoch_batches(every_row(dataset), 0, "the data to score"):
+        batches = every_row(dataset, self.steps.rows_to_score, make_binding)
+        for batch in epoch_batches(batches, 0, "the data to score"):
             arrays = prepared(self.binding.inputs, batch, make_binding)
             scorer.add(arrays, self.steps.score(arrays))
         return scorer.scores()

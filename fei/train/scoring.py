@@ -25,7 +25,7 @@ class Scorer:
     def __init__(
         self, objective: Objective | None, metrics: MetricsLike, outputs: Mapping[str, Symbol], inputs: Inputs
     ) -> None:
-        self.objective = objective
+        self.objective, self._row_inputs = objective, inputs.rows_first
         self.metrics: dict[str, Metric] = {}
         self.totals: dict[str, Array] = {}
         self._rows: dict[str, list[tuple[Array, ...]]] = {}  # by batch, for the metrics that keep rows
@@ -53,7 +53,7 @@ class Scorer:
 
     def add(self, arrays: Mapping[str, Array], found: Mapping[Any, Array]) -> None:
         """Count one batch, from its inputs and the step's results."""
-        rows = next((len(array) for array in arrays.values() if array.ndim), 1)
+        rows = next((len(arrays[name]) for name in self._row_inputs if arrays[name].ndim), 1)
         if self.objective:
             self._add("loss", self.objective.measure(found, rows))
         for name, metric in self.metrics.items():

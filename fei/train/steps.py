@@ -18,6 +18,7 @@ from fei.runtime.binding import Binding
 from fei.runtime.recording import Recording
 from fei.train.divergence import diverged, find_cause
 from fei.train.objective import Objective
+from fei.train.rows import Rows
 from fei.train.scoring import MetricsLike, Scorer
 from fei.train.updater import Updater
 from fei.train.world import World
@@ -33,6 +34,10 @@ class Steps:
     ) -> None:
         self.binding, self.outputs, self.objective, self.updater = binding, outputs, objective, updater
         self.symbols = [*outputs.values(), *([] if objective is None else [objective.loss])]
+        self.rows_to_predict = Rows(binding, [*outputs.values()], None, joins=True)
+        self.rows_to_score = Rows(
+            binding, [*outputs.values()], None if objective is None else objective.loss, joins=False
+        )
         self.gradients_are: Literal["missing", "summing", "applied"] = "missing"
         self.deferred_cause = ""  # why the stored gradients are not finite, if a fit found that
         self.tried_metrics: set[str] = set()  # those that have scored a training batch without an error

@@ -120,7 +120,10 @@ class Team(Steps):
     def _split(self, arrays: Arrays) -> list[dict[str, Array]]:
         for i, replica in enumerate(self.replicas):
             replica.number = self.world.rank * len(self.replicas) + i
-        return split(arrays, len(self.replicas), batched(arrays, self.binding.inputs))
+        names = batched(arrays, self.binding.inputs)
+        rows = self.rows_to_score if len(arrays) == len(self.binding.inputs.names) else self.rows_to_predict
+        is_whole = len(self.replicas) > 1 and rows.are_linked(arrays, names)
+        return split(arrays, len(self.replicas), () if is_whole else names)
 
     def _sum(self, filled: int) -> Packed:
         """Over the first so many replicas, in order, and then over the ranks."""

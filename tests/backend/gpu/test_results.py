@@ -33,14 +33,37 @@ def assert_close(found, expected):
         assert_allclose(found[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+def changes(name, momentum=0.9, **settings):
+    """How far the fifth step moves each parameter. The values themselves would agree even if nothing trained."""
+    module, batch = module_and_batch(name, **settings)
+    before = module.get_params()
+    for _ in range(5):
+        module.set_params(before)  # or the deep networks would magnify rounding errors from step to step
+        module.fit_and_eval(batch, fei.optim.SGD(0.01, momentum=momentum))
+    return {key: after.astype("float64") - before[key] for key, after in module.get_params().items()}
+
+
+def assert_same_changes(found, expected):
+    """Within 10% of each parameter's own change. The floor is for those whose gradient is only rounding error."""
+    typical = np.median(abs(np.concatenate([change.ravel() for change in expected.values()])))
+    for key, change in expected.items():
+        allowed = 0.1 * np.linalg.norm(change) + 0.01 * typical * np.sqrt(change.size)
+        assert np.linalg.norm(found[key] - change) <= allowed, key
+
+
 @needs_gpu
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 @pytest.mark.parametrize("name", SMALL)
 def test_the_zoo_trains_as_on_the_cpu(name, cuda_graphs):
-    (cpu, batch), (gpu, _) = module_and_batch(name), module_and_batch(name, context="cuda", cuda_graphs=cuda_graphs)
-    optimizer = fei.optim.SGD(1e-4, momentum=0.9)
-    for _ in range(5):
-        assert_allclose(*(each.fit_and_eval(batch, optimizer)["loss"] for each in (gpu, cpu)), rtol=1e-3)
+    assert_same_changes(changes(name, context="cuda", cuda_graphs=cuda_graphs), changes(name))
+
+
+def test_that_comparison_fails_for_a_wrong_update(gpus):
+    expected = changes("lenet")
+    assert_same_changes(changes("lenet", context="cuda"), expected)
+    for mistake in [{"momentum": 0}, *({"fixed": key} for key in list(expected)[:2])]:
+        with pytest.raises(AssertionError):
+            assert_same_changes(changes("lenet", context="cuda", **mistake), expected)
 
 
 @pytest.mark.parametrize("count", [1, 2])
