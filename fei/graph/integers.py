@@ -10,7 +10,9 @@ from fei.graph.types import FLOAT64
 
 # Operators that convert no operand themselves, and mean the same for integers as for floats.
 _EXACT = {"full", "full_like", "matmul", "not_equal", "pad", "tril", "triu", "zeros_like"}
-_MULTIPLYING = {"einsum", "matmul", "multiply", "power", "prod", "square"}
+# These could take integers, but give floats unless the integers are declared.
+_CONVERTING = {"custom_argument", "einsum"}
+_MULTIPLYING = {"matmul", "multiply", "power", "prod", "square"}
 
 
 def _keeps_integers(op: Op, inputs: Sequence[Symbol], floats: Sequence[bool]) -> bool:
@@ -22,7 +24,7 @@ def _keeps_integers(op: Op, inputs: Sequence[Symbol], floats: Sequence[bool]) ->
         if not (isinstance(exponent, Constant) and (exponent.value >= 0).all()):
             return False
     is_exact = op.operands in ("number", "same") or op.kind in _EXACT
-    return is_exact and op.kind != "custom_argument" and not any(floats[op.promoted])
+    return is_exact and op.kind not in _CONVERTING and not any(floats[op.promoted])
 
 
 def _index_positions(op: Op) -> set[int]:

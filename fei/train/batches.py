@@ -79,7 +79,8 @@ def every_row(data: Any, rows: Rows, make_binding: MakeBinding | None) -> Any:
     """Batches that hold each row once, in order, from a dataset, a dict or tuple of arrays, or one array."""
     if isinstance(data, Dataset):
         return data.in_order()
-    if hasattr(data, "shape") or _is_numbers(data):
+    takes_scalar = [rows.binding.inputs.shapes.get(name) for name in rows.needed] == [()]
+    if hasattr(data, "shape") or ((takes_scalar or isinstance(data, list)) and _is_numbers(data)):
         data = (data,)
     is_columns = isinstance(data, tuple) and not any(isinstance(x, Mapping | tuple) for x in data)
     if not is_columns and not isinstance(data, Mapping):
