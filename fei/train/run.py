@@ -21,7 +21,7 @@ from fei.graph.types import Array
 from fei.registry import Registry
 from fei.train import folder as folders
 from fei.train import saving
-from fei.train.history import RECENT, History, with_earlier
+from fei.train.history import History, with_earlier
 from fei.train.scoring import Scorer
 from fei.train.shards import row_count
 
@@ -152,12 +152,12 @@ class Run:
         for callback in self.callbacks:
             callback.on_log(self, key, number)
 
-    def save(self, path: PathLike, *, whole_history: bool = True) -> None:
-        """Write a checkpoint that also holds this run's position. Every rank calls it, and rank 0 writes.
+    def save(self, path: PathLike) -> None:
+        """Write a checkpoint that also holds this run's position. Every rank calls it, and rank 0 writes."""
+        self._save(path, earlier=0)
 
-        Without `whole_history` it holds the scores of recent epochs only, and leaves the rest to metrics.jsonl.
-        """
-        earlier = 0 if whole_history else max(0, len(self.history) - RECENT)
+    def _save(self, path: PathLike, earlier: int) -> None:
+        """The scores of so many `earlier` epochs are left to metrics.jsonl."""
         totals = self.combined(self.scorer).state() if self.batch else {}
         if self.rank == 0:
             with self.module.binding.lock:

@@ -15,6 +15,7 @@ from fei.graph.op import require
 from fei.graph.settings import number, whole
 from fei.train.divergence import RATE_HINT
 from fei.train.folder import BEST, numbered, numbered_name
+from fei.train.history import RECENT
 from fei.train.run import CALLBACKS, Callback, Run
 
 _HIGHER_IS_BETTER = {"accuracy", "auc", "f1", "top", "precision", "recall"}
@@ -152,7 +153,7 @@ class Checkpoint(Watcher):
         folder = run.folder or Path()
         # last.fei comes last: if the process dies before it, the resumed run writes the others again.
         first, *others = [*[BEST] * is_best, *[numbered_name(run.step)] * bool(self.keep), LATEST]
-        run.save(folder / first, whole_history=False)
+        run._save(folder / first, earlier=max(0, len(run.history) - RECENT))
         if run.rank:
             return
         for name in others:
