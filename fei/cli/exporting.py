@@ -27,12 +27,15 @@ def export(
     refuse_overwriting(out, [trained, *(trained.glob("*.fei") if trained.is_dir() else ())])
     if is_foreign(trained):
         net = load_start(trained)
-        data = net.inputs | dict(named_shape(each, list(net.inputs), []) for each in shapes or ())
+        asked = dict(named_shape(text, list(net.inputs), []) for text in shapes or ())
+        data = net.inputs | asked
         if not net.params and set(net.outputs.list_arguments()) - {*net.inputs, *net.labels}:
             raise ModelFileError(f"{trained} has no .params file beside it, so there are no weights to export.")
         for name in (name for name, shape in data.items() if shape is None):
             raise UnknownShape(f"{trained} does not give the shape of {name!r}. Add --input {name}=N,3,224,224.")
-        module, given = Module(net.outputs, data=data, params=net.params), {}
+        module = Module(net.outputs, data=data, params=net.params)
+        # Unless it is told, an export opens again each length that the file leaves open.
+        given = {name: shape for name, shape in asked.items() if None in (net.inputs.get(name) or ())[1:]}
     else:
         module = Module.load(checkpoint_of(trained, best))
         given = dict(named_shape(each, list(module.binding.inputs.data), []) for each in shapes or ())

@@ -46,7 +46,7 @@ def with_dynamic_axes(
     batch = [(name, axis) for name, axis in batch if name in free]
     shapes = _changed(shapes, dict.fromkeys(batch, rows))
     is_batched = False
-    if rows is not None and batch:
+    if rows is not None and batch and not source.open_inputs:
         own, *others = (outputs(dict.fromkeys(batch, rows + more)) for more in range(3))
         is_batched = all(other is not None and _keeps_rows(own or other, other, rows, source) for other in others)
     unknown_batch: dict[Place, None] = dict.fromkeys(batch if is_batched else ())

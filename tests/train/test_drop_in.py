@@ -95,6 +95,22 @@ def test_shapes_given_to_the_export_win(tmp_path):
     assert signature(onnx.load(tmp_path / "m.onnx"))[-1] == ("h", 10, [2, 4, 200])
 
 
+def test_the_command_keeps_a_length_that_it_is_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(encoder(), "m.onnx")
+    assert CliRunner().invoke(app, ["export", "m.onnx", "-o", "o.onnx", "--input", "x=N,5,3"]).exit_code == 0
+    assert signature(onnx.load("o.onnx"))[0] == ("x", 10, ["batch", 5, 3])
+
+
+def test_float16_statistics_of_a_batch_norm_do_not_train_when_loaded_back(tmp_path):
+    model = parse("(float16[B,2] x) => (float16[B,2] y) { y = BatchNormalization(x, gamma, beta, mean, variance) }")
+    for i, name in enumerate(["gamma", "beta", "mean", "variance"]):
+        model.graph.initializer.append(numpy_helper.from_array(np.float16([1, 2]) + i, name))
+    module_of(model).export_onnx(tmp_path / "m.onnx")
+    assert {x.data_type for x in onnx.load(tmp_path / "m.onnx").graph.initializer} == {TensorProto.FLOAT16}
+    assert set(module_of(tmp_path / "m.onnx").binding.trained) == {"gamma", "beta"}
+
+
 def test_spelled_out_attention_at_fixed_shapes(tmp_path):
     model = parse("""(float[1,2,5,8] q) => (float[1,2,5,8] y) {
         k = Transpose<perm=[0,1,3,2]>(q) s = MatMul(q, k) p = Softmax<axis=-1>(s) y = MatMul(p, q) }""")

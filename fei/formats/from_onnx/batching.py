@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from fei.errors import ShapeNotAgree
 from fei.formats.from_onnx.interpret import blaming_step, run_step
-from fei.formats.from_onnx.node import OnnxNode
+from fei.formats.from_onnx.node import OPEN, OnnxNode
 from fei.formats.from_onnx.row_rules import Value, run_rows
 from fei.formats.from_onnx.rows import Rows, dims
 from fei.formats.from_onnx.size_vectors import lengths_in
@@ -40,7 +40,7 @@ def run_node(op: OnnxNode, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
         if not (single or op.literal) and _stores_batch(op.step, op.arranged(inputs)):
             values[0] = _one_each(inputs[0], 0)
         if any(isinstance(x, Rows) for x in values):
-            outputs = run_rows(op.step, op.arranged(values))
+            outputs = _run_with_rows(op, values)
             followed.update(
                 (own, y if isinstance(y, Rows) else None) for own, y in zip(own_outputs, outputs, strict=False)
             )
@@ -48,6 +48,22 @@ def run_node(op: OnnxNode, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
             outputs = run_step(op.step, op.arranged(inputs))
             followed.update(dict.fromkeys(own_outputs, None if op.op_type in ("Shape", "Size") else single))
     return tuple(y.tensor if isinstance(y, Rows) else y for y in outputs)
+
+
+def _run_with_rows(op: OnnxNode, values: Sequence[Value]) -> Sequence[Value]:
+    """An open input that is as long as the batch may have a row for each sample, so it meets the batch unchanged."""
+    rows = [x for x in values if isinstance(x, Rows)]
+    count, pairs = dims([rows[0].count]), zip(values, op.batch_axes, strict=False)
+    if not any(axis == OPEN and isinstance(x, Symbol) and x.shape[:1] == count for x, axis in pairs):
+        return run_rows(op.step, op.arranged(values))
+    if all(x.tensor.shape[:1] == count and x.axis == 0 for x in rows):
+        outputs = run_step(op.step, op.arranged([x.tensor if isinstance(x, Rows) else x for x in values]))
+        if all(y.shape[:1] == count for y in outputs):
+            return [_one_each(y, 0) for y in outputs]
+    raise ShapeNotAgree(
+        "the model was exported with a batch of 1, and it is not clear whether its dynamic input has a row for each "
+        "sample. Give it one sample at a time"
+    )
 
 
 def _one_each(x: Symbol, axis: int) -> Rows:

@@ -14,13 +14,15 @@ from fei.graph.symbol import Symbol
 T = TypeVar("T")
 
 MAX_OUTPUTS = 1 << 16
+FOLLOW, OPEN = -1, -2
 
 
 class OnnxNode(Op, kind="onnx"):
     """Its inputs are those of the node that are `present`, and then the tensors that its subgraphs capture.
 
-    In a file with a batch of 1, `batch_axes` has the batch axis of each input that is one of the file's, and else -1.
-    A `literal` node's stored shape is never taken for a batch. The nodes at a file's edges hold its `Source`.
+    In a file with a batch of 1, `batch_axes` has the batch axis of each input that is one of the file's. The others
+    have `FOLLOW`, or `OPEN` if they come from one of the source's `open_inputs`. A `literal` node's stored shape is
+    never taken for a batch. The nodes at a file's edges hold its `Source`.
     """
 
     op_type: str

@@ -49,8 +49,8 @@ _REDUCTIONS = (
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
 )
 # How many leading inputs have the batch on axis 0.
-_BATCH_FIRST = {"GridSample": 2, "Attention": 3} | dict.fromkeys(
-    "AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool "  # noqa: SIM905
+_BATCH_FIRST = {"GridSample": 2} | dict.fromkeys(
+    "AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool "  # noqa: SIM905
     "GlobalMaxPool GroupNormalization InstanceNormalization LpPool LRN MaxPool QLinearConv SpaceToDepth "
     "com.microsoft.FusedConv".split(),
     1,
@@ -160,8 +160,8 @@ def _unary(step: Step, *inputs: Value | None) -> Results:
 
 @_rule("CastLike")
 def _cast_like(step: Step, x: Value, like: Value) -> Results:
-    inputs = [x, cast(0, (like.tensor if isinstance(like, Rows) else like).dtype)]
-    return _in_place(step, inputs) if isinstance(x, Rows) else run_step(step, [x, *inputs[1:]])  # type: ignore[list-item]
+    zero = cast(0, (like.tensor if isinstance(like, Rows) else like).dtype)
+    return _in_place(step, [x, zero]) if isinstance(x, Rows) else run_step(step, [x, zero])
 
 
 @_rule("QuantizeLinear DequantizeLinear")
@@ -203,10 +203,12 @@ def _matmul(step: Step, a: Value, b: Value) -> Results:
 
 @_rule("Gemm")
 def _gemm(step: Step, a: Value, b: Value, c: Value | None = None) -> Results:
+    if step.attributes.get("transA") or a.ndim != 2:
+        return None
     has_rows = c is not None and c.ndim == 2 and (isinstance(c, Rows) or c.shape[0] != 1)
     if has_rows and c is not None and dims(_shape(c)[:1]) != dims(_shape(a)[:1]):
         return None
-    return None if step.attributes.get("transA") else _stacked(step, [a, b, c], [0, None, 0 if has_rows else None], [0])
+    return _stacked(step, [a, b, c], [0, None, 0 if has_rows else None], [0])
 
 
 @_rule("Einsum")
@@ -224,6 +226,24 @@ def _einsum(step: Step, *inputs: Value) -> Results:
 @_rule(_BATCH_FIRST)
 def _batch_first(step: Step, *inputs: Value | None) -> Results:
     return _stacked(step, inputs, [0] * _BATCH_FIRST[step.op_type], [0]) if len(step.outputs) == 1 else None
+
+
+@_rule("BatchNormalization")
+def _batch_norm(step: Step, x: Value, *parameters: Any) -> Results:
+    """In training its statistics are those of all the rows."""
+    if isinstance(x, Symbol) or not _shared(parameters):
+        return None
+    y, *statistics = run_step(step, [x.reshaped(x.shape).tensor, *parameters])
+    return [Rows(y, x.count, 0, x.shape), *statistics]
+
+
+@_rule("Attention")
+def _attention(step: Step, *inputs: Value | None) -> Results:
+    mask = inputs[3] if len(inputs) > 3 else None
+    is_full = mask is not None and mask.ndim == 4 and (isinstance(mask, Rows) or mask.shape[0] != 1)
+    if is_full and len({dims(_shape(x)[:1]) for x in inputs[:4] if x is not None}) > 1:
+        return None
+    return _stacked(step, inputs, [0, 0, 0, 0 if is_full else None, 0, 0, 0], [0] * len(step.outputs))
 
 
 @_rule("LSTM GRU RNN")
@@ -274,6 +294,11 @@ def _gather(step: Step, x: Value, indices: Value) -> Results:
     if own == axis:
         return _on_new_axis(_with(step, axis=axis + 1), [x, indices], [True], axis if indices.ndim else 0)
     return _stacked(step, [x, indices], [own], [own if own < axis else own + indices.ndim - 1])
+
+
+@_rule("GatherND")
+def _gather_nd(step: Step, x: Value, indices: Value) -> Results:
+    return _on_new_axis(_with(step, batch_dims=step.attributes.get("batch_dims", 0) + 1), [x, indices], [True, True], 0)
 
 
 @_rule("Slice")

@@ -33,6 +33,12 @@ class Source:
     weight_type: int = 0  # that of the file's weights, if most of them are 16-bit floats
     exceptions: dict[str, int] = field(default_factory=dict)  # the float arrays that are stored otherwise
 
+    @property
+    def open_inputs(self) -> set[str]:
+        """The inputs whose first axis is dynamic beside a batch of 1. It may be the batch, or something else."""
+        dynamic = {name for name, (_, shape) in self.inputs.items() if shape and not isinstance(shape[0], int)}
+        return dynamic - self.batch_axes.keys() if self.batch_axes else set()
+
     def shape(self, name: str, rank: int) -> list[int | str | None]:
         """What the file declares for an input with so many axes. If it declares no such thing, every length is 0."""
         shape = self.inputs[name][1] if name in self.inputs else None
@@ -97,7 +103,7 @@ def _declared(value: onnx.ValueInfoProto) -> tuple[int, list[int | str | None] |
 
 
 def _batch_axes(body: Body, shapes: dict[str, list[int | str | None]]) -> dict[str, int]:
-    """Where each input has its batch of 1. There are none if some input may have a batch of another size."""
+    """Where each input has its batch of 1. There are none unless the main input has one."""
     time_major: set[str] = set()
     for step in reversed(body.steps):
         if step.op_type in _RECURRENT and not step.attributes.get("layout"):
@@ -113,7 +119,7 @@ def _batch_axes(body: Body, shapes: dict[str, list[int | str | None]]) -> dict[s
         is_sequence = name != main or (len(shape) == (2 if name in ids else 3) and not has_images)
         if shape[1:2] == [1] and (name in time_major or (is_sequence and isinstance(shape[0], int) and shape[0] > 1)):
             axes[name] = 1
-        elif name in time_major or not isinstance(shape[0], int):
+        elif name in time_major:
             return {}
         elif shape[0] == 1:
             axes[name] = 0

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import onnx
 
 from fei.errors import ModelFileError
-from fei.formats.from_onnx.node import MAX_OUTPUTS, OnnxNode
+from fei.formats.from_onnx.node import FOLLOW, MAX_OUTPUTS, OPEN, OnnxNode
 from fei.formats.from_onnx.source import Source, describe
 from fei.formats.from_onnx.steps import Body, Step, encode
 from fei.formats.from_onnx.tensors import dtype_of
@@ -54,6 +54,7 @@ def make_net(
 class _Builder:
     def __init__(self, source: str, declared: Source) -> None:
         self.source, self.declared, self.record = source, declared, declared.to_json()
+        self.axes = dict.fromkeys(declared.open_inputs, OPEN) | declared.batch_axes
         self.recorded = 0
         self.fed = set(declared.inputs)  # the tensors that depend on an input
         self.symbols: dict[str, Symbol] = {}
@@ -101,7 +102,7 @@ class _Builder:
             raise ModelFileError(f"{step.op_type} {step.name!r} has too many outputs")
         present = tuple(map(bool, step.inputs))
         declared = self.declared
-        axes = tuple(declared.batch_axes.get(name, -1) for name in step.reads) if declared.batch_axes else ()
+        axes = tuple(self.axes.get(name, FOLLOW) for name in step.reads if declared.batch_axes)
         is_edge = any(x in declared.inputs for x in step.reads) or any(x in declared.outputs for x in step.outputs)
         is_edge = is_edge and self.recorded < _MOST_RECORDED
         self.recorded += len(self.record) * is_edge
@@ -109,6 +110,8 @@ class _Builder:
         op = stand_in or OnnxNode(step.op_type, step.opset, encode(step.attributes), present, len(step.outputs), *notes)
         if not self.fed.isdisjoint(step.reads):
             self.fed.update(step.outputs)
+        if OPEN in axes:
+            self.axes.update(dict.fromkeys(step.outputs, OPEN))
         where = f"the {step.op_type} node that gives {step.name!r}"
         first = step.outputs[0] if step.outputs[0] not in dtypes else ""
         outputs = self._node(

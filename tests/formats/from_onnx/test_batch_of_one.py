@@ -129,10 +129,21 @@ def test_the_gradient_of_a_batch_is_the_mean_of_its_rows(path):
     assert_allclose(gradient(batch["x"]), np.mean([gradient(row[None]) for row in batch["x"]], 0), atol=1e-5)
 
 
+def test_a_batch_norm_saved_in_training_mode_sees_the_whole_batch():
+    nodes = "y, m, v = BatchNormalization<training_mode=1>(x, gamma, beta, mean, variance)"
+    arrays = {"gamma": np.float32([1, 1]), "beta": np.float32([0, 0]), "mean": (2,), "variance": np.float32([1, 2])}
+    net = fei.load_onnx(parse("float[1,2,4] x", nodes, **arrays))
+    module = fei.Module(net.outputs, net.outputs["y"].sum(), data=net.inputs, params=net.params)
+    x = np.random.default_rng(0).standard_normal((ROWS, 2, 4))
+    expected = (x - x.mean((0, 2), keepdims=True)) / x.std((0, 2), keepdims=True)
+    assert_allclose(module.fit(x)["y"], expected, atol=1e-4)
+
+
 ARRAYS = {
     **{"zero": np.int64(0), "first": [0], "second": [1], "pair": [2, 0], "ends": [1, 3], "flat": [1, -1]},
     **{"token": (1, 1, 4), "matrix": (4, 4), "vector": (4,), "tall": (5, 1, 1), "one": [1, 1, 4], "twice": [2, 1, 2]},
     **{"pads": [0, 1, 0, 0, 0, 2], "more": [1, 0, 0, 0, 0, 0], "sizes": [1, 3, 8], "other": [2, 3, 4], "k": [2]},
+    "places": [[[0, 2], [0, -3]]],
     **{
         "scales": np.float32([1, 1, 2]),
         "scale": np.float32(0.1),
@@ -166,6 +177,7 @@ BATCHED = {
     "einsum": 'y = Einsum<equation="btc,bsc,c->ts">(x, x, vector)',
     "norm over all": "y = LayerNormalization<axis=0>(x, whole)",
     "lookup": "i = ArgMax<axis=2, keepdims=0>(x) y = Gather(matrix, i)",
+    "coordinates": "y = GatherND(x, places)",
     "top": "v, i = TopK(x, k) y = GatherElements<axis=2>(x, i)",
     "quantized": "q = QuantizeLinear(x, scale) y = DequantizeLinear(q, scale)",
     "cast like": "a = CastLike(second, x) y = Add(x, a)",
@@ -183,6 +195,7 @@ ONE_AT_A_TIME = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:in the ONNX model")  # which arrays train does not matter here
 @pytest.mark.parametrize("name", [*BATCHED, *ONE_AT_A_TIME])
 def test_each_row_gets_what_it_would_get_alone(name, path, tmp_path):
     model = parse("float[1,3,4] x", (BATCHED | ONE_AT_A_TIME)[name], **ARRAYS)
@@ -233,6 +246,23 @@ def test_inputs_with_different_numbers_of_samples():
     assert_allclose(module.forward_only({"a": x, "b": x[1:2]})["y"], x + x[1])
     with pytest.raises(ShapeNotAgree, match="3 samples, and another has 2"):
         module.forward_only({"a": x, "b": x[:2]})
+
+
+@pytest.mark.parametrize("count", [2, ROWS])
+def test_a_dynamic_input_beside_a_batch_of_1(count, tmp_path):
+    nodes = "a = Reshape(x, flat) b = Gemm<transB=1>(a, prompts) y = Reshape(b, flat)"
+    module, rng = module_of(parse("float[1,2,2] x, float[P,4] prompts", nodes, **ARRAYS)), np.random.default_rng(0)
+    x, prompts = rng.random((ROWS, 2, 2)), rng.random((count, 4))
+    assert_allclose(module.forward_only({"x": x, "prompts": prompts})["y"], x.reshape(ROWS, 4) @ prompts.T, atol=1e-5)
+    assert [x.shape for x in exported(module, tmp_path).get_inputs()] == [[1, 2, 2], ["P", 4]]
+
+
+def test_a_dynamic_input_as_long_as_the_batch_is_paired_with_it_or_refused():
+    x, inputs = np.arange(6.0).reshape(ROWS, 2), "float[1,2] x, float[B,2] other"
+    module = module_of(parse(inputs, "a = Mul(x, other) y = Reshape(a, flat)", flat=[1, -1]))
+    assert_allclose(module.forward_only({"x": x, "other": x})["y"], x * x)
+    with pytest.raises(ShapeNotAgree, match="not clear"):
+        module_of(parse(inputs, "y = Concat<axis=0>(x, other)")).forward_only({"x": x, "other": x})
 
 
 @pytest.mark.parametrize(("shape", "order"), [("2,3,4", "0,1,2"), ("1,3,4", "1,0,2")])
