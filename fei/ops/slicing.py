@@ -29,7 +29,13 @@ class Slice(Rearrangement):
     step: int = 1
 
     def infer(self, x: Symbol, start: Symbol, count: Symbol) -> TensorType:
-        return TensorType(_with_length(x.shape, self.axis, dim_of(count)), x.dtype)
+        size, number = x.shape[self.axis], dim_of(count)
+        if isinstance(size, int) and isinstance(number, int) and number and start.value is not None:
+            first = dim_of(start)
+            ends = (first, first + (number - 1) * self.step)
+            if number < 0 or any(isinstance(end, int) and not 0 <= end < size for end in ends):
+                raise ShapeNotAgree(f"an axis of length {size} does not have {number} elements from position {first}")
+        return TensorType(_with_length(x.shape, self.axis, number), x.dtype)
 
     def evaluate(self, x: Array, start: Array, count: Array) -> Any:
         return None if start.dtype == object else x.take(start + self.step * np.arange(int(count)), self.axis)
@@ -119,7 +125,10 @@ class Parts(Rearrangement):
         return self.count
 
     def infer(self, x: Symbol, *sizes: Symbol) -> tuple[TensorType, ...]:
-        return tuple(TensorType(_with_length(x.shape, self.axis, dim_of(each)), x.dtype) for each in sizes)
+        parts, total = [dim_of(size) for size in sizes], x.shape[self.axis]
+        if differ(sum(parts), total) or any(isinstance(part, int) and part < 0 for part in parts):
+            raise ShapeNotAgree(f"an axis of length {total} cannot be split into parts of {parts!r:.80}")
+        return tuple(TensorType(_with_length(x.shape, self.axis, part), x.dtype) for part in parts)
 
     def evaluate(self, x: Array, *sizes: Array) -> tuple[Array, ...]:
         return tuple(np.split(x, list(itertools.accumulate(map(int, sizes[:-1]))), self.axis))
