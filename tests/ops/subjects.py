@@ -1,6 +1,8 @@
 """Inputs that fit, for each row of the operator table and for each ONNX and MXNet converter."""
 
 import inspect
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,6 +39,12 @@ def filled(inputs):
     return {k: rng.uniform(0.1, 0.9, x).astype("float32") if isinstance(x, tuple) else x for k, x in given.items()}
 
 
+def numbered(subjects):
+    """A name seeds its subject's cases, so it must not change when another operator is added."""
+    counters = defaultdict(itertools.count)
+    return {f"{name} {next(counters[name])}": subject for name, subject in subjects}
+
+
 def applied(function, names):
     def build(arrays):
         results = function(*(sym.variable(name, dtype=arrays[name].dtype) for name in names))
@@ -51,6 +59,24 @@ def from_row(name):
     return Subject(arrays, applied(row.build, list(arrays)[: len(row.inputs)]), train=row.train)
 
 
+def quantized(*shape):
+    """Bytes, their scale and their zero point."""
+    return np.resize(np.arange(7, dtype="uint8"), shape), np.array(0.5, "float32"), np.array(2, "uint8")
+
+
+def tree(prefix):
+    """One test of the third feature, with two leaves."""
+    nodes = {"treeids": [0] * 3, "nodeids": [0, 1, 2], "featureids": [2, 0, 0], "values": [0.5, 0.0, 0.0]}
+    nodes |= {"modes": ["BRANCH_LEQ", "LEAF", "LEAF"], "truenodeids": [1, 0, 0], "falsenodeids": [2, 0, 0]}
+    leaves = {"treeids": [0, 0], "nodeids": [1, 2], "ids": [0, 1], "weights": [0.3, 0.8]}
+    return {f"nodes_{key}": x for key, x in nodes.items()} | {f"{prefix}_{key}": x for key, x in leaves.items()}
+
+
+def classical(op_type, *others, **attributes):
+    return case(f"ai.onnx.ml.{op_type}", 18, (4, 3), *others, outputs=1 + ("Classifier" in op_type), **attributes)
+
+
+SIX = [0.1, -0.2, 0.3, 0.4, 0.5, -0.6]
 ONNX_CASES = [
     *layers.CASES,
     *(case(name, 17, (2, 3), (2, 3)) for name in ("Add", "Sub", "Mul", "Div", "Pow", "CastLike")),
@@ -105,6 +131,18 @@ ONNX_CASES = [
     case("Unsqueeze", 17, X, ints(1, 5)),
     case("Where", 17, FLAGS, (2, 3), (2, 3)),
     case("com.microsoft.SimplifiedLayerNormalization", 17, X, (6,)),
+    case("ConvInteger", 17, quantized(*X)[0], quantized(3, 4, 2, 2)[0], *quantized()[2:] * 2),
+    case("MatMulInteger", 17, quantized(2, 3)[0], quantized(3, 4)[0], *quantized()[2:] * 2),
+    case("QLinearConv", 17, *quantized(*X), *quantized(3, 4, 2, 2), *quantized()[1:], ints(1, 2, 3, dtype="int32")),
+    case("QLinearMatMul", 17, *quantized(2, 3), *quantized(3, 4), *quantized()[1:]),
+    classical("ArrayFeatureExtractor", ints(2, 0)),
+    classical("Scaler", offset=SIX[:3], scale=SIX[3:]),
+    classical("LinearClassifier", coefficients=SIX, intercepts=SIX[:2], classlabels_ints=[0, 1]),
+    classical("LinearRegressor", coefficients=SIX, targets=2),
+    classical("SVMClassifier", coefficients=SIX, rho=[0.1], kernel_params=SIX[:3], classlabels_ints=[0, 1]),
+    classical("SVMRegressor", coefficients=SIX[:3], rho=[0.1], kernel_params=SIX[:3]),
+    classical("TreeEnsembleClassifier", classlabels_int64s=[0, 1], **tree("class")),
+    classical("TreeEnsembleRegressor", n_targets=2, **tree("target")),
 ]
 SEQUENCE_NODES = [
     helper.make_node("SequenceConstruct", ["x0", "x1"], ["pair"]),
@@ -118,6 +156,20 @@ SEQUENCE_NODES = [
 ]
 
 
+def is_comparable(op_type, *shapes):
+    """Whether ONNX Runtime's answer is the one to give."""
+    match op_type:
+        case "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" | "GatherND":
+            return shapes[0][:1] == shapes[1][:1]  # else it is undefined, and fei broadcasts a batch of 1
+        case "Scaler":
+            return len(shapes[0]) < 3  # likewise
+        case "NonZero":
+            return shapes[0] != ()  # the standard gives no rows for a scalar, and the runtime one
+        case "MaxPool":
+            return 1 not in shapes[0][2:]  # for a window of padding alone it gives the lowest float, and fei -inf
+    return not op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+
+
 def from_nodes(nodes, opset, inputs, output_count):
     """An input that is given as an array is stored in the file, as settings are."""
     stored = [f"x{i}" for i, x in enumerate(inputs) if isinstance(x, np.ndarray)]
@@ -125,15 +177,13 @@ def from_nodes(nodes, opset, inputs, output_count):
     def model(arrays):
         shapes = {name: x.shape for name, x in arrays.items() if name not in stored}
         constants = [layers.constant(name, arrays[name]) for name in stored]
-        return layers.model_of([*constants, *nodes], opset, shapes, [f"y{i}" for i in range(output_count)])
+        made = layers.model_of([*constants, *nodes], opset, shapes, [f"y{i}" for i in range(output_count)])
+        made.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+        return made
 
     def reference(arrays):
-        if nodes[0].op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+        if not is_comparable(nodes[0].op_type, *(x.shape for x in arrays.values())):
             return None
-        if nodes[0].op_type.startswith(("Skip", "GatherND")) and arrays["x0"].shape[:1] != arrays["x1"].shape[:1]:
-            return None  # their definitions rule this out. fei broadcasts a batch of 1, and the runtime drops rows.
-        if nodes[0].op_type == "NonZero" and not arrays["x0"].ndim:
-            return None  # the standard gives no rows for a scalar, and the runtime one
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -162,7 +212,7 @@ def onnx_subjects():
     listed = {given.op_type for given in ONNX_CASES} | {node.op_type for node in SEQUENCE_NODES}
     cases = ONNX_CASES + [case(name, 18, X) for name in sorted(interpret.CONVERTERS.keys() - listed)]
     sequences = from_nodes(SEQUENCE_NODES, 17, [(2, 3), (4, 3), np.array(0), ints(1, 1), np.array(1)], 2)
-    return {f"{given.op_type} {i}": from_onnx(given) for i, given in enumerate(cases)} | {"sequences": sequences}
+    return numbered([*((given.op_type, from_onnx(given)) for given in cases), ("sequences", sequences)])
 
 
 STEPS, COUNTS, LABELS = (4, 2, 6), floats(4, 2), floats(1, 0)
@@ -217,11 +267,11 @@ def mxnet_subjects():
             needed = [p for p in inspect.signature(converter.function).parameters.values() if p.default is p.empty]
             attrs = {p.name: MXNET_ATTRIBUTES[p.name] for p in needed if p.kind is p.KEYWORD_ONLY}
             cases.append((name, [X for p in needed if p.kind is p.POSITIONAL_OR_KEYWORD], attrs))
-    subjects = {}
-    for i, (name, inputs, attrs) in enumerate(cases):
+    subjects = []
+    for name, inputs, attrs in cases:
         op, arrays = mxnet.MXNetOp(name, tuple((key, str(value)) for key, value in attrs.items())), filled(inputs)
-        subjects[f"{name} {i}"] = Subject(arrays, applied(op.apply, list(arrays)))
-    return subjects
+        subjects.append((name, Subject(arrays, applied(op.apply, list(arrays)))))
+    return numbered(subjects)
 
 
 def row_subjects():
