@@ -23,7 +23,6 @@ Schema = dict[str, Any]
 _TYPES = {int: "integer", float: "number", bool: "boolean", str: "string", Path: "string", type(None): "null"}
 _TEXT, _WHOLE, _FLAG = {"type": "string"}, {"type": "integer", "minimum": 0}, {"type": "boolean"}
 _NAMES: Schema = {"type": ["string", "array", "object"]}
-_NAMES: Schema = {"type": ["string", "array"], "items": _TEXT}
 _OPTIONS: dict[str, Schema] = {"name": _TEXT, "inputs": {"type": ["string", "array"]}}
 
 

@@ -11,9 +11,11 @@ from fei.formats.from_onnx.node import OPEN, OnnxNode
 from fei.formats.from_onnx.row_rules import Value, run_rows
 from fei.formats.from_onnx.rows import Rows, dims
 from fei.formats.from_onnx.size_vectors import lengths_in
+from fei.formats.from_onnx.source import source_of
 from fei.formats.from_onnx.steps import Step
+from fei.graph.leaves import Input
 from fei.graph.op import tracer
-from fei.graph.symbol import Symbol
+from fei.graph.symbol import Node, Symbol, walk
 from fei.graph.tracer import Tracer
 from fei.graph.types import element_count
 from fei.ops.sizes import length, lengths
@@ -37,6 +39,8 @@ def run_node(op: OnnxNode, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
         rows if rows and dims([rows.count]) != (1,) else x for rows, x in zip(found, inputs, strict=True)
     ]
     with blaming_step(op.step):
+        if op.literal and op.op_type == "Reshape" and node:
+            _check_fixed_batch(node, *inputs)
         if not (single or op.literal) and _stores_batch(op.step, op.arranged(inputs)):
             values[0] = _one_each(inputs[0], 0)
         if any(isinstance(x, Rows) for x in values):
@@ -48,6 +52,20 @@ def run_node(op: OnnxNode, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
             outputs = run_step(op.step, op.arranged(inputs))
             followed.update(dict.fromkeys(own_outputs, None if op.op_type in ("Shape", "Size") else single))
     return tuple(y.tensor if isinstance(y, Rows) else y for y in outputs)
+
+
+def _check_fixed_batch(node: Node, x: Symbol, stored: Symbol) -> None:
+    """Refuse a Reshape to (4, -1, ...) in a file with a batch of 4, if its -1 would take up another batch's samples."""
+    sizes = dims(lengths_in(stored))
+    if x.ndim and isinstance(x.shape[0], int) and -1 in sizes[1:] and sizes[0] not in (0, 1, x.shape[0]):
+        source = source_of(walk(node.outputs))
+        for name, (_, declared) in source.inputs.items():
+            fed = (y for y in walk([x]) if isinstance(y.op, Input) and y.op.name == name)
+            if declared and declared[0] == sizes[0] and any(y.outputs[0].shape[:1] == x.shape[:1] for y in fed):
+                raise ShapeNotAgree(
+                    f"the model was exported with a batch of {sizes[0]}, and would mix the samples of any other. "
+                    "Export it with a dynamic batch, or a batch of 1"
+                )
 
 
 def _run_with_rows(op: OnnxNode, values: Sequence[Value]) -> Sequence[Value]:

@@ -330,3 +330,10 @@ def test_forgetting_the_files_weights_is_a_warning():
     net = fei.load_onnx(resnet())
     with pytest.warns(UserWarning, match=r"params=net\.params"):
         fei.Module(net.outputs, data=net.inputs)
+
+
+def test_a_larger_fixed_batch_never_mixes_another_batchs_samples():
+    proto = model([node("Reshape", ["x", "shape"], ["y"])], [2, 3, 4], {"shape": [2, -1, 2]})
+    executor = agrees(proto, rand(2, 3, 4))
+    with pytest.raises(fei.errors.ShapeNotAgree, match="batch of 2"):
+        executor.forward({"x": rand(4, 3, 4)})
