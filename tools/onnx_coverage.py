@@ -170,7 +170,7 @@ def page(verdicts: list[tuple[TestCase, str]]) -> Iterator[str]:
 
 
 INTRODUCTION = """\
-What `fei.load_onnx` reads, from opset 9 on. Of the {total} node tests in onnx {onnx}, {pass} pass,
+What `fei.load_onnx` reads. Of the {total} node tests in onnx {onnx}, {pass} pass,
 {refused} are refused with a `FeiError`, and {WRONG} give a wrong result or another exception.
 After each name is how many of its own tests pass.
 

@@ -278,7 +278,7 @@ class Module:
 def _warn_of_lost_weights(binding: Binding) -> None:
     graph = binding.graph
     read = (graph.names[x.node] for node in graph.nodes if isinstance(node.op, OnnxNode) for x in node.inputs)
-    if any(name in binding.parameters for name in read):
+    if any(name in binding.parameters and not graph.variable(name).initializer for name in read):
         warnings.warn(
             "the ONNX model starts from new weights. Pass params=net.params for the file's own, or params={}.",
             stacklevel=3,
