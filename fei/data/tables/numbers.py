@@ -1,6 +1,7 @@
 """Numbers as people write them: with either decimal mark, with thousands separators, and with a unit."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -133,8 +134,13 @@ def _borrow_mark(
     # Between commas, a bare 1.234 is a fraction: those who write it for 1234 separate cells otherwise.
     points_between_commas = table.separator == "," and not is_money and not any("," in text for text in texts)
     marks = in_file | {"."} if points_between_commas else in_file
-    if len(marks) == 1 and (in_file or saved in (None, *marks)):
-        return next(iter(marks))
+    if len(marks) == 1 and saved in (None, *marks):
+        return marks.pop()
+    if len(marks) == 1 and in_file:
+        choice = f"{texts[row]!r} is read with this table's decimal mark {(mark := marks.pop())!r}"
+        problem = f"{choice}, but training had {saved!r}. Pass decimal= to choose."
+        warnings.warn(table.error(row, position, problem).message, stacklevel=2)
+        return mark
     readings = [f"decimal={mark!r} to read it as {float(texts[row].translate(_TO_PLAIN[mark])):g}" for mark in ".,"]
     raise table.error(row, position, f"{texts[row]!r} is ambiguous. Pass {', or '.join(readings)}.")
 

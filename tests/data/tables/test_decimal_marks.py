@@ -30,16 +30,14 @@ def rows(dataset):
     return next(iter(dataset))["data"].tolist()
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("km;kg\n1.500;1,250\n", [1500, 1.25]),
-        ("km,kg\n1.500,2.5\n", [1.5, 2.5]),  # this file shows a mark of its own
-        ("km;kg\n1.500;2.5\n", [1.5, 2.5]),
-    ],
-)
-def test_predicting(steps, file, text, expected):
-    assert rows(data.for_prediction(steps, file(text))) == [expected]
+def test_predicting(steps, file):
+    assert rows(data.for_prediction(steps, file("km;kg\n1.500;1,250\n"))) == [[1500, 1.25]]
+
+
+@pytest.mark.parametrize("text", ["km,kg\n1.500,2.5\n", "km;kg\n1.500;2.5\n"])
+def test_a_file_that_shows_another_mark_is_followed_with_a_warning(steps, file, text):
+    with pytest.warns(UserWarning, match="column 'km'.* but training had ','"):
+        assert rows(data.for_prediction(steps, file(text))) == [[1.5, 2.5]]
 
 
 def test_a_lone_column(file):
