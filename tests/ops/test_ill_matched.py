@@ -2,7 +2,7 @@
 
 A case takes inputs that fit, and changes the shape of one. Both paths must refuse it, or else agree in values and
 gradients, with each other and with ONNX Runtime where that takes the node. `.ci/sanitize` runs this too.
-FEI_EXAMPLES=1000 tries every change of every input on both paths, which takes about 20 minutes.
+FEI_EXAMPLES=1000 tries every change of every input on both paths.
 """
 
 import contextlib
