@@ -153,8 +153,8 @@ def page(verdicts: list[tuple[TestCase, str]]) -> Iterator[str]:
         onnx=onnx.__version__, total=len(verdicts), **{key: totals[key] for key in (PASS, REFUSED, WRONG)}
     )
     yield "## Converted, with gradients"
-    yield "These become fei's own operators. Gradients flow through their float inputs, except those that are settings.
-The classifiers and regressors of `ai.onnx.ml` are the exception: ONNX Runtime runs them, with no gradient."
+    yield "These become fei's own operators. Gradients flow through their float inputs, except those that are settings."
+    yield "The classifiers and regressors of `ai.onnx.ml` are the exception: ONNX Runtime runs them, with no gradient."
     yield listed(converted)
     yield "## Run by their ONNX definition"
     yield "The standard defines these by other operators, so they have gradients wherever those do."
