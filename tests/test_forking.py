@@ -66,13 +66,19 @@ def test_a_child_uses_and_frees_its_parents_steps(path):
     """)
 
 
+def test_a_child_uses_its_parents_replicas():
+    run("""
+        module = trained(context=["cpu", "cpu"])
+        in_child(predicts_right)
+    """)
+
+
 def test_a_fork_while_another_thread_trains():
     run("""
         def train():
-            own = trained()
             started.set()
             while True:
-                own.fit_and_eval(batch, fei.optim.SGD(0.1))
+                module.fit_and_eval(batch, fei.optim.SGD(0.1))
 
         module, started = trained(), threading.Event()
         threading.Thread(target=train, daemon=True).start()

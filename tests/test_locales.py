@@ -24,7 +24,7 @@ progress._REFRESH_SECONDS = -1
 y = sym.fully_connected(sym.variable("\xe9"), 2, name="\u5c64")
 module, batch = fei.Module(y, sym.mean(y * y), data={"\xe9": (None, 3)}), {"\xe9": np.ones((2, 3))}
 print(module.fit_dataset([batch], optimizer=fei.optim.SGD(0.1), epochs=1, callbacks=[Loss()], run_dir="run"))
-print(fei.profile(module, batch, steps=1))
+print(fei.profile(module, batch, steps=1), fei.summary(module))
 assert fei.data.image_folder("images").preprocessing["classes"] == ["\u72ac"]
 """
 

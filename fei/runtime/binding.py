@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fei import forking
 from fei.backend.buffers import Buffer, HostBuffer
 from fei.backend.device import Device
 from fei.errors import BadArgument
@@ -78,7 +79,7 @@ class Binding:
             name: Parameter(name, self._kind(name, each, trainable), each) for name, each in buffers.items()
         }
         self.trained = {name: each for name, each in self.parameters.items() if each.kind is Kind.GRADIENT}
-        self.lock: threading.RLock = share.lock if share else threading.RLock()
+        self.lock: threading.RLock = share.lock if share else forking.lock()
         self._frozen = {node for node in graph.nodes if freeze_statistics and self._is_frozen(node)}
         self._key = HostBuffer((2,), np.dtype("uint32"))
         self._steps: OrderedDict[Hashable, CompiledStep] = OrderedDict()

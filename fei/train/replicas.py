@@ -1,11 +1,11 @@
 """A copy of a module on one device, which computes its share of a batch."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from fei import forking
 from fei.backend.buffers import Buffer, HostBuffer
 from fei.backend.device import Device
 from fei.graph.symbol import Symbol
@@ -54,7 +54,7 @@ class Replica:
             share=source if self._shares_memory else None,
             device=device,
         )
-        self.binding.lock = threading.RLock()
+        self.binding.lock = forking.lock()
         self._packed: Packed | None = None
 
     @property

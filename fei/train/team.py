@@ -1,6 +1,7 @@
 """A module's steps, shared among replicas in this process and ranks in others."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -40,6 +41,10 @@ def at_once(work: Callable[[Replica, Arrays], T], replicas: Sequence[Replica], s
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(256, "fei-replica")  # it starts only as many as are busy at once
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_threads.cache_clear)  # the child has none of the pool's threads
 
 
 def differentiate(

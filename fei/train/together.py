@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fei import forking
 from fei.errors import BadArgument, CheckpointError
 from fei.formats import checkpoint
 from fei.formats.checkpoint import Contents
@@ -20,7 +21,7 @@ class Locks:
     """Takes modules' locks, and raises where two threads would otherwise wait for each other for ever."""
 
     def __init__(self) -> None:
-        self._guard = threading.Lock()
+        self._guard = forking.lock()
         self._owners: dict[int, int] = {}  # lock to thread
         self._wanted: dict[int, int] = {}  # thread to lock
 

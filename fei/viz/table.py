@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import io
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -145,9 +146,11 @@ class Summary:
         from rich.console import Console
 
         width = max(80, *(cell_len(row[0]) for row in self._rows)) if self._rows else 80
-        file = io.StringIO()
+        # Rich draws in ASCII for a file that is not Unicode, so that printing the text cannot fail.
+        file = io.TextIOWrapper(io.BytesIO(), getattr(sys.stdout, "encoding", None) or "utf-8", "backslashreplace")
         Console(file=file, width=width, height=25, color_system=None, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+        file.seek(0)
+        return "\n".join(line.rstrip() for line in file)
 
     def _repr_html_(self) -> str:
         def line(tag: str, row: tuple[str, ...]) -> str:
