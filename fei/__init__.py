@@ -3,21 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fei import errors, init, sym
 from fei.errors import FeiError
 from fei.formats.from_mxnet import load_mxnet
 from fei.formats.from_onnx import load_onnx
 from fei.formats.net import Net
-from fei.graph import methods
-from fei.graph.symbol import Symbol
+from fei.graph import graph_methods
+from fei.graph.core import Symbol
 
 # Every operator is imported above, so that any saved graph opens. The rest is imported on first use.
 _HOMES = {
     **dict.fromkeys(["Executor", "bind"], "runtime.executor"),
-    **dict.fromkeys(["evaluate", "value_and_grad"], "runtime.functions"),
+    **dict.fromkeys(["evaluate", "value_and_grad"], "runtime.functional"),
     **dict.fromkeys(["Kind", "Parameter"], "runtime.parameter"),
     **dict.fromkeys(["draw", "summary"], "viz"),
-    "History": "train.history",
+    "History": "train.run.history",
     "Module": "train.module",
     "Session": "train.session",
     "load_config": "config",
@@ -25,14 +24,13 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from fei import callbacks, config, data, extend, metrics, optim, parallel, trackers, zoo
     from fei.config import load_config
     from fei.runtime.executor import Executor, bind
-    from fei.runtime.functions import evaluate, value_and_grad
+    from fei.runtime.functional import evaluate, value_and_grad
     from fei.runtime.parameter import Kind, Parameter
-    from fei.train.history import History
     from fei.train.module import Module
     from fei.train.profile import profile
+    from fei.train.run.history import History
     from fei.train.session import Session
     from fei.viz import draw, summary
 else:
@@ -47,7 +45,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-methods.HOOKS["svg"] = lambda graph: importlib.import_module("fei.viz").notebook_svg(graph)
+graph_methods.HOOKS["svg"] = lambda graph: importlib.import_module("fei.viz").notebook_svg(graph)
 
 __version__ = "0.1.0"
 

@@ -1,8 +1,8 @@
 """Objects that watch or steer `fit_dataset`."""
 
-from fei.train.run import CALLBACKS, Callback, Run
-from fei.train.steering import Checkpoint, EarlyStopping, ReduceOnPlateau
-from fei.train.watching import LearningRate, Monitor, Throughput
+from fei.train.callbacks.logging import LearningRate, Monitor, Throughput
+from fei.train.callbacks.monitored import Checkpoint, EarlyStopping, ReduceOnPlateau
+from fei.train.run.context import CALLBACKS, Callback, Run
 
 __all__ = [
     "CALLBACKS",

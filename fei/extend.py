@@ -1,11 +1,11 @@
 """What it takes to define an operator. The built-in ones use exactly this. See docs/symbols.md."""
 
-from fei.graph.emitter import Emitter
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.op import Op, Role, Slot, function
 from fei.graph.types import TensorType, broadcast_shapes
-from fei.ops.loss import Loss
-from fei.ops.sizes import length, lengths
-from fei.ops.variables import layer
+from fei.ops.base.size import length, lengths
+from fei.ops.base.variables import layer
+from fei.ops.nn.losses import Loss
 
 __all__ = [
     "Emitter",

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fei.errors import BadArgument, BadInitValue
-from fei.graph.labels import user_line
+from fei.graph.naming import user_line
 from fei.graph.types import Array, DType
 from fei.registry import Registry
 

@@ -14,12 +14,12 @@ from typing import Any
 from urllib.parse import quote
 
 from fei.errors import BadArgument, CannotWrite
-from fei.files import PathLike, cannot_write
+from fei.filesystem import PathLike, cannot_write
 from fei.graph.op import require
-from fei.text import printable
-from fei.train.folder import append_line
-from fei.train.run import CALLBACKS
-from fei.train.tracker import TRACKERS, Outcome, Tracker
+from fei.terminal_text import printable
+from fei.train.callbacks.tracker import TRACKERS, Outcome, Tracker
+from fei.train.run.context import CALLBACKS
+from fei.train.run.run_dir import append_line
 
 __all__ = ["TRACKERS", "JsonLines", "MLflow", "TensorBoard", "Tracker"]
 

@@ -26,9 +26,9 @@ from onnx.backend.test.case import node as node_cases
 from onnx.backend.test.case.test_case import TestCase
 
 import fei
-from fei.formats.from_onnx import interpret as interpret  # which fills CONVERTERS
-from fei.formats.from_onnx.call import CONVERTERS
-from fei.formats.from_onnx.control import CONTROL
+from fei.formats.from_onnx import dispatch as dispatch  # which fills CONVERTERS
+from fei.formats.from_onnx.control_flow import CONTROL
+from fei.formats.from_onnx.converter import CONVERTERS
 from fei.formats.from_onnx.schemas import has_body
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-operators.md"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fei.backend.engine import explained, runtime
+from fei.backend.ort import explained, runtime
 from fei.graph.types import Array, DType, TensorType, static_shape
 
 _CACHE_LINE = 64

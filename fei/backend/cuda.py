@@ -6,7 +6,7 @@ import functools
 import io
 import sys
 
-from fei.backend.engine import runtime
+from fei.backend.ort import runtime
 
 PROVIDER = "CUDAExecutionProvider"
 INSTALL = "pip install 'fei[cuda]'"

@@ -13,7 +13,7 @@ from pathlib import Path
 from fei import launcher
 from fei.backend import cuda
 from fei.errors import BackendError, BadArgument
-from fei.graph.settings import whole
+from fei.graph.validation import whole
 
 CONTEXT = re.compile(r"auto|cpu|cuda|(cpu|cuda):[0-9]{1,4}")
 _is_folder = os.path.isdir  # Path.is_dir raises where the parent may not be read

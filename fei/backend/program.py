@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fei.graph.emitter import Emitter
-from fei.graph.symbol import Symbol
+from fei.graph.core import Symbol
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Array, TensorType
 
 if TYPE_CHECKING:

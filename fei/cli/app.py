@@ -13,11 +13,17 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import fei
-from fei.cli import doctor, evaluating, exporting, predicting, profiling, starting, training, viewing
+from fei.cli.commands import doctor, eval
+from fei.cli.commands import draw as viewing
+from fei.cli.commands import export as exporting
+from fei.cli.commands import predict as predicting
+from fei.cli.commands import profile as profiling
+from fei.cli.commands import train as training
+from fei.cli.commands.init import command as starting
 from fei.cli.terminal import COMMAND_LINE, complain, note
 from fei.config.overrides import full_key
 from fei.errors import FeiError
-from fei.graph.labels import located
+from fei.graph.naming import located
 
 INTERRUPTED, CLOSED_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
@@ -25,7 +31,7 @@ _COMMANDS: list[tuple[str, Callable[..., None], str]] = [
     ("init", starting.init, "flowers.csv --label species"),
     ("check", training.check, "flowers.yaml"),
     ("train", training.train, "flowers.yaml train.epochs=3 --out runs/first"),
-    ("eval", evaluating.evaluate, "runs/first test.csv --best"),
+    ("eval", eval.evaluate, "runs/first test.csv --best"),
     ("predict", predicting.predict, "runs/first new.csv -o answers.csv"),
     ("summary", viewing.summary, "runs/first"),
     ("draw", viewing.draw, "flowers.yaml -o net.svg --direction LR"),

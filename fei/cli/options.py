@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fei.config.yaml_text import read_yaml
+from fei.config.syntax.yaml import read_yaml
 from fei.data import SOURCES
 from fei.errors import BadArgument, suggest
-from fei.files import cannot_write
+from fei.filesystem import cannot_write
 
 Trained = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a checkpoint.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's best epoch, not its last.")]

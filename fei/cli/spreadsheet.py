@@ -6,10 +6,10 @@ import re
 import sys
 from pathlib import Path
 
-from fei.cli.answers import Columns
 from fei.cli.options import destination
-from fei.files import cannot_write, write_text
-from fei.text import printable
+from fei.cli.prediction_csv import Columns
+from fei.filesystem import cannot_write, write_text
+from fei.terminal_text import printable
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-+=@＝＋－＠]")
 # A signed number, or a sign alone, is no formula.

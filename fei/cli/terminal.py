@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from fei.text import printable
+from fei.terminal_text import printable
 
 COMMAND_LINE = "the command line"  # where a mistake is, if it is in no file
 

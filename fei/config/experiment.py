@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fei.config.entry import Entry
-from fei.config.model import Model
+from fei.config.loader import write_config
+from fei.config.model.section import Model
 from fei.config.plan import Plan
-from fei.config.reader import write_config
+from fei.config.syntax.node import Entry
 from fei.data import Dataset
-from fei.files import PathLike
-from fei.graph.labels import located
+from fei.filesystem import PathLike
+from fei.graph.naming import located
 from fei.metrics import Metric
 from fei.optim import Optimizer
-from fei.train.history import History
 from fei.train.module import Module
-from fei.train.run import Callback, Run
+from fei.train.run.context import Callback, Run
+from fei.train.run.history import History
 
 CONFIG = "config.yaml"  # the copy in a run's folder
 

@@ -4,9 +4,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from fei.config.entry import MAX_DEPTH, Entry
-from fei.config.training import KEYS as TRAIN_KEYS
-from fei.config.yaml_text import read_yaml
+from fei.config.syntax.node import MAX_DEPTH, Entry
+from fei.config.syntax.yaml import read_yaml
+from fei.config.train_section import KEYS as TRAIN_KEYS
 from fei.errors import ConfigError
 
 # Settings that people expect to give by their last name alone.

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fei.config.data import DataSection
-from fei.config.entry import Entry
-from fei.config.losses import task_of
-from fei.config.model import KEYS, Model, build_model, read_shapes
+from fei.config.data_section import DataSection
+from fei.config.loader import read_config
+from fei.config.model.losses import task_of
+from fei.config.model.section import KEYS, Model, build_model, read_shapes
 from fei.config.overrides import full_key
-from fei.config.reader import read_config
-from fei.config.training import TrainSection
+from fei.config.syntax.node import Entry
+from fei.config.train_section import TrainSection
 from fei.data import Dataset
 from fei.errors import FeiError
-from fei.files import PathLike
+from fei.filesystem import PathLike
 from fei.graph.types import agree
 from fei.train.module import Module
 

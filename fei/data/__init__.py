@@ -2,21 +2,21 @@
 
 from fei.data.arrays import ArrayDataset
 from fei.data.batch import Batch
-from fei.data.characters import text
-from fei.data.cifar import cifar10
+from fei.data.bucketing import buckets
 from fei.data.combinators import concatenate, prefetch, zip
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.folders import image_folder
-from fei.data.idx import read_idx
-from fei.data.libsvm_files import libsvm
-from fei.data.mnist_family import fashion_mnist, mnist
-from fei.data.numpy_files import npy, npz
-from fei.data.prediction import for_prediction
-from fei.data.records import RecordFile, recordio, unpack_record
-from fei.data.sequences import buckets
+from fei.data.inference_inputs import for_prediction
+from fei.data.io.idx import read_idx
+from fei.data.sources.cifar import cifar10
+from fei.data.sources.digits import digits
+from fei.data.sources.image_folder import image_folder
+from fei.data.sources.libsvm import libsvm
+from fei.data.sources.mnist import fashion_mnist, mnist
+from fei.data.sources.numpy import npy, npz
+from fei.data.sources.recordio import RecordFile, recordio, unpack_record
+from fei.data.sources.text import text
 from fei.data.tables import csv, data_frame
 from fei.data.transforms import TRANSFORMS, Transform, normalize, random_crop, random_flip
-from fei.data.uci_digits import digits
 
 __all__ = [
     "SOURCES",

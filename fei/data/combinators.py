@@ -6,10 +6,10 @@ from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
-from fei.data.background import ReadAhead
 from fei.data.batch import Batch, Indices, Visit
-from fei.data.checks import whole_number
 from fei.data.dataset import Dataset, View
+from fei.data.prefetch import ReadAhead
+from fei.data.validation import whole_number
 from fei.errors import BadArgument, DataError
 
 T = TypeVar("T")

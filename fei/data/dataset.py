@@ -10,11 +10,11 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fei.data.background import ReadAhead
 from fei.data.batch import Batch, Indices, Visit
-from fei.data.checks import flag, row_numbers, whole_number, worker_part
-from fei.data.order import Order
+from fei.data.prefetch import ReadAhead
+from fei.data.sampler import Order
 from fei.data.transforms import Transform, apply, describe
+from fei.data.validation import flag, row_numbers, whole_number, worker_part
 from fei.errors import BadArgument, DataError
 from fei.registry import Registry
 

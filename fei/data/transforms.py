@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices, Visit
-from fei.data.checks import height_and_width, whole_number
+from fei.data.validation import height_and_width, whole_number
 from fei.errors import BadArgument, DataError
 from fei.registry import Registry
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fei.errors import CheckpointError
-from fei.files import PathLike, cannot_write, replacing
+from fei.filesystem import PathLike, cannot_write, replacing
 from fei.graph.types import Array
 
 FORMAT = "fei-checkpoint"

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fei.graph.methods import Group
-from fei.graph.symbol import Symbol
+from fei.graph.core import Symbol
+from fei.graph.graph_methods import Group
 from fei.graph.types import Array, PartialShape
 
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fei.errors import BadArgument
-from fei.files import PathLike, cannot_write, replacing
-from fei.formats import drop_in
-from fei.formats.from_onnx.source import Source
-from fei.graph.emitter import Emitter
-from fei.graph.labels import user_line
-from fei.graph.symbol import Symbol, walk
+from fei.filesystem import PathLike, cannot_write, replacing
+from fei.formats import onnx_signature
+from fei.formats.from_onnx.signature import Source
+from fei.graph.core import Symbol, walk
+from fei.graph.naming import user_line
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Array
 
 if TYPE_CHECKING:
@@ -97,10 +97,10 @@ def _build(graph: Exported) -> tuple[onnx.ModelProto, dict[str, Array]]:
     # The parameters are inputs while the shapes are inferred, which saves copying them.
     model = emitter.model({name: symbol.type for name, symbol in graph.outputs.items()})
     arrays = {name: array for name, (_, array) in values.items() if name in emitter.inputs}
-    arrays = drop_in.restore_types(model, arrays, graph.source, emitter.fresh)
+    arrays = onnx_signature.restore_types(model, arrays, graph.source, emitter.fresh)
     model = onnx.shape_inference.infer_shapes(model, data_prop=False)
     del model.graph.input[len(graph.inputs) :]
-    drop_in.restore_declarations(model, graph.source)
+    onnx_signature.restore_declarations(model, graph.source)
     onnx.helper.set_model_props(model, graph.metadata)
     return model, arrays
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from fei.errors import ModelFileError
+from fei.graph.core import Symbol, walk
 from fei.graph.op import Op
-from fei.graph.symbol import Symbol, walk
 
 
 class Unsupported(Op):

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_
 import numpy as np
 
 from fei.errors import BadArgument, GraphError
-from fei.graph.labels import Label, new_label, user_line
-from fei.graph.methods import Group
-from fei.graph.symbol import FUNCTIONS, Node, Operand, Symbol
+from fei.graph.core import FUNCTIONS, Node, Operand, Symbol
+from fei.graph.graph_methods import Group
+from fei.graph.naming import Label, new_label, user_line
 from fei.graph.types import FLOAT64, INT64, Array, Shape, TensorType
 from fei.registry import Registry
 

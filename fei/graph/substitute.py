@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from fei.graph.methods import Group
+from fei.graph.core import Node, Operand, Symbol, walk
+from fei.graph.graph_methods import Group
 from fei.graph.op import lift
-from fei.graph.symbol import Node, Operand, Symbol, walk
 
 
 def substitute(outputs: Mapping[str, Symbol], replacements: Mapping[str, Operand]) -> dict[str, Symbol]:

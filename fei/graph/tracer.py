@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fei.errors import BackendError
-from fei.graph.dims import Unknown
-from fei.graph.leaves import Input
+from fei.graph.core import Node, Symbol, walk
 from fei.graph.op import ACTIVE_TRACER, Constant, Op
-from fei.graph.symbol import Node, Symbol, walk
+from fei.graph.symbolic_dim import Unknown
 from fei.graph.types import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, TensorType, is_static, static_shape
+from fei.graph.variable import Input
 
 Keep = Callable[[Op, Sequence[Symbol]], bool]
 

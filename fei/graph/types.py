@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fei.errors import BadArgument, BadShapeValue, ShapeNotAgree
-from fei.graph.dims import Dim, Unknown, differ, simpler
+from fei.graph.symbolic_dim import Dim, Unknown, differ, simpler
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

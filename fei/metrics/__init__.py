@@ -1,8 +1,8 @@
 """Metrics. Each measures a batch as totals that combine, so an epoch's figure is exact at any batch size."""
 
+from fei.metrics.base import METRICS, Metric
 from fei.metrics.classification import AUC, F1, Accuracy, CrossEntropy, Perplexity, TopK
-from fei.metrics.metric import METRICS, Metric
-from fei.metrics.values import MAE, MSE, RMSE, Custom, Mean, Norm
+from fei.metrics.regression import MAE, MSE, RMSE, Custom, Mean, Norm
 
 __all__ = [
     "AUC",

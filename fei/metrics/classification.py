@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from fei.graph.op import require
-from fei.graph.settings import whole
 from fei.graph.types import Array
-from fei.metrics.classifier import Classifier, Decisions, as_ids
-from fei.metrics.metric import METRICS
+from fei.graph.validation import whole
+from fei.metrics.base import METRICS
+from fei.metrics.prediction_kind import Classifier, Decisions, as_ids
 
 # A probability that was rounded to 0 counts as this much, so that one row cannot make a figure infinite.
 _LEAST = 1e-12

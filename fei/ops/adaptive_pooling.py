@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from fei.graph.core import Operand, Symbol
 from fei.graph.op import Op, function
-from fei.graph.settings import wholes
-from fei.graph.symbol import Operand, Symbol
-from fei.ops import reduction
-from fei.ops.arithmetic import minimum
-from fei.ops.creation import Positions
-from fei.ops.elementwise import cast
-from fei.ops.gathering import take
-from fei.ops.logic import where
-from fei.ops.pooling import avg_pool, max_pool
-from fei.ops.shaping import reshape
-from fei.ops.sizes import Length, length, lengths
-from fei.ops.window import PerAxis, per_axis, spatial_rank
+from fei.graph.validation import wholes
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import Length, length, lengths
+from fei.ops.math import reduction
+from fei.ops.math.arithmetic import minimum
+from fei.ops.math.logic import where
+from fei.ops.nn.pooling import avg_pool, max_pool
+from fei.ops.nn.window import PerAxis, per_axis, spatial_rank
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.gather_scatter import take
 
 
 def _width(size: Length, count: int) -> Length:

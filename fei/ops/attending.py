@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fei.graph.core import Symbol
 from fei.graph.op import Op
-from fei.graph.symbol import Symbol
 from fei.graph.types import TensorType
-from fei.ops.activation import softmax
-from fei.ops.creation import Positions
-from fei.ops.linear import Product
-from fei.ops.logic import where
-from fei.ops.shaping import reshape, transpose
-from fei.ops.sizes import length
+from fei.ops.base.reshape import reshape, transpose
+from fei.ops.base.size import length
+from fei.ops.math.logic import where
+from fei.ops.math.matmul import Product
+from fei.ops.nn.activation import softmax
+from fei.ops.tensor.creation import Positions
 
 
 def swap_heads(x: Symbol) -> Symbol:

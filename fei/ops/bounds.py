@@ -1,11 +1,11 @@
 """Comparing lengths that may be unknown, so that a slice is clipped only where it might be out of range."""
 
 from fei.errors import ShapeNotAgree
-from fei.graph.dims import Unknown
+from fei.graph.core import Symbol
 from fei.graph.op import tracer
-from fei.graph.symbol import Symbol
-from fei.ops.arithmetic import maximum, minimum
-from fei.ops.sizes import Length, dim_of
+from fei.graph.symbolic_dim import Unknown
+from fei.ops.base.size import Length, dim_of
+from fei.ops.math.arithmetic import maximum, minimum
 
 
 def as_length(x: Length) -> Length:

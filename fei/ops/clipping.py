@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from fei.graph.emitter import Emitter
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.op import function
-from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import TensorType, broadcast_shapes
-from fei.ops.arithmetic import maximum, minimum
-from fei.ops.elementwise import KeepsShape
-from fei.ops.logic import where
+from fei.ops.base.elementwise import KeepsShape
+from fei.ops.math.arithmetic import maximum, minimum
+from fei.ops.math.logic import where
 
 
 class Clip(KeepsShape, kind="clip"):

@@ -4,17 +4,17 @@ import dataclasses
 from collections.abc import Sequence
 
 from fei.errors import ShapeNotAgree
-from fei.graph.emitter import Emitter
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.op import function
-from fei.graph.settings import whole, wholes
-from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import FLOAT64, Shape
-from fei.ops.convolution import ConvInputGrad, Convolution
-from fei.ops.linear import check_parameters
-from fei.ops.shaping import along
-from fei.ops.slicing import pad_axes
-from fei.ops.variables import layer
-from fei.ops.window import PaddingLike, PerAxis, as_padding, per_axis
+from fei.graph.validation import whole, wholes
+from fei.ops.base.reshape import along
+from fei.ops.base.variables import layer
+from fei.ops.math.matmul import check_parameters
+from fei.ops.nn.convolution import ConvInputGrad, Convolution
+from fei.ops.nn.window import PaddingLike, PerAxis, as_padding, per_axis
+from fei.ops.tensor.slicing import pad_axes
 
 
 class ConvTranspose(Convolution, kind="conv_transpose"):

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from fei.graph.core import Operand, Symbol
 from fei.graph.op import function
-from fei.graph.symbol import Operand, Symbol
-from fei.ops.exponential import exp, expm1, log, log1p, sqrt
-from fei.ops.logic import where
-from fei.ops.numerics import Composite, with_sign_of
+from fei.ops.math.composite import Composite, with_sign_of
+from fei.ops.math.exponential import exp, expm1, log, log1p, sqrt
+from fei.ops.math.logic import where
 
 # From here on, exp(-x) is lost beside exp(x), and 1 beside x * x.
 _FAR, _HUGE = 20, 2.0**28

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from fei.errors import ShapeNotAgree
+from fei.graph.core import Operand, Symbol
 from fei.graph.op import Op, Slot, function
-from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import BOOL, FLOAT32
-from fei.ops.elementwise import cast
-from fei.ops.gathering import INDICES
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import broadcast_to, reshape
+from fei.ops.base.size import lengths
 from fei.ops.keys import decode, encode
-from fei.ops.logic import where
-from fei.ops.selection import Selection
-from fei.ops.shaping import broadcast_to, reshape
-from fei.ops.sizes import lengths
+from fei.ops.math.logic import where
+from fei.ops.tensor.gather_scatter import INDICES
+from fei.ops.tensor.indexing import Selection
 
 
 class Keyed(Op):

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fei.errors import BadArgument
+from fei.graph.core import Symbol
 from fei.graph.op import Constant, as_constant_array, lift, require
-from fei.graph.settings import whole
-from fei.graph.symbol import Symbol
 from fei.graph.types import BOOL, INT64
-from fei.ops.logic import Comparison
+from fei.graph.validation import whole
+from fei.ops.math.logic import Comparison
 
 Item: TypeAlias = Any  # an int, a slice, a symbol, None or Ellipsis
 

@@ -4,18 +4,18 @@ import warnings
 from collections.abc import Sequence
 
 from fei.errors import ShapeNotAgree
-from fei.graph.emitter import Emitter
-from fei.graph.leaves import Input
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.op import ACTIVE_TRACER, Op, Role, Slot, function, tracer
-from fei.graph.settings import number, whole
-from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import Shape, TensorType, one_axis
-from fei.ops.exponential import sqrt
-from fei.ops.linear import check_parameters
-from fei.ops.reduction import mean
-from fei.ops.shaping import along, filled_like, reshape
-from fei.ops.sizes import length, product
-from fei.ops.variables import layer
+from fei.graph.validation import number, whole
+from fei.graph.variable import Input
+from fei.ops.base.reshape import along, filled_like, reshape
+from fei.ops.base.size import length, product
+from fei.ops.base.variables import layer
+from fei.ops.math.exponential import sqrt
+from fei.ops.math.matmul import check_parameters
+from fei.ops.math.reduction import mean
 
 ONES = '["one", {}]'
 GAMMA, BETA = Slot("gamma", Role.BIAS, ONES), Slot("beta", Role.BIAS)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from fei.errors import BadArgument
+from fei.graph.core import Operand, Symbol
 from fei.graph.op import Constant, function, tracer
-from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import broadcast_shapes
-from fei.ops.elementwise import KeepsShape
-from fei.ops.exponential import Pow, log, sqrt
-from fei.ops.logic import where
-from fei.ops.numerics import Composite
-from fei.ops.shaping import filled_like
+from fei.ops.base.elementwise import KeepsShape
+from fei.ops.base.reshape import filled_like
+from fei.ops.math.composite import Composite
+from fei.ops.math.exponential import Pow, log, sqrt
+from fei.ops.math.logic import where
 
 # Each product adds a rounding error, so larger powers of floats are left to Pow.
 _MOST_FACTORS = 8

@@ -1,18 +1,18 @@
 """Relatives of ReLU: activations that are made of pieces. At a kink, each has PyTorch's gradient."""
 
-from fei.graph.emitter import Emitter
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.op import Op, Role, Slot, function
-from fei.graph.settings import number
-from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import Shape, one_axis
-from fei.ops.activation import Activation
-from fei.ops.arithmetic import maximum
+from fei.graph.validation import number
+from fei.ops.base.reshape import along
+from fei.ops.base.variables import layer
 from fei.ops.clipping import clip
-from fei.ops.exponential import exp, expm1
-from fei.ops.linear import check_parameters
-from fei.ops.logic import where
-from fei.ops.shaping import along
-from fei.ops.variables import layer
+from fei.ops.math.arithmetic import maximum
+from fei.ops.math.exponential import exp, expm1
+from fei.ops.math.logic import where
+from fei.ops.math.matmul import check_parameters
+from fei.ops.nn.activation import Activation
 
 
 def _negative_part(x: Symbol) -> Symbol:

@@ -7,15 +7,15 @@ Both are in blocks of h's width, as are the gates, which the cell keeps for the 
 
 from collections.abc import Sequence
 
+from fei.graph.core import Symbol
 from fei.graph.op import Op
-from fei.graph.symbol import Symbol
 from fei.graph.types import TensorType, static_shape
-from fei.ops.activation import relu, sigmoid
-from fei.ops.elementwise import cast
-from fei.ops.logic import where
-from fei.ops.shaping import broadcast_to, filled_like, reshape
-from fei.ops.sizes import length, lengths
-from fei.ops.slicing import concatenate, split_axis
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import broadcast_to, filled_like, reshape
+from fei.ops.base.size import length, lengths
+from fei.ops.math.logic import where
+from fei.ops.nn.activation import relu, sigmoid
+from fei.ops.tensor.slicing import concatenate, split_axis
 from fei.ops.trigonometry import tanh
 
 Symbols = Sequence[Symbol]

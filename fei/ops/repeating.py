@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from fei.errors import ShapeNotAgree
-from fei.graph.dims import differ
+from fei.graph.core import Operand, Symbol
 from fei.graph.op import Op, function, lift, require
-from fei.graph.settings import whole, wholes
-from fei.graph.symbol import Operand, Symbol
+from fei.graph.symbolic_dim import differ
 from fei.graph.types import one_axis, some_axes
+from fei.graph.validation import whole, wholes
+from fei.ops.base.reshape import broadcast_to, reshape
+from fei.ops.base.size import Length, as_lengths, length, lengths
 from fei.ops.bounds import as_length
-from fei.ops.gathering import flat_or_axis, gather_rows
-from fei.ops.shaping import broadcast_to, reshape
-from fei.ops.sizes import Length, as_lengths, length, lengths
-from fei.ops.slicing import concatenate, flip_axis, slice_axis
+from fei.ops.tensor.gather_scatter import flat_or_axis, gather_rows
+from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis
 
 
 def _copies(x: Symbol, axis: int, count: Length, *, whole_axis: bool) -> Symbol:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fei.graph.emitter import Emitter
+from fei.graph.core import Symbol
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.op import Op
-from fei.graph.symbol import Symbol
 from fei.graph.types import INT64, Array, TensorType
-from fei.ops.shaping import Rearrangement
-from fei.ops.sizes import dim_of, length
+from fei.ops.base.reshape import Rearrangement
+from fei.ops.base.size import dim_of, length
 
 
 class GatherRows(Rearrangement):

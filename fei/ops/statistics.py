@@ -3,17 +3,17 @@
 import math
 
 from fei.errors import BadArgument
+from fei.graph.core import Operand, Symbol
 from fei.graph.op import function, require
-from fei.graph.settings import number
-from fei.graph.symbol import Operand, Symbol
-from fei.ops import reduction
-from fei.ops.arithmetic import maximum
-from fei.ops.elementwise import cast, stop_gradient
-from fei.ops.logic import where
+from fei.graph.validation import number
+from fei.ops.base.elementwise import cast, stop_gradient
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import length
+from fei.ops.math import reduction
+from fei.ops.math.arithmetic import maximum
+from fei.ops.math.logic import where
+from fei.ops.math.reduction import Axis, Reduction, as_axis
 from fei.ops.power import power, square
-from fei.ops.reduction import Axis, Reduction, as_axis
-from fei.ops.shaping import reshape
-from fei.ops.sizes import length
 
 
 def _root(total: Symbol, degree: float = 2) -> Symbol:

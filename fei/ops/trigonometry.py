@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from fei.graph.core import Operand, Symbol
 from fei.graph.op import function
-from fei.graph.symbol import Operand, Symbol
-from fei.ops.arithmetic import floor, round
-from fei.ops.elementwise import Elementwise
-from fei.ops.logic import where
-from fei.ops.numerics import Composite
+from fei.ops.base.elementwise import Elementwise
+from fei.ops.math.arithmetic import floor, round
+from fei.ops.math.composite import Composite
+from fei.ops.math.logic import where
 
 # Pieces that add up to pi. All but the last have 24 bits, so that their products with whole numbers are exact.
 _PI = (3.141592502593994, 1.5099578831723193e-07, 1.078060505991553e-14, 6.564006831615826e-22, 2.5413117520279757e-29)

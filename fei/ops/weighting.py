@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from fei.errors import ShapeNotAgree
+from fei.graph.core import Operand, Symbol
 from fei.graph.op import Op, Role, Slot, tracer
-from fei.graph.symbol import Operand, Symbol
 from fei.graph.types import Shape, agree
-from fei.ops.elementwise import cast
-from fei.ops.logic import where
-from fei.ops.shaping import reshape
-from fei.ops.sizes import Length, lengths, product
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import Length, lengths, product
+from fei.ops.math.logic import where
 
 # Probabilities that were mixed or normalized in float32 can land this far outside [0, 1].
 _ROUNDING = 1e-6

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fei.graph.core import Symbol
 from fei.graph.op import require
-from fei.graph.settings import number
-from fei.graph.symbol import Symbol
-from fei.ops.arithmetic import maximum
-from fei.ops.exponential import expm1, sqrt
-from fei.ops.logic import where
+from fei.graph.validation import number
+from fei.ops.math.arithmetic import maximum
+from fei.ops.math.exponential import expm1, sqrt
+from fei.ops.math.logic import where
 from fei.optim.optimizer import OPTIMIZERS, Optimizer, Update
 from fei.optim.schedules import Rate
 

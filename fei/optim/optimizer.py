@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from fei.graph.settings import number
-from fei.graph.symbol import Symbol
-from fei.ops.arithmetic import maximum, minimum
-from fei.ops.exponential import sqrt
+from fei.graph.core import Symbol
+from fei.graph.validation import number
+from fei.ops.math.arithmetic import maximum, minimum
+from fei.ops.math.exponential import sqrt
 from fei.optim.schedules import Rate
 from fei.registry import Registry
 

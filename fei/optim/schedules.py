@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 from fei.graph.op import require
-from fei.graph.settings import number, whole
+from fei.graph.validation import number, whole
 from fei.registry import Registry
 
 SCHEDULES: Registry["Schedule"] = Registry("schedule")

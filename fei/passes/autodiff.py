@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from fei.errors import NoGradient, ShapeNotAgree
-from fei.graph.leaves import Mark
+from fei.graph.core import Node, Symbol, walk
 from fei.graph.op import tracer
-from fei.graph.symbol import Node, Symbol, walk
 from fei.graph.tracer import as_tuple
 from fei.graph.types import BOOL, agree
-from fei.ops.arithmetic import Ceil, Floor, FloorDivide, Round, Sign
-from fei.ops.elementwise import Cast, StopGradient, StraightThrough, cast
-from fei.ops.reduction import sum_to
-from fei.ops.shaping import filled_like
-from fei.ops.sizes import Size
+from fei.graph.variable import Mark
+from fei.ops.base.elementwise import Cast, StopGradient, StraightThrough, cast
+from fei.ops.base.reshape import filled_like
+from fei.ops.base.size import Size
+from fei.ops.math.arithmetic import Ceil, Floor, FloorDivide, Round, Sign
+from fei.ops.math.reduction import sum_to
 
 # Their gradient is zero by definition, so none is lost in them.
 _ZERO_GRADIENT = (StopGradient, Size, Floor, Ceil, Round, Sign, FloorDivide)

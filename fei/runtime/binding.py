@@ -16,19 +16,19 @@ from fei import forking
 from fei.backend.buffers import Buffer, HostBuffer
 from fei.backend.device import Device
 from fei.errors import BadArgument
+from fei.graph.core import Node, Symbol, walk
 from fei.graph.graph import Graph
-from fei.graph.infer import trace
-from fei.graph.leaves import Variable
 from fei.graph.op import Role
-from fei.graph.settings import whole
-from fei.graph.symbol import Node, Symbol, walk
+from fei.graph.shape_inference import trace
 from fei.graph.types import Array, TensorType, static_shape
+from fei.graph.validation import whole
+from fei.graph.variable import Variable
 from fei.init import InitializerLike
+from fei.runtime.initialization import create_buffers
 from fei.runtime.inputs import Inputs, InputShapes
+from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Kind, Parameter
-from fei.runtime.patterns import Patterns, select
-from fei.runtime.recording import CompiledStep, Recording
-from fei.runtime.starting import create_buffers
+from fei.runtime.step_builder import CompiledStep, Recording
 
 # Each step is for one set of input shapes. Steps share their working memory, but each holds a pool of threads.
 MAX_STEPS = 64

@@ -9,15 +9,15 @@ from numpy.typing import ArrayLike
 from fei.backend.device import Device
 from fei.errors import BadArgument, BadInput, NoGradient, ShapeNotAgree, suggest
 from fei.graph.graph import Outputs, as_outputs
-from fei.graph.labels import user_line
+from fei.graph.naming import user_line
 from fei.graph.types import Array, TensorType
 from fei.init import InitializerLike
 from fei.passes.autodiff import gradients
 from fei.runtime.binding import Binding
 from fei.runtime.inputs import InputShapes
+from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Parameter, Placeholder
-from fei.runtime.patterns import Patterns, select
-from fei.runtime.recording import Recording
+from fei.runtime.step_builder import Recording
 
 
 class _Pass(NamedTuple):

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from fei.backend.buffers import Buffer
 from fei.errors import BadInitValue, ShapeNotAgree
-from fei.graph.labels import user_line
+from fei.graph.naming import user_line
 from fei.graph.types import Array, DType
 
 

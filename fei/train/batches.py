@@ -10,10 +10,10 @@ import numpy as np
 
 from fei.data import ArrayDataset, Dataset
 from fei.errors import DataError, ShapeNotAgree
-from fei.graph.labels import user_line
+from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.runtime.inputs import Inputs
-from fei.train.rows import ROWS_AT_ONCE, Rows
+from fei.train.batch_analysis import ROWS_AT_ONCE, Rows
 
 MakeBinding: TypeAlias = Callable[[list[str], Any], Mapping[str, Any]]
 

@@ -8,27 +8,28 @@ from numpy.typing import ArrayLike
 
 from fei.backend.device import Device
 from fei.errors import BadArgument, NoGradient, suggest
-from fei.files import PathLike
+from fei.filesystem import PathLike
 from fei.formats import checkpoint, onnx_writer
 from fei.formats.from_onnx.node import OnnxNode
+from fei.graph.core import Symbol
 from fei.graph.graph import Outputs, as_outputs
-from fei.graph.labels import user_line
-from fei.graph.symbol import Symbol
+from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.init import InitializerLike
 from fei.optim import Optimizer
 from fei.runtime.binding import Binding
-from fei.runtime.dynamic import Shapes
+from fei.runtime.export_trace import Shapes
 from fei.runtime.inputs import InputShapes
-from fei.runtime.patterns import Patterns, select
-from fei.train import export, saving
+from fei.runtime.name_patterns import Patterns, select
+from fei.train import checkpointing
 from fei.train.batches import MakeBinding, by_name, epoch_batches, every_row, is_one_batch, joined, prepared
-from fei.train.history import History
-from fei.train.loop import CallbacksLike, Loop, train_on
-from fei.train.objective import Objective
-from fei.train.scoring import MetricsLike
-from fei.train.team import Team
-from fei.train.updater import Updater
+from fei.train.distributed.data_parallel import Team
+from fei.train.export import graphs
+from fei.train.fit_loop import CallbacksLike, Loop, train_on
+from fei.train.run.history import History
+from fei.train.step.metric_totals import MetricsLike
+from fei.train.step.objective import Objective
+from fei.train.step.optimizer_state import Updater
 from fei.viz import notebook_svg
 
 
@@ -217,7 +218,7 @@ class Module:
     def save(self, path: PathLike) -> None:
         """Write a checkpoint: one file with the graph, the values, the optimizer's state and the random state."""
         with self.binding.lock:
-            checkpoint.write(path, saving.capture(self))
+            checkpoint.write(path, checkpointing.capture(self))
 
     @classmethod
     def load(
@@ -229,19 +230,19 @@ class Module:
         cuda_graphs: bool = False,
     ) -> Self:
         """The module in a checkpoint, or in a run's folder."""
-        contents = saving.read(path)
-        module = cls(**saving.arguments(contents), context=context, threads=threads, cuda_graphs=cuda_graphs)
-        saving.restore(module, contents, {})
+        contents = checkpointing.read(path)
+        module = cls(**checkpointing.arguments(contents), context=context, threads=threads, cuda_graphs=cuda_graphs)
+        checkpointing.restore(module, contents, {})
         return module
 
     def restore(self, path: PathLike) -> None:
         """Go back to the whole state in a checkpoint of the same model."""
-        contents = saving.read(path)
-        saving.restore(self, contents, saving.matching_params(self, contents, path))
+        contents = checkpointing.read(path)
+        checkpointing.restore(self, contents, checkpointing.matching_params(self, contents, path))
 
     def load_params(self, path: PathLike, *, ignore: Patterns = ()) -> None:
         """Take only the values from a checkpoint. Missing, extra and mismatched names are an error, unless ignored."""
-        self.set_params(saving.matching_params(self, saving.read(path), path, ignore))
+        self.set_params(checkpointing.matching_params(self, checkpointing.read(path), path, ignore))
 
     def export_onnx(self, path: PathLike, *, data: Shapes | None = None, external_data: bool | None = None) -> None:
         """Write the predictions as standard ONNX, with no labels, loss or dropout.
@@ -250,7 +251,7 @@ class Module:
         With `external_data`, or over 1 GiB, the weights go to `<path>.data`.
         """
         with self.binding.lock:
-            onnx_writer.write(path, export.predictions(self, data), external_data)
+            onnx_writer.write(path, graphs.predictions(self, data), external_data)
 
     def export_gradients(
         self, path: PathLike, wrt: Patterns | None = None, *, train: bool = False, data: Shapes | None = None
@@ -260,12 +261,12 @@ class Module:
         `wrt` defaults to all that is trained. Without a loss, each output's head is the input `head/<name>`.
         """
         with self.binding.lock:
-            onnx_writer.write(path, export.with_gradients(self, wrt, train, data))
+            onnx_writer.write(path, graphs.with_gradients(self, wrt, train, data))
 
     def export_training_step(self, path: PathLike, optimizer: Optimizer, *, data: Shapes | None = None) -> None:
         """Write one whole update, so that any ONNX Runtime can go on training: feed each `next/<name>` to `<name>`."""
         with self.binding.lock:
-            onnx_writer.write(path, export.training_step(self, optimizer, data))
+            onnx_writer.write(path, graphs.training_step(self, optimizer, data))
 
     def _repr_svg_(self) -> str | None:
         return notebook_svg(self)

@@ -8,15 +8,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fei.backend.cpu_step import CpuStep
+from fei.backend.cpu.step import CpuStep
+from fei.graph.core import Node, walk
 from fei.graph.op import require
-from fei.graph.settings import whole
-from fei.graph.symbol import Node, walk
+from fei.graph.validation import whole
 from fei.optim import SGD, Optimizer
-from fei.text import encodable, printable
-from fei.train import saving
+from fei.terminal_text import encodable, printable
+from fei.train import checkpointing
 from fei.train.module import Module
-from fei.viz.work import multiply_adds
+from fei.viz.flops import multiply_adds
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -85,7 +85,7 @@ def profile(module: Module, batch: Any, optimizer: Optimizer | None = None, *, s
     device, optimizer = module.binding.device, optimizer or module.optimizer or SGD(0)
     require(device.gpu is None, "profile times the kernels of the CPU. For a GPU, use NVIDIA's Nsight Systems.")
     with module.binding.lock:
-        copy = Module(**saving.arguments(saving.capture(module)))
+        copy = Module(**checkpointing.arguments(checkpointing.capture(module)))
     with tempfile.TemporaryDirectory() as folder:
         copy.binding.device = dataclasses.replace(device, profile_folder=folder)
         for _ in range(whole(steps, "steps", 1) + 1):

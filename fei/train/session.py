@@ -11,15 +11,15 @@ from typing import Any, Self
 
 from fei import forking, launcher
 from fei.errors import BadArgument, CheckpointError, SessionAlreadyExists, suggest
-from fei.files import PathLike, cannot_write
+from fei.filesystem import PathLike, cannot_write
 from fei.formats import checkpoint
 from fei.graph.op import require
-from fei.graph.settings import whole
-from fei.train import folder as folders
+from fei.graph.validation import whole
 from fei.train import together
+from fei.train.callbacks.tracker import TRACKERS, Tracker, outcome_of
 from fei.train.module import Module
-from fei.train.run import as_figure
-from fei.train.tracker import TRACKERS, Tracker, outcome_of
+from fei.train.run import run_dir as folders
+from fei.train.run.context import as_figure
 
 SAVED, MESSAGES = "session.fei", "messages.log"
 

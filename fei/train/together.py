@@ -13,7 +13,7 @@ from fei.errors import BadArgument, CheckpointError
 from fei.formats import checkpoint
 from fei.formats.checkpoint import Contents
 from fei.graph.types import Array
-from fei.train import saving
+from fei.train import checkpointing
 from fei.train.module import Module
 
 
@@ -66,7 +66,7 @@ def capture(modules: Mapping[str, Module]) -> Contents:
     """Each module's checkpoint under its number, since a name may hold a slash. Hold their locks."""
     contents = Contents({"modules": {}})
     for number, (name, module) in enumerate(modules.items()):
-        part = saving.capture(module)
+        part = checkpointing.capture(module)
         contents.add(str(number), part.arrays)
         contents.document["modules"][name] = part.document
     return contents
@@ -85,15 +85,17 @@ def restore(modules: Mapping[str, Module], contents: Contents, file: Path) -> No
     parts = _parts(contents)
     if parts.keys() != modules.keys():
         raise CheckpointError(f"{file} holds the modules {sorted(parts)}, but the session has {sorted(modules)}.")
-    params = {name: saving.matching_params(each, parts[name], f"{name!r} in {file}") for name, each in modules.items()}
+    params = {
+        name: checkpointing.matching_params(each, parts[name], f"{name!r} in {file}") for name, each in modules.items()
+    }
     _check_sharing(modules, params, file)
     before = _parts(copy.deepcopy(capture(modules)))
     try:
         for name, module in modules.items():
-            saving.restore(module, parts[name], params[name])
+            checkpointing.restore(module, parts[name], params[name])
     except BaseException:  # such as Ctrl-C, or no memory for an optimizer's slots
         for name, module in modules.items():
-            saving.restore(module, before[name], before[name].group("param"))
+            checkpointing.restore(module, before[name], before[name].group("param"))
         raise
 
 

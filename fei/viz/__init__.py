@@ -1,6 +1,6 @@
 """Ways to look at a model: `draw` and `summary`. Neither allocates a weight."""
 
 from fei.viz.drawing import draw, notebook_svg
-from fei.viz.table import Summary, summary
+from fei.viz.summary_table import Summary, summary
 
 __all__ = ["Summary", "draw", "notebook_svg", "summary"]

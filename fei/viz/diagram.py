@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from fei.graph.core import Node, Symbol, walk
 from fei.graph.op import Constant, Role
-from fei.graph.symbol import Node, Symbol, walk
 from fei.runtime.parameter import Kind
-from fei.viz.model import Model
+from fei.viz.labels import family, plain_title
+from fei.viz.model_info import Model
 from fei.viz.scopes import Depth, Run, Scope, Scopes
-from fei.viz.wording import family, plain_title
 
 _WEIGHTED = ("convolution", "dense", "sequence", "normalization")
 

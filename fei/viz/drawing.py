@@ -6,18 +6,18 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from fei.errors import FeiError
-from fei.files import PathLike
+from fei.filesystem import PathLike
+from fei.graph.core import Node, Symbol
 from fei.graph.op import require
-from fei.graph.symbol import Node, Symbol
 from fei.runtime.inputs import InputShapes
+from fei.runtime.name_patterns import Patterns, as_list
 from fei.runtime.parameter import Kind
-from fei.runtime.patterns import Patterns, as_list
 from fei.viz import style
 from fei.viz.diagram import Box, Diagram
-from fei.viz.model import Model
+from fei.viz.flops import multiply_adds
+from fei.viz.labels import family, key_settings, plain_title, rounded
+from fei.viz.model_info import Model
 from fei.viz.scopes import Depth, Scope
-from fei.viz.wording import family, key_settings, plain_title, rounded
-from fei.viz.work import multiply_adds
 
 if TYPE_CHECKING:
     from fei.viz.rendering import Drawing

@@ -10,8 +10,8 @@ from typing import Any
 import graphviz
 
 from fei.errors import BackendError, BadArgument
-from fei.files import PathLike, cannot_write, replacing
-from fei.graph.labels import user_line
+from fei.filesystem import PathLike, cannot_write, replacing
+from fei.graph.naming import user_line
 
 # A process of its own keeps Graphviz's warnings off the terminal, and lets Ctrl-C end a long layout.
 _RENDER = """

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Literal, TypeAlias
 
 from fei.errors import BadArgument, suggest
-from fei.graph.labels import user_line
-from fei.graph.symbol import Node
-from fei.viz.model import Model
+from fei.graph.core import Node
+from fei.graph.naming import user_line
+from fei.viz.model_info import Model
 
 Depth: TypeAlias = int | Literal["auto"] | None
 Scope: TypeAlias = tuple[str, ...]

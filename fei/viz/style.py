@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from fei.viz.wording import one_line
+from fei.viz.labels import one_line
 
 FONT = "Helvetica"
 INK, SOFT_INK, LINE, BACKWARD = "#1f2933", "#52606d", "#7b8794", "#b5524b"

@@ -1,8 +1,8 @@
 """Well-known networks, as plain functions from an input symbol to logits. Configs use them as layers."""
 
-from fei.zoo.classic import lenet, mlp, vgg
+from fei.zoo.feedforward import lenet, mlp, vgg
 from fei.zoo.language import gpt, lstm_language_model
-from fei.zoo.residual import mobilenet_v2, resnet, resnext
-from fei.zoo.segmentation import unet
+from fei.zoo.resnet import mobilenet_v2, resnet, resnext
+from fei.zoo.unet import unet
 
 __all__ = ["gpt", "lenet", "lstm_language_model", "mlp", "mobilenet_v2", "resnet", "resnext", "unet", "vgg"]

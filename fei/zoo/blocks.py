@@ -1,7 +1,7 @@
 """What several networks are built from."""
 
 from fei import sym
-from fei.graph.symbol import Symbol
+from fei.graph.core import Symbol
 
 
 def conv_norm(x: Symbol, filters: int, kernel: int, suffix: object = "", *, stride: int = 1, groups: int = 1) -> Symbol:

@@ -1,9 +1,9 @@
 """Language models: from token ids (batch, time) to the logits of each next token (batch, time, vocabulary)."""
 
 from fei import init, sym
+from fei.graph.core import Symbol
 from fei.graph.op import function
-from fei.graph.settings import whole
-from fei.graph.symbol import Symbol
+from fei.graph.validation import whole
 
 
 @function

@@ -8,14 +8,14 @@ import pytest
 
 import fei
 from fei import sym
-from fei.backend import cpu_step
 from fei.backend.buffers import HostBuffer
-from fei.backend.cpu import compiler
+from fei.backend.cpu import jit
+from fei.backend.cpu import step as cpu_step
 from fei.backend.device import Device
 from fei.errors import BackendError
-from fei.graph.dims import Unknown
+from fei.graph.symbolic_dim import Unknown
 from fei.graph.types import FLOAT32
-from fei.runtime.recording import Recording
+from fei.runtime.step_builder import Recording
 
 
 def run_once(starts, write, guard=True):
@@ -92,13 +92,13 @@ def test_sigmoid_keeps_its_tail(path):
 
 def test_kernels_hold_no_names_or_sizes(monkeypatch):
     monkeypatch.setenv("FEI_KERNELS", "1")
-    batches, addresses = [], compiler.addresses
+    batches, addresses = [], jit.addresses
 
     def spy(kernels):
         batches.append(list(kernels))
         return addresses(batches[-1])
 
-    monkeypatch.setattr(compiler, "addresses", spy)
+    monkeypatch.setattr(jit, "addresses", spy)
     logits = sym.fully_connected(sym.variable("*/ secret"), 3, name="secret")
     loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
     module = fei.Module(logits, loss, data={"*/ secret": (None, 4)}, labels=["label"])
@@ -117,7 +117,7 @@ def test_a_failing_compiler_falls_back(monkeypatch):
         raise BackendError("out of disk")
 
     monkeypatch.setenv("FEI_KERNELS", "1")
-    monkeypatch.setattr(compiler, "addresses", fail)
+    monkeypatch.setattr(jit, "addresses", fail)
     with pytest.warns(UserWarning, match="out of disk"):
         assert fei.evaluate(lambda x: x * 2)(np.float32(4)) == 8
 

@@ -133,7 +133,7 @@ def test_doctor_really_tries_the_compiler_and_the_cache(cli, monkeypatch):
     monkeypatch.setenv("FEI_KERNELS", "1")
     monkeypatch.setenv("CC", "false")
     monkeypatch.delenv("FEI_REQUIRE_KERNELS")
-    monkeypatch.setattr("fei.backend.cpu.compiler._warned", False)
+    monkeypatch.setattr("fei.backend.cpu.jit._warned", False)
     result = cli("doctor")
     assert result.code == 0, result.out
     assert "false failed with status 1" in result.out

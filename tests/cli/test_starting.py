@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fei.config.reader import read_file
+from fei.config.loader import read_file
 
 
 def write_table(path, columns):

@@ -7,7 +7,7 @@ import pytest
 import fei
 from fei import sym
 from fei.config import check_config, load_config, load_data, read_model, schema
-from fei.graph.symbol import FUNCTIONS
+from fei.graph.core import FUNCTIONS
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TOWERS = """\
@@ -166,7 +166,7 @@ def test_a_sorted_table_trains_on_every_class_and_is_scored_with_its_saved_steps
 @pytest.mark.parametrize("name", ["digits", "lenet", "mlp", "resnet20", "table", "char_lstm", "gpt"])
 def test_the_examples_pass_the_check_with_no_download(name, monkeypatch, tmp_path):
     monkeypatch.setenv("FEI_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("fei.data.mnist_family.download", lambda *_: pytest.fail("downloaded"))
+    monkeypatch.setattr("fei.data.sources.mnist.download", lambda *_: pytest.fail("downloaded"))
     model, notes = check_config(CONFIGS / f"{name}.yaml")
     assert (list(model.data), model.labels) == (["data"], ("label",))
     assert name == "lenet" or bool(notes) == (name != "digits")  # a system package may hold lenet's data

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from fei.config.overrides import apply_override
-from fei.config.yaml_text import read_yaml
+from fei.config.syntax.yaml import read_yaml
 from fei.errors import ConfigError
 
 PLAIN = {"rule": "adam", "layers": ["relu", {"dense": {"units": 4}}]}

@@ -1,6 +1,6 @@
 import pytest
 
-from fei.config.reader import MAX_BYTES, read_file
+from fei.config.loader import MAX_BYTES, read_file
 from fei.errors import ConfigError
 
 TEXT = "# café\nname: 名前\nsizes:\n  - 1e-3\n  - 4\n"

@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 
-from fei.data import SOURCES, fashion_mnist, mnist, mnist_family
+from fei.data import SOURCES, fashion_mnist, mnist
+from fei.data.sources import mnist as mnist_family
 from fei.errors import DataError
 
 IMAGES, LABELS = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"

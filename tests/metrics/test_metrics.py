@@ -8,7 +8,7 @@ from fei import sym
 from fei.data import ArrayDataset
 from fei.errors import BadArgument, BadInput, ShapeNotAgree
 from fei.metrics import AUC, F1, MAE, MSE, RMSE, Accuracy, CrossEntropy, Custom, Mean, Norm, Perplexity, TopK
-from fei.train.loop import train_on
+from fei.train.fit_loop import train_on
 
 RNG = np.random.default_rng(0)
 X = RNG.integers(-4, 5, (24, 4))[RNG.integers(0, 24, 24)] / 2  # with ties within rows and between them

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 import fei
 from fei import sym
 from fei.formats.from_mxnet import node as mxnet
-from fei.formats.from_onnx import interpret
+from fei.formats.from_onnx import dispatch
 from tests.formats.from_mxnet.test_mxnet_operators import CASES
 from tests.formats.from_onnx import test_converters_layers as layers
 from tests.formats.from_onnx.test_converters_layers import case, floats, ints
@@ -210,7 +210,7 @@ def from_onnx(given):
 def onnx_subjects():
     """A converter with no case is given one tensor."""
     listed = {given.op_type for given in ONNX_CASES} | {node.op_type for node in SEQUENCE_NODES}
-    cases = ONNX_CASES + [case(name, 18, X) for name in sorted(interpret.CONVERTERS.keys() - listed)]
+    cases = ONNX_CASES + [case(name, 18, X) for name in sorted(dispatch.CONVERTERS.keys() - listed)]
     sequences = from_nodes(SEQUENCE_NODES, 17, [(2, 3), (4, 3), np.array(0), ints(1, 1), np.array(1)], 2)
     return numbered([*((given.op_type, from_onnx(given)) for given in cases), ("sequences", sequences)])
 

@@ -8,10 +8,10 @@ import pytest
 import fei
 from fei import sym
 from fei.errors import BadInput, UnknownShape
-from fei.graph.emitter import Emitter
+from fei.graph.core import walk
 from fei.graph.graph import Graph
-from fei.graph.infer import trace
-from fei.graph.symbol import walk
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.shape_inference import trace
 from fei.graph.tracer import Tracer, keep_standard
 from tests.ops.rows.indexing import updated
 

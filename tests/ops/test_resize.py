@@ -6,12 +6,12 @@ import pytest
 
 import fei
 from fei import sym
-from fei.graph.emitter import Emitter
+from fei.graph.core import walk
 from fei.graph.graph import Graph
-from fei.graph.infer import trace
-from fei.graph.symbol import walk
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.shape_inference import trace
 from fei.graph.tracer import Tracer, keep_standard
-from fei.ops.resize import COORDINATES, ROUNDINGS, Resize
+from fei.ops.nn.resize import COORDINATES, ROUNDINGS, Resize
 
 X = sym.variable("x")
 IMAGE = np.random.default_rng(0).standard_normal((2, 3, 5, 9)).astype("float32")

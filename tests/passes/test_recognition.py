@@ -7,9 +7,9 @@ import pytest
 
 import fei
 from fei import sym
-from fei.graph.symbol import walk
-from fei.passes import recognition
-from fei.runtime.recording import Recording
+from fei.graph.core import walk
+from fei.passes.patterns import fuse
+from fei.runtime.step_builder import Recording
 
 LOWEST = float(np.finfo("float32").min)
 PADDING = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0]], bool).reshape(2, 1, 1, 5)
@@ -88,7 +88,7 @@ def run(build, monkeypatch, order=1):
 def compare(build, monkeypatch, order=1):
     found, kinds = run(build, monkeypatch, order)
     monkeypatch.setenv("FEI_KERNELS", "0")
-    monkeypatch.setattr(recognition, "_RULES", {})
+    monkeypatch.setattr(fuse, "_RULES", {})
     expected, before = run(build, monkeypatch, order)
     assert not before
     for a, b in zip(found, expected, strict=True):

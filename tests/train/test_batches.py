@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import fei
 from fei import sym
-from fei.train.rows import ROWS_AT_ONCE
+from fei.train.batch_analysis import ROWS_AT_ONCE
 
 RNG = np.random.default_rng(0)
 MANY = ROWS_AT_ONCE + 44

@@ -8,7 +8,7 @@ import fei
 from fei import sym
 from fei.errors import Diverged, NoGradient
 from fei.optim import SGD, Adam
-from fei.train import saving
+from fei.train import checkpointing
 
 RNG = np.random.default_rng(0)
 GOOD = RNG.uniform(1, 2, (6, 3))
@@ -25,7 +25,7 @@ def guarded_root(context="cpu"):
 
 
 def state(module):
-    contents = saving.capture(module)
+    contents = checkpointing.capture(module)
     arrays = {name: values.copy() for name, values in contents.arrays.items() if not name.startswith("gradient")}
     return arrays, repr(contents.document)
 

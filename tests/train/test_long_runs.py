@@ -11,7 +11,7 @@ import pytest
 import fei
 from fei import sym
 from fei.formats import checkpoint
-from fei.train import history as histories
+from fei.train.run import history as histories
 
 EPOCHS = histories.RECENT + 30
 

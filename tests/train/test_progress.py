@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from fei.train.progress import Display
+from fei.train.run.progress import Display
 
 RECORD = {"epoch": 10, "train_loss": 0.5, "train_accuracy": 0.75, "val_loss": 1234.0, "val_accuracy": 1.0}
 ONE = "epoch 10/55  train_loss 0.5000  train_accuracy 0.7500  val_loss 1234  val_accuracy 1.000  0.3s\n"

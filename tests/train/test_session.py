@@ -8,7 +8,7 @@ import pytest
 import fei
 from fei import sym
 from fei.errors import CheckpointError, SessionAlreadyExists
-from fei.train import saving
+from fei.train import checkpointing
 
 BATCH = {"x": np.arange(6).reshape(3, 2) / 6}
 
@@ -70,14 +70,14 @@ def test_a_restore_that_fails_changes_nothing(fault, tmp_path, monkeypatch):
         session.save()
     first = module(seed=5)
     second = module(3 if fault == "shape" else 2, seed=6, share=first if fault == "sharing" else None)
-    restore, calls = saving.restore, []
+    restore, calls = checkpointing.restore, []
 
     def interrupted(*arguments):
         calls.append(restore(*arguments))
         if len(calls) == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(saving, "restore", interrupted)
+    monkeypatch.setattr(checkpointing, "restore", interrupted)
     with fei.Session(tmp_path / "other", {"a": first, "c" if fault == "names" else "b": second}) as session:
         before = values(session)
         with pytest.raises(KeyboardInterrupt if fault == "interruption" else CheckpointError):

@@ -10,7 +10,7 @@ from pathlib import Path
 import fei
 from bench.with_fei import build
 from bench.workloads import WORKLOADS
-from fei.backend.cpu.compiler import FLAGS, SOURCES
+from fei.backend.cpu.jit import FLAGS, SOURCES
 from fei.backend.device import usable_cores
 
 

@@ -12,7 +12,7 @@ from bench.measure import SETTLE_SECONDS
 from bench.with_fei import build
 from bench.worker import median_step_seconds
 from bench.workloads import WORKLOADS, Workload
-from fei.backend.engine import runtime
+from fei.backend.ort import runtime
 
 
 def compare(workload: Workload, path: Path, repeat: bool) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fei.graph import protos
+from fei.graph.onnx import protos
 from fei.graph.types import FLOAT32, Array, DType
 
 if TYPE_CHECKING:

@@ -4,24 +4,30 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fei.backend.cpu import attention, compiler, recurrent, rows, selection  # noqa: F401 (importing a family registers its kernels)
-from fei.backend.cpu.chains import chained
-from fei.backend.cpu.choices import choose, has_elements
-from fei.backend.cpu.codegen import generate
-from fei.backend.cpu.expressions import Tensor
-from fei.backend.cpu.folding import fold_scales
-from fei.backend.cpu.formulas import FORMULAS
-from fei.backend.cpu.fusion import Fuser
+from fei.backend.cpu import jit  # noqa: F401 (importing a family registers its kernels)
+from fei.backend.cpu.codegen.batch_tiling import link_chain
+from fei.backend.cpu.codegen.elementwise import generate
+from fei.backend.cpu.fusion.batch_tiling import chained
+from fei.backend.cpu.fusion.expr import Tensor
+from fei.backend.cpu.fusion.fuser import Fuser
+from fei.backend.cpu.fusion.inplace_updates import barrier, update_loops
+from fei.backend.cpu.fusion.op_table import FORMULAS
+from fei.backend.cpu.fusion.schedule import Call, Chain, Loop, Work, pruned
 from fei.backend.cpu.kernel import Kernel, describe_call, make_node
-from fei.backend.cpu.layout import channels_last
-from fei.backend.cpu.linking import link_chain
-from fei.backend.cpu.operands import check_operands, size_to_confirm
-from fei.backend.cpu.schedule import Call, Chain, Loop, Work, pruned
-from fei.backend.cpu.updates import barrier, update_loops
+from fei.backend.cpu.kernels import (
+    attention,  # noqa: F401 (importing a family registers its kernels)
+    gather_scatter,  # noqa: F401 (importing a family registers its kernels)
+    rnn,  # noqa: F401 (importing a family registers its kernels)
+    selection,  # noqa: F401 (importing a family registers its kernels)
+)
+from fei.backend.cpu.operand_checks import check_operands, size_to_confirm
+from fei.backend.cpu.passes.channels_last import channels_last
+from fei.backend.cpu.passes.fold_conv_scale import fold_scales
+from fei.backend.cpu.registry import choose, has_elements
 from fei.backend.program import Lowered, Program
 from fei.errors import BackendError
+from fei.graph.core import Node, Symbol
 from fei.graph.op import Constant, Op
-from fei.graph.symbol import Node, Symbol
 from fei.graph.tracer import keep_standard
 from fei.graph.types import BOOL, FLOAT32, TensorType, static_shape
 
@@ -74,7 +80,7 @@ class _Graph:
     """Writes a schedule as ONNX nodes."""
 
     def __init__(self, threads: int) -> None:
-        self.lowered = Lowered(kernels=compiler.runtime_path())
+        self.lowered = Lowered(kernels=jit.runtime_path())
         self.onnx = self.lowered.emitter
         self.threads = threads
         self.names: dict[Tensor, str] = {}
@@ -120,9 +126,9 @@ class _Graph:
     def link(self) -> None:
         """Compile all the kernels together, and fill in their nodes."""
         try:
-            addresses = compiler.addresses(kernel for _, kernel, *_ in self.unlinked)
+            addresses = jit.addresses(kernel for _, kernel, *_ in self.unlinked)
         except BackendError as error:
-            if compiler.required():
+            if jit.required():
                 raise
             raise CompilerFailed(error.message) from None
         for position, kernel, inputs, outputs, name, sizes in self.unlinked:

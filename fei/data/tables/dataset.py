@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fei.data.checks import row_numbers
 from fei.data.dataset import Batch, Dataset, Indices
-from fei.data.tables.applying import Encoder
-from fei.data.tables.fitting import Steps, with_statistics
+from fei.data.tables.fit import Steps, with_statistics
 from fei.data.tables.table import Table
+from fei.data.tables.transform import Encoder
+from fei.data.validation import row_numbers
 
 
 class TableDataset(Dataset):

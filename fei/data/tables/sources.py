@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fei.data.checks import flag
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.tables.applying import read_values, saved_steps
-from fei.data.tables.cleaning import Cleaning, Missing, Unknown
+from fei.data.tables.csv_reader import read_table
 from fei.data.tables.dataset import TableDataset
-from fei.data.tables.fitting import Steps, Task, choose_columns, fit_classes, fit_features, with_statistics
-from fei.data.tables.numbers import decimal_marks, without_unit
-from fei.data.tables.reader import read_table
+from fei.data.tables.fit import Steps, Task, choose_columns, fit_classes, fit_features, with_statistics
+from fei.data.tables.missing_values import Cleaning, Missing, Unknown
+from fei.data.tables.number_parsing import decimal_marks, without_unit
 from fei.data.tables.table import Column, Table, frame_table, name_key
+from fei.data.tables.transform import read_values, saved_steps
+from fei.data.validation import flag
 from fei.errors import BadArgument
 
 Columns = Column | Sequence[Column]

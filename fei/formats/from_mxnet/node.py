@@ -7,14 +7,14 @@ from typing import Any
 
 from fei import sym
 from fei.errors import ShapeNotAgree
-from fei.formats.from_mxnet import operators  # noqa: F401 (registers the converters)
+from fei.formats.from_mxnet import converters  # noqa: F401 (registers the converters)
 from fei.formats.from_mxnet.converter import CONVERTERS, Attributes, Converter, Settings, Shapes, Slots, settings_of
+from fei.graph.core import Symbol
 from fei.graph.op import Op, require
-from fei.graph.symbol import Symbol
 from fei.graph.types import Shape, agree, one_axis
-from fei.ops.linear import check_parameters
-from fei.ops.shaping import Transpose
-from fei.ops.sizes import length
+from fei.ops.base.reshape import Transpose
+from fei.ops.base.size import length
+from fei.ops.math.matmul import check_parameters
 
 _MAX_OUTPUTS = 100_000
 

@@ -1,6 +1,6 @@
 """Rewrites a file's entries into the one form that the loader builds from."""
 
-from fei.formats.from_mxnet.operators.layers import BATCH_NORMS
+from fei.formats.from_mxnet.converters.layers import BATCH_NORMS
 from fei.formats.from_mxnet.symbol_file import Entry, Reference, literal, upstream
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from fei import init, sym
 from fei.errors import FeiError, ModelFileError
 from fei.formats.from_mxnet.converter import stand_in
-from fei.formats.from_mxnet.heads import HEAD_INPUTS
+from fei.formats.from_mxnet.loss_heads import HEAD_INPUTS
 from fei.formats.from_mxnet.node import MXNetOp
 from fei.formats.from_mxnet.params_file import DTYPES
 from fei.formats.from_mxnet.symbol_file import Entry, Reference, literal, upstream
+from fei.graph.core import Symbol
 from fei.graph.op import Role
-from fei.graph.symbol import Symbol
 from fei.graph.types import Array, PartialShape
 
 _PARAMETER_NAME = re.compile(r"(^|[_.])(weight|bias|gamma|beta|parameters|(moving|running)_(mean|var))$")

@@ -9,15 +9,15 @@ from pathlib import Path
 import onnx
 
 from fei.errors import BadArgument, ModelFileError, suggest
+from fei.formats.from_onnx.parameters.classify import Decision, Use, WeightFinder
+from fei.formats.from_onnx.parameters.sharing import Groups, split_aliases, split_reads, tie_copies
+from fei.formats.from_onnx.parameters.usage import Usage
 from fei.formats.from_onnx.reader import Reader, opsets_of
-from fei.formats.from_onnx.sharing import Groups, split_aliases, split_reads, tie_copies
-from fei.formats.from_onnx.support import numeric_outputs, refuse_huge_fills, stand_ins
-from fei.formats.from_onnx.symbols import make_net
+from fei.formats.from_onnx.symbol_builder import make_net
 from fei.formats.from_onnx.tensors import Tensors
-from fei.formats.from_onnx.usage import Usage
-from fei.formats.from_onnx.weights import Decision, Use, WeightFinder
+from fei.formats.from_onnx.validation import numeric_outputs, refuse_huge_fills, stand_ins
 from fei.formats.net import Net
-from fei.graph.labels import user_line
+from fei.graph.naming import user_line
 from fei.graph.op import Role
 
 _SHOWN = 4  # names in a warning

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fei.errors import BadArgument, ModelFileError
-from fei.files import PathLike
+from fei.filesystem import PathLike
 from fei.formats.from_onnx import node as node  # saved graphs need its operator, even if no file is ever loaded
 from fei.formats.net import Net
-from fei.formats.untrusted import refuse_lfs_pointer
-from fei.graph.labels import user_line
+from fei.formats.validation import refuse_lfs_pointer
+from fei.graph.naming import user_line
 
 if TYPE_CHECKING:
     import onnx

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from fei.errors import ModelFileError
-from fei.formats.from_onnx.roles import SLOTS
-from fei.formats.from_onnx.steps import Step, decode
+from fei.formats.from_onnx.input_roles import SLOTS
+from fei.formats.from_onnx.ir import Step, decode
+from fei.graph.core import Symbol
 from fei.graph.op import Op, Slot, require
-from fei.graph.symbol import Symbol
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class OnnxNode(Op, kind="onnx"):
         return [*(next(remaining) if is_present else None for is_present in self.present), *remaining]
 
     def expand(self, *inputs: Symbol) -> tuple[Symbol, ...]:
-        from fei.formats.from_onnx.batching import run_node
+        from fei.formats.from_onnx.batching.trace import run_node
 
         return run_node(self, inputs)
 

@@ -11,8 +11,8 @@ import onnx
 from onnx import AttributeProto, TensorProto
 
 from fei.errors import ModelFileError
-from fei.formats.from_onnx.narrow import NARROW, with_narrow_types_stated
-from fei.formats.from_onnx.steps import Body, Step
+from fei.formats.from_onnx.ir import Body, Step
+from fei.formats.from_onnx.low_precision import NARROW, with_narrow_types_stated
 from fei.formats.from_onnx.tensors import Tensors
 from fei.graph.types import Array
 

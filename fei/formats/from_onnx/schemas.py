@@ -7,10 +7,10 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
+from fei.formats.from_onnx.ir import Body, Step
 from fei.formats.from_onnx.reader import Reader, sorted_body
-from fei.formats.from_onnx.steps import Body, Step
 from fei.formats.from_onnx.tensors import Tensors
-from fei.graph.symbol import Symbol
+from fei.graph.core import Symbol
 
 
 def schema_of(op_type: str, opset: int) -> OpSchema | None:

@@ -12,8 +12,9 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
-from fei.backend.cpu import chains, compiler, library
+from fei.backend.cpu import jit
 from fei.backend.cpu.kernel import DOMAIN, describe_call, make_node
+from fei.backend.cpu.kernels import gemm_conv_pool
 
 
 def _widths():
@@ -45,7 +46,7 @@ def make_session(kernel, inputs, threads):
     # The sanitizers then also show that a kernel reads no more than it declares.
     for extent, value in zip(kernel.inputs, inputs, strict=bool(kernel.inputs)):
         assert extent.size == 0 or extent == (value.size, value.dtype)
-    call = describe_call(kernel, compiler.addresses([kernel]), threads, [value.nbytes for value in inputs])
+    call = describe_call(kernel, jit.addresses([kernel]), threads, [value.nbytes for value in inputs])
     graph = helper.make_graph(
         [make_node(call, names, results, "kernel")],
         "test",
@@ -59,7 +60,7 @@ def make_session(kernel, inputs, threads):
     model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = min(threads, 2)
-    options.register_custom_ops_library(compiler.runtime_path())
+    options.register_custom_ops_library(jit.runtime_path())
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     session.call = call  # to keep it alive
     return session
@@ -67,7 +68,7 @@ def make_session(kernel, inputs, threads):
 
 def random_bounds(rng):
     """Half of the time there are none."""
-    return [(0, np.inf), (-0.5, 1.5), (-np.inf, -0.25), *[library.UNBOUNDED] * 3][rng.integers(6)]
+    return [(0, np.inf), (-0.5, 1.5), (-np.inf, -0.25), *[gemm_conv_pool.UNBOUNDED] * 3][rng.integers(6)]
 
 
 def run(kernel, *inputs, threads=1):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fei.backend.cpu import lowering  # noqa: F401 (registers the kernels)
-from fei.backend.cpu.choices import choose
+from fei.backend.cpu.registry import choose
 from fei.graph.tracer import Tracer
 from fei.graph.types import TensorType
 from fei.ops.attending import Attend, AttendBack

@@ -8,7 +8,7 @@ import pytest
 import fei
 from fei import sym
 from fei.backend.cpu import lowering
-from fei.backend.cpu.schedule import Call, outputs_of
+from fei.backend.cpu.fusion.schedule import Call, outputs_of
 from tests.backend.cpu.kernel_runner import chains_of_any_size, every_width  # noqa: F401
 from tests.backend.cpu.test_networks import compare, convolve, normal
 

@@ -16,11 +16,11 @@ import numpy as np
 import pytest
 
 import fei
-from fei.backend.cpu import compiler
-from fei.backend.cpu.formulas import FORMULAS
+from fei.backend.cpu import jit
+from fei.backend.cpu.fusion.op_table import FORMULAS
 from fei.backend.cpu.kernel import Kernel
 from fei.errors import BackendError
-from fei.ops.activation import Relu
+from fei.ops.nn.activation import Relu
 from tests.backend.cpu.kernel_runner import run
 
 ONE = np.ones(1, np.float32)
@@ -31,7 +31,7 @@ def constant(value):
 
 
 def check(*values):
-    compiler.addresses(map(constant, values))
+    jit.addresses(map(constant, values))
     assert [run(constant(value), ONE)[0] for value in values] == list(values)
 
 
@@ -54,14 +54,14 @@ def start_relu(environment=(), setup="", **options):
 
 def restart():
     """Forgets what was loaded, as a new process would."""
-    compiler._find_compiler.cache_clear()
+    jit._find_compiler.cache_clear()
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.delenv("FEI_KERNELS", raising=False)
     monkeypatch.setenv("FEI_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(compiler, "_warned", False)
+    monkeypatch.setattr(jit, "_warned", False)
     return tmp_path / "cache" / "kernels"
 
 
@@ -89,9 +89,9 @@ def test_a_warm_start_compiles_nothing_however_the_kernels_were_grouped(launches
 
 
 def test_other_flags_compile_again(launches, monkeypatch):
-    compiler.addresses([constant(1)])
+    jit.addresses([constant(1)])
     monkeypatch.setenv("FEI_CFLAGS", os.environ.get("FEI_CFLAGS", "") + " -O1")
-    compiler.addresses([constant(1)])
+    jit.addresses([constant(1)])
     assert len(launches) == 2
 
 
@@ -128,16 +128,16 @@ def test_a_read_only_cache_serves_what_it_has(cache, launches, monkeypatch):
 
 
 def test_a_cache_that_others_can_write_is_not_trusted(cache, launches):
-    compiler.addresses([constant(1)])
+    jit.addresses([constant(1)])
     assert cache.stat().st_mode & 0o777 == 0o700
     cache.chmod(0o777)
     restart()
-    compiler.addresses([constant(1)])
+    jit.addresses([constant(1)])
     assert len(launches) == 2
 
 
 def test_the_cache_is_bounded_and_loaded_code_outlives_it(cache, monkeypatch):
-    monkeypatch.setattr(compiler, "CACHE_BYTES", 40_000)
+    monkeypatch.setattr(jit, "CACHE_BYTES", 40_000)
     for value in range(5):
         check(value)
     assert 0 < sum(path.stat().st_size for path in cache.iterdir()) <= 40_000
@@ -158,8 +158,8 @@ def test_a_missing_or_failing_compiler_warns_once(cache, monkeypatch, cc):
     monkeypatch.delenv("FEI_REQUIRE_KERNELS")
     monkeypatch.setenv("CC", cc)
     with pytest.warns(UserWarning, match="plain ONNX") as caught:
-        assert not compiler.available()
-        assert not compiler.available()
+        assert not jit.available()
+        assert not jit.available()
     assert len(caught) == 1
 
 
@@ -208,7 +208,7 @@ def test_a_child_that_is_forked_during_a_compile_can_compile(cache):
     held, done = threading.Event(), threading.Event()
 
     def hold():
-        with compiler._lock:
+        with jit._lock:
             held.set()
             done.wait()
 
@@ -218,7 +218,7 @@ def test_a_child_that_is_forked_during_a_compile_can_compile(cache):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)
         try:
-            os._exit(0 if compiler.addresses([constant(1)]) else 1)
+            os._exit(0 if jit.addresses([constant(1)]) else 1)
         finally:
             os._exit(1)
     done.set()
@@ -226,15 +226,15 @@ def test_a_child_that_is_forked_during_a_compile_can_compile(cache):
 
 
 def test_kernels_can_be_turned_off_quietly(cache, monkeypatch):
-    assert compiler.available()
+    assert jit.available()
     monkeypatch.setenv("FEI_KERNELS", "0")
     with warnings.catch_warnings(action="error"):
-        assert not compiler.available()
+        assert not jit.available()
 
 
 def test_bad_source_raises_and_leaves_the_compiler_usable(cache):
     with pytest.raises(BackendError, match="nonsense"):
-        compiler.addresses([Kernel("broken", (), ((),), "void broken(Call *call) { nonsense; }")])
+        jit.addresses([Kernel("broken", (), ((),), "void broken(Call *call) { nonsense; }")])
     check(1)
 
 

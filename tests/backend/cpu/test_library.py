@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from fei.backend.cpu import compiler, library
+from fei.backend.cpu import jit
 from fei.backend.cpu.kernel import Kernel
+from fei.backend.cpu.kernels import gemm_conv_pool
 from fei.errors import BackendError
 from tests.backend.cpu.kernel_runner import every_width, random_bounds, run  # noqa: F401
 
@@ -15,7 +16,7 @@ THREADS = (1, 2, 3, 7, 32)
 def compiled(every_width):  # noqa: F811
     """Builds the files side by side, instead of one in each test."""
     functions = ("conv_forward", "matmul", "depthwise_forward", "pool_max", "transpose")
-    compiler.addresses(Kernel(function, (), ()) for function in functions)
+    jit.addresses(Kernel(function, (), ()) for function in functions)
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def check_matmul(rng, rows, columns, depth, a_batch=(), b_batch=(), poison=False
     with np.errstate(invalid="ignore"):
         expected = a.astype(float) @ b.astype(float) + sum(bias)
     a, b = a.mT.copy() if flip_a else a, b.mT.copy() if flip_b else b
-    kernel = library.matmul(a.shape, b.shape, transpose_a=flip_a, transpose_b=flip_b, bias=biased, bounds=bounds)
+    kernel = gemm_conv_pool.matmul(a.shape, b.shape, transpose_a=flip_a, transpose_b=flip_b, bias=biased, bounds=bounds)
     check(rng, kernel, [a, b, *bias], expected, bounds=bounds)
 
 
@@ -152,17 +153,17 @@ def check_conv(rng, batch, size, kernel, window, groups, channels, filters, pois
     biased, bounds = bool(rng.integers(2)), random_bounds(rng)
     bias = [normal(rng, groups * filters)] * biased
     y = (patches @ matrix.mT).swapaxes(0, 1).reshape(dy.shape) + sum(bias)
-    forward = library.conv(x.shape, w.shape, **window, bias=biased, bounds=bounds)
+    forward = gemm_conv_pool.conv(x.shape, w.shape, **window, bias=biased, bounds=bounds)
     check(rng, forward, [x, w, *bias], y, bounds=bounds)
     if groups > 1:  # depthwise kernels skip the padding, where this formula would multiply zero by NaN
         dy_for_weights, heads_for_weights = (np.where(np.isfinite(each), each, 0) for each in (dy, heads))
     else:
         dy_for_weights, heads_for_weights = dy, heads
     dw = (heads_for_weights.mT @ patches).reshape(w.shape)
-    check(rng, library.conv_weight_grad(x.shape, w.shape, **window), [x, dy_for_weights], dw)
+    check(rng, gemm_conv_pool.conv_weight_grad(x.shape, w.shape, **window), [x, dy_for_weights], dw)
     spread = (heads @ matrix).reshape(groups, count, channels, taps).transpose(1, 3, 0, 2)
     dx = windows.scatter(spread.reshape(batch, len(windows.index), taps, groups * channels))
-    check(rng, library.conv_input_grad(x.shape, w.shape, **window), [dy, w], dx)
+    check(rng, gemm_conv_pool.conv_input_grad(x.shape, w.shape, **window), [dy, w], dx)
 
 
 def test_conv(rng):
@@ -224,14 +225,19 @@ def check_pool(rng, batch, size, kernel, window, channels, poison=False):
 
     patches = windows.gather(x, -np.inf)
     best = patches.max(axis=2, keepdims=True)
-    check(rng, library.max_pool(x.shape, **window), [x], best.reshape(dy.shape), tolerance=0)
+    check(rng, gemm_conv_pool.max_pool(x.shape, **window), [x], best.reshape(dy.shape), tolerance=0)
     wins = ((patches == best) | np.isnan(patches)) & (windows.index < windows.pixels)[..., None]
     dx = windows.scatter(np.where(wins & (wins.cumsum(axis=2) == 1), heads, 0))
-    check(rng, library.max_pool_grad(x.shape, **window), [x, dy], dx)
+    check(rng, gemm_conv_pool.max_pool_grad(x.shape, **window), [x, dy], dx)
 
     x = normal(rng, x.shape, poison) + 1
-    check(rng, library.sum_pool(x.shape, **window), [x], windows.gather(x, 0).sum(axis=2).reshape(dy.shape))
-    check(rng, library.sum_pool_grad(x.shape, **window), [dy], windows.scatter(np.broadcast_to(heads, patches.shape)))
+    check(rng, gemm_conv_pool.sum_pool(x.shape, **window), [x], windows.gather(x, 0).sum(axis=2).reshape(dy.shape))
+    check(
+        rng,
+        gemm_conv_pool.sum_pool_grad(x.shape, **window),
+        [dy],
+        windows.scatter(np.broadcast_to(heads, patches.shape)),
+    )
 
 
 def test_pool(rng):
@@ -261,16 +267,16 @@ def test_transpose(rng):
         x = normal(rng, shape)
         for _ in range(3):
             axes = rng.permutation(len(shape)).tolist()
-            check(rng, library.transpose(shape, axes), [x], x.transpose(axes), tolerance=0)
+            check(rng, gemm_conv_pool.transpose(shape, axes), [x], x.transpose(axes), tolerance=0)
 
 
 def test_partial_sums_repeat_bit_for_bit(rng):
     x, dy = normal(rng, (2, 8, 32, 32, 16))
     _, window = square(3, 1, 1)
     kernels = [
-        library.conv_weight_grad(x.shape, (16, 16, 3, 3), **window, groups=1),
-        library.conv_weight_grad(x.shape, (16, 1, 3, 3), **window, groups=16),
-        library.matmul((8192, 16), (8192, 16), transpose_a=True),
+        gemm_conv_pool.conv_weight_grad(x.shape, (16, 16, 3, 3), **window, groups=1),
+        gemm_conv_pool.conv_weight_grad(x.shape, (16, 1, 3, 3), **window, groups=16),
+        gemm_conv_pool.matmul((8192, 16), (8192, 16), transpose_a=True),
     ]
     for kernel in kernels:
         assert len({run(kernel, x, dy, threads=7)[0].tobytes() for _ in range(4)}) == 1
@@ -278,14 +284,14 @@ def test_partial_sums_repeat_bit_for_bit(rng):
 
 def test_more_tasks_than_a_queue_has_shares(rng):
     a, b = normal(rng, (2, 300, 30, 30))
-    (found,) = run(library.matmul(a.shape, b.shape), a, b, threads=45)
+    (found,) = run(gemm_conv_pool.matmul(a.shape, b.shape), a, b, threads=45)
     np.testing.assert_allclose(found, a.astype(float) @ b, atol=2e-5)
 
 
 def test_shapes_that_do_not_fit_never_reach_the_c_code():
     with pytest.raises(BackendError, match="cannot be multiplied"):
-        library.matmul((2, 3), (4, 5))
+        gemm_conv_pool.matmul((2, 3), (4, 5))
     with pytest.raises(BackendError, match="do not fit"):
-        library.conv((1, 5, 5, 3), (4, 2, 3, 3), **square(3)[1], groups=1)
+        gemm_conv_pool.conv((1, 5, 5, 3), (4, 2, 3, 3), **square(3)[1], groups=1)
     with pytest.raises(BackendError, match="permutation"):
-        library.transpose((2, 3), (0, 0))
+        gemm_conv_pool.transpose((2, 3), (0, 0))

@@ -5,8 +5,8 @@ import pytest
 
 import fei
 from fei import sym
-from fei.backend.cpu import recurrent  # noqa: F401 (registers the kernels)
-from fei.backend.cpu.choices import choose
+from fei.backend.cpu.kernels import rnn  # noqa: F401 (registers the kernels)
+from fei.backend.cpu.registry import choose
 from fei.graph.tracer import Tracer
 from fei.graph.types import TensorType
 from fei.ops.recurrence import Recur, RecurBack

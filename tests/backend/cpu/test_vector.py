@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from fei.backend.cpu import compiler
+from fei.backend.cpu import jit
 from fei.backend.cpu.kernel import Kernel
 from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
 
@@ -55,7 +55,7 @@ def arguments():
 def test_function_is_accurate_everywhere(name):
     x = arguments()
     kernels = {each: elementwise(f"test_{each}", f"{each}(x)", x.size) for each in FUNCTIONS}
-    compiler.addresses(kernels.values())
+    jit.addresses(kernels.values())
     (got,) = run(kernels[name], x)
     reference, limit = FUNCTIONS[name]
     with np.errstate(all="ignore"):
@@ -73,7 +73,7 @@ def test_extrema_propagate_nan():
     values = np.array([np.nan, -np.inf, -1, 0, 2, np.inf], np.float32)
     x, y = np.repeat(values, 6), np.tile(values, 6)
     kernels = [elementwise(f"test_{name}", f"{name}(x, y)", 36) for name in ("vmax", "vmin")]
-    compiler.addresses(kernels)
+    jit.addresses(kernels)
     np.testing.assert_array_equal(run(kernels[0], x, y)[0], np.maximum(x, y))
     np.testing.assert_array_equal(run(kernels[1], x, y)[0], np.minimum(x, y))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import fei
 from fei import sym
-from fei.backend import gpu_step
+from fei.backend.gpu import step as gpu_step
 from fei.formats.from_onnx.node import OnnxNode
 from tests.zoo.small import SMALL, module_and_batch
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import fei
 from fei import sym
-from fei.backend import buffers, cuda, device, engine
+from fei.backend import buffers, cuda, device, ort
 from fei.errors import BackendError, BadArgument, BadInput
 from tests.train.ranks import ROWS, build, fit
 from tests.zoo.small import SMALL, module_and_batch
@@ -19,7 +19,7 @@ def gpus(request, monkeypatch):
     """The contexts of the first GPU and the last."""
     monkeypatch.setenv("FEI_KERNELS", "0")
     if request.param == "imitated":
-        on_host = engine.runtime().OrtValue.ortvalue_from_shape_and_type
+        on_host = ort.runtime().OrtValue.ortvalue_from_shape_and_type
         monkeypatch.setattr(cuda, "PROVIDER", "CPUExecutionProvider")
         monkeypatch.setattr(cuda, "gpu_count", lambda: 2)
         monkeypatch.setattr(cuda, "obstacle", lambda: None)

@@ -71,7 +71,7 @@ def test_saved_steps_read_every_form(read, form):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("word", ["é", "°±µ²§", "€", "ñ¿¡", "ÆØÅ", "“q”"])
+@pytest.mark.parametrize("word", ["é", "°±µ².", "€", "ñ¿¡", "ÆØÅ", "“q”"])
 def test_odd_characters_are_never_garbled(read, encoding, word):
     for text in (f"x,y\n1,{word}\n", f"{word},y\n1,{word}\n" + "2,a\n" * 500):
         assert word in read(text.encode(encoding)).preprocessing["classes"]

@@ -155,7 +155,7 @@ def test_loops_scans_and_sequences():
 
 
 def test_a_standard_function_body_stands_in_for_a_converter(monkeypatch):
-    from fei.formats.from_onnx.interpret import CONVERTERS
+    from fei.formats.from_onnx.dispatch import CONVERTERS
 
     for kind in ("Selu", "LogSoftmax"):
         monkeypatch.delitem(CONVERTERS, kind)

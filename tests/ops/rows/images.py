@@ -1,7 +1,7 @@
 import numpy as np
 
 from fei import sym
-from fei.ops.resize import Resize
+from fei.ops.nn.resize import Resize
 from tests.ops.table import Row, distinct, normal
 
 

@@ -32,7 +32,7 @@ INLINE vec counted(const Tile *tile, vec v, float rest) { return blend(lane_inde
 INLINE vec truth(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
 INLINE vec number(const Tile *tile, int64_t i) { return (vec)((uvec){0} + (uint32_t)tile->numbers[i]); }
 
-/* The same hash as Noise.emit in ops/creation.py. The operand is the key, and its offsets are the positions. */
+/* The same hash as Noise.emit in ops/tensor/creation.py. The operand is the key, and its offsets are the positions. */
 INLINE vec read_noise(Operand x, int64_t r, int64_t i, vec salt) {
   const uint32_t *key = (const uint32_t *)x.base;
   uvec h = (uvec)lane_index() * (uint32_t)x.column + (uint32_t)(x.at + r * x.row + i * x.column);

@@ -3,22 +3,22 @@
 import math
 from collections.abc import Callable
 
-from fei.formats.from_onnx.call import Call, converts
-from fei.formats.from_onnx.converters.dense import scaled
+from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.legacy import aligned
-from fei.graph.symbol import Symbol
+from fei.formats.from_onnx.converters.matmul import scaled
+from fei.graph.core import Symbol
 from fei.graph.types import one_axis
-from fei.ops.activation import gelu, log_softmax, relu, sigmoid, silu, softmax, softplus
-from fei.ops.arithmetic import maximum, minimum
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import along, reshape
+from fei.ops.base.size import length, lengths, product
 from fei.ops.clipping import clip
-from fei.ops.creation import Positions
-from fei.ops.elementwise import cast
-from fei.ops.exponential import exp, expm1, log1p
-from fei.ops.logic import where
-from fei.ops.ranking import argmax
+from fei.ops.math.arithmetic import maximum, minimum
+from fei.ops.math.exponential import exp, expm1, log1p
+from fei.ops.math.logic import where
+from fei.ops.nn.activation import gelu, log_softmax, relu, sigmoid, silu, softmax, softplus
 from fei.ops.rectifiers import elu, hard_sigmoid, hard_swish, leaky_relu, selu
-from fei.ops.shaping import along, reshape
-from fei.ops.sizes import length, lengths, product
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.sorting import argmax
 from fei.ops.trigonometry import tanh
 
 _PLAIN: dict[str, Callable[[Symbol], Symbol]] = {

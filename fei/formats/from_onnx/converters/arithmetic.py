@@ -6,26 +6,27 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fei.formats.from_onnx.call import Call, Unconverted, converts
+from fei.formats.from_onnx.converter import Call, Unconverted, converts
 from fei.formats.from_onnx.converters.legacy import aligned
-from fei.formats.from_onnx.size_vectors import at_least_zero, each_element
-from fei.graph.symbol import Symbol
+from fei.formats.from_onnx.shape_tensors import at_least_zero, each_element
+from fei.graph.core import Symbol
 from fei.graph.types import FLOAT64, INT64
-from fei.ops import angles, arithmetic, exponential, hyperbolic, trigonometry
+from fei.ops import hyperbolic, trigonometry
+from fei.ops.base.elementwise import cast
+from fei.ops.base.size import dim_of
 from fei.ops.bounds import larger, smaller
 from fei.ops.clipping import clip
-from fei.ops.elementwise import cast
-from fei.ops.logic import where
+from fei.ops.math import arithmetic, exponential, trigonometric
+from fei.ops.math.logic import where
+from fei.ops.math.special import erf
 from fei.ops.power import reciprocal
-from fei.ops.sizes import dim_of
-from fei.ops.special import erf
 
 _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
-    "Acos": angles.arccos,
+    "Acos": trigonometric.arccos,
     "Acosh": hyperbolic.arccosh,
-    "Asin": angles.arcsin,
+    "Asin": trigonometric.arcsin,
     "Asinh": hyperbolic.arcsinh,
-    "Atan": angles.arctan,
+    "Atan": trigonometric.arctan,
     "Atanh": hyperbolic.arctanh,
     "Ceil": arithmetic.ceil,
     "Cos": trigonometry.cos,

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 
-from fei.formats.from_onnx.call import Call, Unconverted, converts
-from fei.graph.symbol import Symbol
+from fei.formats.from_onnx.converter import Call, Unconverted, converts
+from fei.graph.core import Symbol
 from fei.graph.types import BOOL, static_shape
-from fei.ops.activation import softmax
-from fei.ops.axes import stack, swapaxes
-from fei.ops.borders import pad
-from fei.ops.creation import Positions
-from fei.ops.elementwise import cast
-from fei.ops.gathering import take
-from fei.ops.logic import where
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import Length, length, lengths
+from fei.ops.math.logic import where
+from fei.ops.nn.activation import softmax
 from fei.ops.repeating import repeat
-from fei.ops.shaping import reshape
-from fei.ops.sizes import Length, length, lengths
-from fei.ops.slicing import concatenate, slice_axis
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.gather_scatter import take
+from fei.ops.tensor.manipulation import stack, swapaxes
+from fei.ops.tensor.padding import pad
+from fei.ops.tensor.slicing import concatenate, slice_axis
 from fei.ops.trigonometry import tanh
 
 

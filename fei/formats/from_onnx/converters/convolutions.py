@@ -4,17 +4,17 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from fei.formats.from_onnx.call import Call, Unconverted, converts, known
-from fei.formats.from_onnx.size_vectors import lengths_in
-from fei.graph.symbol import Symbol
+from fei.formats.from_onnx.converter import Call, Unconverted, converts, known
+from fei.formats.from_onnx.shape_tensors import lengths_in
+from fei.graph.core import Symbol
 from fei.graph.types import static_shape
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import Length, length, lengths
 from fei.ops.bounds import larger
 from fei.ops.conv_transpose import ConvTranspose
-from fei.ops.convolution import Convolution
-from fei.ops.shaping import reshape
-from fei.ops.sizes import Length, length, lengths
-from fei.ops.slicing import pad_axes, slice_axis, unslice_axis
-from fei.ops.window import Window
+from fei.ops.nn.convolution import Convolution
+from fei.ops.nn.window import Window
+from fei.ops.tensor.slicing import pad_axes, slice_axis, unslice_axis
 
 Pads = Sequence[tuple[Length, Length]]
 

@@ -1,10 +1,10 @@
 """Broadcasting before opset 7, which aligns an operand at an axis and not at the end."""
 
-from fei.formats.from_onnx.call import Call
-from fei.graph.symbol import Symbol
+from fei.formats.from_onnx.converter import Call
+from fei.graph.core import Symbol
 from fei.graph.types import one_axis
-from fei.ops.shaping import reshape
-from fei.ops.sizes import lengths
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import lengths
 
 
 def aligned(call: Call, x: Symbol, operand: Symbol) -> Symbol:

@@ -4,15 +4,15 @@ import operator
 
 import numpy as np
 
-from fei.formats.from_onnx.call import Call, converts
+from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.arithmetic import narrowed, ordered
 from fei.formats.from_onnx.converters.legacy import aligned
-from fei.formats.from_onnx.size_vectors import at_least_zero, each_element
+from fei.formats.from_onnx.shape_tensors import at_least_zero, each_element
+from fei.graph.core import Symbol
 from fei.graph.op import lift
-from fei.graph.symbol import Symbol
 from fei.graph.types import BOOL
-from fei.ops import logic
-from fei.ops.sizes import dim_of
+from fei.ops.base.size import dim_of
+from fei.ops.math import logic
 
 _ORDERS = {"Greater": operator.gt, "GreaterOrEqual": operator.ge, "Less": operator.lt, "LessOrEqual": operator.le}
 _CONNECTIVES = {"And": logic.logical_and, "Or": logic.logical_or, "Xor": logic.logical_xor}

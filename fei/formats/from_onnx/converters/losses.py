@@ -1,15 +1,15 @@
 """The two losses for classes. The classes are axis 1."""
 
-from fei.formats.from_onnx.call import Call, converts
+from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.activations import precise_log_softmax
-from fei.graph.symbol import Symbol
+from fei.graph.core import Symbol
 from fei.graph.types import INT64
-from fei.ops.axes import expand_dims
-from fei.ops.elementwise import cast
-from fei.ops.gathering import take, take_along_axis
-from fei.ops.logic import where
-from fei.ops.shaping import filled_like, reshape
-from fei.ops.sizes import lengths
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import filled_like, reshape
+from fei.ops.base.size import lengths
+from fei.ops.math.logic import where
+from fei.ops.tensor.gather_scatter import take, take_along_axis
+from fei.ops.tensor.manipulation import expand_dims
 
 
 @converts("NegativeLogLikelihoodLoss")

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from fei.formats.from_onnx.call import CONVERTERS, Call, Unconverted, converts
-from fei.formats.from_onnx.opaque import run_call
-from fei.graph.symbol import Symbol
+from fei.formats.from_onnx.converter import CONVERTERS, Call, Unconverted, converts
+from fei.formats.from_onnx.passthrough import run_call
+from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32, one_axis
-from fei.ops import arithmetic
+from fei.ops.base.elementwise import StraightThrough, cast, stop_gradient
+from fei.ops.base.reshape import along, reshape
+from fei.ops.base.size import length
 from fei.ops.clipping import clip
-from fei.ops.creation import Positions
-from fei.ops.elementwise import StraightThrough, cast, stop_gradient
-from fei.ops.gathering import gather_rows
-from fei.ops.shaping import along, reshape
-from fei.ops.sizes import length
+from fei.ops.math import arithmetic
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.gather_scatter import gather_rows
 
 # By ONNX's numbers for them: the dtype that holds each, and how many bits it uses.
 _WHOLE_TYPES = {2: ("uint8", 8), 3: ("int8", 8), 4: ("uint16", 16), 5: ("int16", 16)}

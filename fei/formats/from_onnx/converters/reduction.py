@@ -4,26 +4,26 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fei.formats.from_onnx.call import Call, converts, known
+from fei.formats.from_onnx.converter import Call, converts, known
 from fei.formats.from_onnx.converters.arithmetic import narrowed, ordered, require_signed_range, truncated_quotient
-from fei.formats.from_onnx.converters.shaping import listed_axes
-from fei.formats.from_onnx.size_vectors import lengths_in
-from fei.graph.emitter import Emitter
+from fei.formats.from_onnx.converters.reshape import listed_axes
+from fei.formats.from_onnx.shape_tensors import lengths_in
+from fei.graph.core import Symbol
+from fei.graph.onnx.emitter import Emitter
 from fei.graph.op import Op, lift
-from fei.graph.symbol import Symbol
 from fei.graph.types import BOOL, FLOAT64, INT64, TensorType, one_axis, some_axes
-from fei.ops import reduction
-from fei.ops.accumulation import Cumsum, prod
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import broadcast_to, filled_like
+from fei.ops.base.size import Length, dim_of, length, lengths, product
 from fei.ops.bounds import smaller
-from fei.ops.einsum import einsum
-from fei.ops.elementwise import cast
-from fei.ops.exponential import log, sqrt
-from fei.ops.gathering import take_along_axis
-from fei.ops.logic import where
-from fei.ops.ranking import argmax, argmin, top_k
-from fei.ops.shaping import broadcast_to, filled_like
-from fei.ops.sizes import Length, dim_of, length, lengths, product
-from fei.ops.slicing import concatenate, flip_axis, slice_axis
+from fei.ops.math import reduction
+from fei.ops.math.exponential import log, sqrt
+from fei.ops.math.logic import where
+from fei.ops.tensor.cumulative import Cumsum, prod
+from fei.ops.tensor.einsum import einsum
+from fei.ops.tensor.gather_scatter import take_along_axis
+from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis
+from fei.ops.tensor.sorting import argmax, argmin, top_k
 
 Axes = tuple[int, ...]
 

@@ -1,22 +1,22 @@
 """Cutting, joining and padding."""
 
 from fei.errors import BadArgument, ShapeNotAgree
-from fei.formats.from_onnx.call import Call, converts, known
+from fei.formats.from_onnx.converter import Call, converts, known
 from fei.formats.from_onnx.converters.arithmetic import narrowed
-from fei.formats.from_onnx.size_vectors import at_least_zero, elements, is_symbolic, join, lengths_in, vector
-from fei.graph.dims import differ
+from fei.formats.from_onnx.shape_tensors import at_least_zero, elements, is_symbolic, join, lengths_in, vector
+from fei.graph.core import Symbol
 from fei.graph.op import lift
-from fei.graph.symbol import Symbol
+from fei.graph.symbolic_dim import differ
 from fei.graph.types import one_axis, some_axes
-from fei.ops import borders
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import Length, dim_of, length
 from fei.ops.bounds import larger
-from fei.ops.creation import Positions
-from fei.ops.elementwise import cast
-from fei.ops.logic import where
-from fei.ops.selection import slice_range
-from fei.ops.shaping import reshape
-from fei.ops.sizes import Length, dim_of, length
-from fei.ops.slicing import slice_axis, split_axis
+from fei.ops.math.logic import where
+from fei.ops.tensor import padding
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.indexing import slice_range
+from fei.ops.tensor.slicing import slice_axis, split_axis
 
 _OPEN_END = 2**31 - 1  # exporters write the largest int32 or int64
 
@@ -94,8 +94,8 @@ def pad(
         return x
     # A negative pad crops. It may cut into a constant border, but the other modes copy from what it leaves.
     if mode == "constant":
-        return narrowed(_cropped(borders.pad(x, widths, mode, value), pairs), x)
-    return borders.pad(_cropped(x, pairs), widths, mode)
+        return narrowed(_cropped(padding.pad(x, widths, mode, value), pairs), x)
+    return padding.pad(_cropped(x, pairs), widths, mode)
 
 
 def _cropped(x: Symbol, pads: dict[int, tuple[Length, Length]]) -> Symbol:

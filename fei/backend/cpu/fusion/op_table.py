@@ -1,0 +1,49 @@
+"""The C for each elementwise operator, on a `vec` of floats or an `ivec` of booleans."""
+
+from fei.graph.op import Op
+from fei.ops import trigonometry
+from fei.ops.math import arithmetic, exponential, logic, special
+from fei.ops.nn import activation
+
+TO_FLOAT = "truth({0})"
+TO_BOOL = "{0} != 0"
+FROM_STORED = "{0} > 0"  # for a boolean in memory, which is 0.0 or 1.0
+
+# These are cheaper to compute again than to write to memory and read back.
+CHEAP: dict[type[Op], str] = {
+    arithmetic.Add: "{0} + {1}",
+    arithmetic.Subtract: "{0} - {1}",
+    arithmetic.Multiply: "{0} * {1}",
+    arithmetic.Negative: "-{0}",
+    arithmetic.Abs: "vabs({0})",
+    arithmetic.Maximum: "vmax({0}, {1})",
+    arithmetic.Minimum: "vmin({0}, {1})",
+    arithmetic.Floor: "vfloor({0})",
+    arithmetic.Ceil: "-vfloor(-{0})",
+    arithmetic.Round: "vround({0})",
+    activation.Relu: "higher(splat(0), {0})",
+    logic.Equal: "{0} == {1}",
+    logic.Greater: "{0} > {1}",
+    logic.GreaterEqual: "{0} >= {1}",
+    logic.Less: "{0} < {1}",
+    logic.LessEqual: "{0} <= {1}",
+    logic.LogicalNot: "~{0}",
+    logic.LogicalAnd: "{0} & {1}",
+    logic.LogicalOr: "{0} | {1}",
+    logic.LogicalXor: "{0} ^ {1}",
+    logic.Where: "blend({0}, {1}, {2})",
+}
+
+COSTLY: dict[type[Op], str] = {
+    arithmetic.Divide: "{0} / {1}",
+    exponential.Sqrt: "vsqrt({0})",
+    exponential.Exp: "vexp({0})",
+    exponential.Log: "vlog({0})",
+    trigonometry.Sin: "vsin({0})",
+    trigonometry.Cos: "vcos({0})",
+    trigonometry.Tanh: "vtanh({0})",
+    special.Erf: "verf({0})",
+    activation.Sigmoid: "vsigmoid({0})",
+}
+
+FORMULAS = CHEAP | COSTLY

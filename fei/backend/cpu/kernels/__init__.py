@@ -1,0 +1,1 @@
+"""Selects and configures the hand-written C kernels."""

@@ -1,0 +1,166 @@
+"""Runs a program on the CPU."""
+
+import functools
+import json
+import math
+import statistics
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fei.backend import lower_onnx
+from fei.backend.buffers import Buffer, HostBuffer
+from fei.backend.device import Device
+from fei.backend.ort import failure, open_session, runtime, session_options
+from fei.backend.program import Lowered, Program
+from fei.forking import ThreadOwner
+from fei.graph.core import Node, Symbol
+from fei.graph.types import Array, TensorType, is_static, static_shape
+
+# An output up to this many elements is cheaper to copy from a buffer of the step's own than to bind at each run.
+_SMALL = 4096
+
+
+class CpuStep(ThreadOwner):
+    """A compiled program, bound to its state.
+
+    `state` gives the buffers behind inputs, and `stores` the buffers that some outputs are written straight into.
+    Every other input is fed by name at each run. A step must not run in two threads at once.
+    """
+
+    def __init__(
+        self, program: Program, state: Mapping[Symbol, Buffer], stores: Mapping[Hashable, Buffer], device: Device
+    ) -> None:
+        super().__init__()
+        lowered = _lower(program, device)
+        self._model, self._kernels = lowered.model().SerializeToString(), lowered.kernels
+        self._device, self._shapes = device, lowered.shapes
+        self._bound_inputs: dict[str, Array] = {}
+        self._bound_outputs: dict[str, Array] = {}
+        # Only a profile needs the traced graph, which is large.
+        self.program, self._sources = (program, lowered.emitter.sources) if device.profile_folder else (Program(), {})
+        self._buffers = [*state.values(), *stores.values()]  # the binding holds only their addresses
+        self._calls = lowered.calls  # and the session only theirs
+        self._positions = {name: i for i, name in enumerate(lowered.types)}
+        self._feeds: list[tuple[str, str]] = []
+        for name, symbol in lowered.emitter.inputs.items():
+            if symbol in state:
+                self._bound_inputs[name] = state[symbol].view()
+            else:
+                self._feeds.append((name, symbol.node.op.name))  # type: ignore[attr-defined]
+        self.reads = set(lowered.emitter.inputs.values())
+
+        def reserve(name: str, buffer: Buffer | None = None) -> Array:
+            type = lowered.types[name]
+            array = (buffer or HostBuffer(static_shape(type.shape), type.dtype)).view()
+            self._bound_outputs[name] = array.reshape(static_shape(type.shape))
+            return array.reshape(self._shapes.get(name, array.shape))
+
+        self._small: dict[Hashable, Array] = {}
+        self._unsized: dict[Hashable, str] = {}  # whose shapes depend on values, so that the runtime allocates them
+        self._large: dict[Hashable, tuple[str, TensorType]] = {}
+        for key, name in lowered.outputs.items():
+            if key in stores:
+                reserve(name, stores[key])
+            elif not is_static(lowered.types[name].shape):
+                self._unsized[key] = name
+            elif math.prod(static_shape(lowered.types[name].shape)) <= _SMALL:
+                self._small[key] = reserve(name)
+            else:
+                self._large[key] = (name, lowered.types[name])
+        self._guard = None if lowered.guard is None else reserve(lowered.guard)
+        self._updates = [(name, state[symbol]) for symbol, name in lowered.updates.items()]
+        self._options = runtime().RunOptions()
+        # The runtime's wrapper asks for this at each run, and learns of its absence from a slow C++ exception.
+        self._options.add_run_config_entry("gpu_graph_id", "0")
+        self._open()
+
+    def _open(self) -> None:
+        """Start a session, and bind what never moves. A forked child does so again, to have threads of its own."""
+        with self.busy:
+            options = session_options(self._device.threads, self._device.profile_folder)
+            if self._kernels:
+                options.register_custom_ops_library(self._kernels)
+            self._session = open_session(self._model, options, "CPUExecutionProvider")
+            self._binding = self._session.io_binding()
+            self._feed = _feeder(self._binding)
+            for name in self._positions:  # results come back in the order that they were first bound
+                self._binding.bind_output(name)
+            for name, array in self._bound_inputs.items():
+                _bind(self._binding.bind_input, name, array)
+            for name, array in self._bound_outputs.items():
+                _bind(self._binding.bind_output, name, array)
+            self.is_inherited = False
+
+    def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
+        """The outputs, and whether the guard let the updates through. Arrays must be contiguous, and fit exactly."""
+        if self.is_inherited:
+            self._open()
+        for name, feed in self._feeds:
+            self._feed(name, arrays[feed])
+        outputs = {key: self._fresh_output(name, type) for key, (name, type) in self._large.items()}
+        pending = [(buffer, self._fresh_output(name, buffer.type)) for name, buffer in self._updates]
+        for name in self._unsized.values():
+            self._binding.bind_output(name)
+        with self.busy:
+            try:
+                self._session.run_with_iobinding(self._binding, self._options)
+            except RuntimeError as error:
+                raise failure("the runtime failed", error) from None
+            passed = self._guard is None or bool(self._guard)
+            if passed and pending:
+                _commit(pending)
+        for key, array in self._small.items():
+            outputs[key] = array.copy()
+        for key, name in self._unsized.items():
+            outputs[key] = self._binding.get_outputs()[self._positions[name]].numpy().copy()
+        return outputs, passed
+
+    def _fresh_output(self, name: str, type: TensorType) -> Array:
+        array = np.empty(static_shape(type.shape), type.dtype)
+        _bind(self._binding.bind_output, name, array)
+        return array.reshape(self._shapes.get(name, array.shape))
+
+    def timings(self) -> list[tuple[Node | None, float]]:
+        """End a profile, and give the median seconds of each ONNX node, with the traced node behind it if any."""
+        times = defaultdict(list)
+        for event in json.loads(Path(self._session.end_profiling()).read_text("utf-8", "replace")):
+            if event.get("cat") == "Node":
+                times[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e6)
+        return [(self._sources.get(name), statistics.median(each[1:] or each)) for name, each in times.items()]
+
+
+def _bind(bind: Any, name: str, array: Array) -> None:
+    bind(name, "cpu", 0, array.dtype, array.shape, array.__array_interface__["data"][0])
+
+
+def _feeder(binding: Any) -> Callable[[str, Array], None]:
+    """Binds an input without holding on to it, or each cached step would keep its last batch alive."""
+    # The C++ object beneath the wrapper saves a twentieth of a small prediction, but is not promised to stay.
+    inner = getattr(binding, "_iobinding", None)
+    return functools.partial(_bind, binding.bind_input) if inner is None else inner.bind_input
+
+
+def _commit(pending: list[tuple[Buffer, Array]]) -> None:
+    try:
+        for buffer, value in pending:
+            buffer.write(value)
+    except KeyboardInterrupt:
+        _commit(pending)  # never leave the weights half updated
+        raise
+
+
+def _lower(program: Program, device: Device) -> Lowered:
+    from fei.backend.cpu import jit, lowering
+
+    if jit.available():
+        try:
+            # A chain is one node for several layers, so a profile could not tell them apart.
+            return lowering.lower(program, device.threads, chains=not device.profile_folder)
+        except lowering.CompilerFailed as error:
+            warnings.warn(f"fei runs this step on plain ONNX, which is slower. {error}", stacklevel=2)
+    return lower_onnx.lower(program)

@@ -1,0 +1,137 @@
+"""Runs a program on a GPU. Its state stays there: only the batch, a few scalars and the outputs cross."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from fei.backend import cuda, lower_onnx
+from fei.backend.buffers import Buffer, GpuBuffer
+from fei.backend.device import Device
+from fei.backend.ort import explained, open_session, runtime, session_options
+from fei.backend.program import Lowered, Program
+from fei.errors import BackendError
+from fei.forking import ThreadOwner
+from fei.graph.core import Symbol
+from fei.graph.types import Array, TensorType, is_static, static_shape
+
+_MAX_GRAPHS = 16
+_UNCAPTURED = -1
+
+
+class GpuStep(ThreadOwner):
+    """What `CpuStep` is, with the plain lowering. Whatever lives on the host gets a stand-in on the GPU."""
+
+    def __init__(
+        self, program: Program, state: Mapping[Symbol, Buffer], stores: Mapping[Hashable, Buffer], device: Device
+    ) -> None:
+        super().__init__()
+        lowered, self._device = lower_onnx.lower(program), device
+        with self.busy:
+            self._session = _open(lowered, device)
+            self._binding = self._session.io_binding()
+        self.reads = set(lowered.emitter.inputs.values())
+
+        self._inputs: dict[str, GpuBuffer] = {}
+        self._feeds: list[tuple[GpuBuffer, str]] = []
+        self._uploads: list[tuple[GpuBuffer, Buffer]] = []
+        for name, symbol in lowered.emitter.inputs.items():
+            buffer = self._inputs[name] = self._here(state.get(symbol), symbol.type)
+            if symbol not in state:
+                self._feeds.append((buffer, symbol.node.op.name))  # type: ignore[attr-defined]
+            elif buffer is not state[symbol]:
+                self._uploads.append((buffer, state[symbol]))
+
+        names = {key: name for key, name in lowered.outputs.items() if is_static(lowered.types[name].shape)}
+        self._outputs = {name: self._here(stores.get(key), lowered.types[name]) for key, name in names.items()}
+        self._returned = {key: self._outputs[name] for key, name in names.items() if key not in stores}
+        stored = [(self._outputs[names[key]], buffer) for key, buffer in stores.items()]
+        self._downloads = [(here, buffer) for here, buffer in stored if here is not buffer]
+        # Their shapes depend on values, so the runtime allocates them. Results come in the order they are bound.
+        self._unsized = {key: name for key, name in lowered.outputs.items() if key not in names}
+        if self._unsized and device.graphs:
+            raise BackendError("an output's shape depends on values, so cuda_graphs cannot be used.")
+        self._guard = None
+        if lowered.guard is not None:
+            self._guard = self._outputs[lowered.guard] = self._here(None, lowered.types[lowered.guard])
+        self._updates = {name: self._here(state[symbol], symbol.type) for symbol, name in lowered.updates.items()}
+        assert all(self._updates[name] is state[symbol] for symbol, name in lowered.updates.items())
+        self._graph_ids: dict[tuple[int, ...], int] = {}
+
+    def _here(self, buffer: Buffer | None, type: TensorType) -> GpuBuffer:
+        """That buffer if it is on this GPU, and otherwise a new one."""
+        assert self._device.gpu is not None
+        if isinstance(buffer, GpuBuffer) and buffer.gpu == self._device.gpu:
+            return buffer
+        return GpuBuffer(static_shape(type.shape), type.dtype, None, self._device.gpu)
+
+    def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
+        """The outputs, and whether the guard let the updates through."""
+        if self.is_inherited:
+            raise BackendError("CUDA does not work in a forked child. Start it with multiprocessing's 'spawn' method.")
+        for buffer, feed in self._feeds:
+            buffer.write(arrays[feed])
+        for buffer, source in self._uploads:
+            buffer.write(source.view())
+        with self.busy, explained("the runtime failed"):
+            self._session.run_with_iobinding(self._binding, self._bind())
+            self._binding.synchronize_outputs()
+        passed = self._guard is None or bool(self._guard.view())
+        if passed:
+            _swap([(buffer, buffer.spare, buffer.value) for buffer in self._updates.values()])
+        for buffer, target in self._downloads:
+            target.write(buffer.view())
+        outputs = {key: buffer.read() for key, buffer in self._returned.items()}
+        if self._unsized:
+            outputs |= {
+                key: x.numpy().copy() for key, x in zip(self._unsized, self._binding.get_outputs(), strict=False)
+            }
+        return outputs, passed
+
+    def _bind(self) -> Any:
+        """Gives the run's options. Binding once would not do: buffers swap, and a node on the CPU gets a copy now."""
+        inputs = {name: buffer.value for name, buffer in self._inputs.items()}
+        outputs = {name: buffer.value for name, buffer in self._outputs.items()}
+        outputs |= {name: buffer.spare for name, buffer in self._updates.items()}
+        for name, value in inputs.items():
+            self._binding.bind_ortvalue_input(name, value)
+        for name in self._unsized.values():
+            self._binding.bind_output(name)
+        for name, value in outputs.items():
+            self._binding.bind_ortvalue_output(name, value)
+        self._binding.synchronize_inputs()
+        options = runtime().RunOptions()
+        graph_id = self._graph_id([*inputs.values(), *outputs.values()]) if self._device.graphs else _UNCAPTURED
+        options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        return options
+
+    def _graph_id(self, values: list[Any]) -> int:
+        """A captured graph keeps its addresses, so each way that the buffers lie has a graph of its own: mostly two."""
+        addresses = tuple(each.data_ptr() for each in values)
+        if len(self._graph_ids) < _MAX_GRAPHS:
+            self._graph_ids.setdefault(addresses, len(self._graph_ids) + 1)
+        return self._graph_ids.get(addresses, _UNCAPTURED)
+
+
+def _swap(changes: list[tuple[GpuBuffer, Any, Any]]) -> None:
+    try:
+        for buffer, value, spare in changes:
+            buffer.value, buffer.spare = value, spare
+    except KeyboardInterrupt:
+        _swap(changes)  # never leave the weights half updated
+        raise
+
+
+def _open(lowered: Lowered, device: Device) -> Any:
+    model, options = lowered.model().SerializeToString(), session_options(device.threads)
+    settings = {
+        "device_id": str(device.gpu),
+        "use_tf32": "0",  # it is on by default, and keeps only 10 bits
+        "cudnn_conv_algo_search": "HEURISTIC",  # timing every algorithm would make each new shape slow
+        "enable_cuda_graph": str(int(device.graphs)),
+    }
+    if not device.graphs:
+        return open_session(model, options, cuda.PROVIDER, settings)
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")  # a replay would skip the CPU's nodes
+    try:
+        return open_session(model, options, cuda.PROVIDER, settings)
+    except BackendError as error:
+        raise BackendError(f"cuda_graphs needs every operator on the GPU, so turn it off: {error.message}") from None

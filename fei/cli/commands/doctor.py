@@ -1,0 +1,167 @@
+"""`fei doctor`: tries each thing that fei depends on, and says what to do about those that fail."""
+
+import contextlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import platformdirs
+import typer
+
+import fei
+from fei import sym, viz
+from fei.backend.cpu import jit
+from fei.backend.device import Device, usable_cores
+from fei.backend.ort import runtime
+from fei.cli.terminal import counted, say, say_pairs
+from fei.errors import FeiError
+
+
+@dataclass(frozen=True)
+class Finding:
+    """With a "note", fei works but could do more. With a "problem", it cannot be relied on."""
+
+    status: Literal["ok", "note", "problem"]
+    text: str
+    advice: str = ""
+
+
+def doctor() -> None:
+    """Check this installation and say what to fix.
+
+    The exit code is 1 if there is a problem that stops fei from working.
+    """
+    checks = [_versions, _runtime, _devices, _compiler, _cache, _drawing, _training]
+    findings = {check.__name__.lstrip("_"): _tried(check) for check in checks}
+    say_pairs([(f"{each.status:<7}  {name}", f"{each.text}\n{each.advice}") for name, each in findings.items()])
+    problems = sum(each.status == "problem" for each in findings.values())
+    say(f"\n{counted(problems, 'problem')} to fix." if problems else "\nfei is ready.")
+    raise typer.Exit(1 if problems else 0)
+
+
+def _tried(check: Callable[[], Finding]) -> Finding:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the findings say the same
+            return check()
+    except Exception as error:  # a broken installation fails in every way, and the other checks must still run
+        advice = "Fix any problem above, or install fei again in a new virtual environment."
+        return Finding("problem", f"{type(error).__name__}: {error}", advice)
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _versions() -> Finding:
+    packages = {"fei": fei.__version__, "Python": platform.python_version()}
+    packages |= {name: _installed(name) or "missing" for name in ("numpy", "onnx")}
+    listed = ", ".join(f"{name} {version}" for name, version in packages.items())
+    return Finding("ok", f"{listed} on {platform.system()} {platform.machine()}")
+
+
+def _runtime() -> Finding:
+    found = {name: version for name in ("onnxruntime", "onnxruntime-gpu") if (version := _installed(name))}
+    listed = " and ".join(f"{name} {version}" for name, version in found.items())
+    has_gpu_wheel = sys.platform != "darwin" and platform.machine() in ("x86_64", "AMD64")
+    install = f"pip install --force-reinstall {'onnxruntime-gpu' if has_gpu_wheel else 'onnxruntime'}"
+    if len(found) > 1:
+        advice = f"Remove both, then install one:\n  pip uninstall -y onnxruntime onnxruntime-gpu\n  {install}"
+        return Finding("problem", f"{listed} are both installed, and overwrite each other's files.", advice)
+    try:
+        version = runtime().__version__
+    except (ImportError, AttributeError, OSError) as error:  # as after removing just one of the two
+        return Finding("problem", f"onnxruntime cannot be loaded: {error}", f"Run: {install}")
+    return Finding("ok", listed or f"onnxruntime {version}")
+
+
+def _devices() -> Finding:
+    cpu = f"cpu with {counted(usable_cores(), 'core')}"
+    gpus = _output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+    if not gpus:
+        return Finding("ok", f"{cpu}; no NVIDIA GPU was found")
+    text = f"{cpu}; {', '.join(gpus.splitlines())}"
+    try:
+        Device.named("cuda")
+    except FeiError as error:
+        return Finding("note", text, f"Training will use the CPU, since the GPU is refused: {error.message}")
+    return Finding("ok", text)
+
+
+def _compiler() -> Finding:
+    if os.environ.get("FEI_KERNELS") == "0":
+        return Finding("note", "FEI_KERNELS=0 turns the fast CPU kernels off.", "Unset it to train faster.")
+    try:
+        # With an empty cache, so that a library built earlier cannot hide a compiler that has since broken.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty, _cache_in(empty):
+            jit.runtime_path()
+    except FeiError as error:
+        advice = "fei works without one, but more slowly. Install gcc or clang, or name a compiler in CC."
+        return Finding("note", "\n".join(error.message.splitlines()[:4]), advice)
+    name = os.environ.get("CC") or next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))))
+    return Finding("ok", f"{name} built and loaded a kernel")
+
+
+@contextlib.contextmanager
+def _cache_in(folder: str) -> Iterator[None]:
+    before = os.environ.get("FEI_CACHE_DIR")
+    os.environ["FEI_CACHE_DIR"] = folder
+    try:
+        yield
+    finally:
+        del os.environ["FEI_CACHE_DIR"]
+        os.environ.update({} if before is None else {"FEI_CACHE_DIR": before})
+
+
+def _cache() -> Finding:
+    root = Path(os.environ.get("FEI_CACHE_DIR") or platformdirs.user_cache_dir("fei"))
+    kernels, cost = root / "kernels", "so kernels are compiled again for each run."
+    try:
+        kernels.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=kernels).close()
+    except OSError as error:
+        advice = "Set FEI_CACHE_DIR to a folder of your own."
+        return Finding("note", f"{root} cannot be written ({error.strerror}), {cost}", advice)
+    status = kernels.stat()
+    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        advice = "Delete that folder, or set FEI_CACHE_DIR to one of your own."
+        return Finding("note", f"other users can write to {kernels}, {cost}", advice)
+    size = sum(each.stat().st_size for each in root.rglob("*") if each.is_file())
+    return Finding("ok", f"{root} holds {size / 1e6:,.1f} MB, which is safe to delete")
+
+
+def _drawing() -> Finding:
+    try:
+        viz.draw(sym.relu(sym.variable("x"))).pipe("svg")
+    except FeiError as error:
+        return Finding("note", error.message, "For pictures, run: pip install --force-reinstall pygraphviz")
+    return Finding("ok", "Graphviz drew a graph")
+
+
+def _training() -> Finding:
+    x = np.array([1, 2, 3], np.float32)
+    _, (gradient,) = fei.value_and_grad(lambda x: (x * x).sum())(x)
+    if not np.allclose(gradient, 2 * x):
+        advice = "Try FEI_KERNELS=0, and unset FEI_CFLAGS."
+        return Finding("problem", f"the gradient of x² at {x} came out as {gradient}.", advice)
+    return Finding("ok", "a gradient was computed correctly")
+
+
+def _output_of(*command: str) -> str:
+    """Nothing if the program is missing or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, errors="replace", timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""

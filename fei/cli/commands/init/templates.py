@@ -1,0 +1,142 @@
+"""The text of a starter config. Its sizes and settings suit a first try, and its comments say what to change."""
+
+import json
+import math
+import re
+import textwrap
+from collections.abc import Sequence
+
+from fei.cli.commands.init.column_inference import Guess
+from fei.terminal_text import printable
+
+BATCH_SIZE = 32
+_VAL_SHARE = 0.2
+_PLAIN = re.compile(r"(?!(true|false|null)$)(\.\./)*[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
+_MEANINGS = {
+    "label": "The column to predict",
+    "task": "What the label is",
+    "ignore": "Columns that are left out",
+    "categorical": "Columns that are read as categories",
+    "merge_spellings": "Case and spacing do not matter",
+    "missing": "Missing values",
+    "drop_unlabelled": "Rows with no label",
+}
+
+
+def for_table(path: str, guess: Guess, rows: int, classes: Sequence[str], spread: tuple[float, float]) -> str:
+    """A small fully connected network. Without classes it is a regression, of labels with this mean and deviation."""
+    source = [f"path: {value(path)}  # relative to this file"]
+    for key, given in guess.arguments.items():
+        reasons = guess.reasons.get(key, [])
+        if len(reasons) > 1:
+            source += [f"# {_MEANINGS[key]}:", *(line for each in reasons for line in _comment(each, "  "))]
+        elif key in _MEANINGS:
+            source += _comment(" ".join([f"{_MEANINGS[key]}.", *reasons]))
+        source.append(f"{key}: {value(given)}")
+    if "missing" not in guess.arguments:
+        source.append("# missing: mean  # fill gaps, which are otherwise an error")
+    if "unknown" not in guess.arguments:
+        source.append("# unknown: ignore  # accept new categories when predicting")
+
+    units = 32 if rows < 1000 else 64 if rows < 20_000 else 128
+    layers = ["# Numbers arrive standardized, and text as one input for each category."]
+    layers += [line for at in (1, 2) for line in (f"- fully_connected: {{units: {units}, name: hidden{at}}}", "- relu")]
+    optimizer = f"lr: 3e-3, weight_decay: {1.0 if rows < 2000 else 0.1}"  # a small table is soon learnt by heart
+    if classes:
+        layers += ["- dropout: {rate: 0.2}  # raise it if val_loss starts to climb", *_classifier(classes)]
+    else:
+        mean, deviation = spread
+        layers += [
+            "- fully_connected: {units: 1, name: standardized}",
+            "# A network learns best near 0. The label's deviation and mean bring",
+            "# its answer back to your units.",
+            f"- multiply: {{b: {float(f'{deviation:.4g}')}}}",
+            f"- add: {{b: {float(f'{mean:.7g}')}, name: prediction}}",
+        ]
+        if not 0.01 < deviation < 1e4:  # such gradients would vanish beside Adam's eps, or overflow when squared
+            optimizer += f", rescale_grad: {deviation**-2:.1e}"
+    epochs = _epochs(rows, updates=800, least=10, most=100)
+    return _config(["train:", "  csv:", *_indented(source, 4)], layers, bool(classes), optimizer, epochs)
+
+
+def for_images(
+    path: str, val: str | None, rows: int, classes: Sequence[str], size: Sequence[int], channels: int
+) -> str:
+    """A small convolutional network, with one block for each halving of the image."""
+    shape = [
+        f"size: {value(list(size))}  # every image is stretched to this height and width",
+        f"channels: {channels}  # 1 for gray, 3 for colour",
+    ]
+    source = [f"path: {value(path)}  # relative to this file; one subfolder for each class", *shape]
+    data = ["train:", "  image_folder:", *_indented(source, 4)]
+    if val is not None:
+        data.append(f"val: {{image_folder: {{path: {value(val)}, size: {value(list(size))}, channels: {channels}}}}}")
+    layers, side = ["# Each block finds patterns. Batch norm makes a bias needless."], min(size)
+    for number, filters in enumerate((16, 32, 64)[: 3 if side > 16 else 2], 1):
+        layers += [f"- convolution: {{filters: {filters}, kernel: 3, pad: 1, bias: false, name: conv{number}}}"]
+        layers += ["- batch_norm", "- relu"]
+        if side >= 8:
+            layers.append("- max_pool: {kernel: 2}")
+            side //= 2
+    layers += ["- flatten", "- dropout: {rate: 0.3}  # raise it if val_loss starts to climb", *_classifier(classes)]
+    epochs = _epochs(rows, updates=400, least=8, most=60)
+    return _config(data, layers, True, "lr: 1e-3, weight_decay: 0.05", epochs, has_val=val is not None)
+
+
+def value(given: object) -> str:
+    """A value as YAML. JSON is YAML too, and keeps a name such as `null` or `a: b` from meaning anything else."""
+    if isinstance(given, list):
+        return f"[{', '.join(map(value, given))}]"
+    if isinstance(given, str) and _PLAIN.fullmatch(given):
+        return given
+    return json.dumps(given, ensure_ascii=not str(given).isprintable())
+
+
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    """The first few of some names."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(f"{name:.30}" for name in names[:limit]) + more
+
+
+def _classifier(classes: Sequence[str]) -> list[str]:
+    last = f"- fully_connected: {{units: {len(classes)}, name: scores}}"
+    return [*_comment(f"One unit for each class: {listing(classes)}."), last]
+
+
+def _epochs(rows: int, updates: int, least: int, most: int) -> int:
+    """Enough for about that many updates."""
+    per_epoch = math.ceil(rows * (1 - _VAL_SHARE) / BATCH_SIZE)
+    return min(most, max(least, 5 * math.ceil(updates / per_epoch / 5)))
+
+
+def _config(
+    data: list[str], layers: list[str], has_classes: bool, optimizer: str, epochs: int, has_val: bool = False
+) -> str:
+    share = [] if has_val else [f"val: {_VAL_SHARE}  # the share that is held out, to score each epoch on"]
+    lines = [
+        "# A starting point. After a change, `fei check` finds mistakes without training.",
+        "data:",
+        *_indented([*data, *share, f"batch_size: {BATCH_SIZE}"], 2),
+        "",
+        "model:",
+        "  layers:",
+        *_indented(layers, 4),
+        f"  loss: {'softmax_cross_entropy' if has_classes else 'mean_squared_error'}",
+        "",
+        "train:",
+        "  # Lower lr if the loss jumps about, and raise it if the loss barely moves.",
+        "  # Raise weight_decay if val_loss is far above train_loss.",
+        f"  optimizer: {{adamw: {{{optimizer}}}}}",
+        f"  metrics: {'[accuracy]' if has_classes else '[rmse, mae]'}",
+        f"  epochs: {epochs}  # passes over the training data",
+        "  seed: 0  # decides the split, the order and the starting weights",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _comment(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(printable(text), 72, initial_indent=f"# {indent}", subsequent_indent=f"# {indent * 2}")
+
+
+def _indented(lines: list[str], spaces: int) -> list[str]:
+    return [" " * spaces + line for line in lines]

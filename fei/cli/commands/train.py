@@ -1,0 +1,119 @@
+"""`fei train` and `fei check`."""
+
+import contextlib
+import itertools
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fei import viz
+from fei.cli.commands.draw import graph_arguments
+from fei.cli.model_loading import refuse_data
+from fei.cli.options import Overrides
+from fei.cli.terminal import command, note, say
+from fei.config import Experiment, check_config, load_config
+from fei.config.experiment import CONFIG
+from fei.errors import BadArgument, UnknownShape
+from fei.filesystem import write_text
+from fei.formats.checkpoint import LATEST
+from fei.train.distributed.communicator import join
+from fei.train.run.run_dir import METRICS
+
+Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML, TOML or JSON file, such as `fei init` writes.")]
+
+_RUNS = Path("runs")
+_ORIGIN = ".origin"  # which config a numbered run came from, since several may share a name
+
+
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="DIR", help="The run's folder. By default a new one in runs/.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, or else this config's latest.")
+    ] = False,
+) -> None:
+    """Train the model that a config describes.
+
+    Each epoch is saved. Ctrl-C finishes the step and saves too, so --resume loses nothing.
+    """
+    overrides = overrides or []
+    refuse_data(config)
+    world = join()  # first, so that ranks that cannot reach each other never touch the folder
+    with world.all_or_none():
+        experiment = load_config(config, overrides)
+        if world.rank:
+            experiment.run(out or _RUNS, resume=resume)  # only rank 0 uses a folder
+        else:
+            _train(experiment, config, overrides, out, resume)
+
+
+def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path | None, resume: bool) -> None:
+    folder = out or (_latest_folder(config) if resume else None) or _fresh_folder(config)
+    if resume and not (folder / LATEST).exists():
+        note(f"{folder} has no {LATEST} to resume from.")
+    say(f"training in {folder}")
+    try:
+        history = experiment.run(folder, resume=resume)
+    except KeyboardInterrupt:
+        if (folder / LATEST).exists():
+            note(f"To go on: {command('train', config, *overrides, '--out', folder, '--resume')}")
+        raise
+    say(f"{folder} holds the model after epoch {len(history)}, and {METRICS}")
+    say(f"Next: {command('predict', folder, 'FILE', '-o', 'predictions.csv')}")
+
+
+def check(config: Config, overrides: Overrides = None) -> None:
+    """Find a config's mistakes without training."""
+    refuse_data(config)
+    model, notes = check_config(config, overrides or ())
+    size, training = "", []
+    with contextlib.suppress(UnknownShape):  # the notes say why
+        table = viz.summary(**graph_arguments(model))
+        size, training = f": a model of {table.parameters:,} parameters", table.training_notes()
+        size += f", of which {table.trainable:,} train" * bool(training)
+    say(f"{config} is valid{size}.")
+    for heading, text in training:
+        say(f"{heading}: {text}")
+    for each in notes:
+        say(f"note: {each}")
+
+
+def _latest_folder(config: Path) -> Path | None:
+    if config.name == CONFIG and (config.parent / METRICS).exists():  # a run's own copy
+        return config.parent
+    numbered = {
+        int(match[1]): folder
+        for folder in _RUNS.glob("*/")
+        if (match := re.fullmatch(rf"{re.escape(config.stem)}-([0-9]+)", folder.name)) and _may_be_from(folder, config)
+    }
+    return numbered[max(numbered)] if numbered else None
+
+
+def _may_be_from(folder: Path, config: Path) -> bool:
+    """A config that is no longer where it was has been moved, and may be this one."""
+    if not (folder / _ORIGIN).exists():
+        return True
+    origin = Path((folder / _ORIGIN).read_text("utf-8", "replace"))
+    return not origin.exists() or origin.samefile(config)
+
+
+def _fresh_folder(config: Path) -> Path:
+    """Creating the folder is what claims it, so two runs that start together get different ones."""
+    try:
+        _RUNS.mkdir(exist_ok=True)
+        # Above all others, so that the highest number is the latest run even after some are deleted.
+        taken = [each.name.removeprefix(f"{config.stem}-") for each in _RUNS.iterdir() if "-" in each.name]
+        for number in itertools.count(max((int(each) for each in taken if each.isdecimal()), default=0) + 1):
+            folder = _RUNS / f"{config.stem}-{number}"
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                break
+    except OSError as error:
+        raise BadArgument(f"cannot make a folder in {_RUNS}: {error.strerror}. Choose another with --out.") from None
+    write_text(folder / _ORIGIN, str(config.resolve()))
+    return folder

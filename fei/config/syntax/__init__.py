@@ -1,0 +1,1 @@
+"""Parsing YAML, JSON and TOML into nodes that know their location."""

@@ -1,0 +1,106 @@
+"""Image files in folders, decoded a batch at a time."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fei.data.batch import Batch, Indices
+from fei.data.dataset import SOURCES, Dataset
+from fei.data.io.errors import Like, class_ids, located, reading, steps_of
+from fei.data.io.image import SUFFIXES, decode, image_settings
+from fei.errors import DataError
+
+HELD_OUT = ("val", "valid", "validation", "test")  # what people call the folder beside "train"
+# Photographs that would otherwise be passed over as stray files.
+_UNREADABLE = frozenset({".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"})
+
+
+@SOURCES.register("image_folder")
+def image_folder(
+    path: str | Path,
+    size: int | tuple[int, int] | None = None,
+    *,
+    channels: int | None = None,
+    like: Like = None,
+    batch_size: int = 32,
+    shuffle: bool = False,
+    seed: int = 0,
+) -> Dataset:
+    """Images in [0, 1], labelled by the subfolder they are in. Class ids follow the subfolders' sorted names.
+
+    Each is stretched to `size`, (height, width), by default the first image's. `channels` is 3, or 1 for gray.
+    """
+    folder, steps = located(path), steps_of(like)
+    found = find_images(folder)
+    names = [name for name in found if "/" in name]
+    if not names:
+        raise DataError(f"{path} needs one subfolder of images for each class, as in {folder / 'cat' / '1.jpg'}.")
+    parts = {name.partition("/")[0] for name in names}
+    if {part.lower() for part in parts} <= {"train", *HELD_OUT} and all(name.count("/") > 1 for name in names):
+        raise DataError(f"{path} is split into parts, not classes. Give one, such as {Path(path, min(parts))}.")
+    if len(names) < len(found):
+        warnings.warn(f"{len(found) - len(names)} images in {path} are in no class's folder.", stacklevel=2)
+    labels, classes = class_ids([_as_text(name.partition("/")[0]) for name in names], steps, folder)
+    images = ImageFiles(folder, names, steps, size, channels, labels)
+    images.preprocessing["classes"] = classes
+    return images.rebatch(batch_size, shuffle=shuffle, seed=seed)
+
+
+def _as_text(file_name: str) -> str:
+    """Bytes that the locale could not decode are read as UTF-8, so that a class has one name in every locale."""
+    return file_name.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+
+def find_images(folder: Path) -> list[str]:
+    """The images at any depth, as sorted relative paths. Hidden files and folders are passed over."""
+    with reading(folder, "a folder of images"):
+        files = list(_walk(folder, "", frozenset()))
+        names = [name for name in files if Path(name).suffix.lower() in SUFFIXES]
+        if not names:
+            raise ValueError(f"no file in it ends in {', '.join(sorted(SUFFIXES))}")
+    if others := [name for name in files if Path(name).suffix.lower() in _UNREADABLE]:
+        message = f"{folder} has images that fei cannot read: {len(others)}, such as {others[0]}. Save them as JPEG."
+        warnings.warn(message, stacklevel=3)
+    return names
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    if folder.resolve() in above:  # A link back to a parent.
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+            continue
+        if entry.is_dir():
+            yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", above | {folder.resolve()})
+        else:
+            yield prefix + entry.name
+
+
+class ImageFiles(Dataset):
+    """The images with these names in a folder."""
+
+    preprocessing: dict[str, Any]
+
+    def __init__(
+        self,
+        folder: Path,
+        names: list[str],
+        like: dict[str, Any],
+        size: int | tuple[int, int] | None = None,
+        channels: int | None = None,
+        labels: NDArray[np.int64] | None = None,
+    ) -> None:
+        super().__init__(len(names))
+        self._folder, self._names, self._labels = folder, names, labels
+        self._settings = image_settings(size, channels, like, lambda: decode(folder / names[0], folder / names[0]))
+        self.row_names, self.preprocessing = names, {"source": "image_folder", **self._settings}
+
+    def read(self, indices: Indices) -> Batch:
+        files = [self._folder / self._names[index] for index in indices]
+        data = np.ascontiguousarray([decode(file, file, **self._settings) for file in files])
+        return {"data": data} if self._labels is None else {"data": data, "label": self._labels[indices]}

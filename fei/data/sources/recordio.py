@@ -1,0 +1,175 @@
+"""MXNet's RecordIO: records of bytes, stored as chunks that each start with a magic number, a flag and a length."""
+
+import struct
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fei.data.batch import Batch, Indices
+from fei.data.dataset import SOURCES, Dataset
+from fei.data.io.errors import Like, located, reading, steps_of
+from fei.data.io.image import decode, image_settings
+from fei.data.io.text import read_text
+from fei.data.validation import whole_number
+from fei.errors import DataError
+
+_MAGIC = struct.pack("<I", 0xCED7230A)
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_IMAGE_HEADER = struct.Struct("<IfQQ")
+
+
+class RecordFile:
+    """The records of a .rec file, as bytes: iterate over it, or index it by position.
+
+    `keys` maps each key of an .idx file beside it to a position. Opening checks that every record is whole.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = located(path)
+        self._offsets = array("q")
+        with reading(self.path, "RecordIO"), self.path.open("rb") as file:
+            self._size = self.path.stat().st_size
+            while file.tell() < self._size:
+                self._offsets.append(file.tell())
+                self._chunks(file)
+        index = self.path.with_suffix(".idx")
+        self.keys = self._read_index(index) if index.is_file() else {}
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, position: int) -> bytes:
+        offset, pieces = self._offsets[position], []
+        with reading(self.path, "RecordIO"), self.path.open("rb") as file:
+            file.seek(offset)
+            for start, length in self._chunks(file):
+                file.seek(start)
+                pieces.append(file.read(length))
+                if len(pieces[-1]) < length:
+                    raise ValueError("it has become shorter since it was opened")
+        # The writer cuts a record wherever the magic number occurs in it, and leaves those bytes out.
+        return _MAGIC.join(pieces)
+
+    def _chunks(self, file: IO[bytes]) -> list[tuple[int, int]]:
+        """Pass over one record, and give the start and length of each of its pieces."""
+        chunks: list[tuple[int, int]] = []
+        while True:
+            offset, header = file.tell(), file.read(8)
+            if len(header) < 8:
+                raise ValueError(f"it is cut short, in the record at byte {offset:,}")
+            flag, length = divmod(int.from_bytes(header[4:], "little"), 1 << 29)
+            if header[:4] != _MAGIC or flag not in ((_MIDDLE, _LAST) if chunks else (_WHOLE, _FIRST)):
+                raise ValueError(f"there is no valid record at byte {offset:,}")
+            end = offset + 8 + length + -length % 4
+            if end > self._size:
+                raise ValueError(f"the record at byte {offset:,} claims {length:,} bytes, which is past the end")
+            chunks.append((offset + 8, length))
+            file.seek(end)
+            if flag in (_WHOLE, _LAST):
+                return chunks
+
+    def _read_index(self, index: Path) -> dict[int | str, int]:
+        positions = {str(offset): position for position, offset in enumerate(self._offsets)}
+        keys: dict[int | str, int] = {}
+        for number, line in enumerate(read_text(index).split("\n"), 1):
+            if not line.strip():
+                continue
+            key, _, offset = line.strip().rpartition("\t")
+            # This also notices a .rec file that was cut between two records.
+            if not key or offset not in positions:
+                raise DataError(
+                    f"line {number} of {index} points to no record of {self.path.name}: {line!r:.80}. "
+                    "One of the two is cut short or damaged. The .rec file can be read without its index."
+                )
+            keys[int(key) if key.removeprefix("-").isdecimal() else key] = positions[offset]
+        return keys
+
+
+class ImageRecord(NamedTuple):
+    """A record's label (one number, or a row of them), its two ids and its encoded image."""
+
+    label: NDArray[np.float32]
+    ids: tuple[int, int]
+    image: bytes
+
+
+def unpack_record(record: bytes, name: str = "the record") -> ImageRecord:
+    """Take apart a record that has MXNet's image header."""
+    advice = "If the records are not images, read them with fei.data.RecordFile."
+    if len(record) < _IMAGE_HEADER.size:
+        raise DataError(f"{name} is too short for an image header. {advice}")
+    count, label, first_id, second_id = _IMAGE_HEADER.unpack_from(record)
+    end = _IMAGE_HEADER.size + 4 * count
+    if end > len(record):
+        raise DataError(f"{name} claims {count:,} labels, but has only {len(record):,} bytes. {advice}")
+    labels = np.frombuffer(record[_IMAGE_HEADER.size : end], "<f4") if count else label
+    return ImageRecord(np.array(labels, np.float32), (first_id, second_id), record[end:])
+
+
+@SOURCES.register("recordio")
+def recordio(
+    path: str | Path,
+    size: int | tuple[int, int] | None = None,
+    *,
+    channels: int | None = None,
+    label_width: int | None = None,
+    like: Like = None,
+    batch_size: int = 32,
+    shuffle: bool = False,
+    seed: int = 0,
+) -> Dataset:
+    """The images of a .rec file, with float32 labels. `size` and `channels` are as for `image_folder`.
+
+    `label_width` keeps that many of each record's labels. Without it, all records must have equally many.
+    """
+    images = ImageRecords(RecordFile(path), steps_of(like), size, channels, label_width)
+    return images.rebatch(batch_size, shuffle=shuffle, seed=seed)
+
+
+class ImageRecords(Dataset):
+    """Records that hold images, decoded a batch at a time."""
+
+    def __init__(
+        self,
+        records: RecordFile,
+        like: dict[str, Any],
+        size: int | tuple[int, int] | None = None,
+        channels: int | None = None,
+        label_width: int | None = None,
+        labelled: bool = True,
+    ) -> None:
+        if not len(records):
+            raise DataError(f"{records.path} holds no records.")
+        super().__init__(len(records))
+        self._records, self._labelled, self._cuts_labels = records, labelled, label_width is not None
+        first = unpack_record(records[0], self._name(0))
+        self._width = first.label.size if label_width is None else whole_number("label_width", label_width, least=1)
+        self._settings = image_settings(size, channels, like, lambda: decode(first.image, self._name(0)))
+        self.preprocessing = {"source": "recordio", **self._settings}
+
+    def read(self, indices: Indices) -> Batch:
+        images, labels = [], []
+        for index in indices:
+            label, _, image = unpack_record(self._records[index], self._name(index))
+            images.append(decode(image, self._name(index), **self._settings))
+            if self._labelled:
+                labels.append(self._label(label.ravel(), index))
+        return {"data": np.ascontiguousarray(images)} | ({"label": np.array(labels)} if self._labelled else {})
+
+    def _label(self, label: NDArray[np.float32], index: int) -> Any:
+        if label.size < self._width or (label.size > self._width and not self._cuts_labels):
+            raise DataError(
+                f"{self._name(index)} has {label.size} labels, not {self._width}. "
+                "Set label_width to keep the first few of each record."
+            )
+        return label[0] if self._width == 1 else label[: self._width]
+
+    def _name(self, index: int) -> str:
+        return f"record {index} of {self._records.path}"

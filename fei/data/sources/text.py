@@ -1,0 +1,85 @@
+"""A text file as windows of characters, for language models."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fei.data.batch import Batch, Indices
+from fei.data.dataset import SOURCES, Dataset
+from fei.data.io.errors import Like, located, steps_of
+from fei.data.io.text import read_text
+from fei.data.validation import whole_number
+from fei.errors import BadArgument, DataError
+
+
+@SOURCES.register("text")
+def text(
+    path: str | Path,
+    length: int | None = None,
+    *,
+    stride: int | None = None,
+    vocabulary: str | None = None,
+    encoding: str | None = None,
+    like: Like = None,
+    batch_size: int = 32,
+    shuffle: bool = False,
+    seed: int = 0,
+) -> Dataset:
+    """Windows of `length` character ids (64 by default), each labelled with the ids one character later.
+
+    A window starts every `stride` characters, by default where the last one ended.
+    An id is a place in `preprocessing["vocabulary"]`: the file's sorted characters, unless `vocabulary` lists them.
+    """
+    steps, file = steps_of(like), located(path)
+    length = whole_number("length", steps.get("length", 64) if length is None else length, least=1)
+    stride = whole_number("stride", length if stride is None else stride, least=1)
+    content = read_text(file, encoding)
+    if len(content) <= length:
+        raise DataError(f"{path} has {len(content)} characters, but length={length} needs at least {length + 1}.")
+    characters = list(vocabulary or steps.get("vocabulary") or sorted(set(content)))
+    if len(set(characters)) < len(characters):
+        raise BadArgument("vocabulary must list each character once.")
+    starts = np.arange(0, len(content) - length, stride)
+    windows = Windows(encode(content, characters, file), starts, length, labelled=True)
+    windows.preprocessing = {"source": "text", "length": length, "vocabulary": characters, "classes": characters}
+    return windows.rebatch(batch_size, shuffle=shuffle, seed=seed)
+
+
+def prompts(path: Path, vocabulary: list[str], length: int) -> Dataset:
+    """Unlabelled windows that cover a file. The last ends where the text does, so it predicts what comes next."""
+    ids = encode(read_text(path), vocabulary, path)
+    if not len(ids):
+        raise DataError(f"{path} is empty.")
+    length = min(length, len(ids))
+    return Windows(ids, np.minimum(np.arange(0, len(ids), length), len(ids) - length), length, labelled=False)
+
+
+def encode(content: str, vocabulary: list[str], path: Path) -> NDArray[np.uint32]:
+    """Each character's place in the vocabulary."""
+    if unknown := set(content).difference(vocabulary):
+        first = min(map(content.index, unknown))
+        line = content.count("\n", 0, first) + 1
+        raise DataError(
+            f"line {line} of {path} has {content[first]!r}, which is not in the training vocabulary. "
+            "Remove it, or train with a `vocabulary` that lists it."
+        )
+    points = [ord(character) for character in vocabulary]
+    table = np.zeros(max(points) + 1, np.uint32)
+    table[points] = np.arange(len(points))
+    return np.asarray(table[np.frombuffer(content.encode("utf-32-le"), "<u4")])
+
+
+class Windows(Dataset):
+    """Stretches of one long row of ids."""
+
+    def __init__(self, ids: NDArray[np.uint32], starts: Indices, length: int, labelled: bool) -> None:
+        super().__init__(len(starts))
+        self._ids, self._starts, self._length, self._labelled = ids, starts, length, labelled
+
+    def read(self, indices: Indices) -> Batch:
+        places = self._starts[indices, np.newaxis] + np.arange(self._length)
+        batch = {"data": self._ids[places].astype(np.int64)}
+        if self._labelled:
+            batch["label"] = self._ids[places + 1].astype(np.int64)
+        return batch

@@ -1,0 +1,25 @@
+"""One category under several spellings, as in "North", "north" and "NORTH"."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from fei.data.tables.number_parsing import is_number
+
+
+def spelling_key(text: str) -> str:
+    """What is the same for texts that differ only in case, spacing or a final period."""
+    return text if is_number(text) else " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
+
+
+def other_spellings(texts: Sequence[str]) -> dict[str, str]:
+    """The most common spelling, for each that is less so."""
+    usual: dict[str, str] = {}
+    found = {text: usual.setdefault(spelling_key(text), text) for text, _ in Counter(filter(None, texts)).most_common()}
+    return {text: spelling for text, spelling in found.items() if text != spelling}
+
+
+def merged(texts: Sequence[str]) -> list[str]:
+    """Each text under its most common spelling."""
+    others = other_spellings(texts)
+    return [others.get(text, text) for text in texts]

@@ -1,0 +1,172 @@
+"""Decides from the training table what each column is. The result is the steps: plain JSON, saved with the model."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fei.data.tables.category_normalization import merged, other_spellings
+from fei.data.tables.missing_values import Cleaning
+from fei.data.tables.number_parsing import exact_value, is_amount, read_numbers
+from fei.data.tables.table import Column, Table
+from fei.errors import BadArgument
+
+Steps = dict[str, Any]
+Task = Literal["classification", "regression"]
+
+MAX_CATEGORIES = 1000
+FEW_VALUES = 20
+_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\3(\d\d){1,2})([ T]\d\d?:.*)?")
+
+
+def choose_columns(
+    table: Table, label: Sequence[Column], columns: Sequence[Column] | None, ignore: Sequence[Column]
+) -> tuple[list[int], list[int]]:
+    """The positions of the features and of the labels."""
+    labels = [table.find(column) for column in label]
+    ignored = {position for column in ignore for position in table.matches(str(column)) or [table.find(column)]}
+    if columns is None:
+        features = [at for at in range(len(table.header)) if at not in labels and not _is_filler(table, at)]
+    else:
+        features = [table.find(column) for column in columns]
+    features = [position for position in features if position not in ignored]
+    if not features:
+        raise table.header_error(f"no column is left for the features, of {table.header}. Is separator= needed?")
+
+    seen: dict[str, int] = {}
+    for position in features + labels:
+        name = table.header[position]
+        if not name:
+            raise table.header_error(f"column {position} has no name. Give it one, or pass ignore=[{position}].")
+        if seen.get(name) == position:
+            raise BadArgument(f"the column {name!r} is named twice in label= and columns=.")
+        if name in seen:
+            raise table.duplicate_error(sorted([seen[name], position]))
+        seen[name] = position
+    return features, labels
+
+
+def _is_filler(table: Table, position: int) -> bool:
+    """A column with no name that is empty, or that counts the rows as pandas and R do."""
+    if table.header[position]:
+        return False
+    texts = table.texts(position)
+    return not any(texts) or any(texts == list(map(str, range(first, first + len(texts)))) for first in (0, 1))
+
+
+def fit_features(table: Table, columns: dict[int, list[str]], categorical: set[int], cleaning: Cleaning) -> list[Steps]:
+    """Each feature's name, and its categories if it has any. `with_statistics` completes the numeric ones."""
+    fitted: list[Steps] = []
+    for position, texts in columns.items():
+        name = table.header[position]
+        if not any(texts):
+            raise table.error(0, position, f"the whole column is missing. Pass ignore=[{name!r}].")
+        if position not in categorical and _is_numeric(texts):
+            fitted.append({"name": name})
+            continue
+        if position not in categorical:
+            texts = merged(texts) if cleaning.merge_spellings else texts
+            _check_categories(table, position, texts, f"Pass ignore=[{name!r}]")
+        fitted.append({"name": name, "categories": _in_order(set(texts) - {""})})
+    return fitted
+
+
+def fit_classes(
+    table: Table, columns: dict[int, list[str]], categorical: set[int], task: Task | None, cleaning: Cleaning
+) -> list[str] | None:
+    """The classes of the label, or None for regression."""
+    if task not in (None, "classification", "regression"):
+        raise BadArgument(f"task must be 'classification' or 'regression', not {task!r:.80}.")
+    if task == "classification" and len(columns) > 1:
+        raise BadArgument(f"classification takes one label column, not {len(columns)}.")
+    if task == "regression" or len(columns) != 1:
+        return None
+    [(position, texts)] = columns.items()
+    if position in categorical:
+        return _in_order(set(texts))
+    if not _is_numeric(texts):
+        texts = merged(texts) if cleaning.merge_spellings else texts
+        _check_categories(table, position, texts, "Choose another label")
+        return _in_order(set(texts))
+
+    values = read_numbers(table, columns, cleaning.decimal)[position]
+    if task is None and not _are_class_ids(table, position, np.unique(values)):
+        return None
+    _check_categories(table, position, texts, "Pass task='regression', with a loss such as mean_squared_error")
+    # 1 and 1.0 are one class, under the spelling that comes first.
+    spellings: dict[object, str] = {}
+    for text in dict.fromkeys(texts):
+        value = exact_value(text)
+        spellings.setdefault(text if value is None else value, text)
+    value_of = dict(zip(texts, values.tolist(), strict=True))
+    return sorted(spellings.values(), key=lambda text: (value_of[text], text))
+
+
+def _are_class_ids(table: Table, position: int, distinct: NDArray[np.float64]) -> bool:
+    """With no task given, only choices that leave the numbers as they are can be made."""
+    if np.any(distinct % 1):
+        return False
+    if np.array_equal(distinct, np.arange(len(distinct))):
+        return True
+    if len(distinct) > FEW_VALUES:
+        return False
+    shown = ", ".join(f"{value:.0f}" for value in distinct[:5]) + (", ..." if len(distinct) > 5 else "")
+    raise table.error(
+        0, position, f"the labels {shown} may be classes or amounts. Pass task='classification' or task='regression'."
+    )
+
+
+def _is_numeric(texts: Sequence[str]) -> bool:
+    """Whether numbers make up half the cells or half the distinct values. Any word among them is then an error."""
+    sample = texts[:: max(1, len(texts) // 2000)]
+    counts = Counter(filter(None, sample)) or Counter(filter(None, texts))
+    numeric = [count for text, count in counts.items() if is_amount(text)]
+    return 2 * sum(numeric) >= counts.total() or (len(numeric) > 1 and 2 * len(numeric) >= len(counts))
+
+
+def _check_categories(table: Table, position: int, texts: Sequence[str], fix: str) -> None:
+    distinct = set(texts) - {""}
+    row = next(row for row, text in enumerate(texts) if text)
+    keep = f"or pass categorical=[{table.header[position]!r}] if they are categories."
+    if len(distinct) > MAX_CATEGORIES or len(distinct) > max(FEW_VALUES, 0.9 * len(texts)):
+        problem = f"{len(distinct):,} different values in {len(texts):,} rows, such as {texts[row]!r:.60}"
+        kind = "dates, which fei does not read as numbers" if are_dates(distinct) else "ids or amounts, not categories"
+        raise table.error(row, position, f"{problem}, look like {kind}. {fix}, {keep}")
+    for text, first in other_spellings(texts).items():
+        raise table.error(
+            texts.index(text),
+            position,
+            f"{text!r:.60} is nearly the same as {first!r:.60} on {table.unit} {table.lines[texts.index(first)]}. "
+            f"Pass merge_spellings=True to read them as one, or categorical=[{table.header[position]!r}] "
+            "to keep them apart.",
+        )
+
+
+def are_dates(texts: set[str]) -> bool:
+    """Whether most are written as dates."""
+    return 2 * sum(bool(_DATE.fullmatch(text)) for text in texts) > len(texts)
+
+
+def _in_order(texts: set[str]) -> list[str]:
+    """Numbers by value, and then words by code point."""
+    values = {text: exact_value(text) for text in texts}
+    return sorted(texts, key=lambda text: (values[text] is None, values[text] or 0, text))
+
+
+def with_statistics(steps: Steps, values: NDArray[np.float64]) -> Steps:
+    """The steps with each numeric column's mean and scale taken from these rows, gaps aside."""
+    columns = []
+    for column, known in zip(steps["columns"], values.T, strict=True):
+        if "categories" not in column:
+            known = known[~np.isnan(known)]
+            # The mean of equal numbers can be off by a rounding error, which must not become the scale.
+            if known.size and known.min() < known.max():
+                mean, scale = float(known.mean()), float(known.std()) or 1.0
+            else:
+                mean, scale = float(known[0]) if known.size else 0.0, 1.0
+            column = {"name": column["name"], "mean": mean, "scale": scale}
+        columns.append(column)
+    return {**steps, "columns": columns}

@@ -1,0 +1,89 @@
+"""The options for reading cells, and what is done about missing values."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fei.data.tables.number_parsing import LARGEST, exact_value
+from fei.data.tables.table import Table
+from fei.data.validation import flag
+from fei.errors import BadArgument, DataError
+
+Missing = Literal["error", "mean", "drop"] | float
+Unknown = Literal["error", "ignore"]
+
+_WORDS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "-NaN", "NaT", "Null", "?")
+MISSING_VALUES = sorted({spelling for word in _WORDS for spelling in (word, word.lower(), word.upper())} | {"Nan"})
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    """How cells are read. `None` leaves a choice to the saved steps, or else to the default."""
+
+    missing: Missing | None = None
+    missing_values: Sequence[str] | None = None
+    unknown: Unknown | None = None
+    decimal: str | None = None
+    merge_spellings: bool = False
+    drop_unlabelled: bool = False
+
+    def __post_init__(self) -> None:
+        missing = self.missing
+        is_fill = isinstance(missing, int | float) and not isinstance(missing, bool)
+        if not (math.fabs(float(missing or 0)) <= LARGEST if is_fill else missing in (None, "error", "mean", "drop")):
+            raise BadArgument(f"missing must be 'error', 'mean', 'drop' or a finite number, not {missing!r:.80}.")
+        if self.unknown not in (None, "error", "ignore"):
+            raise BadArgument(f"unknown must be 'error' or 'ignore', not {self.unknown!r:.80}.")
+        flag("merge_spellings", self.merge_spellings)
+        flag("drop_unlabelled", self.drop_unlabelled)
+        if self.decimal not in (None, ".", ","):
+            raise BadArgument(f"decimal must be '.' or ',', not {self.decimal!r:.80}.")
+
+    def texts(self, table: Table, position: int) -> list[str]:
+        """One column, with each missing value as an empty text."""
+        words = frozenset(MISSING_VALUES if self.missing_values is None else self.missing_values)
+        texts = table.texts(position)
+        if numbers := set(map(exact_value, words)) - {None}:  # -999 also stands for -999.0
+            words |= {text for text in set(texts) if exact_value(text) in numbers}
+        return texts if words.isdisjoint(texts) else ["" if text in words else text for text in texts]
+
+    def complete_rows(
+        self, table: Table, features: Sequence[int], labels: Sequence[int]
+    ) -> tuple[Table, dict[int, list[str]]]:
+        """The rows to use, and these columns of them by position. Gaps remain only where they will be filled."""
+        columns = {position: self.texts(table, position) for position in [*features, *labels]}
+        gaps = [position for position, texts in columns.items() if "" in texts]
+        if self.drop_unlabelled and (bare := [columns[position] for position in labels if position in gaps]):
+            kept = np.flatnonzero(np.all([list(map(bool, texts)) for texts in bare], axis=0))
+            if not kept.size:
+                raise DataError(f"{table.origin}: no row has a label.")
+            return self.complete_rows(table.take(kept), features, labels)
+        if self.missing != "drop":
+            for position in gaps:
+                if position in labels or self.missing in (None, "error"):
+                    raise _gap_error(table, columns[position].index(""), position, position in labels)
+        elif gaps:
+            kept = np.flatnonzero(np.all([list(map(bool, columns[position])) for position in gaps], axis=0))
+            if not kept.size:
+                worst = table.header[max(gaps, key=lambda position: columns[position].count(""))]
+                raise DataError(f"{table.origin}: missing='drop' leaves no rows. Try ignore=[{worst!r}].")
+            return self.complete_rows(table.take(kept), features, labels)
+        return table, columns
+
+
+def _gap_error(table: Table, row: int, position: int, is_label: bool) -> DataError:
+    written = table.cells[row, position].strip()
+    fix = "Pass missing='drop' to leave out such rows"
+    fix += (
+        ", or drop_unlabelled=True to leave out only those with no label."
+        if is_label
+        else ", or missing='mean' or a number to fill the gaps."
+    )
+    if not written:
+        return table.error(row, position, f"the value is missing. {fix}")
+    return table.error(
+        row, position, f"the value is missing ({written!r}). {fix} If it is a real value, pass missing_values=[]."
+    )

@@ -1,0 +1,80 @@
+"""Fourier transforms as matrix products, and their windows. The last axis holds the real and imaginary parts."""
+
+import math
+
+from fei.formats.from_onnx.converter import Call, Unconverted, converts, known
+from fei.graph.core import Symbol
+from fei.graph.types import FLOAT32, FLOAT64, INT64, one_axis
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import Length, length, lengths
+from fei.ops.bounds import as_length, smaller
+from fei.ops.math.logic import where
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.gather_scatter import gather_rows
+from fei.ops.tensor.manipulation import moveaxis, stack
+from fei.ops.tensor.slicing import slice_axis
+from fei.ops.trigonometry import cos, sin
+
+# A longer transform would need a matrix of hundreds of megabytes.
+_LONGEST = 4096
+_WINDOWS = {"HannWindow": (0.5, 0.5, 0), "HammingWindow": (25 / 46, 21 / 46, 0), "BlackmanWindow": (0.42, 0.5, 0.08)}
+
+
+def _count(x: Symbol) -> Length:
+    return as_length(cast(reshape(x, ()), INT64))
+
+
+def _transform(x: Symbol, size: Length, inverse: bool, onesided: bool) -> Symbol:
+    """The transform along the second last axis, which is cut or padded to suit `size`."""
+    if isinstance(size, int) and size > _LONGEST:
+        raise Unconverted(f"a transform of more than {_LONGEST} points")
+    parts, half = length(x, -1), size // 2 + 1
+    given = smaller(length(x, -2), half if inverse and onesided else size)
+    results = half if onesided and not inverse else size
+    rows = reshape(Positions()(given), (given, 1))
+    # One turn is worked out in float64, and the matrix looks its entries up.
+    angles = cast(Positions()(size), FLOAT64) * (2 * math.pi if inverse else -2 * math.pi) / size
+    real, imaginary = (gather_rows(cast(f(angles), x.dtype), rows * Positions()(results) % size, 0) for f in (cos, sin))
+    if inverse and onesided:  # most frequencies also stand for their mirror images
+        times = cast(where((rows == 0) | (2 * rows == size), 1, 2), x.dtype)
+        blocks = [[real * times], [-imaginary * times]]
+    else:
+        blocks = [[real, imaginary], [-imaginary, real]]
+    matrix = slice_axis(stack([stack(each, 2) for each in blocks], 1), 1, 0, parts)
+    leading, width = lengths(x)[:-2], len(blocks[0])
+    flat = reshape(slice_axis(x, -2, 0, given), (*leading, given * parts))
+    y = reshape(flat @ reshape(matrix, (given * parts, results * width)), (*leading, results, width))
+    return y / size if inverse else y
+
+
+@converts("DFT")
+def _dft(call: Call, x: Symbol, size: Symbol | None = None, axes: Symbol | None = None) -> Symbol:
+    axis = call.get("axis", -2 if call.opset >= 20 else 1) if axes is None else known(axes, "axis")[0]
+    axis, inverse, onesided = one_axis(axis, x.ndim), bool(call.get("inverse")), bool(call.get("onesided"))
+    usual = 2 * (length(x, axis) - 1) if inverse and onesided else length(x, axis)
+    y = _transform(moveaxis(x, axis, -2), usual if size is None else _count(size), inverse, onesided)
+    return moveaxis(y, -2, axis)
+
+
+@converts("STFT")
+def _stft(call: Call, x: Symbol, step: Symbol, window: Symbol | None = None, frame: Symbol | None = None) -> Symbol:
+    x = reshape(x, (*lengths(x), 1)) if x.ndim == 2 else x  # PyTorch leaves the last axis out
+    size = length(window, 0) if window is not None else length(x, 1) if frame is None else _count(frame)
+    starts = Positions()((length(x, 1) - size) // _count(step) + 1) * _count(step)
+    frames = gather_rows(x, reshape(starts, (-1, 1)) + Positions()(size), 1)
+    if window is not None:
+        frames *= reshape(window, (size, 1))
+    return _transform(frames, size, False, bool(call.get("onesided", 1)))
+
+
+@converts(*_WINDOWS)
+def _window(call: Call, size: Symbol) -> Symbol:
+    if (dtype := {1: FLOAT32, 11: FLOAT64}.get(call.get("output_datatype", 1))) is None:
+        raise Unconverted("a window that is not float32 or float64")
+    level, first, second = _WINDOWS[call.op_type]
+    if call.op_type == "HammingWindow" and call.opset >= 29:
+        level, first = call.get("alpha", 0.54), call.get("beta", 0.46)
+    period = _count(size) - (0 if call.get("periodic", 1) else 1)
+    angles = cast(Positions()(_count(size)), FLOAT64) * (2 * math.pi) / period
+    return cast(level - first * cos(angles) + second * cos(2 * angles), dtype)

@@ -1,0 +1,118 @@
+"""Reading a tensor at indices."""
+
+import numpy as np
+
+from fei.errors import ShapeNotAgree
+from fei.formats.from_onnx.converter import Call, converts
+from fei.formats.from_onnx.converters.arithmetic import narrowed
+from fei.formats.from_onnx.shape_tensors import elements, is_symbolic, lengths_in, vector
+from fei.graph.core import Symbol
+from fei.graph.op import lift, tracer
+from fei.graph.types import INT64, Array, is_static, one_axis, static_shape
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import BroadcastTo, along, filled_like, reshape
+from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.math.logic import where
+from fei.ops.scattering import GatherElements
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.gather_scatter import checked_ids, flat_or_axis, gather_rows, take, take_along_axis
+from fei.ops.tensor.manipulation import expand_dims
+from fei.ops.tensor.slicing import slice_axis
+
+
+def wrapped_ids(ids: Symbol, count: Length) -> Symbol:
+    """Checked ids that count from the front, in an export too."""
+    ids = checked_ids(ids, count, wrap=True)
+    return ids if tracer().checked else where(ids < 0, ids + count, ids)
+
+
+def merged_ids(indices: Symbol, sizes: list[Length]) -> Symbol:
+    """The coordinates on the last axis of `indices` as one id, for axes of these sizes merged into one."""
+    merged = filled_like(cast(indices, INT64).sum(-1), 0) if not sizes else lift(0)
+    for i, size in enumerate(sizes):
+        merged = merged * size + wrapped_ids(indices[..., i], size)
+    return merged
+
+
+def coordinate_count(x: Symbol, indices: Symbol, batch: int = 0) -> int:
+    """How many axes of x each row of `indices` has coordinates for."""
+    if indices.ndim <= batch or (count := static_shape(indices.shape[-1:])[0]) > x.ndim - batch:
+        raise ShapeNotAgree("the last axis of its indices must hold at most one coordinate for each axis of the data")
+    return count
+
+
+@converts("Gather")
+def gather(call: Call, x: Symbol, indices: Symbol) -> Symbol:
+    axis = one_axis(call.get("axis", 0), x.ndim)
+    if is_symbolic(x) and indices.value is not None and indices.value.dtype != object and indices.ndim < 2:
+        items = elements(x)
+        picked = [items[i] for i in np.ravel(_value(checked_ids(indices, len(items), wrap=True), "indices"))]
+        return cast(vector(picked), x.dtype) if indices.ndim else picked[0]
+    return take(x, indices, axis)
+
+
+@converts("GatherElements")
+def gather_elements(call: Call, x: Symbol, indices: Symbol) -> Symbol:
+    axis = one_axis(call.get("axis", 0), x.ndim)
+    require_within(x, indices, axis)
+    for other in range(x.ndim):
+        x = x if other == axis else slice_axis(x, other, 0, length(indices, other))
+    ids = checked_ids(indices, length(x, axis), wrap=True)
+    return filled_like(cast(ids, x.dtype), 0) if 0 in ids.shape else GatherElements(axis)(x, ids)
+
+
+def require_within(x: Symbol, indices: Symbol, axis: int) -> None:
+    """Off their own axis, indices cover a corner of the data. They do not broadcast."""
+    pairs = [pair for other, pair in enumerate(zip(indices.shape, x.shape, strict=False)) if other != axis]
+    if indices.ndim != x.ndim or any(isinstance(a, int) and isinstance(b, int) and a > b for a, b in pairs):
+        raise ShapeNotAgree(f"its indices need the data's axes, and may be longer only on axis {axis}")
+
+
+@converts("GatherND")
+def gather_nd(call: Call, x: Symbol, indices: Symbol) -> Symbol:
+    batch, shape = call.get("batch_dims", 0), lengths(x)
+    end = batch + coordinate_count(x, indices, batch)
+    ids = merged_ids(indices, shape[batch:end])
+    if batch:
+        offsets = Positions()(product(shape[:batch])) * product(shape[batch:end])
+        ids = ids + reshape(offsets, [*shape[:batch], *[1] * (ids.ndim - batch)])
+    return gather_rows(reshape(x, [product(shape[:end]), *shape[end:]]), ids, 0)
+
+
+@converts("OneHot")
+def one_hot(call: Call, indices: Symbol, depth: Symbol, values: Symbol) -> Symbol:
+    axis, (count,) = one_axis(call.get("axis", -1), indices.ndim + 1), lengths_in(depth)
+    ids = expand_dims(cast(indices, INT64), axis)
+    if call.opset >= 11:
+        ids = where(ids < 0, ids + count, ids)
+    return narrowed(where(ids == along(Positions()(count), axis, ids.ndim), values[1], values[0]), values)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(call: Call, x: Symbol, counts: Symbol) -> Symbol:
+    time = one_axis(call.get("time_axis", 0), x.ndim)
+    steps = along(Positions()(length(x, time)), time, x.ndim)
+    ends = along(counts, one_axis(call.get("batch_axis", 1), x.ndim), x.ndim)
+    sources = where(steps < ends, ends - 1 - steps, steps)
+    return take_along_axis(x, reshape(sources, [*[1] * (x.ndim - sources.ndim), *lengths(sources)]), time)
+
+
+def _value(x: Symbol, what: str) -> Array:
+    if isinstance(x.node.op, BroadcastTo) and is_static(x.shape):
+        return np.broadcast_to(_value(x.node.inputs[0], what), static_shape(x.shape))
+    if x.value is None or x.value.dtype == object:
+        raise ShapeNotAgree(f"its {what} must follow from constants and shapes, since it decides the result's shape")
+    return x.value
+
+
+@converts("Compress")
+def compress(call: Call, x: Symbol, condition: Symbol) -> Symbol:
+    x, axis = flat_or_axis(x, call.get("axis"))
+    return take(x, np.flatnonzero(_value(condition, "condition")), axis)
+
+
+@converts("NonZero")
+def non_zero(call: Call, x: Symbol) -> Symbol:
+    if x.ndim == 1 and isinstance(x.node.op, BroadcastTo) and _value(x.node.inputs[0], "input").all():
+        return expand_dims(Positions()(length(x, 0)), 0)  # how a range was written before opset 11
+    return lift(np.argwhere(_value(x, "input")).T)

@@ -1,0 +1,75 @@
+"""Sampling an image at the points of a grid, and the grid of an affine map."""
+
+import itertools
+import math
+
+from fei.formats.from_onnx.converter import Call, Unconverted, converts
+from fei.formats.from_onnx.shape_tensors import lengths_in
+from fei.graph.core import Symbol
+from fei.graph.types import INT64
+from fei.ops.base.elementwise import cast, stop_gradient
+from fei.ops.base.reshape import along, broadcast_to, reshape
+from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.bounds import larger
+from fei.ops.math import arithmetic
+from fei.ops.math.arithmetic import floor, maximum, minimum
+from fei.ops.math.logic import where
+from fei.ops.nn.resize import Resize
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.gather_scatter import take_along_axis
+from fei.ops.tensor.manipulation import stack, swapaxes
+from fei.ops.tensor.slicing import slice_axis
+
+
+@converts("GridSample")
+def _grid_sample(call: Call, x: Symbol, grid: Symbol) -> Symbol:
+    if x.dtype.kind != "f":
+        raise Unconverted("an image of whole numbers")
+    (batch, channels, *image), points = lengths(x), lengths(grid)[1:-1]
+    flat, grid = reshape(x, (batch, channels, product(image))), reshape(grid, (batch, 1, product(points), len(image)))
+    axes = []
+    for i, size in enumerate(image):
+        # The grid lists the last axis first.
+        place = reshape(slice_axis(grid, 3, len(image) - 1 - i, 1), lengths(grid)[:3]) + 1
+        source = place / 2 * (size - 1) if call.get("align_corners") else (place * size - 1) / 2
+        taps = _taps(call.get("mode", "linear").removeprefix("bi"), source)
+        axes.append([_inside(call, place, weight, size, product(image[i + 1 :])) for place, weight in taps])
+    terms = []
+    for corner in itertools.product(*axes):
+        ids, weights = zip(*corner, strict=True)
+        terms.append(take_along_axis(flat, sum(ids), 2) * cast(math.prod(weights), x.dtype))
+    return reshape(sum(terms[1:], terms[0]), (batch, channels, *points))
+
+
+def _taps(mode: str, source: Symbol) -> list[tuple[Symbol, Symbol]]:
+    """The places along one axis that count for each point, with their weights."""
+    if mode == "nearest":
+        return [(arithmetic.round(stop_gradient(source)), cast(1, source.dtype))]
+    if mode not in ("linear", "cubic"):
+        raise Unconverted(f"the mode {mode}")
+    left, offsets = floor(stop_gradient(source)), (0, 1) if mode == "linear" else (-1, 0, 1, 2)
+    # Not abs, whose slope is 0 for a point that lies exactly on an element.
+    distances = [source - left - offset if offset < 1 else offset - (source - left) for offset in offsets]
+    return [(left + offset, Resize(mode).weight(far)) for offset, far in zip(offsets, distances, strict=True)]
+
+
+def _inside(call: Call, place: Symbol, weight: Symbol, size: Length, stride: Length) -> tuple[Symbol, Symbol]:
+    """A tap moved into the image, as its share of a flat index and its weight."""
+    place, mode = cast(place, INT64), call.get("padding_mode", "zeros")
+    if mode == "zeros":
+        weight = where((place >= 0) & (place < size), weight, 0)
+    elif mode == "reflection":
+        period = larger(2 * size - 2, 1) if call.get("align_corners") else 2 * size
+        place = minimum(place % period, period - place % period - (0 if call.get("align_corners") else 1))
+    return minimum(maximum(place, 0), size - 1) * stride, weight
+
+
+@converts("AffineGrid")
+def _affine_grid(call: Call, theta: Symbol, shape: Symbol) -> Symbol:
+    image, coordinates = lengths_in(shape)[2:], [cast(1, theta.dtype)]
+    for axis, size in enumerate(image):
+        doubled = cast(2 * Positions()(size), theta.dtype)
+        places = doubled / maximum(size - 1, 1) if call.get("align_corners") else (doubled + 1) / size
+        coordinates.insert(0, along(places - 1, axis, len(image)))
+    points = stack([reshape(broadcast_to(each, image), product(image)) for each in coordinates], 1)
+    return reshape(points @ swapaxes(theta, 1, 2), (length(theta, 0), *image, len(image)))

@@ -1,0 +1,95 @@
+"""Pooling. Settings that fei's layers lack are covered by padding first, and sliding a plain window after."""
+
+import math
+
+from fei.formats.from_onnx.converter import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.convolutions import Pads, fixed, padding, unpadded, window_of
+from fei.graph.core import Symbol
+from fei.graph.types import FLOAT32, INT64
+from fei.ops.base.elementwise import cast, stop_gradient
+from fei.ops.base.reshape import broadcast_to, reshape
+from fei.ops.base.size import lengths, product
+from fei.ops.math.logic import where
+from fei.ops.nn.pooling import AvgPool, FromWinners, MaxPool, WindowMax, WindowSum, global_avg_pool, global_max_pool
+from fei.ops.nn.window import Window
+from fei.ops.statistics import norm
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.padding import pad
+
+
+def _geometry(call: Call, x: Symbol) -> tuple[Window, Pads, Pads]:
+    """The window, the padding that the node asks for, and that plus what ceil mode needs for a last window."""
+    window = window_of(call, call.get("kernel_shape"))
+    pads = padding(call, window, x)
+    if not _rounds_up(call):
+        return window, pads, pads
+    axes = zip(window.pads, window.strides, window.spans, strict=True)
+    # A window that would start in the padding at the end is left out.
+    return window, pads, [(a, min(b + stride - 1, max(span, b) - 1)) for (a, b), stride, span in axes]
+
+
+def _rounds_up(call: Call) -> bool:
+    return bool(call.get("ceil_mode")) and not call.get("auto_pad", "").startswith("SAME")
+
+
+def _layer_pads(window: Window, pads: Pads) -> tuple[tuple[int, int], ...] | None:
+    """The padding, if fei's pooling layers can take this window."""
+    numbers = fixed(pads)
+    fits = numbers and all(max(pair) < size for pair, size in zip(numbers, window.kernel, strict=True))
+    return numbers if fits and set(window.dilations) == {1} else None
+
+
+def _padded(x: Symbol, pads: Pads, fill: float = 0) -> Symbol:
+    return pad(x, [(0, 0), (0, 0), *pads], constant_values=fill)
+
+
+@converts("MaxPool")
+def _max_pool(call: Call, x: Symbol) -> Symbol | tuple[Symbol, ...]:
+    window, pads, reach = _geometry(call, x)
+    floats = x if x.dtype.kind == "f" else cast(x, FLOAT32)
+    if call.outputs == 1 and (numbers := _layer_pads(window, pads)):
+        return cast(MaxPool(window.kernel, window.strides, numbers, _rounds_up(call))(floats), x.dtype)
+    padded, window = _padded(floats, reach, -math.inf), unpadded(window)
+    y = cast(WindowMax(window)(padded), x.dtype)
+    if call.outputs == 1:
+        return y
+    # An index is put together from one coordinate for each axis, since those are exact as floats.
+    batch, channels, *image = lengths(x)
+    indices = reshape(Positions()(batch * channels), [batch, channels, *[1] * len(image)]) * product(image)
+    for i, size in enumerate(lengths(padded)[2:]):
+        places = reshape(cast(Positions()(size) - reach[i][0], floats.dtype), [size, *[1] * (len(image) - 1 - i)])
+        found = FromWinners(window)(stop_gradient(padded), broadcast_to(places, lengths(padded)))
+        indices += cast(found, INT64) * product(image[:i] if call.get("storage_order") else image[i + 1 :])
+    return y, indices
+
+
+@converts("AveragePool")
+def _average_pool(call: Call, x: Symbol) -> Symbol:
+    window, pads, reach = _geometry(call, x)
+    counts_pads = bool(call.get("count_include_pad"))
+    if numbers := _layer_pads(window, pads):
+        return AvgPool(window.kernel, window.strides, numbers, _rounds_up(call), counts_pads)(x)
+    counted = broadcast_to(cast(1, x.dtype), [1, 1, *lengths(x)[2:]])
+    counted = _padded(counted, pads, int(counts_pads))
+    counted = _padded(counted, [(0, far[1] - near[1]) for near, far in zip(pads, reach, strict=True)])
+    total, count = (WindowSum(unpadded(window))(each) for each in (_padded(x, reach), counted))
+    return total / where(count > 0, count, 1)
+
+
+@converts("LpPool")
+def _lp_pool(call: Call, x: Symbol) -> Symbol:
+    (window, _, reach), p = _geometry(call, x), call.get("p", 2)
+    if p < 1:
+        raise Unconverted(f"p={p}")
+    total = WindowSum(unpadded(window))(_padded(abs(x) ** p, reach))
+    return where(total == 0, 0, where(total == 0, 1, total) ** (1 / p))  # the root has no finite slope at 0
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def _global_pool(call: Call, x: Symbol) -> Symbol:
+    batch, channels, *image = lengths(x)
+    if call.op_type == "GlobalLpPool":
+        y = norm(reshape(x, [batch, channels, product(image)]), ord=call.get("p", 2), axis=2)
+    else:
+        y = global_max_pool(x) if call.op_type == "GlobalMaxPool" else global_avg_pool(x)
+    return reshape(y, [batch, channels, *[1] * len(image)])

@@ -1,0 +1,101 @@
+"""Writing into a copy of a tensor at indices. Each scatter is first recast as writing rows of a matrix."""
+
+from fei.errors import BadArgument, ShapeNotAgree
+from fei.formats.from_onnx.converter import Call, converts
+from fei.formats.from_onnx.converters.arithmetic import narrowed
+from fei.formats.from_onnx.converters.gather import coordinate_count, merged_ids, require_within, wrapped_ids
+from fei.graph.core import Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Op, lift
+from fei.graph.types import TensorType, agree, one_axis
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import along, filled_like, reshape
+from fei.ops.base.size import length, lengths, product
+from fei.ops.math.logic import where
+from fei.ops.scattering import GatherRows, ScatterRows
+from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.gather_scatter import take_along_axis
+
+
+class CombineRows(Op):
+    """The matrix x, with each row of `updates` combined with the row at its id by "mul", "max" or "min"."""
+
+    reduction: str
+
+    def infer(self, x: Symbol, ids: Symbol, updates: Symbol) -> TensorType:
+        return TensorType(x.shape, x.dtype)
+
+    def emit(self, onnx: Emitter, x: Symbol, ids: Symbol, updates: Symbol) -> str:
+        places = onnx.node("Expand", onnx.node("Unsqueeze", ids, [1]), onnx.node("Shape", updates))
+        return onnx.node("ScatterElements", x, places, updates, axis=0, reduction=self.reduction)
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol, ids: Symbol, updates: Symbol) -> list[Symbol | None]:
+        def at_ids(rows: Symbol) -> Symbol:
+            return GatherRows(0)(rows, ids)
+
+        def count(in_x: Symbol, in_updates: Symbol) -> Symbol:
+            return cast(in_x, x.dtype) + ScatterRows(0)(cast(in_updates, x.dtype), ids, length(x, 0))
+
+        if self.reduction != "mul":
+            own, given = x == y, updates == at_ids(y)
+            share = head / count(own, given)
+            return [where(own, share, 0), None, where(given, at_ids(share), 0)]
+        # Each factor gets the product of the others. Zeros are counted apart, since they cannot be divided out.
+        own, given = where(x == 0, 1, x), where(updates == 0, 1, updates)
+        zeros, scaled = count(x == 0, updates == 0), head * self(own, ids, given)
+        for_updates = where(at_ids(zeros) == (updates == 0), at_ids(scaled) / given, 0)
+        return [where(zeros == (x == 0), scaled / own, 0), None, for_updates]
+
+
+def _write(call: Call, x: Symbol, axes: int, ids: Symbol, updates: Symbol) -> Symbol:
+    """`ids` count through the first `axes` axes of x."""
+    reduction, shape = call.get("reduction", "none"), lengths(x)
+    if reduction not in ("none", "add", "mul", "max", "min", "mean"):
+        raise BadArgument(f"there is no reduction {reduction!r}")
+    if not agree(updates.shape, wanted := (*ids.shape, *x.shape[axes:])):
+        raise ShapeNotAgree(f"its updates need the shape {wanted}")
+    if 0 in updates.shape:
+        return x
+    count, width = product(lengths(ids)), product(shape[axes:])
+    rows, ids, updates = (
+        reshape(x, [product(shape[:axes]), width]),
+        reshape(ids, [count]),
+        reshape(updates, [count, width]),
+    )
+    if reduction in ("none", "add"):
+        rows = rows.at[ids].add(updates) if reduction == "add" else rows.at[ids].set(updates)
+    elif reduction == "mean":
+        total, counts = rows.at[ids].add(updates), filled_like(rows, 1).at[ids].add(1)
+        rows = total / counts if x.dtype.kind == "f" else total // counts
+    else:
+        rows = CombineRows(reduction)(rows, ids, updates)
+    return narrowed(reshape(rows, shape), x)
+
+
+@converts("Scatter", "ScatterElements")
+def scatter_elements(call: Call, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
+    axis, ids = one_axis(call.get("axis", 0), x.ndim), lift(0)
+    require_within(x, indices, axis)
+    for i, size in enumerate(lengths(x)):
+        places = wrapped_ids(indices, size) if i == axis else along(Positions()(length(indices, i)), i, x.ndim)
+        ids = ids * size + places
+    return _write(call, x, x.ndim, ids, updates)
+
+
+@converts("ScatterND")
+def scatter_nd(call: Call, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
+    axes = coordinate_count(x, indices)
+    return _write(call, x, axes, merged_ids(indices, lengths(x)[:axes]), updates)
+
+
+@converts("TensorScatter")
+def update_cache(call: Call, cache: Symbol, update: Symbol, starts: Symbol | None = None) -> Symbol:
+    axis = one_axis(call.get("axis", -2), cache.ndim)
+    size = length(cache, axis)
+    sources = reshape(Positions()(size), [size if i == axis else 1 for i in range(cache.ndim)])
+    if starts is not None:
+        sources = sources - along(starts, 0, cache.ndim)
+    if call.get("mode") == "circular":
+        sources = sources % size
+    written = (sources >= 0) & (sources < length(update, axis))
+    return narrowed(where(written, take_along_axis(update, where(written, sources, 0), axis), cache), cache)

@@ -1,0 +1,1 @@
+"""Decides which arrays of a file train, and which layers share one."""

@@ -1,0 +1,1 @@
+"""Emitting ONNX graphs."""

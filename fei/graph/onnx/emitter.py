@@ -1,0 +1,120 @@
+"""The small builder that `emit` rules write ONNX nodes with."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fei.graph.core import Node, Symbol
+from fei.graph.onnx import protos
+from fei.graph.op import Constant
+from fei.graph.tracer import as_tuple
+from fei.graph.types import Array, TensorType, is_static, static_shape
+from fei.graph.variable import Input
+
+if TYPE_CHECKING:
+    import onnx
+
+# Newer opsets lose kernels: from 22, MaxPool has none for CUDA.
+OPSET = 21
+IR_VERSION = 10
+
+
+class Emitter:
+    """An input to a node is a symbol, a tensor's name, or an array. A list of sizes becomes one int64 vector.
+
+    A `portable` graph is for others to read, so it leaves out what only works round ONNX Runtime's rounding.
+    """
+
+    def __init__(self, reserved: Iterable[str] = (), portable: bool = False) -> None:
+        self.portable = portable
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: dict[str, Array] = {}
+        self.inputs: dict[str, Symbol] = {}
+        self.names: dict[Symbol, str] = {}
+        self.sources: dict[str, Node] = {}  # the traced node behind each ONNX node, by the latter's name
+        self._constants: dict[Hashable, str] = {}
+        taken = set(reserved)
+        self._fresh = (name for number in itertools.count() if (name := f"t{number}") not in taken)
+
+    def fresh(self) -> str:
+        """An unused name."""
+        return next(self._fresh)
+
+    def node(self, op_type: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node, and name its output. An attribute may be a dtype."""
+        return self.node_with_outputs(1, op_type, *inputs, **attributes)[0]
+
+    def node_with_outputs(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[str]:
+        """Add a node that has several outputs."""
+        names, outputs = [self.name(each) for each in inputs], [self.fresh() for _ in range(count)]
+        self.nodes.append(protos.make_node(op_type, names, outputs, f"{op_type}_{outputs[0]}", attributes))
+        return outputs
+
+    def emit(self, node: Node) -> None:
+        """Add a traced node whose inputs are already there. Leaves are added when first used."""
+        if not isinstance(node.op, Input | Constant):
+            first = len(self.nodes)
+            self.names.update(zip(node.outputs, as_tuple(node.op.emit(self, *node.inputs)), strict=True))
+            self.sources.update((each.name, node) for each in self.nodes[first:])
+
+    def lengths(self, x: Symbol) -> list[int | str]:
+        """A shape, as numbers where it is known. Arithmetic on `Shape` would leave a GPU for the CPU."""
+        return [
+            dim if isinstance(dim, int) else self.node("Gather", self.node("Shape", x), np.array(axis))
+            for axis, dim in enumerate(x.shape)
+        ]
+
+    def count(self, x: Symbol) -> int | str:
+        """The number of elements, likewise."""
+        return math.prod(static_shape(x.shape)) if is_static(x.shape) else self.node("Size", x)
+
+    def name(self, value: Symbol | str | Array | Sequence[Symbol | str | int]) -> str:
+        """The tensor that holds a value."""
+        if isinstance(value, str):
+            return value
+        if isinstance(value, list | tuple):
+            return self._vector(value)
+        if not isinstance(value, Symbol):
+            return self._constant(np.asarray(value))
+        if isinstance(value.node.op, Constant):
+            return self._constant(value.node.op.value)
+        if isinstance(value.node.op, Input):
+            if value not in self.names:
+                self.names[value] = self.fresh()
+            self.inputs[self.names[value]] = value
+        return self.names[value]
+
+    def _constant(self, array: Array) -> str:
+        key = (array.dtype, array.shape, array.tobytes() if array.size < 1024 else id(array))
+        if key not in self._constants:
+            self._constants[key] = self.fresh()
+            self.initializers[self._constants[key]] = array
+        return self._constants[key]
+
+    def _vector(self, sizes: Sequence[Symbol | str | int]) -> str:
+        known = [
+            each.node.op.value.item() if isinstance(each, Symbol) and isinstance(each.node.op, Constant) else each
+            for each in sizes
+        ]
+        if not any(isinstance(each, Symbol | str) for each in known):
+            return self._constant(np.array(known, np.int64))
+        parts = [self.node("Unsqueeze", each, [0]) if isinstance(each, Symbol | str) else [each] for each in known]
+        return self.node("Concat", *parts, axis=0)
+
+    def model(self, outputs: Mapping[str, TensorType]) -> onnx.ModelProto:
+        """The finished model."""
+        model: onnx.ModelProto = protos.messages().ModelProto(ir_version=IR_VERSION, producer_name="fei")
+        for domain, version in ({"": OPSET} | {node.domain: 1 for node in self.nodes if node.domain}).items():
+            model.opset_import.add(domain=domain, version=version)
+        graph = model.graph
+        graph.name = "fei"
+        graph.node.extend(self.nodes)
+        graph.input.extend(protos.declare(name, symbol.type) for name, symbol in self.inputs.items())
+        graph.output.extend(protos.declare(name, type) for name, type in outputs.items())
+        graph.initializer.extend(protos.make_tensor(name, array) for name, array in self.initializers.items())
+        return model

@@ -1,0 +1,180 @@
+"""Traces the user's graph, solving for the shapes of its variables on the way."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+
+from fei.errors import FeiError, GraphError, ShapeNotAgree, UnknownShape
+from fei.graph.core import Node, Symbol, walk
+from fei.graph.graph import Graph
+from fei.graph.integer_inputs import Integers
+from fei.graph.op import Constant, Role
+from fei.graph.symbolic_dim import Dim, Unknown
+from fei.graph.tracer import Tracer, keep_typed
+from fei.graph.types import INT64, DType, PartialShape, Shape, TensorType, agree
+from fei.graph.variable import Mark, Variable
+
+
+def trace(
+    graph: Graph,
+    outputs: Iterable[Symbol],
+    tracer: Tracer,
+    shapes: Mapping[str, PartialShape],
+    *,
+    dtypes: Mapping[str, DType] | None = None,
+    supply: Callable[[str, TensorType], Symbol] | None = None,
+    optional: Container[str] = (),
+) -> dict[Symbol, Symbol]:
+    """The typed symbol for each of the user's symbols that `outputs` depend on.
+
+    `shapes` and `dtypes` override what variables declare. `supply` gives the symbol to put in a variable's place.
+    If only `optional` variables stay unknown, what depends on them is left out.
+    """
+    solver = _Solver(graph, walk(outputs), tracer, dtypes or {}, supply or tracer.input)
+    with tracer.active():
+        solver.solve(shapes, optional)
+    return solver.traced
+
+
+def infer_types(graph: Graph, shapes: Mapping[str, PartialShape]) -> dict[Symbol, TensorType]:
+    """The type of every symbol in a graph. A declared shape fills in, and must agree with, a given one."""
+    merged = {name: merge_declared(graph, name, shape) for name, shape in shapes.items()}
+    tracer = Tracer(keep_typed, float_type=graph.float_type())
+    traced = trace(graph, [node.outputs[0] for node in graph.nodes], tracer, merged)
+    return {symbol: tracer.settle(typed).type for symbol, typed in traced.items()}
+
+
+def merge_declared(graph: Graph, name: str, shape: PartialShape) -> PartialShape:
+    """A shape given at bind, checked against the variable's own."""
+    declared = graph.declared_shape(name)
+    if declared is None:
+        return shape
+    if not agree(declared, shape):
+        raise ShapeNotAgree(
+            f"{name} was given the shape {shape}, but it declares {declared}.", location=graph.variables[name].location
+        )
+    return tuple(own if given is None else given for own, given in zip(declared, shape, strict=True))
+
+
+class _Solver:
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: list[Node],
+        tracer: Tracer,
+        dtypes: Mapping[str, DType],
+        supply: Callable[[str, TensorType], Symbol],
+    ) -> None:
+        self.graph, self.nodes, self.tracer, self.dtypes, self.supply = graph, nodes, tracer, dtypes, supply
+        self.traced: dict[Symbol, Symbol] = {}
+        self.partial: dict[Node, Sequence[Dim | None]] = {}
+        self.integers = Integers(tracer)
+        self.watched = {symbol for node in nodes for symbol in node.op.watches(*node.inputs)}
+
+    def solve(self, shapes: Mapping[str, PartialShape], optional: Container[str]) -> None:
+        variables = [node for node in self.nodes if isinstance(node.op, Variable)]
+        for node in variables:
+            name = self.graph.names[node]
+            if name in shapes:
+                self.define(node, shapes[name])
+            elif (declared := self.graph.declared_shape(name)) is not None:
+                self.suggest(node, declared)
+
+        pending = [node for node in self.nodes if not isinstance(node.op, Variable)]
+        while True:
+            progress = len(self.traced)
+            pending = [node for node in pending if not self.advance(node)]
+            unknown = [node for node in variables if node.outputs[0] not in self.traced]
+            if not pending and not unknown:
+                return
+            if len(self.traced) == progress and not self.fall_back(unknown):
+                unknown = [node for node in unknown if self.graph.names[node] not in optional]
+                if not unknown:
+                    return
+                names = [self.graph.names[node] for node in unknown]
+                others = f" The same goes for {', '.join(names[1:6])}{', ...' * (len(names) > 6)}." * (len(names) > 1)
+                raise UnknownShape(
+                    f"nothing determines the shape of {names[0]}. If it is an input, give its shape in `data`; "
+                    f"if it is a parameter, give it a shape or a value.{others}",
+                    location=unknown[0].location,
+                )
+
+    def fall_back(self, unknown: list[Node]) -> bool:
+        """With no layer left to ask, take a variable's own word: its shape with gaps, or that of its value."""
+        for node in unknown:
+            variable = self.graph.variable(self.graph.names[node])
+            declared = self.graph.declared_shape(self.graph.names[node])
+            if (shape := variable.literal_shape() if declared is None else declared) is not None:
+                self.define(node, shape)
+                return True
+        return False
+
+    def suggest(self, node: Node, shape: Sequence[Dim | None]) -> None:
+        """Combine what is known of a variable's shape. A conflict is left for the layer itself to report."""
+        known = self.partial.setdefault(node, shape)
+        if len(known) == len(shape):
+            known = self.partial[node] = [b if a is None else a for a, b in zip(known, shape, strict=True)]
+        if None not in known:
+            self.define(node, known)
+
+    def define(self, node: Node, shape: Sequence[Dim | None]) -> None:
+        name = self.graph.names[node]
+        dtype = self.dtypes[name] if name in self.dtypes else self.graph.declared_dtype(name)
+        if dtype is None:
+            dtype = INT64 if self.graph.role(name) is Role.INDEX else self.tracer.float_type
+        elif dtype.kind == "i" and self.graph.declared_dtype(name) is None and self.graph.role(name) is not Role.INDEX:
+            self.integers.symbols.add(node.outputs[0])
+        dims = (Unknown(f"{name}[{axis}]" if axis else "N") if dim is None else dim for axis, dim in enumerate(shape))
+        self.traced[node.outputs[0]] = self.supply(name, TensorType(tuple(dims), dtype))
+
+    def advance(self, node: Node) -> bool:
+        """Trace a node, if its inputs are known or follow from each other."""
+        if node.outputs[0] in self.traced:
+            return True
+        try:
+            if not self.is_ready(node):
+                for symbol, shape in zip(node.inputs, node.op.infer_inputs(*self.known(node)), strict=False):
+                    if shape is not None and symbol not in self.traced:
+                        self.infer_back(symbol, tuple(shape))
+                if not self.is_ready(node):
+                    return False
+            self.tracer.origin, self.tracer.layer = node, self.graph.names[node]
+            outputs = self.integers.apply(node, [self.traced[each] for each in node.inputs])
+        except FeiError as error:
+            if error.location:
+                raise
+            raise type(error)(self.explain(node, error.message), location=node.location or "a loaded graph") from None
+        if len(outputs) != len(node.outputs):
+            raise GraphError(f"{node.op.kind} gave {len(outputs)} outputs, but its output_count differs.")
+        for symbol, typed in zip(node.outputs, outputs, strict=True):
+            if symbol in self.watched and symbol in self.integers.symbols and typed.dtype.kind == "i":
+                typed = typed.astype(self.tracer.float_type)
+            self.traced[symbol] = Mark()(typed) if symbol in self.watched else typed
+        return True
+
+    def infer_back(self, symbol: Symbol, shape: Shape) -> None:
+        """Follow a wanted shape back to a variable, as through the transpose of a tied weight."""
+        path = []
+        while not isinstance(symbol.node.op, Variable):
+            missing = [each for each in symbol.node.inputs if each not in self.traced]
+            earlier = symbol.node.op.infer_back(shape, *self.known(symbol.node)) if len(missing) == 1 else None
+            if earlier is None:
+                return
+            path.append(symbol.node)
+            symbol, shape = missing[0], earlier
+        self.suggest(symbol.node, shape)
+        for node in reversed(path):
+            self.advance(node)
+
+    def known(self, node: Node) -> list[Symbol | None]:
+        return [self.traced.get(each) for each in node.inputs]
+
+    def is_ready(self, node: Node) -> bool:
+        return all(each in self.traced for each in node.inputs)
+
+    def explain(self, node: Node, reason: str) -> str:
+        shown = [
+            f"{self.graph.name(each)} {self.traced[each].shape}"
+            for each in node.inputs
+            if each in self.traced and (not isinstance(each.node.op, Constant) or self.traced[each].ndim)
+        ]
+        listed = " and ".join(filter(None, [", ".join(shown[:-1][:7]), *shown[-1:]]))
+        return f"cannot compute {self.graph.names[node]}{listed and ' from '}{listed}: {reason.rstrip('.')}."

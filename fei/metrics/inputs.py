@@ -1,0 +1,117 @@
+"""Chooses what a metric compares, and fetches it from each batch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fei.errors import BadArgument, ShapeNotAgree, suggest
+from fei.graph.naming import user_line
+from fei.graph.types import Array
+from fei.metrics.base import Metric, Selector
+from fei.metrics.output_analysis import Head
+from fei.ops.weighting import without_ones
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the arrays of one score come from. A step gives outputs by name, and other symbols by `(Head, symbol)`."""
+
+    name: str
+    output: str | Selector
+    label: str | Selector | None
+    head: Head
+
+    def measure(self, metric: Metric, batch: Mapping[str, Array], found: Mapping[Any, Array], rows: int) -> Any:
+        """A metric's totals for one batch."""
+        head = self.head
+        prediction = found[self.output] if isinstance(self.output, str) else self._select(self.output, batch, found)
+        if not metric.needs_label:
+            # One number for a whole batch stands for each of its rows.
+            return metric.measure(prediction if prediction.ndim else np.full(rows, prediction), np.zeros(0))
+        if head.target is not None:
+            label = found[Head, head.target]
+        else:
+            assert self.label is not None
+            label = batch[self.label] if isinstance(self.label, str) else self._select(self.label, batch, found)
+        prediction, label = _lined_up(prediction, label, head)
+        counts = None if head.row_weights is None else found[Head, head.row_weights] != 0
+        ignored = head.ignore_label if metric.ignore_label is None else metric.ignore_label
+        if counts is not None:
+            counts = counts.reshape(label.shape[: max(len(without_ones(counts.shape)), 1)])
+        if ignored is not None:
+            wanted = label != ignored
+            counts = wanted if counts is None else (wanted.T & counts.T).T  # broadcast from the first axis
+        if counts is not None:
+            if prediction.shape[: counts.ndim] != counts.shape:
+                message = f"{self.name} cannot compare the output {prediction.shape} with the labels {label.shape}."
+                raise ShapeNotAgree(message, location=user_line())
+            prediction, label = metric.only(counts, prediction, label)
+        return metric.measure(prediction, label)
+
+    def _select(self, selector: Selector, batch: Mapping[str, Array], found: Mapping[Any, Array]) -> Array:
+        chosen = selector(batch, {name: x for name, x in found.items() if isinstance(name, str)})
+        if isinstance(chosen, tuple) or (array := np.asarray(chosen)).dtype.kind not in "fiub":
+            message = f"the selector of {self.name} must return one array of numbers, not {chosen!r:.80}."
+            raise BadArgument(message, location=user_line())
+        return array
+
+
+def _lined_up(prediction: Array, label: Array, head: Head) -> tuple[Array, Array]:
+    """Classes last, and the label in the prediction's shape, with or without that axis, if it has such a shape."""
+    if head.transposed is not None:
+        prediction = prediction.transpose(head.transposed or None)
+    if head.class_axis != -1:
+        label = np.moveaxis(label, head.class_axis, -1) if label.shape == prediction.shape else label
+        prediction = np.moveaxis(prediction, head.class_axis, -1)
+    if head.reshaped:
+        rows = label.shape[: len(without_ones(label.shape))] or (1,)
+        prediction = prediction.reshape(label.shape if label.size == prediction.size else (*rows, -1))
+    if label.shape not in (prediction.shape, prediction.shape[:-1]) or label.size == prediction.size:
+        for shape in (prediction.shape, prediction.shape[:-1]):
+            if without_ones(label.shape) == without_ones(shape):
+                return prediction, label.reshape(shape)
+    return prediction, label
+
+
+def find_sources(
+    metric: Metric, heads: Mapping[str, Head], labels: tuple[str, ...], inputs: tuple[str, ...]
+) -> list[Source]:
+    """One source for each output that a metric applies to."""
+    chosen = _outputs(metric, heads)
+    has_heads = len(heads) > 1 and (len(labels) > 1 or not metric.needs_label)
+    sources = []
+    for output in chosen:
+        name = metric.name or metric.title
+        if isinstance(output, str) and (len(chosen) > 1 or (has_heads and metric.name is None)):
+            name = f"{output}_{name}"
+        head, label = heads[output] if isinstance(output, str) else Head(), metric.label
+        if metric.needs_label and not (head.is_scored and label in (None, head.label)):
+            if label is None and len(labels) != 1:
+                choice = f"to choose among {list(labels)}" if labels else "as this module has no labels"
+                raise BadArgument(f"{name} needs label= {choice}.", location=user_line())
+            label = labels[0] if label is None else label
+            if isinstance(label, str) and label not in inputs:
+                raise BadArgument(f"{name} needs the label {label!r}. {suggest(label, inputs)}", location=user_line())
+            # The loss compares other things, but an ignored value of this label is padding all the same.
+            ignored = next((each.ignore_label for each in heads.values() if each.label == label), None)
+            ignored = head.ignore_label if callable(label) else ignored
+            head = replace(head, ignore_label=ignored, target=None, row_weights=None, transposed=None, reshaped=False)
+        sources.append(Source(name, output, head.label if label is None else label, head))
+    return sources
+
+
+def _outputs(metric: Metric, heads: Mapping[str, Head]) -> list[str | Selector]:
+    if isinstance(metric.output, str) and metric.output not in heads:
+        message = f"there is no output named {metric.output!r}. {suggest(metric.output, heads)}"
+        raise BadArgument(message, location=user_line())
+    if metric.output is not None:
+        return [metric.output]
+    if not metric.needs_label or len(heads) == 1:
+        return [*heads]
+    named = isinstance(metric.label, str)
+    paired = [name for name, head in heads.items() if (head.label == metric.label if named else head.is_scored)]
+    if not paired:
+        raise BadArgument(f"{metric.title} needs output= to choose among {list(heads)}.", location=user_line())
+    return [*([name for name in paired if metric.suits(heads[name])] or paired)]

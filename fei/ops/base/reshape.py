@@ -1,0 +1,154 @@
+"""Operators that give the same elements another shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fei.errors import ShapeNotAgree
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Op, function
+from fei.graph.symbolic_dim import Dim, differ
+from fei.graph.types import Array, Shape, TensorType, element_count, some_axes
+from fei.graph.validation import wholes
+from fei.ops.base.elementwise import Cast
+from fei.ops.base.size import Length, as_lengths, dim_of, length, lengths, product
+
+
+class Rearrangement(Op):
+    """An operator whose output only holds elements of its first input."""
+
+    rearranges = True
+    evaluates_unknowns = True
+
+
+class Reshape(Rearrangement, kind="reshape"):
+    def infer(self, x: Symbol, *sizes: Symbol) -> TensorType:
+        shape: list[Dim] = [dim_of(each) for each in sizes]
+        wanted, count = tuple(shape), element_count(x.shape)
+        if shape.count(-1) == 1 and 0 not in shape:
+            shape[shape.index(-1)] = count // element_count(dim for dim in shape if dim != -1)
+        if differ(count, element_count(shape)) or any(isinstance(dim, int) and dim < 0 for dim in shape):
+            raise ShapeNotAgree(f"its {count} elements do not fit the shape {wanted}")
+        return TensorType(tuple(shape), x.dtype)
+
+    def evaluate(self, x: Array, *sizes: Array) -> Array:
+        return x.reshape([int(each) for each in sizes])
+
+    def simplify(self, x: Symbol, *sizes: Symbol) -> Symbol | None:
+        if self.infer(x, *sizes).shape == x.shape:
+            return x
+        return self(x.node.inputs[0], *sizes) if isinstance(x.node.op, Reshape) else None
+
+    def emit(self, onnx: Emitter, x: Symbol, *sizes: Symbol) -> str:
+        return onnx.node("Reshape", x, sizes, allowzero=int(0 in self.infer(x, *sizes).shape))
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol, *sizes: Symbol) -> Symbol:
+        return reshape(head, lengths(x))
+
+
+class Transpose(Rearrangement, kind="transpose"):
+    axes: tuple[int, ...] | None = None
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        """The input axis behind each output axis."""
+        if self.axes is not None and len(self.axes) != rank:
+            raise ShapeNotAgree(f"{self.axes} does not list all of its {rank} axes")
+        return some_axes(self.axes or range(rank)[::-1], rank)
+
+    def infer(self, x: Symbol) -> TensorType:
+        return TensorType(tuple(x.shape[axis] for axis in self.order(x.ndim)), x.dtype)
+
+    def infer_back(self, output: Shape, x: None) -> Shape:
+        return tuple(output[axis] for axis in inverse(self.order(len(output))))
+
+    def evaluate(self, x: Array) -> Array:
+        return x.transpose(self.order(x.ndim))
+
+    def simplify(self, x: Symbol) -> Symbol | None:
+        order = self.order(x.ndim)
+        if isinstance(x.node.op, Transpose):
+            earlier = x.node.op.order(x.ndim)
+            return transpose(x.node.inputs[0], [earlier[axis] for axis in order])
+        return x if order == tuple(range(x.ndim)) else None
+
+    def emit(self, onnx: Emitter, x: Symbol) -> str:
+        return onnx.node("Transpose", x, perm=self.order(x.ndim))
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return transpose(head, inverse(self.order(x.ndim)))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes another."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+class BroadcastTo(Rearrangement, kind="broadcast_to"):
+    def infer(self, x: Symbol, *sizes: Symbol) -> TensorType:
+        shape = tuple(dim_of(each) for each in sizes)
+        pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+        if x.ndim > len(shape) or any(dim != 1 and differ(dim, wanted) for dim, wanted in pairs):
+            raise ShapeNotAgree(f"it does not broadcast to {shape}")
+        return TensorType(shape, x.dtype)
+
+    def evaluate(self, x: Array, *sizes: Array) -> Any:
+        # Floats are cheaper to broadcast in a fused kernel than to read from memory.
+        return None if x.dtype.kind == "f" else np.broadcast_to(x, [int(each) for each in sizes])
+
+    def simplify(self, x: Symbol, *sizes: Symbol) -> Symbol | None:
+        return x if self.infer(x, *sizes).shape == x.shape else None
+
+    def emit(self, onnx: Emitter, x: Symbol, *sizes: Symbol) -> str:
+        return onnx.node("Expand", x, sizes)
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol, *sizes: Symbol) -> Symbol:
+        return head
+
+
+class Flatten(Op, kind="flatten"):
+    rearranges = True
+
+    def expand(self, x: Symbol) -> Symbol:
+        if x.ndim == 0:
+            raise ShapeNotAgree("it has no batch axis")
+        return reshape(x, (length(x, 0), product(lengths(x)[1:])))
+
+    def emit(self, onnx: Emitter, x: Symbol) -> str:
+        return onnx.node("Flatten", x)
+
+
+@function
+def reshape(x: Operand, shape: Length | Sequence[Length], *, name: str | None = None) -> Symbol:
+    """The same elements in another shape. One length may be -1, and any may be a `sym.size`."""
+    return Reshape()(x, *as_lengths(shape, "a shape", -1), name=name)
+
+
+@function
+def transpose(x: Operand, axes: Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
+    """The axes in the given order, or reversed."""
+    order = None if axes is None else wholes(axes, "each axis")
+    return Transpose((order,) if isinstance(order, int) else order)(x, name=name)
+
+
+@function
+def broadcast_to(x: Operand, shape: Length | Sequence[Length], *, name: str | None = None) -> Symbol:
+    """x repeated along its axes of length 1, and along new leading ones."""
+    return BroadcastTo()(x, *as_lengths(shape, "a shape"), name=name)
+
+
+@function
+def flatten(x: Operand, *, name: str | None = None) -> Symbol:
+    """(N, ...) as (N, features)."""
+    return Flatten()(x, name=name)
+
+
+def filled_like(x: Symbol, value: float) -> Symbol:
+    """For rules: one number in the shape and dtype of x."""
+    return broadcast_to(Cast(x.dtype.name)(value), lengths(x))
+
+
+def along(vector: Symbol, axis: int, rank: int) -> Symbol:
+    """For rules: a vector, shaped to broadcast along one axis."""
+    return reshape(vector, [length(vector, 0)] + [1] * (rank - 1 - axis % rank))

@@ -1,0 +1,29 @@
+"""One test for NaN and infinity in many tensors."""
+
+import functools
+from collections.abc import Iterable
+
+from fei.graph.core import Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Op
+from fei.graph.types import TensorType
+
+
+class FiniteProbe(Op):
+    """0 if all elements of all inputs are finite, and otherwise NaN. The inputs have one dtype."""
+
+    def infer(self, *inputs: Symbol) -> TensorType:
+        return TensorType((), inputs[0].dtype)
+
+    def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
+        # A sum of the values themselves could overflow.
+        totals = [onnx.node("ReduceSum", onnx.node("Sub", x, x), keepdims=0) for x in inputs]
+        return functools.reduce(functools.partial(onnx.node, "Add"), totals)
+
+
+def all_finite(tensors: Iterable[Symbol]) -> Symbol:
+    """For rules: whether some float tensors hold no NaN and no infinity."""
+    distinct = dict.fromkeys(tensors)
+    dtypes = dict.fromkeys(x.dtype for x in distinct)
+    first, *others = (FiniteProbe()(*(x for x in distinct if x.dtype == dtype)) for dtype in dtypes)
+    return sum(others, first) == 0

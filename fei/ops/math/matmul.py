@@ -1,0 +1,129 @@
+"""Matrix products, and the dense layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fei.errors import ShapeNotAgree
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Op, Role, Slot, function
+from fei.graph.symbolic_dim import differ
+from fei.graph.types import Array, Shape, TensorType, agree, broadcast_shapes
+from fei.graph.validation import whole
+from fei.ops.base.reshape import Transpose, reshape
+from fei.ops.base.size import length, lengths, product
+from fei.ops.base.variables import layer
+
+XAVIER = '["xavier", {}]'
+BIAS = Slot("bias", Role.BIAS)
+
+
+def _swapped(axes: Sequence[Any], swap: bool = True) -> tuple[Any, ...]:
+    return (*axes[:-2], axes[-1], axes[-2]) if swap else tuple(axes)
+
+
+def check_parameters(op: Op, inputs: Sequence[Symbol]) -> None:
+    """Hold a layer's parameters to the shapes that it would have given them."""
+    for slot, actual, wanted in zip(op.slots, inputs, op.infer_inputs(*inputs), strict=False):
+        if slot is not None and wanted is not None and not agree(actual.shape, wanted):
+            raise ShapeNotAgree(f"its {slot.name} would need the shape {tuple(wanted)}")
+
+
+class Product(Op):
+    """A product of stacks of matrices, either of which may be read transposed, which makes its gradients products."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+    operands = "number"
+
+    def infer(self, a: Symbol, b: Symbol) -> TensorType:
+        left, right = _swapped(a.shape, self.transpose_a), _swapped(b.shape, self.transpose_b)
+        if differ(left[-1], right[-2]):
+            raise ShapeNotAgree(f"{left[-1]} columns do not match {right[-2]} rows")
+        return TensorType((*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1]), a.dtype)
+
+    def evaluate(self, a: Array, b: Array) -> Any:
+        return (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
+
+    def simplify(self, a: Symbol, b: Symbol) -> Symbol | None:
+        if _is_swap(a):
+            return Product(not self.transpose_a, self.transpose_b)(a.node.inputs[0], b)
+        if _is_swap(b):
+            return Product(self.transpose_a, not self.transpose_b)(a, b.node.inputs[0])
+        return None
+
+    def emit(self, onnx: Emitter, a: Symbol, b: Symbol) -> str:
+        if a.ndim == b.ndim == 2 and a.dtype.kind == "f":
+            return onnx.node("Gemm", a, b, transA=int(self.transpose_a), transB=int(self.transpose_b))
+        sides = ((a, self.transpose_a), (b, self.transpose_b))
+        return onnx.node(
+            "MatMul", *(onnx.node("Transpose", x, perm=_swapped(range(x.ndim))) if swap else x for x, swap in sides)
+        )
+
+    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+        ta, tb = self.transpose_a, self.transpose_b
+        for_a = Product(tb, True)(b, head) if ta else Product(False, not tb)(head, b)
+        if b.ndim == 2 and not ta:
+            # One weight for the whole stack: one tall product sums over it.
+            a, head = _as_matrix(a), _as_matrix(head)
+        return [for_a, Product(True, ta)(head, a) if tb else Product(not ta, False)(a, head)]
+
+
+def _is_swap(x: Symbol) -> bool:
+    return isinstance(x.node.op, Transpose) and x.node.op.order(x.ndim) == _swapped(range(x.ndim))
+
+
+def _as_matrix(x: Symbol) -> Symbol:
+    return reshape(x, (product(lengths(x)[:-1]), length(x, -1)))
+
+
+class MatMul(Op, kind="matmul"):
+    def infer_inputs(self, a: Symbol | None, b: Symbol | None) -> list[Sequence[Any] | None]:
+        # Only the inner length is settled, which helps a variable that declares the rest.
+        return [None, (a.shape[-1], None) if a is not None and a.ndim else None]
+
+    def expand(self, a: Symbol, b: Symbol) -> Symbol:
+        if a.ndim == 0 or b.ndim == 0:
+            raise ShapeNotAgree("a matrix product cannot take a scalar; use *")
+        # ONNX Runtime's optimizer gets a product with a vector wrong, so vectors become matrices.
+        left = reshape(a, (1, length(a, 0))) if a.ndim == 1 else a
+        right = reshape(b, (length(b, 0), 1)) if b.ndim == 1 else b
+        result = Product()(left, right)
+        *stack, rows, columns = lengths(result)
+        return reshape(result, [*stack, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
+
+
+class FullyConnected(Op, kind="fully_connected"):
+    units: int
+    operands = "float"
+    slots = (None, Slot("weight", Role.WEIGHT, XAVIER), BIAS)
+
+    def infer_inputs(self, x: Symbol | None, *parameters: Symbol | None) -> list[Shape | None]:
+        if x is not None and x.ndim == 0:
+            raise ShapeNotAgree("it has no axis of features")
+        return [None, None if x is None else (self.units, x.shape[-1]), (self.units,)]
+
+    def expand(self, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
+        check_parameters(self, [x, weight] if bias is None else [x, weight, bias])
+        y = x @ weight.T
+        return y if bias is None else y + bias
+
+    def can_emit(self, *inputs: Symbol) -> bool:
+        return inputs[0].ndim == 2
+
+    def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
+        return onnx.node("Gemm", *inputs, transB=1)
+
+
+@function
+def matmul(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
+    """a @ b, with NumPy's rules for vectors and stacks."""
+    return MatMul()(a, b, name=name)
+
+
+@function
+def fully_connected(
+    x: Operand, units: int, *, bias: bool | Operand = True, weight: Operand | None = None, name: str | None = None
+) -> Symbol:
+    """x @ weight.T + bias, on the last axis. `weight` is (units, in)."""
+    return layer(FullyConnected(whole(units, "units", 1)), [x], [weight, bias], name)[0]

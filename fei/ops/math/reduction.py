@@ -1,0 +1,203 @@
+"""Sums, means and extremes over axes."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fei.errors import ShapeNotAgree
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Op, function
+from fei.graph.types import BOOL, FLOAT32, FLOAT64, Array, TensorType, element_count, some_axes
+from fei.graph.validation import wholes
+from fei.ops.base.elementwise import Cast, cast, stop_gradient
+from fei.ops.base.reshape import broadcast_to, reshape
+from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.math.exponential import exp, log
+from fei.ops.math.logic import isfinite, where
+
+Axis: TypeAlias = int | Sequence[int] | None
+
+# The runtime adds one element after another, which in float32 loses two digits over this many.
+_LONG_SUM = 1 << 16
+
+
+def as_axis(axis: Axis) -> int | tuple[int, ...] | None:
+    """NumPy's `axis` argument as a setting."""
+    return None if axis is None else wholes(axis, "axis")
+
+
+class Reduction(Op):
+    """An operator with NumPy's `axis` and `keepdims`."""
+
+    axis: int | tuple[int, ...] | None = None
+    keepdims: bool = False
+    operands = "number"
+
+    def axes(self, x: Symbol | Array) -> tuple[int, ...]:
+        """The reduced axes, in order."""
+        return tuple(sorted(some_axes(self.axis, x.ndim)))
+
+    def count(self, x: Symbol) -> Length:
+        """How many elements go into each result."""
+        return product([length(x, axis) for axis in self.axes(x)])
+
+    def restore(self, reduced: Symbol, x: Symbol) -> Symbol:
+        """A result with its reduced axes back at length 1, so that it broadcasts against x."""
+        axes = self.axes(x)
+        return reshape(reduced, [1 if axis in axes else length(x, axis) for axis in range(x.ndim)])
+
+    def reduce(self, onnx: Emitter, op_type: str, values: Symbol | str, x: Symbol) -> str:
+        """An ONNX reduction of some values in the shape of x."""
+        return onnx.node(op_type, values, self.axes(x), keepdims=int(self.keepdims))
+
+    def infer(self, x: Symbol) -> TensorType:
+        axes = self.axes(x)
+        shape = [1 if axis in axes else dim for axis, dim in enumerate(x.shape) if self.keepdims or axis not in axes]
+        return TensorType(tuple(shape), x.dtype)
+
+    def simplify(self, x: Symbol) -> Symbol | None:
+        return None if self.axes(x) else x
+
+
+class Sum(Reduction, kind="sum"):
+    def evaluate(self, x: Array) -> Any:
+        return x.sum(self.axes(x), keepdims=self.keepdims)
+
+    def emit(self, onnx: Emitter, x: Symbol) -> str:
+        count = element_count(x.shape[axis] for axis in self.axes(x))
+        if x.dtype == FLOAT32 and isinstance(count, int) and count > _LONG_SUM:
+            return onnx.node("Cast", self.reduce(onnx, "ReduceSum", onnx.node("Cast", x, to=FLOAT64), x), to=FLOAT32)
+        counts_booleans = isinstance(x.node.op, Cast) and x.node.inputs[0].dtype == BOOL
+        if x.dtype.kind == "f" or counts_booleans or 0 in x.shape:
+            return self.reduce(onnx, "ReduceSum", x, x)
+        # ReduceSum adds integers in float64, which drops digits past 2 ** 53. CumSum does not.
+        total = onnx.name(x)
+        for axis in reversed(self.axes(x)):
+            if not isinstance(x.shape[axis], int):  # it may be empty
+                total = onnx.node("Pad", total, [1, 0], np.zeros((), x.dtype), [axis])
+            last = np.array([-1] if self.keepdims else -1)
+            total = onnx.node("Gather", onnx.node("CumSum", total, np.array(axis)), last, axis=axis)
+        return total
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return broadcast_to(self.restore(head, x), lengths(x))
+
+
+class Max(Reduction, kind="max"):
+    def infer(self, x: Symbol) -> TensorType:
+        if 0 in [x.shape[axis] for axis in self.axes(x)]:
+            raise ShapeNotAgree("an empty axis has no largest or smallest element")
+        return super().infer(x)
+
+    def evaluate(self, x: Array) -> Any:
+        return x.max(self.axes(x), keepdims=self.keepdims)
+
+    def emit(self, onnx: Emitter, x: Symbol) -> str:
+        if x.dtype.kind != "f":
+            # ReduceMax can pick the wrong integer from 2 ** 31 up, and ArgMax does not.
+            largest = onnx.name(x)
+            for axis in self.axes(x):
+                largest = onnx.node("GatherElements", largest, onnx.node("ArgMax", largest, axis=axis), axis=axis)
+            return largest if self.keepdims else onnx.node("Squeeze", largest, self.axes(x))
+        largest = self.reduce(onnx, "ReduceMax", x, x)
+        if onnx.portable:
+            return largest
+        # The runtime passes over a NaN unless it comes first.
+        nans = self.reduce(onnx, "ReduceMax", onnx.node("Cast", onnx.node("IsNaN", x), to=x.dtype), x)
+        return onnx.node("Where", onnx.node("Cast", nans, to=BOOL), np.array(np.nan, x.dtype), largest)
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        chosen = x == self.restore(y, x)
+        return where(chosen, self.restore(head, x) / sum(cast(chosen, x.dtype), self.axes(x), keepdims=True), 0)
+
+
+class Min(Reduction, kind="min"):
+    def expand(self, x: Symbol) -> Symbol:
+        return -max(-x, self.axis, self.keepdims)
+
+
+class AnyTrue(Reduction, kind="any"):
+    operands = "bool"
+
+    def expand(self, x: Symbol) -> Symbol:
+        return sum(cast(x, FLOAT32), self.axis, self.keepdims) > 0
+
+
+class AllTrue(Reduction, kind="all"):
+    operands = "bool"
+
+    def expand(self, x: Symbol) -> Symbol:
+        return ~any(~x, self.axis, self.keepdims)
+
+
+class LogSumExp(Reduction, kind="logsumexp"):
+    operands = "float"
+
+    def expand(self, x: Symbol) -> Symbol:
+        # Any shift gives the same function, so it needs no gradient. This one keeps exp from overflowing.
+        peak = max(stop_gradient(x), self.axis, self.keepdims)
+        total = sum(exp(x - self.restore(where(isfinite(peak), peak, 0), x)), self.axis, self.keepdims)
+        return peak + log(where(total == 0, 1, total))  # a row of -inf gives -inf, with the gradient 0
+
+
+class Mean(Reduction, kind="mean"):
+    operands = "float"
+
+    def expand(self, x: Symbol) -> Symbol:
+        return sum(x, self.axis, keepdims=self.keepdims) / self.count(x)
+
+    def emit(self, onnx: Emitter, x: Symbol) -> str:
+        return self.reduce(onnx, "ReduceMean", x, x)
+
+
+@function
+def sum(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """The sum over some axes, or over all."""
+    return Sum(as_axis(axis), bool(keepdims))(x, name=name)
+
+
+@function
+def mean(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """The mean over some axes, or over all."""
+    return Mean(as_axis(axis), bool(keepdims))(x, name=name)
+
+
+@function
+def max(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """The largest element over some axes, or over all. Equal elements share the gradient."""
+    return Max(as_axis(axis), bool(keepdims))(x, name=name)
+
+
+@function
+def min(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """The smallest element over some axes, or over all. Equal elements share the gradient."""
+    return Min(as_axis(axis), bool(keepdims))(x, name=name)
+
+
+@function
+def any(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """Whether any element is true, over some axes or over all."""
+    return AnyTrue(as_axis(axis), bool(keepdims))(x, name=name)
+
+
+@function
+def all(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """Whether every element is true, over some axes or over all."""
+    return AllTrue(as_axis(axis), bool(keepdims))(x, name=name)
+
+
+@function
+def logsumexp(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """log(sum(exp(x))) without overflow. Elements that are -inf count for nothing."""
+    return LogSumExp(as_axis(axis), bool(keepdims))(x, name=name)
+
+
+def sum_to(x: Symbol, like: Symbol) -> Symbol:
+    """For rules: undo broadcasting, by summing x down to the shape of `like`."""
+    if x.shape == like.shape:
+        return x
+    extra = x.ndim - like.ndim
+    axes = [axis for axis in range(x.ndim) if x.shape[axis] != 1 and (axis < extra or like.shape[axis - extra] == 1)]
+    return reshape(sum(x, axes, keepdims=True), lengths(like))

@@ -1,0 +1,117 @@
+"""Inverse circular functions. The runtime has none in float64 or for CUDA, so all come from one polynomial."""
+
+import math
+
+import numpy as np
+
+from fei.graph.core import Operand, Symbol
+from fei.graph.op import function
+from fei.graph.types import FLOAT32, FLOAT64
+from fei.ops.base.elementwise import cast, stop_gradient
+from fei.ops.math.arithmetic import maximum, minimum
+from fei.ops.math.composite import Composite, polynomial, with_sign_of
+from fei.ops.math.exponential import sqrt
+from fei.ops.math.logic import where
+
+# Chebyshev fits of (arctan(r) - r) / r ** 3 in r * r, for |r| up to tan(pi / 8).
+_FITS = {
+    FLOAT32: (-0.064515973, 0.10743632, -0.14263946, 0.1999954, -0.33333332),
+    FLOAT64: (
+        -0.019174543572021332, 0.03922974453661223, -0.05085383488842831, 0.058581362519061465,
+        -0.06664509989818045, 0.07692183087342026, -0.0909090457366906, 0.11111111015146714,
+        -0.1428571428466518, 0.19999999999995513, -0.3333333333333333,
+    ),
+}  # fmt: skip
+
+
+def _acute(opposite: Symbol, adjacent: Symbol | float) -> Symbol:
+    """The angle in a right triangle with these sides, which may be 0 or infinite."""
+    slope = minimum(opposite, adjacent) / maximum(opposite, adjacent)
+    slope = where(opposite == adjacent, cast(opposite > 0, slope.dtype), slope)
+    is_steep = slope > math.tan(math.pi / 8)
+    r = where(is_steep, (slope - 1) / (slope + 1), slope)  # the slope after turning back by pi / 4
+    angle = r + r * (r * r) * polynomial(r * r, _FITS[r.dtype])
+    angle = where(is_steep, angle + math.pi / 4, angle)
+    return where(opposite > adjacent, math.pi / 2 - angle, angle)
+
+
+def _other_side(x: Symbol) -> Symbol:
+    """sqrt(1 - x * x), accurate near 1."""
+    return sqrt((1 - x) * (1 + x))
+
+
+def _has_minus(x: Symbol) -> Symbol:
+    """x < 0, and also true of -0.0."""
+    return (x < 0) | (1 / x < 0)
+
+
+class Arcsin(Composite, kind="arcsin"):
+    numpy = np.arcsin
+
+    def expand(self, x: Symbol) -> Symbol:
+        return with_sign_of(x, _acute(abs(x), _other_side(x)))
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return head / _other_side(x)
+
+
+class Arccos(Composite, kind="arccos"):
+    numpy = np.arccos
+
+    def expand(self, x: Symbol) -> Symbol:
+        angle = _acute(_other_side(x), abs(x))
+        return where(x < 0, math.pi - angle, angle)
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return -head / _other_side(x)
+
+
+class Arctan(Composite, kind="arctan"):
+    numpy = np.arctan
+
+    def expand(self, x: Symbol) -> Symbol:
+        return with_sign_of(x, _acute(abs(x), 1))
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return head / (1 + x * x)
+
+
+class Arctan2(Composite, kind="arctan2"):
+    numpy, arity = np.arctan2, 2
+
+    def expand(self, y: Symbol, x: Symbol) -> Symbol:
+        angle = _acute(abs(y), abs(x))
+        angle = where(_has_minus(x), math.pi - angle, angle)
+        return where(_has_minus(y), -angle, angle)
+
+    def gradient(self, head: Symbol, angle: Symbol, y: Symbol, x: Symbol) -> list[Symbol]:
+        # In units of the longer side, the squares can neither overflow nor vanish.
+        at_origin = (x == 0) & (y == 0)
+        unit = stop_gradient(where(at_origin, 1, maximum(abs(x), abs(y))))
+        x, y = x / unit, y / unit
+        scaled = head / unit / where(at_origin, math.inf, x * x + y * y)
+        return [scaled * x, -scaled * y]
+
+
+@function
+def arcsin(x: Operand, *, name: str | None = None) -> Symbol:
+    """The angle from -pi / 2 to pi / 2 whose sine is x."""
+    return Arcsin()(x, name=name)
+
+
+@function
+def arccos(x: Operand, *, name: str | None = None) -> Symbol:
+    """The angle from 0 to pi whose cosine is x."""
+    return Arccos()(x, name=name)
+
+
+@function
+def arctan(x: Operand, *, name: str | None = None) -> Symbol:
+    """The angle from -pi / 2 to pi / 2 whose tangent is x."""
+    return Arctan()(x, name=name)
+
+
+@function
+def arctan2(y: Operand, x: Operand, *, name: str | None = None) -> Symbol:
+    """The angle of the point (x, y), from -pi to pi. Its gradient at the origin is 0."""
+    return Arctan2()(y, x, name=name)

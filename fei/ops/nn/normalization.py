@@ -1,0 +1,178 @@
+"""Normalization within each sample. These layers keep no running statistics, so training and prediction agree."""
+
+from collections.abc import Sequence
+
+from fei.errors import ShapeNotAgree
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Op, function, require
+from fei.graph.types import FLOAT64, Shape, some_axes
+from fei.graph.validation import number, whole, wholes
+from fei.ops.base.reshape import along, reshape
+from fei.ops.base.size import length, lengths, product
+from fei.ops.base.variables import layer
+from fei.ops.math.exponential import sqrt
+from fei.ops.math.matmul import check_parameters
+from fei.ops.math.reduction import mean
+from fei.ops.normalization import BETA, GAMMA, Standardize
+
+
+class OverFeatures(Op):
+    """A norm whose parameters have one element for each place along the axes that it normalizes."""
+
+    axis: int | tuple[int, ...] = -1
+    eps: float = 1e-5
+    operands = "float"
+
+    def axes(self, x: Symbol) -> tuple[int, ...]:
+        return tuple(sorted(some_axes(self.axis, x.ndim)))
+
+    def infer_inputs(self, x: Symbol | None, *parameters: Symbol | None) -> list[Shape | None]:
+        return [] if x is None else [None, *[tuple(x.shape[axis] for axis in self.axes(x))] * len(parameters)]
+
+    def spread(self, parameter: Symbol, x: Symbol) -> Symbol:
+        """A parameter in a shape that broadcasts against x."""
+        axes = self.axes(x)
+        return reshape(parameter, [length(x, axis) if axis in axes else 1 for axis in range(axes[0], x.ndim)])
+
+
+class LayerNorm(OverFeatures, kind="layer_norm"):
+    slots = (None, GAMMA, BETA)
+
+    def expand(self, x: Symbol, gamma: Symbol, beta: Symbol | None = None) -> Symbol:
+        check_parameters(self, [x, gamma] if beta is None else [x, gamma, beta])
+        y = Standardize(self.axes(x), self.eps)(x) * self.spread(gamma, x)
+        return y if beta is None else y + self.spread(beta, x)
+
+    def can_emit(self, *inputs: Symbol) -> bool:
+        x, axes = inputs[0], self.axes(inputs[0])
+        return x.dtype != FLOAT64 and axes == tuple(range(axes[0], x.ndim))
+
+    def emit(self, onnx: Emitter, x: Symbol, *parameters: Symbol) -> str:
+        return onnx.node("LayerNormalization", x, *parameters, axis=self.axes(x)[0] - x.ndim, epsilon=self.eps)
+
+
+class RMSNorm(OverFeatures, kind="rms_norm"):
+    slots = (None, GAMMA)
+
+    def expand(self, x: Symbol, gamma: Symbol) -> Symbol:
+        check_parameters(self, [x, gamma])
+        return x * (1 / sqrt(mean(x * x, self.axes(x), keepdims=True) + self.eps)) * self.spread(gamma, x)
+
+
+class OverChannels(Op):
+    """A norm of (batch, channels, ...) whose parameters have one element for each channel."""
+
+    eps: float = 1e-5
+    operands = "float"
+    slots = (None, GAMMA, BETA)
+
+    def infer_inputs(self, x: Symbol | None, *parameters: Symbol | None) -> list[Shape | None]:
+        if x is not None and x.ndim < 2:
+            raise ShapeNotAgree("it must start with the axes (batch, channels)")
+        return [] if x is None else [None, *[(x.shape[1],)] * len(parameters)]
+
+    def standardize(self, x: Symbol) -> Symbol:
+        raise NotImplementedError
+
+    def expand(self, x: Symbol, gamma: Symbol, beta: Symbol | None = None) -> Symbol:
+        check_parameters(self, [x, gamma] if beta is None else [x, gamma, beta])
+        y = self.standardize(x) * along(gamma, 1, x.ndim)
+        return y if beta is None else y + along(beta, 1, x.ndim)
+
+
+class GroupNorm(OverChannels, kind="group_norm"):
+    groups: int = 1
+
+    def standardize(self, x: Symbol) -> Symbol:
+        batch, channels, *image = lengths(x)
+        if isinstance(channels, int) and channels % self.groups:
+            raise ShapeNotAgree(f"{self.groups} groups must divide its {channels} channels")
+        grouped = reshape(x, (batch, self.groups, channels // self.groups, product(image)))
+        return reshape(Standardize((2, 3), self.eps)(grouped), lengths(x))
+
+
+class InstanceNorm(OverChannels, kind="instance_norm"):
+    def standardize(self, x: Symbol) -> Symbol:
+        if x.ndim < 3:
+            raise ShapeNotAgree("it must be (batch, channels) followed by spatial axes")
+        return Standardize(tuple(range(2, x.ndim)), self.eps)(x)
+
+    def can_emit(self, *inputs: Symbol) -> bool:
+        return inputs[0].dtype != FLOAT64 and len(inputs) == 3
+
+    def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
+        return onnx.node("InstanceNormalization", *inputs, epsilon=self.eps)
+
+
+@function
+def layer_norm(
+    x: Operand,
+    *,
+    axis: int | Sequence[int] = -1,
+    eps: float = 1e-5,
+    gamma: Operand | None = None,
+    beta: bool | Operand | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """(x - mean) / sqrt(variance + eps) * gamma + beta, with the mean and biased variance over one or more axes.
+
+    `gamma` and `beta` have the lengths of those axes, in the order that x has them. `beta=False` leaves it out.
+    """
+    return layer(LayerNorm(_some(axis), number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
+
+
+@function
+def rms_norm(
+    x: Operand,
+    *,
+    axis: int | Sequence[int] = -1,
+    eps: float = 1e-5,
+    gamma: Operand | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """x / sqrt(mean(x²) + eps) * gamma, over one or more axes. `gamma` has the lengths of those axes."""
+    return layer(RMSNorm(_some(axis), number(eps, "eps", 0)), [x], [_scale(gamma)], name)[0]
+
+
+@function
+def group_norm(
+    x: Operand,
+    groups: int,
+    *,
+    eps: float = 1e-5,
+    gamma: Operand | None = None,
+    beta: bool | Operand | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """Normalize each sample of (batch, channels, ...) over each group of neighboring channels and all later axes.
+
+    `gamma` and `beta` have one element for each channel.
+    """
+    op = GroupNorm(number(eps, "eps", 0), whole(groups, "groups", 1))
+    return layer(op, [x], [_scale(gamma), beta], name)[0]
+
+
+@function
+def instance_norm(
+    x: Operand,
+    *,
+    eps: float = 1e-5,
+    gamma: Operand | None = None,
+    beta: bool | Operand | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """Normalize each channel of each sample over its spatial axes, then apply the channel's `gamma` and `beta`."""
+    return layer(InstanceNorm(number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
+
+
+def _some(axis: int | Sequence[int]) -> int | tuple[int, ...]:
+    axes = wholes(axis, "axis")
+    require(axes != (), "axis must name at least one axis.")
+    return axes
+
+
+def _scale(gamma: Operand | None) -> Operand | None:
+    """Leaving gamma out would move beta into its place."""
+    require(gamma is not False, "gamma cannot be left out. For no scaling, give it an array of ones.")
+    return gamma

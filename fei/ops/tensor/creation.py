@@ -1,0 +1,210 @@
+"""Tensors made from sizes alone: positions, constant fills and noise."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Constant, Op, as_constant_array, function, require, tracer
+from fei.graph.types import FLOAT32, INT64, Array, TensorType, as_dtype
+from fei.graph.validation import number
+from fei.ops.base.elementwise import KeepsShape, cast
+from fei.ops.base.reshape import broadcast_to, filled_like
+from fei.ops.base.size import Length, as_lengths, dim_of, lengths
+from fei.ops.bounds import as_length, steps_between
+from fei.ops.math.exponential import log, sqrt
+from fei.ops.math.logic import where
+from fei.ops.trigonometry import cos
+
+# Odd multipliers that mix well: the golden ratio, and two from Chris Wellons's search for integer hashes.
+HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
+
+
+class Positions(Op):
+    """0, 1, 2 and so on."""
+
+    def infer(self, count: Symbol) -> TensorType:
+        return TensorType((dim_of(count),), INT64)
+
+    def evaluate(self, count: Array) -> Any:
+        return np.arange(int(count))
+
+    def emit(self, onnx: Emitter, count: Symbol) -> str:
+        return onnx.node("Range", np.array(0), count, np.array(1))
+
+
+class Arange(Op, kind="arange"):
+    step: int | float = 1
+    count: int | None = None  # set for a range of floats, whose length must not depend on the graph's precision
+
+    def expand(self, start: Symbol, stop: Symbol) -> Symbol:
+        count = steps_between(as_length(start), as_length(stop), int(self.step)) if self.count is None else self.count
+        return Positions()(count) * self.step + start
+
+
+@function
+def arange(
+    start: float | Symbol, stop: float | Symbol | None = None, step: float = 1, *, name: str | None = None
+) -> Symbol:
+    """Numbers `step` apart, from `start` (or 0) to just before `stop`. Whole bounds may be `sym.size` symbols."""
+    first, last = (0, start) if stop is None else (start, stop)
+    require(number(step, "step") != 0, "step cannot be 0.")
+    if all(isinstance(each, Symbol | int | np.integer) for each in (first, last, step)):
+        return Arange(int(step))(first, last, name=name)
+    has_size = isinstance(first, Symbol) or isinstance(last, Symbol)
+    require(not has_size, "with a sym.size as a bound, arange needs whole numbers. Scale its result instead.")
+    count = math.ceil((number(last, "stop") - number(first, "start")) / step)
+    return Arange(float(step), max(count, 0))(number(first, "start"), last, name=name)
+
+
+class Full(Op, kind="full"):
+    dtype: str | None = None
+
+    def expand(self, value: Symbol, *sizes: Symbol) -> Symbol:
+        return broadcast_to(cast(value, self.dtype or value.dtype), [as_length(each) for each in sizes])
+
+
+@function
+def full(
+    shape: Length | Sequence[Length], fill_value: Operand, dtype: DTypeLike | None = None, *, name: str | None = None
+) -> Symbol:
+    """One value everywhere in a shape, whose lengths may be `sym.size` symbols."""
+    op = Full(None if dtype is None else as_dtype(dtype, "a filled tensor").name)
+    if op.dtype and not isinstance(fill_value, Symbol):
+        fill_value = Constant(as_constant_array(fill_value))()  # not weak, which would round it to the graph's floats
+    return op(fill_value, *as_lengths(shape, "a shape"), name=name)
+
+
+@function
+def zeros(shape: Length | Sequence[Length], dtype: DTypeLike | None = None, *, name: str | None = None) -> Symbol:
+    """Zeros, by default in the graph's precision."""
+    return full(shape, 0.0, dtype, name=name)
+
+
+@function
+def ones(shape: Length | Sequence[Length], dtype: DTypeLike | None = None, *, name: str | None = None) -> Symbol:
+    """Ones, by default in the graph's precision."""
+    return full(shape, 1.0, dtype, name=name)
+
+
+class FullLike(Op, kind="full_like"):
+    def expand(self, x: Symbol, value: Symbol) -> Symbol:
+        return broadcast_to(cast(value, x.dtype), lengths(x))
+
+
+@function
+def full_like(x: Operand, fill_value: Operand, *, name: str | None = None) -> Symbol:
+    """One value in the shape and dtype of x."""
+    return FullLike()(x, fill_value, name=name)
+
+
+@function
+def ones_like(x: Operand, *, name: str | None = None) -> Symbol:
+    """Ones in the shape and dtype of x."""
+    return full_like(x, 1, name=name)
+
+
+class ZerosLike(Op, kind="zeros_like"):
+    def expand(self, x: Symbol) -> Symbol:
+        return filled_like(x, 0)
+
+
+@function
+def zeros_like(x: Operand, *, name: str | None = None) -> Symbol:
+    """Zeros in the shape and dtype of x."""
+    return ZerosLike()(x, name=name)
+
+
+class Noise(Op):
+    """Uniform float32 in [0, 1): a hash of the run's key, the salt and each element's position.
+
+    The runtime's random operators restart with every session, so a resumed run could not repeat them.
+    """
+
+    salt: int
+
+    def infer(self, key: Symbol, *sizes: Symbol) -> TensorType:
+        return TensorType(tuple(dim_of(each) for each in sizes), FLOAT32)
+
+    def emit(self, onnx: Emitter, key: Symbol, *sizes: Symbol) -> str:
+        def apply(op_type: str, x: str, operand: int, **attributes: Any) -> str:
+            return onnx.node(op_type, x, np.array(operand, np.uint32), **attributes)
+
+        def fold(x: str, bits: int) -> str:
+            return onnx.node("BitwiseXor", x, apply("BitShift", x, bits, direction="RIGHT"))
+
+        first, second = (apply("BitwiseXor", onnx.node("Gather", key, np.array(i)), self.salt) for i in (0, 1))
+        if all(isinstance(each.node.op, Constant) for each in sizes):  # ReduceProd would leave a GPU for the CPU
+            count = onnx.name(np.array([each.value for each in sizes], np.int64).prod())
+        else:
+            count = onnx.node("ReduceProd", [1, *sizes], keepdims=0)
+        x = onnx.node("Cast", onnx.node("Range", np.array(0), count, np.array(1)), to=np.dtype("uint32"))
+        x = onnx.node("Add", apply("Mul", x, HASH_MULTIPLIERS[0]), first)
+        x = onnx.node("BitwiseXor", apply("Mul", fold(x, 16), HASH_MULTIPLIERS[1]), second)
+        x = apply("Mul", fold(x, 15), HASH_MULTIPLIERS[2])
+        x = onnx.node("Cast", apply("BitShift", x, 8, direction="RIGHT"), to=FLOAT32)
+        return onnx.node("Reshape", onnx.node("Mul", x, np.array(2**-24, FLOAT32)), sizes, allowzero=1)
+
+
+def noise(shape: Sequence[Length], stream: int = 0) -> Symbol:
+    """For rules: noise of the layer's own. A layer that needs several draws numbers them."""
+    context = tracer()
+    return Noise(zlib.crc32(f"{stream} {context.layer}".encode(errors="surrogatepass")))(context.key, *shape)
+
+
+class Uniform(Op, kind="uniform"):
+    operands, promoted = "float", slice(2)
+
+    def expand(self, low: Symbol, high: Symbol, *sizes: Symbol) -> Symbol:
+        shape = [as_length(each) for each in sizes]
+        return broadcast_to(low + (high - low) * cast(noise(shape), low.dtype), shape)
+
+
+class Normal(Op, kind="normal"):
+    operands, promoted = "float", slice(2)
+
+    def expand(self, mean: Symbol, std: Symbol, *sizes: Symbol) -> Symbol:
+        shape = [as_length(each) for each in sizes]
+        # The Box-Muller transform. Noise can be 0 but never 1, so the logarithm is finite.
+        standard = sqrt(-2 * log(1 - noise(shape))) * cos(2 * math.pi * noise(shape, 1))
+        return broadcast_to(mean + std * cast(standard, mean.dtype), shape)
+
+
+@function
+def uniform(
+    shape: Length | Sequence[Length], low: Operand = 0.0, high: Operand = 1.0, *, name: str | None = None
+) -> Symbol:
+    """Noise spread evenly from `low` to `high`. It follows the seed, and is fresh at each run, in training or not."""
+    return Uniform()(low, high, *as_lengths(shape, "a shape"), name=name)
+
+
+@function
+def normal(
+    shape: Length | Sequence[Length], mean: Operand = 0.0, std: Operand = 1.0, *, name: str | None = None
+) -> Symbol:
+    """Gaussian noise. It follows the seed, and is fresh at each run, in training or not."""
+    if isinstance(std, int | float):
+        number(std, "std", 0)
+    return Normal()(mean, std, *as_lengths(shape, "a shape"), name=name)
+
+
+class Dropout(KeepsShape, kind="dropout"):
+    rate: float
+    operands = "float"
+
+    def expand(self, x: Symbol) -> Symbol:
+        if not tracer().train or self.rate == 0:
+            return x
+        return where(noise(lengths(x)) >= self.rate, x * (1 / (1 - self.rate)), 0)
+
+
+@function
+def dropout(x: Operand, rate: float, *, name: str | None = None) -> Symbol:
+    """In training, set a share `rate` of the elements to 0 and scale up the rest. Otherwise x."""
+    require(number(rate, "rate", 0, 1) < 1, "rate must be below 1, or nothing would be left.")
+    return Dropout(float(rate))(x, name=name)

@@ -1,0 +1,138 @@
+"""Looking things up by id: `take`, one-hot rows and the embedding layer."""
+
+import numpy as np
+
+from fei.errors import BadInput, ShapeNotAgree
+from fei.graph.core import Operand, Symbol
+from fei.graph.op import Constant, Op, Role, Slot, function, tracer
+from fei.graph.symbolic_dim import Dim
+from fei.graph.types import INT64, Shape, broadcast_shapes, one_axis
+from fei.graph.validation import whole
+from fei.ops.base.elementwise import cast, stop_gradient
+from fei.ops.base.reshape import broadcast_to, filled_like, reshape
+from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.base.variables import layer
+from fei.ops.bounds import as_length
+from fei.ops.math.logic import where
+from fei.ops.math.matmul import check_parameters
+from fei.ops.scattering import GatherElements, GatherRows
+from fei.ops.tensor.creation import Positions
+
+IDS = Slot("ids", Role.INDEX)
+INDICES = Slot("indices", Role.INDEX)
+
+
+def checked_ids(ids: Symbol, count: Length, *, wrap: bool) -> Symbol:
+    """For rules: ids as int64 from 0 to count - 1. With `wrap`, negative ones count from the end.
+
+    A bad id fails the run, and stands in as 0 until then. An export has no checks, and leaves wrapping to ONNX.
+    """
+    whole_ids = cast(stop_gradient(ids) if ids.dtype.kind == "f" else ids, INT64)
+    if not isinstance(count, int) or 0 in ids.shape:
+        return whole_ids
+    low = -count if wrap else 0
+    message = f"the {'index' if wrap else 'id'} {{}} is not a whole number from {low} to {count - 1}"
+    if count == 0:
+        raise ShapeNotAgree("nothing can be taken from an empty axis")
+    if isinstance(ids.node.op, Constant):
+        values = ids.node.op.value
+        bad = ~((values >= low) & (values < count) & (np.floor(values) == values))
+        if bad.any():
+            raise BadInput(message.format(values[bad][0]))
+        return tracer().constant(np.asarray(values.astype(INT64) % count))
+    if not tracer().checked:
+        return whole_ids
+    good = (whole_ids >= low) & (whole_ids < count)
+    if ids.dtype.kind == "f":
+        good = good & (cast(whole_ids, ids.dtype) == ids)
+    tracer().check(~good, ids, message)
+    return where(good, whole_ids % count if wrap else whole_ids, 0)
+
+
+def gather_rows(x: Symbol, ids: Symbol, axis: int) -> Symbol:
+    """For rules: the slices of x at ids that are known to be in range."""
+    if 0 in ids.shape or 0 in x.shape:
+        shape = lengths(x)
+        return broadcast_to(cast(0, x.dtype), [*shape[:axis], *lengths(ids), *shape[axis + 1 :]])
+    return GatherRows(axis)(x, ids)
+
+
+def flat_or_axis(x: Symbol, axis: int | None) -> tuple[Symbol, int]:
+    """For rules: NumPy's `axis=None`, which works on x as one vector."""
+    return (reshape(x, [product(lengths(x))]), 0) if axis is None else (x, one_axis(axis, x.ndim))
+
+
+class Take(Op, kind="take"):
+    axis: int | None = None
+    slots = (None, INDICES)
+    rearranges = True
+
+    def expand(self, x: Symbol, indices: Symbol) -> Symbol:
+        x, axis = flat_or_axis(x, self.axis)
+        return gather_rows(x, checked_ids(indices, length(x, axis), wrap=True), axis)
+
+
+class TakeAlongAxis(Op, kind="take_along_axis"):
+    axis: int | None = -1
+    slots = (None, INDICES)
+    rearranges = True
+
+    def expand(self, x: Symbol, indices: Symbol) -> Symbol:
+        x, axis = flat_or_axis(x, self.axis)
+        if indices.ndim != x.ndim:
+            raise ShapeNotAgree(f"the indices need {x.ndim} axes, as many as what they index")
+        broadcast_shapes(*((*each.shape[:axis], 1, *each.shape[axis + 1 :]) for each in (x, indices)))
+        ids = checked_ids(indices, length(x, axis), wrap=True)
+        shape = [length(ids if _yields(x.shape[i], ids.shape[i]) else x, i) for i in range(x.ndim)]
+        x, ids = (broadcast_to(each, [*shape[:axis], length(each, axis), *shape[axis + 1 :]]) for each in (x, ids))
+        return filled_like(cast(ids, x.dtype), 0) if 0 in ids.shape else GatherElements(axis)(x, ids)
+
+
+def _yields(dim: Dim, other: Dim) -> bool:
+    return dim == 1 or (other != 1 and isinstance(other, int))
+
+
+class OneHot(Op, kind="one_hot"):
+    slots = (IDS,)
+
+    def expand(self, ids: Symbol, count: Symbol) -> Symbol:
+        column = reshape(checked_ids(ids, as_length(count), wrap=False), [*lengths(ids), 1])
+        return cast(column == Positions()(count), tracer().float_type)
+
+
+class Embedding(Op, kind="embedding"):
+    count: int
+    size: int
+    operands, promoted = "float", slice(1, None)
+    slots = (IDS, Slot("weight", Role.WEIGHT, '["normal", {"sigma": 1.0}]'))
+
+    def infer_inputs(self, ids: Symbol | None, weight: Symbol | None) -> list[Shape | None]:
+        return [None, (self.count, self.size)]
+
+    def expand(self, ids: Symbol, weight: Symbol) -> Symbol:
+        check_parameters(self, [ids, weight])
+        return gather_rows(weight, checked_ids(ids, self.count, wrap=False), 0)
+
+
+@function
+def take(x: Operand, indices: Operand, axis: int | None = None, *, name: str | None = None) -> Symbol:
+    """The slices of x at `indices` along an axis, or its elements in flat order. Negative ones count from the end."""
+    return Take(None if axis is None else whole(axis, "axis"))(x, indices, name=name)
+
+
+@function
+def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1, *, name: str | None = None) -> Symbol:
+    """The element of x at each index along an axis. `indices` has as many axes as x, and the others broadcast."""
+    return TakeAlongAxis(None if axis is None else whole(axis, "axis"))(x, indices, name=name)
+
+
+@function
+def one_hot(ids: Operand, count: Length, *, name: str | None = None) -> Symbol:
+    """A new last axis of `count` floats, with 1 at each id and 0 elsewhere."""
+    return OneHot()(ids, count if isinstance(count, Symbol) else whole(count, "count", 1), name=name)
+
+
+@function
+def embedding(ids: Operand, count: int, size: int, *, weight: Operand | None = None, name: str | None = None) -> Symbol:
+    """The row of `weight` for each id. `weight` is (count, size), and starts as standard normal."""
+    return layer(Embedding(whole(count, "count", 1), whole(size, "size", 1)), [ids], [weight], name)[0]

@@ -1,0 +1,176 @@
+"""Adding, removing and moving axes, and stacking and splitting along them."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from fei.errors import ShapeNotAgree, UnknownShape
+from fei.graph.core import Operand, Symbol
+from fei.graph.naming import user_line
+from fei.graph.op import Op, function, lift, require
+from fei.graph.symbolic_dim import differ
+from fei.graph.types import agree, one_axis, some_axes
+from fei.graph.validation import whole, wholes
+from fei.ops.base.reshape import reshape, transpose
+from fei.ops.base.size import Length, length, lengths
+from fei.ops.tensor.indexing import slice_range
+from fei.ops.tensor.slicing import concatenate, slice_axis, split_axis
+
+
+class Squeeze(Op, kind="squeeze"):
+    axis: int | tuple[int, ...] | None = None
+    rearranges = True
+
+    def expand(self, x: Symbol) -> Symbol:
+        axes = [axis for axis in some_axes(self.axis, x.ndim) if self.axis is not None or x.shape[axis] == 1]
+        for axis in axes:
+            if differ(x.shape[axis], 1):
+                raise ShapeNotAgree(f"axis {axis} has the length {x.shape[axis]}, and only 1 can be squeezed")
+        return reshape(x, [length(x, axis) for axis in range(x.ndim) if axis not in axes])
+
+
+class ExpandDims(Op, kind="expand_dims"):
+    axis: int | tuple[int, ...]
+    rearranges = True
+
+    def expand(self, x: Symbol) -> Symbol:
+        shape = lengths(x)
+        for axis in sorted(some_axes(self.axis, x.ndim + (1 if isinstance(self.axis, int) else len(self.axis)))):
+            shape.insert(axis, 1)
+        return reshape(x, shape)
+
+
+class SwapAxes(Op, kind="swapaxes"):
+    axis1: int
+    axis2: int
+    rearranges = True
+
+    def expand(self, x: Symbol) -> Symbol:
+        a, b = one_axis(self.axis1, x.ndim), one_axis(self.axis2, x.ndim)
+        return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+class MoveAxis(Op, kind="moveaxis"):
+    source: int | tuple[int, ...]
+    destination: int | tuple[int, ...]
+    rearranges = True
+
+    def expand(self, x: Symbol) -> Symbol:
+        source, destination = some_axes(self.source, x.ndim), some_axes(self.destination, x.ndim)
+        require(len(source) == len(destination), "source and destination must list as many axes")
+        order = [axis for axis in range(x.ndim) if axis not in source]
+        for place, axis in sorted(zip(destination, source, strict=True)):
+            order.insert(place, axis)
+        return transpose(x, order)
+
+
+class Stack(Op, kind="stack"):
+    axis: int = 0
+    operands = "same"
+
+    def expand(self, first: Symbol, *others: Symbol) -> Symbol:
+        if not all(agree(first.shape, each.shape) for each in others):
+            raise ShapeNotAgree("they must all have the same shape")
+        return concatenate([expand_dims(each, self.axis) for each in (first, *others)], self.axis)
+
+
+class Cutting(Op):
+    """An operator that cuts an axis into `count` outputs."""
+
+    count: int
+    axis: int = 0
+    rearranges = True
+
+    @property
+    def output_count(self) -> int:
+        return self.count
+
+
+class Split(Cutting, kind="split"):
+    def expand(self, x: Symbol, *cuts: Symbol) -> tuple[Symbol, ...]:
+        axis = one_axis(self.axis, x.ndim)
+        size = length(x, axis)
+        if not cuts:
+            if isinstance(size, int) and size % self.count:
+                raise ShapeNotAgree(f"its length {size} on axis {axis} does not divide into {self.count} equal parts")
+            return split_axis(x, axis, [size // self.count] * self.count)
+        ranges = [slice_range(slice(*ends), size) for ends in itertools.pairwise([None, *cuts, None])]
+        sizes = [count for _, count, _ in ranges]
+        # Cuts that are out of order give parts that overlap.
+        if all(isinstance(each, int) and each for each in (size, *sizes)) and sum(sizes) == size:
+            return split_axis(x, axis, sizes)
+        return tuple(slice_axis(x, axis, *each) for each in ranges)
+
+
+class Unstack(Cutting, kind="unstack"):
+    def expand(self, x: Symbol) -> tuple[Symbol, ...]:
+        axis = one_axis(self.axis, x.ndim)
+        if differ(x.shape[axis], self.count):
+            raise ShapeNotAgree(f"axis {axis} has the length {x.shape[axis]}, but {self.count} parts were made of it")
+        return tuple(squeeze(part, axis) for part in split_axis(x, axis, [1] * self.count))
+
+
+@function
+def squeeze(x: Operand, axis: int | Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
+    """x without some axes of length 1. With no `axis` they all go, and so would a batch of one row."""
+    return Squeeze(None if axis is None else wholes(axis, "axis"))(x, name=name)
+
+
+@function
+def expand_dims(x: Operand, axis: int | Sequence[int], *, name: str | None = None) -> Symbol:
+    """x with new axes of length 1, at these places in the result."""
+    return ExpandDims(wholes(axis, "axis"))(x, name=name)
+
+
+@function
+def swapaxes(x: Operand, axis1: int, axis2: int, *, name: str | None = None) -> Symbol:
+    """x with two axes exchanged."""
+    return SwapAxes(whole(axis1, "axis1"), whole(axis2, "axis2"))(x, name=name)
+
+
+@function
+def moveaxis(
+    x: Operand, source: int | Sequence[int], destination: int | Sequence[int], *, name: str | None = None
+) -> Symbol:
+    """x with some axes moved to new places, and the others in their old order."""
+    return MoveAxis(wholes(source, "source"), wholes(destination, "destination"))(x, name=name)
+
+
+@function
+def stack(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Symbol:
+    """Tensors of one shape joined along a new axis."""
+    require(isinstance(parts, list | tuple) and parts, "stack needs a list of at least one symbol.")
+    return Stack(whole(axis, "axis"))(*parts, name=name)
+
+
+@function
+def split(
+    x: Operand, indices_or_sections: int | Sequence[Length], axis: int = 0, *, name: str | None = None
+) -> list[Symbol]:
+    """x in a number of equal parts along an axis, or cut before each of some indices."""
+    axis = whole(axis, "axis")
+    if not isinstance(indices_or_sections, Sequence | np.ndarray):
+        return list(Split(whole(indices_or_sections, "the number of parts", 1), axis).apply(x, name=name))
+    cuts = [each if isinstance(each, Symbol) else whole(each, "each index") for each in indices_or_sections]
+    return list(Split(len(cuts) + 1, axis).apply(x, *cuts, name=name))
+
+
+@function
+def unstack(x: Operand, axis: int = 0, *, count: int | None = None, name: str | None = None) -> tuple[Symbol, ...]:
+    """The slices of x along an axis. Give their `count` unless it follows from the variables' declared shapes."""
+    x, axis = lift(x), whole(axis, "axis")
+    return Unstack(_declared_length(x, axis) if count is None else whole(count, "count", 1), axis).apply(x, name=name)
+
+
+def _declared_length(x: Symbol, axis: int) -> int:
+    try:
+        shape = x.shape
+        require(-len(shape) <= axis < len(shape), f"there is no axis {axis} among {len(shape)}.")
+        require(shape[axis] != 0, "an empty axis cannot be unstacked.")
+        if isinstance(dim := shape[axis], int):
+            return dim
+    except UnknownShape:
+        pass
+    message = f"unstack must know the length of axis {axis} now. Give count=, or declare the variables' shapes."
+    raise UnknownShape(message, location=user_line())

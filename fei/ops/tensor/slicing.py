@@ -1,0 +1,186 @@
+"""Cutting along an axis and putting back together. Slice and pad are each other's gradients, as are split and join."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fei.errors import ShapeNotAgree
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Op, function, require
+from fei.graph.symbolic_dim import Dim, differ, simpler
+from fei.graph.types import Array, Shape, TensorType, one_axis
+from fei.graph.validation import whole
+from fei.ops.base.reshape import Rearrangement, filled_like, reshape
+from fei.ops.base.size import Length, dim_of, length, lengths
+from fei.ops.bounds import larger
+
+
+def _with_length(shape: Shape, axis: int, dim: Dim) -> Shape:
+    return (*shape[:axis], dim, *shape[axis + 1 :])
+
+
+class Slice(Rearrangement):
+    """`count` elements of one axis, from `start`, which must all be in range."""
+
+    axis: int
+    step: int = 1
+
+    def infer(self, x: Symbol, start: Symbol, count: Symbol) -> TensorType:
+        size, number = x.shape[self.axis], dim_of(count)
+        if isinstance(size, int) and isinstance(number, int) and number and start.value is not None:
+            first = dim_of(start)
+            ends = (first, first + (number - 1) * self.step)
+            if number < 0 or any(isinstance(end, int) and not 0 <= end < size for end in ends):
+                raise ShapeNotAgree(f"an axis of length {size} does not have {number} elements from position {first}")
+        return TensorType(_with_length(x.shape, self.axis, number), x.dtype)
+
+    def evaluate(self, x: Array, start: Array, count: Array) -> Any:
+        return None if start.dtype == object else x.take(start + self.step * np.arange(int(count)), self.axis)
+
+    def simplify(self, x: Symbol, start: Symbol, count: Symbol) -> Symbol | None:
+        size = x.shape[self.axis]
+        return x if dim_of(count) == size and (self.step == 1 or size in (0, 1)) else None
+
+    def emit(self, onnx: Emitter, x: Symbol, start: Symbol, count: Symbol) -> str:
+        first, number = dim_of(start), dim_of(count)
+        if number == 0:
+            return onnx.node("Slice", x, [0], [0], [self.axis])
+        # ONNX counts a negative stop from the end, so running off the front needs a stop beyond any length.
+        beyond = np.array([np.iinfo(np.int64).min])
+        if isinstance(first, int) and isinstance(number, int):
+            stop: Any = [first + number * self.step] if first + number * self.step >= 0 else beyond
+        else:
+            stop = onnx.node("Add", [start], onnx.node("Mul", [count], [self.step]))
+            if self.step < 0:
+                stop = onnx.node("Where", onnx.node("Less", stop, [0]), beyond, stop)
+        return onnx.node("Slice", x, [start], stop, [self.axis], [self.step])
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol, start: Symbol, count: Symbol) -> Symbol | None:
+        return None if dim_of(count) == 0 else unslice_axis(head, self.axis, start, length(x, self.axis), self.step)
+
+
+class Pad(Op):
+    """Zeros before and after each of `axes`. The inputs after x are those amounts, in pairs."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: Symbol, *amounts: Symbol) -> TensorType:
+        shape = list(x.shape)
+        for axis, before, after in zip(self.axes, amounts[::2], amounts[1::2], strict=True):
+            shape[axis] += dim_of(before) + dim_of(after)
+        return TensorType(tuple(shape), x.dtype)
+
+    def simplify(self, x: Symbol, *amounts: Symbol) -> Symbol | None:
+        return x if all(dim_of(each) == 0 for each in amounts) else None
+
+    def emit(self, onnx: Emitter, x: Symbol, *amounts: Symbol) -> str:
+        return onnx.node("Pad", x, [*amounts[::2], *amounts[1::2]], "", self.axes)
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol, *amounts: Symbol) -> Symbol:
+        for axis, before in zip(self.axes, amounts[::2], strict=True):
+            head = slice_axis(head, axis, before, length(x, axis))
+        return head
+
+
+class Concatenate(Op, kind="concatenate"):
+    axis: int = 0
+    operands = "same"
+    evaluates_unknowns = True
+
+    def infer(self, first: Symbol, *others: Symbol) -> TensorType:
+        axis, shape = one_axis(self.axis, first.ndim), list(first.shape)
+        for other in others:
+            if other.ndim != first.ndim:
+                raise ShapeNotAgree("they have different numbers of axes")
+            for i, dim in enumerate(other.shape):
+                if i != axis and differ(dim, shape[i]):
+                    raise ShapeNotAgree(f"axis {i} differs")
+                shape[i] = shape[i] + dim if i == axis else simpler(shape[i], dim)
+        return TensorType(tuple(shape), first.dtype)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.concatenate(arrays, self.axis)
+
+    def simplify(self, first: Symbol, *others: Symbol) -> Symbol | None:
+        return None if others else first
+
+    def emit(self, onnx: Emitter, *parts: Symbol) -> str:
+        return onnx.node("Concat", *parts, axis=self.axis)
+
+    def gradient(self, head: Symbol, y: Symbol, *parts: Symbol) -> Sequence[Symbol]:
+        return split_axis(head, self.axis, [length(each, self.axis) for each in parts])
+
+
+class Parts(Rearrangement):
+    """One axis cut into consecutive parts. Its gradient is one join, where slices would need a pad each."""
+
+    axis: int
+    count: int
+
+    @property
+    def output_count(self) -> int:
+        return self.count
+
+    def infer(self, x: Symbol, *sizes: Symbol) -> tuple[TensorType, ...]:
+        parts, total = [dim_of(size) for size in sizes], x.shape[self.axis]
+        if differ(sum(parts), total) or any(isinstance(part, int) and part < 0 for part in parts):
+            raise ShapeNotAgree(f"an axis of length {total} cannot be split into parts of {parts!r:.80}")
+        return tuple(TensorType(_with_length(x.shape, self.axis, part), x.dtype) for part in parts)
+
+    def evaluate(self, x: Array, *sizes: Array) -> tuple[Array, ...]:
+        return tuple(np.split(x, list(itertools.accumulate(map(int, sizes[:-1]))), self.axis))
+
+    def emit(self, onnx: Emitter, x: Symbol, *sizes: Symbol) -> list[str]:
+        return onnx.node_with_outputs(self.count, "Split", x, sizes, axis=self.axis)
+
+    def gradient(self, heads: Sequence[Symbol | None], parts: Sequence[Symbol], *inputs: Symbol) -> Symbol:
+        filled = [filled_like(part, 0) if head is None else head for head, part in zip(heads, parts, strict=True)]
+        return concatenate(filled, self.axis)
+
+
+@function
+def concatenate(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Symbol:
+    """Tensors joined along an existing axis."""
+    require(isinstance(parts, list | tuple) and parts, "concatenate needs a list of at least one symbol.")
+    return Concatenate(whole(axis, "axis"))(*parts, name=name)
+
+
+def slice_axis(x: Symbol, axis: int, start: Length, count: Length, step: int = 1) -> Symbol:
+    """For rules: `count` elements of one axis."""
+    return Slice(axis % x.ndim, step)(x, start, count)
+
+
+def unslice_axis(x: Symbol, axis: int, start: Length, size: Length, step: int = 1) -> Symbol:
+    """For rules: a slice put back in its place on an axis of length `size`, with zeros elsewhere."""
+    spread = interleave_zeros(flip_axis(x, axis) if step < 0 else x, axis, abs(step))
+    span = length(spread, axis)
+    first = start - (span - 1) if step < 0 else start
+    return pad_axes(spread, {axis: (first, size - first - span)})
+
+
+def split_axis(x: Symbol, axis: int, sizes: Sequence[Length]) -> tuple[Symbol, ...]:
+    """For rules: consecutive parts of one axis, whose sizes add up to its length."""
+    return (x,) if len(sizes) == 1 else Parts(axis % x.ndim, len(sizes)).apply(x, *sizes)
+
+
+def pad_axes(x: Symbol, amounts: dict[int, tuple[Length, Length]]) -> Symbol:
+    """For rules: zeros before and after some axes."""
+    return Pad(tuple(axis % x.ndim for axis in amounts))(x, *itertools.chain(*amounts.values()))
+
+
+def flip_axis(x: Symbol, axis: int) -> Symbol:
+    """For rules: one axis reversed."""
+    return slice_axis(x, axis, length(x, axis) - 1, length(x, axis), -1)
+
+
+def interleave_zeros(x: Symbol, axis: int, step: int) -> Symbol:
+    """For rules: x's elements `step` apart along an axis, with zeros between them."""
+    if step == 1:
+        return x
+    shape = lengths(x)
+    before, count, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    padded = pad_axes(reshape(x, [*before, count, 1, *after]), {axis + 1: (0, step - 1)})
+    return slice_axis(reshape(padded, [*before, count * step, *after]), axis, 0, larger((count - 1) * step + 1, 0))

@@ -1,0 +1,106 @@
+"""Where the largest and smallest elements are."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fei.errors import ShapeNotAgree
+from fei.graph.core import Operand, Symbol
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.op import Op, function
+from fei.graph.types import INT64, Array, TensorType, one_axis
+from fei.graph.validation import whole
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import reshape
+from fei.ops.math import reduction
+from fei.ops.math.logic import isnan, where
+from fei.ops.math.reduction import Reduction
+from fei.ops.tensor.gather_scatter import take_along_axis
+
+
+class Position(Reduction):
+    """ONNX's ArgMax or ArgMin along one axis."""
+
+    largest: bool = True
+
+    def infer(self, x: Symbol) -> TensorType:
+        if x.shape[self.axes(x)[0]] == 0:
+            raise ShapeNotAgree("an empty axis has no largest or smallest element")
+        return super().infer(x)._replace(dtype=INT64)
+
+    def evaluate(self, x: Array) -> Any:
+        return (x.argmax if self.largest else x.argmin)(self.axes(x)[0], keepdims=self.keepdims)
+
+    def emit(self, onnx: Emitter, x: Symbol) -> str:
+        return onnx.node("ArgMax" if self.largest else "ArgMin", x, axis=self.axes(x)[0], keepdims=int(self.keepdims))
+
+
+class Extreme(Op):
+    axis: int | None = None
+    keepdims: bool = False
+    operands = "number"
+    largest: ClassVar[bool]
+
+    def expand(self, x: Symbol) -> Symbol:
+        if self.axis is None:
+            found = type(self)(0)(reshape(x, -1))
+            return reshape(found, [1] * x.ndim) if self.keepdims else found
+        found = Position(self.axis, self.keepdims, self.largest)(x)
+        if x.dtype.kind != "f":
+            return found
+        # NumPy points at the first NaN, which the runtime passes over.
+        first_nan = Position(self.axis, self.keepdims)(cast(isnan(x), x.dtype))
+        return where(reduction.any(isnan(x), self.axis, self.keepdims), first_nan, found)
+
+
+class ArgMax(Extreme, kind="argmax"):
+    largest = True
+
+
+class ArgMin(Extreme, kind="argmin"):
+    largest = False
+
+
+class TopPositions(Op):
+    k: int
+    axis: int
+
+    def infer(self, x: Symbol) -> TensorType:
+        axis = one_axis(self.axis, x.ndim)
+        if isinstance(count := x.shape[axis], int) and count < self.k:
+            raise ShapeNotAgree(f"k is {self.k}, but axis {self.axis} has only {count} elements")
+        return TensorType((*x.shape[:axis], self.k, *x.shape[axis + 1 :]), INT64)
+
+    def emit(self, onnx: Emitter, x: Symbol) -> str:
+        return onnx.node_with_outputs(2, "TopK", x, [self.k], axis=self.axis)[1]
+
+
+class TopK(Op, kind="top_k"):
+    k: int
+    axis: int = -1
+    operands = "number"
+    output_count = 2
+
+    def expand(self, x: Symbol) -> tuple[Symbol, Symbol]:
+        # A NaN has no order, and would disturb that of the others.
+        indices = TopPositions(self.k, self.axis)(where(isnan(x), np.inf, x) if x.dtype.kind == "f" else x)
+        return take_along_axis(x, indices, self.axis), indices
+
+
+@function
+def argmax(x: Operand, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """The index of the first largest element along an axis, or in all of x made flat."""
+    return ArgMax(None if axis is None else whole(axis, "axis"), bool(keepdims))(x, name=name)
+
+
+@function
+def argmin(x: Operand, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
+    """The index of the first smallest element along an axis, or in all of x made flat."""
+    return ArgMin(None if axis is None else whole(axis, "axis"), bool(keepdims))(x, name=name)
+
+
+@function
+def top_k(x: Operand, k: int, axis: int = -1, *, name: str | None = None) -> tuple[Symbol, Symbol]:
+    """The k largest values along an axis, largest first, and their indices. NaN ranks as infinity."""
+    values, indices = TopK(whole(k, "k", 1), whole(axis, "axis")).apply(x, name=name)
+    return values, indices

@@ -1,0 +1,1 @@
+"""Pattern fusion: recovers layers that an exporter decomposed."""

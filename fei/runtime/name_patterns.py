@@ -1,0 +1,57 @@
+"""Choosing variables by name, by glob, or by a symbol that they lead to."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+from fei.errors import BadArgument, suggest
+from fei.graph.core import Symbol, walk
+from fei.graph.graph import Graph
+from fei.graph.graph_methods import Group
+from fei.graph.naming import user_line
+
+Patterns: TypeAlias = str | Symbol | Iterable[str | Symbol]
+
+
+def as_list(value: Any) -> list[Any]:
+    """An argument that takes several names, given one or several."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | Symbol) or not isinstance(value, Iterable) else list(value)
+
+
+def match(pattern: str, names: Collection[str], argument: str) -> list[str]:
+    """The name itself, or else those that fit it as a glob or lie under it as a layer or scope. Never none."""
+    if not isinstance(pattern, str):
+        raise BadArgument(f"{argument} takes names, not {pattern!r:.80}.", location=user_line())
+    if pattern in names:
+        return [pattern]
+    if found := [name for name in names if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]:
+        return found
+    raise BadArgument(f"{pattern!r} in {argument} matches nothing. {suggest(pattern, names)}", location=user_line())
+
+
+def select(patterns: Patterns, names: Collection[str], graph: Graph, argument: str) -> set[str]:
+    """Those of `names` that some patterns choose. A symbol chooses everything upstream of it."""
+    chosen: set[str] = set()
+    listed = [patterns] if isinstance(patterns, Group) else as_list(patterns)
+    for pattern in (x for each in listed for x in (each.values() if isinstance(each, Group) else [each])):
+        if not isinstance(pattern, Symbol):
+            if _is_bare_tensor(pattern, names, graph):
+                message = f"{pattern!r} in {argument} is a tensor. For all that leads to it, pass its symbol:"
+                ways = f"outputs.get_internals()[{pattern!r}], or in a config {{up_to: {pattern}}}"
+                raise BadArgument(f"{message} {ways}.", location=user_line())
+            chosen.update(match(pattern, names, argument))
+            continue
+        upstream = [graph.names[node] for node in walk([pattern]) if graph.names.get(node) in names]
+        if not upstream:
+            raise BadArgument(f"{pattern!r} in {argument} depends on none of the parameters.", location=user_line())
+        chosen.update(upstream)
+    return chosen
+
+
+def _is_bare_tensor(pattern: str, names: Collection[str], graph: Graph) -> bool:
+    """Whether it names the result of a layer, but no parameter."""
+    if pattern in names or not any(node.inputs and name == pattern for node, name in graph.names.items()):
+        return False
+    return not any(name.startswith(f"{pattern}.") for name in names)

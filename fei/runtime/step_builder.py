@@ -1,0 +1,103 @@
+"""A step while it is being written down, and once it is compiled."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fei.backend.buffers import Buffer
+from fei.backend.cpu.step import CpuStep
+from fei.backend.device import Device
+from fei.backend.gpu.step import GpuStep
+from fei.backend.program import Program
+from fei.errors import BadInput
+from fei.graph.core import Symbol
+from fei.graph.tracer import Check
+from fei.graph.types import FLOAT32, Array, DType
+from fei.ops.base.elementwise import cast
+from fei.passes.patterns.fuse import Recognizer
+
+
+class Recording:
+    """Collects a step's outputs and state changes. Use it while its tracer is active."""
+
+    def __init__(self, key: Buffer, *, train: bool, float_type: DType) -> None:
+        self.tracer = Recognizer(train=train, float_type=float_type, checked=True)
+        self.program = Program()
+        self.traced: dict[Symbol, Symbol] = {}
+        self.state = {self.tracer.key: key}
+        self.stores: dict[Hashable, Buffer] = {}
+        self._symbols = {key: self.tracer.key}
+        self._conditions: list[Symbol] = []
+
+    def __getitem__(self, symbol: Symbol) -> Symbol:
+        """The traced form of one of the user's symbols."""
+        return self.tracer.settle(self.traced[symbol])
+
+    def read(self, buffer: Buffer, name: str = "state") -> Symbol:
+        """What a buffer holds when a run starts."""
+        if buffer not in self._symbols:
+            self._symbols[buffer] = self.tracer.input(name, buffer.type)
+            self.state[self._symbols[buffer]] = buffer
+        return self._symbols[buffer]
+
+    def update(self, buffer: Buffer, value: Symbol) -> None:
+        """Give a buffer its next value, if the run passes its checks."""
+        assert value.shape == buffer.type.shape
+        self.program.updates[self.read(buffer)] = cast(value, buffer.type.dtype)
+
+    def update_statistics(self) -> None:
+        """Keep the running statistics that the traced layers computed. Those fed with the batch have no buffer."""
+        self.program.updates.update({old: new for old, new in self.tracer.updates.items() if old in self.state})
+
+    def store(self, buffer: Buffer, value: Symbol) -> None:
+        """Compute a value straight into a buffer that the step does not read. That happens even if a check fails."""
+        assert value.type[:2] == buffer.type[:2]
+        self.program.outputs[buffer] = value
+        self.stores[buffer] = buffer
+
+    def output(self, key: Hashable, value: Symbol) -> None:
+        """Return a value from each run."""
+        self.program.outputs[key] = self.tracer.settle(value)
+
+    def require(self, condition: Symbol) -> None:
+        """Update nothing unless a scalar condition holds."""
+        self._conditions.append(condition)
+
+    def compile(self, device: Device) -> "CompiledStep":
+        """Finish the step."""
+        conditions = [*self._conditions, *(cast(each.bad, FLOAT32).sum() == 0 for each in self.tracer.checks)]
+        if conditions:
+            guard = conditions[0]
+            for condition in conditions[1:]:
+                guard &= condition
+            self.program.guard = cast(guard, FLOAT32)
+        return CompiledStep(self, device)
+
+
+class CompiledStep:
+    """Runs a recording, and explains a failed check."""
+
+    def __init__(self, recording: Recording, device: Device) -> None:
+        self._compile = CpuStep if device.gpu is None else GpuStep
+        self.step = self._compile(recording.program, recording.state, recording.stores, device)
+        self._state, self._checks, self._device = recording.state, recording.tracer.checks, device
+        self.is_random = recording.tracer.key in self.step.reads
+
+    def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
+        """The outputs, and whether the step's own conditions held. A batch that fails a layer's check raises."""
+        outputs, passed = self.step.run(arrays)
+        if not passed:
+            for check in self._checks:
+                self._explain(check, arrays)
+        return outputs, passed
+
+    def _explain(self, check: Check, arrays: Mapping[str, Array]) -> None:
+        """Finding the culprit takes a program of its own, so that a run that passes pays for one count alone."""
+        program = Program({"bad": check.bad, "values": check.values})
+        found, _ = self._compile(program, self._state, {}, dataclasses.replace(self._device, graphs=False)).run(arrays)
+        if found["bad"].any():
+            value = np.broadcast_to(found["values"], found["bad"].shape)[found["bad"]][0]
+            shown = int(value) if np.isfinite(value) and value == np.floor(value) else value
+            raise BadInput(f"{check.message.replace('{}', str(shown), 1)}.", location=check.location)

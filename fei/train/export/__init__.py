@@ -1,0 +1,1 @@
+"""Exporting a module to ONNX."""

@@ -1,0 +1,1 @@
+"""The state, files and display of a training run."""

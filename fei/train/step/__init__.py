@@ -1,0 +1,1 @@
+"""One training step: the objective, the optimizer state and the compiled steps."""

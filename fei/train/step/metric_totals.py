@@ -1,0 +1,143 @@
+"""Adds up the loss and the metrics over batches."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fei.errors import BadArgument, ShapeNotAgree
+from fei.graph.core import Symbol
+from fei.graph.naming import user_line
+from fei.graph.types import Array
+from fei.metrics import METRICS, Metric
+from fei.metrics.inputs import Source, find_sources
+from fei.metrics.output_analysis import find_heads
+from fei.runtime.inputs import Inputs
+from fei.train.step.objective import Objective
+
+MetricsLike = Metric | str | Iterable[Metric | str]
+
+
+class Scorer:
+    """Running totals for one pass over some batches. `fit_and_eval` makes one for every step, so that is cheap."""
+
+    def __init__(
+        self, objective: Objective | None, metrics: MetricsLike, outputs: Mapping[str, Symbol], inputs: Inputs
+    ) -> None:
+        self.objective, self._row_inputs = objective, inputs.rows_first
+        self.metrics: dict[str, Metric] = {}
+        self.totals: dict[str, Array] = {}
+        self._rows: dict[str, list[tuple[Array, ...]]] = {}  # by batch, for the metrics that keep rows
+        self._sources: dict[str, Source] = {}
+        for each in metrics if hasattr(metrics, "__iter__") and not isinstance(metrics, str) else [metrics]:
+            metric = _named(each, METRICS.find(each)) if isinstance(each, str) else each
+            if not isinstance(metric, Metric):
+                message = f"expected a metric, such as fei.metrics.Accuracy(), not {each!r:.80}."
+                raise BadArgument(f"{message} Wrap a function in fei.metrics.Custom.", location=user_line())
+            for source in self._find_sources(metric, outputs, inputs):
+                if source.name in self.metrics or source.name == "loss":
+                    raise BadArgument(f"two scores are named {source.name!r}. Use name=.", location=user_line())
+                self.metrics[source.name], self._sources[source.name] = metric.following(source.head), source
+
+    def _find_sources(self, metric: Metric, outputs: Mapping[str, Symbol], inputs: Inputs) -> list[Source]:
+        objective = self.objective
+        # A selector may be a new lambda at each step, so remembering those would grow without end.
+        if objective is None or callable(metric.output) or callable(metric.label):
+            heads = objective.heads if objective else find_heads(outputs, None, {})
+            return find_sources(metric, heads, inputs.labels, inputs.names)
+        key = metric.output, metric.label, metric.name, metric.title, type(metric)
+        if key not in objective.sources:
+            objective.sources[key] = find_sources(metric, objective.heads, inputs.labels, inputs.names)
+        return objective.sources[key]
+
+    def add(self, arrays: Mapping[str, Array], found: Mapping[Any, Array]) -> None:
+        """Count one batch, from its inputs and the step's results."""
+        rows = next((len(arrays[name]) for name in self._row_inputs if arrays[name].ndim), 1)
+        if self.objective:
+            self._add("loss", self.objective.measure(found, rows))
+        for name, metric in self.metrics.items():
+            measured = self._sources[name].measure(metric, arrays, found, rows)
+            if metric.keeps_rows:
+                self._keep(name, measured)
+            else:
+                self._add(name, np.array(measured, np.float64))
+
+    def _add(self, name: str, totals: Array) -> None:
+        if name in self.totals and self.totals[name].shape != totals.shape:
+            message = f"{name} needs the same number of classes in every batch: its totals were"
+            raise ShapeNotAgree(f"{message} {self.totals[name].shape}, then {totals.shape}.", location=user_line())
+        self.totals[name] = self.totals[name] + totals if name in self.totals else totals
+
+    def _keep(self, name: str, parts: Iterable[Array]) -> None:
+        batches = self._rows.setdefault(name, [])
+        copies = tuple(np.array(each) for each in parts)  # A loader may fill the same array again.
+        for old, new in zip(batches[0] if batches else (), copies, strict=False):
+            if old.shape[1:] != new.shape[1:]:
+                message = f"{name} cannot join batches of the shapes {old.shape} and {new.shape}."
+                raise ShapeNotAgree(f"{message} Give Custom per_batch=True.", location=user_line())
+        batches.append(copies)
+
+    def _joined(self, name: str) -> tuple[Array, ...]:
+        return tuple(np.concatenate(parts) for parts in zip(*self._rows.get(name, ()), strict=True))
+
+    def scores(self) -> dict[str, float]:
+        """The figures so far. They are NaN before the first batch."""
+        return {name: self._score(name) for name in self._names()}
+
+    def running_scores(self) -> dict[str, float]:
+        """`scores` for a progress bar, less those that would go through every row again each time, as AUC does."""
+        return {name: self._score(name) for name in self._names() if name not in self._rows}
+
+    def _names(self) -> list[str]:
+        return ["loss", *self.metrics] if self.objective else [*self.metrics]
+
+    def _score(self, name: str) -> float:
+        if name in self._rows:
+            return float(self.metrics[name].result(self._joined(name)))
+        if name not in self.totals:
+            return float("nan")
+        owner = self.objective if self.objective and name == "loss" else self.metrics[name]
+        return float(owner.result(self.totals[name]))
+
+    def state(self) -> dict[str, Array]:
+        """Copies of the exact running totals, and as "settings" the bytes of a text that says what they measure."""
+        state = {"settings": np.frombuffer(self._settings().encode(), np.uint8).copy()}
+        state |= {f"sum/{name}": totals.copy() for name, totals in self.totals.items()}
+        return state | {f"{i}/{name}": part for name in self._rows for i, part in enumerate(self._joined(name))}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        """Go back to a `state` of the same metrics."""
+        self._check(state)
+        self.totals, self._rows = {}, {}
+        self.add_totals(state)
+
+    def add_totals(self, state: Mapping[str, Array]) -> None:
+        """Count the batches of another scorer too, from its `state`. It may have seen none."""
+        self._check(state)
+        for name in self._names():
+            if f"sum/{name}" in state:
+                self._add(name, np.array(state[f"sum/{name}"]))
+            elif f"0/{name}" in state:
+                self._keep(name, [state[key] for i in range(len(state)) if (key := f"{i}/{name}") in state])
+
+    def _settings(self) -> str:
+        """The same in every process, and for any order of the metrics."""
+        parts = [f"loss of {len(self.objective.terms)} terms"] if self.objective else []
+        for name, metric in sorted(self.metrics.items()):
+            given = sorted((key, x) for key, x in vars(metric).items() if isinstance(x, str | int | float | np.number))
+            settings = ", ".join(f"{key}={x}" for key, x in given if not key.startswith("_"))
+            parts.append(f"{name}: {type(metric).__name__}({settings})")
+        return "; ".join(parts)
+
+    def _check(self, state: Mapping[str, Array]) -> None:
+        theirs = np.asarray(state.get("settings", ()), np.uint8).tobytes().decode(errors="replace")
+        if theirs != self._settings():
+            message = f"the running totals are for [{theirs}], but the scores are now [{self._settings()}]."
+            raise BadArgument(f"{message} Use the same metrics.", location=user_line())
+
+
+@functools.cache
+def _named(name: str, constructor: Callable[..., Metric]) -> Metric:
+    """The constructor is part of the key, because a name can be registered again."""
+    return METRICS.build(name, {})

@@ -1,0 +1,47 @@
+"""Counts multiply-adds on the primitives that layers trace to, so that a new layer needs no rule of its own."""
+
+from collections.abc import Iterable
+
+from fei.graph.core import Node, walk
+from fei.graph.symbolic_dim import Dim, Unknown
+from fei.graph.tracer import Tracer, as_tuple
+from fei.graph.types import TensorType, element_count
+from fei.ops.math.matmul import Product
+from fei.ops.nn.convolution import Conv, ConvInputGrad, ConvWeightGrad
+from fei.ops.nn.rnn import Sweep
+from fei.ops.recurrence import Recur, RecurBack
+
+
+def multiply_adds(primitives: Iterable[Node]) -> int | None:
+    """The total, taking an unknown batch as one row. None if it depends on another unknown length."""
+    total: Dim = 0
+    for node in primitives:
+        total += _count(node)
+    if not isinstance(total, Unknown):
+        return total
+    return sum(total.terms.values()) if all(name == "N" for names in total.terms for name in names) else None
+
+
+def _count(node: Node) -> Dim:
+    op, shapes, output = node.op, [each.shape for each in node.inputs], node.outputs[0].shape
+    match op:
+        case Product():
+            return element_count(output) * shapes[0][-2 if op.transpose_a else -1]
+        case Conv():
+            return element_count((*output, *shapes[1][1:]))
+        case ConvInputGrad():
+            return element_count((*shapes[0], *shapes[1][1:]))
+        case ConvWeightGrad():
+            return element_count((*shapes[1], *output[1:]))
+        case Sweep():
+            return element_count(output[:2]) * (element_count(shapes[2]) + element_count(shapes[3]))
+        case Recur():
+            return element_count((*output[:2], *shapes[1]))
+        case RecurBack():
+            return element_count((*output[:2], *shapes[0]))
+    if not op.has("expand") or type(op).__module__.startswith(("fei.ops.", "fei.graph.")):
+        return 0
+    # Someone's own operator stays whole if it has a gradient rule, but its expansion may still hold products.
+    with Tracer(float_type=node.outputs[0].dtype).active() as tracer:
+        inputs = [tracer.input("", TensorType(x.shape, x.dtype, x.value)) if x.node.inputs else x for x in node.inputs]
+        return sum(map(_count, walk(as_tuple(op.expand(*inputs)))), start=0)
