@@ -7,8 +7,8 @@ from fei.errors import FeiError
 from fei.formats.from_mxnet import load_mxnet
 from fei.formats.from_onnx import load_onnx
 from fei.formats.net import Net
-from fei.graph import graph_methods
 from fei.graph.core import Symbol
+from fei.graph.graph_methods import GRAPH_FUNCTIONS
 
 # Every operator is imported above, so that any saved graph opens. The rest is imported on first use.
 _HOMES = {
@@ -45,7 +45,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-graph_methods.HOOKS["svg"] = lambda graph: importlib.import_module("fei.viz").notebook_svg(graph)
+GRAPH_FUNCTIONS["notebook_svg"] = lambda graph: importlib.import_module("fei.viz").notebook_svg(graph)
 
 __version__ = "0.1.0"
 

@@ -1,7 +1,7 @@
 """What it takes to define an operator. The built-in ones use exactly this. See docs/symbols.md."""
 
+from fei.graph.core import Op, Role, Slot, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, Role, Slot, function
 from fei.graph.types import TensorType, broadcast_shapes
 from fei.ops.base.size import length, lengths
 from fei.ops.base.variables import layer

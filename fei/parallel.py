@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fei.backend.device import Device
-from fei.graph.op import require
+from fei.graph.core import require
 from fei.graph.types import Array
 from fei.graph.validation import whole
 from fei.launcher import rank

@@ -1,22 +1,17 @@
 """Everything that graphs are built from. Tensor operators take NumPy's names and meaning."""
 
-from fei.graph.core import Symbol
-from fei.graph.graph_methods import Group
+from fei.graph.core import Group, Symbol
 from fei.graph.naming import scope, shared
 from fei.graph.serialize import from_json
-from fei.ops.adaptive_pooling import adaptive_avg_pool, adaptive_max_pool
 from fei.ops.base.elementwise import cast, identity, stop_gradient
 from fei.ops.base.reshape import broadcast_to, flatten, reshape, transpose
 from fei.ops.base.size import size
 from fei.ops.base.variables import constant, group, variable
-from fei.ops.clipping import clip
-from fei.ops.conv_transpose import conv_transpose
-from fei.ops.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh
-from fei.ops.indexing import at, index
 from fei.ops.math.arithmetic import (
     abs,
     add,
     ceil,
+    clip,
     divide,
     floor,
     floor_divide,
@@ -29,7 +24,7 @@ from fei.ops.math.arithmetic import (
     sign,
     subtract,
 )
-from fei.ops.math.exponential import exp, expm1, log, log1p, log2, log10, sqrt
+from fei.ops.math.exponential import exp, expm1, log, log1p, log2, log10, power, reciprocal, sqrt, square
 from fei.ops.math.logic import (
     equal,
     greater,
@@ -46,12 +41,40 @@ from fei.ops.math.logic import (
     where,
 )
 from fei.ops.math.matmul import fully_connected, matmul
-from fei.ops.math.reduction import all, any, logsumexp, max, mean, min, sum
+from fei.ops.math.reduction import all, any, logsumexp, max, mean, min, norm, std, sum, var
 from fei.ops.math.special import erf
-from fei.ops.math.trigonometric import arccos, arcsin, arctan, arctan2
-from fei.ops.nn.activation import gelu, log_softmax, relu, sigmoid, silu, softmax, softplus
+from fei.ops.math.trigonometric import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cos,
+    cosh,
+    sin,
+    sinh,
+    tan,
+    tanh,
+)
+from fei.ops.nn.activation import (
+    elu,
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    log_softmax,
+    prelu,
+    relu,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
 from fei.ops.nn.attention import attention, multi_head_attention
-from fei.ops.nn.convolution import convolution
+from fei.ops.nn.convolution import conv_transpose, convolution
 from fei.ops.nn.losses import (
     huber_loss,
     kl_divergence,
@@ -60,15 +83,17 @@ from fei.ops.nn.losses import (
     sigmoid_cross_entropy,
     softmax_cross_entropy,
 )
-from fei.ops.nn.normalization import group_norm, instance_norm, layer_norm, rms_norm
-from fei.ops.nn.pooling import avg_pool, global_avg_pool, global_max_pool, max_pool
+from fei.ops.nn.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from fei.ops.nn.pooling import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    global_avg_pool,
+    global_max_pool,
+    max_pool,
+)
 from fei.ops.nn.resize import resize
 from fei.ops.nn.rnn import gru, lstm, rnn
-from fei.ops.normalization import batch_norm
-from fei.ops.power import power, reciprocal, square
-from fei.ops.rectifiers import elu, hard_sigmoid, hard_swish, leaky_relu, prelu, selu
-from fei.ops.repeating import flip, repeat, roll, tile
-from fei.ops.statistics import norm, std, var
 from fei.ops.tensor.creation import (
     arange,
     dropout,
@@ -84,11 +109,23 @@ from fei.ops.tensor.creation import (
 from fei.ops.tensor.cumulative import cumsum, prod
 from fei.ops.tensor.einsum import einsum
 from fei.ops.tensor.gather_scatter import embedding, one_hot, take, take_along_axis
-from fei.ops.tensor.manipulation import expand_dims, moveaxis, split, squeeze, stack, swapaxes, unstack
+from fei.ops.tensor.indexing import at, index
+from fei.ops.tensor.manipulation import (
+    expand_dims,
+    flip,
+    moveaxis,
+    repeat,
+    roll,
+    split,
+    squeeze,
+    stack,
+    swapaxes,
+    tile,
+    unstack,
+)
 from fei.ops.tensor.padding import pad, tril, triu
 from fei.ops.tensor.slicing import concatenate
 from fei.ops.tensor.sorting import argmax, argmin, top_k
-from fei.ops.trigonometry import cos, sin, tan, tanh
 from fei.passes.grad_ops import custom_gradient, grad
 
 __all__ = [

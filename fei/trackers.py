@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from fei.errors import BadArgument, CannotWrite
 from fei.filesystem import PathLike, cannot_write
-from fei.graph.op import require
+from fei.graph.core import require
 from fei.terminal_text import printable
 from fei.train.callbacks.tracker import TRACKERS, Outcome, Tracker
 from fei.train.run.context import CALLBACKS

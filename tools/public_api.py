@@ -15,8 +15,7 @@ import typer
 
 import fei
 from fei.cli.app import app
-from fei.graph.core import FUNCTIONS
-from fei.graph.op import OPS
+from fei.graph.core import FUNCTIONS, OPS
 from fei.init import INITIALIZERS
 
 REGISTRIES = [

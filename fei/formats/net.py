@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from fei.graph.core import Symbol
-from fei.graph.graph_methods import Group
+from fei.graph.core import Group, Symbol
 from fei.graph.types import Array, PartialShape
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from fei.errors import ModelFileError
-from fei.graph.core import Symbol, walk
-from fei.graph.op import Op
+from fei.graph.core import Op, Symbol, walk
 
 
 class Unsupported(Op):

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias, cast
 
 from fei.errors import BadArgument, FeiError, GraphError
-from fei.graph.core import Node, Symbol, walk
+from fei.graph.core import Node, Role, Slot, Symbol, walk
 from fei.graph.naming import Label, user_line
-from fei.graph.op import Role, Slot
 from fei.graph.types import FLOAT32, FLOAT64, DType, PartialShape
 from fei.graph.variable import Variable
 

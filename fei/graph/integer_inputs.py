@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from fei.graph.core import Node, Symbol
+from fei.graph.core import Constant, Node, Op, Role, Symbol
 from fei.graph.graph import Graph
-from fei.graph.op import Constant, Op, Role
 from fei.graph.tracer import Tracer
 from fei.graph.types import FLOAT64
 

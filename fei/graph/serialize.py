@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from fei.errors import FeiError, GraphError
-from fei.graph.core import Node, Symbol
+from fei.graph.core import OPS, Constant, Group, Node, Op, Symbol
 from fei.graph.graph import Graph, Outputs, as_outputs
-from fei.graph.graph_methods import Group
 from fei.graph.naming import Label
-from fei.graph.op import OPS, Constant, Op
 from fei.graph.types import as_dtype
 
 FORMAT = "fei-graph"

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from fei.errors import FeiError, GraphError, ShapeNotAgree, UnknownShape
-from fei.graph.core import Node, Symbol, walk
+from fei.graph.core import Constant, Node, Role, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.integer_inputs import Integers
-from fei.graph.op import Constant, Role
 from fei.graph.symbolic_dim import Dim, Unknown
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import INT64, DType, PartialShape, Shape, TensorType, agree

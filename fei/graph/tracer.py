@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fei.errors import BackendError
-from fei.graph.core import Node, Symbol, walk
-from fei.graph.op import ACTIVE_TRACER, Constant, Op
+from fei.errors import BackendError, GraphError
+from fei.graph.core import ACTIVE_TRACER, Constant, Node, Op, Symbol, walk
+from fei.graph.naming import user_line
 from fei.graph.symbolic_dim import Unknown
 from fei.graph.types import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, TensorType, is_static, static_shape
 from fei.graph.variable import Input
@@ -193,6 +193,13 @@ class Tracer:
                     raise BackendError(f"{error.message.rstrip('.')}.", location=node.location) from None
                 new.update(zip(node.outputs, outputs, strict=True))
         return new
+
+
+def tracer() -> Tracer:
+    """The tracer that is running the current operator rule."""
+    if isinstance(active := ACTIVE_TRACER.get(), Tracer):
+        return active
+    raise GraphError("this can only be used inside an operator's rules.", location=user_line())
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

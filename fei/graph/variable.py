@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from fei.errors import BadArgument, BadShapeValue
-from fei.graph.core import Symbol
-from fei.graph.op import Op
+from fei.graph.core import Op, Symbol
 from fei.graph.types import DType, PartialShape, TensorType, as_dtype, as_shape
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeAlias
 
-from fei.graph.op import require
+from fei.graph.core import require
 from fei.graph.types import Array
 from fei.graph.validation import number
 from fei.metrics.output_analysis import Head

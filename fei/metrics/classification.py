@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fei.graph.op import require
+from fei.graph.core import require
 from fei.graph.types import Array
 from fei.graph.validation import whole
 from fei.metrics.base import METRICS

@@ -11,7 +11,7 @@ from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.metrics.base import Metric, Selector
 from fei.metrics.output_analysis import Head
-from fei.ops.weighting import without_ones
+from fei.ops.nn.losses import without_ones
 
 
 @dataclass(frozen=True)

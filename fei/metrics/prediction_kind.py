@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from fei.errors import BadArgument, BadInput, ShapeNotAgree
+from fei.graph.core import require
 from fei.graph.naming import user_line
-from fei.graph.op import require
 from fei.graph.types import Array
 from fei.graph.validation import number
 from fei.metrics.base import Metric

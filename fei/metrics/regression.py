@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fei.errors import BadArgument, ShapeNotAgree
+from fei.graph.core import require
 from fei.graph.naming import user_line
-from fei.graph.op import require
 from fei.graph.types import Array
 from fei.metrics.base import METRICS, Metric
 from fei.metrics.output_analysis import Head

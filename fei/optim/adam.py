@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fei.graph.core import Symbol
-from fei.graph.op import require
+from fei.graph.core import Symbol, require
 from fei.graph.validation import number
 from fei.ops.math.arithmetic import maximum
 from fei.ops.math.exponential import expm1, sqrt

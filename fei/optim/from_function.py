@@ -7,8 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fei.graph.core import Symbol
-from fei.graph.op import require
+from fei.graph.core import Symbol, require
 from fei.graph.validation import number
 from fei.optim.optimizer import Optimizer, Update
 from fei.optim.schedules import Rate

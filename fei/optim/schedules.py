@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
-from fei.graph.op import require
+from fei.graph.core import require
 from fei.graph.validation import number, whole
 from fei.registry import Registry
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
-from fei.graph.core import Symbol
-from fei.graph.op import require
+from fei.graph.core import Symbol, require
 from fei.graph.validation import number
 from fei.ops.base.elementwise import cast
 from fei.ops.math.arithmetic import maximum

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from fei.errors import NoGradient, ShapeNotAgree
 from fei.graph.core import Node, Symbol, walk
-from fei.graph.op import tracer
-from fei.graph.tracer import as_tuple
+from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import BOOL, agree
 from fei.graph.variable import Mark
 from fei.ops.base.elementwise import Cast, StopGradient, StraightThrough, cast

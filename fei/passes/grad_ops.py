@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from fei.errors import NoGradient, ShapeNotAgree
-from fei.graph.core import Operand, Symbol, walk
-from fei.graph.op import Op, lift, require
+from fei.graph.core import Op, Operand, Symbol, lift, require, walk
 from fei.graph.pytree import flatten
 from fei.graph.tracer import as_tuple
 from fei.graph.types import TensorType, agree

@@ -16,9 +16,8 @@ from fei import forking
 from fei.backend.buffers import Buffer, HostBuffer
 from fei.backend.device import Device
 from fei.errors import BadArgument
-from fei.graph.core import Node, Symbol, walk
+from fei.graph.core import Node, Role, Symbol, walk
 from fei.graph.graph import Graph
-from fei.graph.op import Role
 from fei.graph.shape_inference import trace
 from fei.graph.types import Array, TensorType, static_shape
 from fei.graph.validation import whole

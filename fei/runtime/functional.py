@@ -8,11 +8,10 @@ import numpy as np
 
 from fei.backend.device import Device
 from fei.errors import BadInput
-from fei.graph.core import Symbol
+from fei.graph.core import Symbol, lift, require
 from fei.graph.graph import Graph
 from fei.graph.integer_inputs import integer_uses
 from fei.graph.naming import user_line
-from fei.graph.op import lift, require
 from fei.graph.pytree import flatten, structure
 from fei.graph.types import FLOAT32, FLOAT64, Array, DType
 from fei.ops.base.elementwise import identity

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from fei.backend.buffers import Buffer, allocate
 from fei.errors import BadArgument, BadInitValue, ShapeNotAgree, UnknownShape, suggest
+from fei.graph.core import Role
 from fei.graph.graph import Graph
 from fei.graph.naming import Label, user_line
-from fei.graph.op import Role
 from fei.graph.shape_inference import merge_declared, trace
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import PartialShape, TensorType, public_shape, static_shape

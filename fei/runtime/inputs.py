@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fei.errors import BadArgument, BadInput, suggest
+from fei.graph.core import Role
 from fei.graph.graph import Graph
 from fei.graph.integer_inputs import integer_uses
 from fei.graph.naming import user_line
-from fei.graph.op import Role
 from fei.graph.shape_inference import merge_declared
 from fei.graph.types import INT64, Array, DType, PartialShape, as_shape
 from fei.runtime.name_patterns import as_list

@@ -5,9 +5,8 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 from fei.errors import BadArgument, suggest
-from fei.graph.core import Symbol, walk
+from fei.graph.core import Group, Symbol, walk
 from fei.graph.graph import Graph
-from fei.graph.graph_methods import Group
 from fei.graph.naming import user_line
 
 Patterns: TypeAlias = str | Symbol | Iterable[str | Symbol]

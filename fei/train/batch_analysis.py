@@ -14,9 +14,9 @@ from fei.graph.variable import Input
 from fei.ops.base.size import Size
 from fei.ops.math.matmul import Product
 from fei.ops.math.reduction import Sum
-from fei.ops.normalization import Standardize
-from fei.ops.scattering import GatherElements, GatherRows, ScatterElements, ScatterRows
+from fei.ops.nn.normalization import Standardize
 from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.gather_scatter import GatherElements, GatherRows, ScatterElements, ScatterRows
 from fei.runtime.binding import Binding
 from fei.runtime.export_trace import record
 

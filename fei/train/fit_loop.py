@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from fei.errors import BadArgument, BadInput, DataError, ShapeNotAgree
 from fei.filesystem import PathLike
 from fei.formats.checkpoint import LATEST
+from fei.graph.core import require
 from fei.graph.naming import user_line
-from fei.graph.op import require
 from fei.graph.types import Array
 from fei.graph.validation import whole
 from fei.optim import Optimizer

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fei.backend.cpu.step import CpuStep
-from fei.graph.core import Node, walk
-from fei.graph.op import require
+from fei.graph.core import Node, require, walk
 from fei.graph.validation import whole
 from fei.optim import SGD, Optimizer
 from fei.terminal_text import encodable, printable

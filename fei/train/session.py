@@ -13,7 +13,7 @@ from fei import forking, launcher
 from fei.errors import BadArgument, CheckpointError, SessionAlreadyExists, suggest
 from fei.filesystem import PathLike, cannot_write
 from fei.formats import checkpoint
-from fei.graph.op import require
+from fei.graph.core import require
 from fei.graph.validation import whole
 from fei.train import together
 from fei.train.callbacks.tracker import TRACKERS, Tracker, outcome_of

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from fei.graph.core import Node, Symbol, walk
-from fei.graph.op import Constant, Role
+from fei.graph.core import Constant, Node, Role, Symbol, walk
 from fei.runtime.parameter import Kind
 from fei.viz.labels import family, plain_title
 from fei.viz.model_info import Model

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fei.errors import FeiError
 from fei.filesystem import PathLike
-from fei.graph.core import Node, Symbol
-from fei.graph.op import require
+from fei.graph.core import Node, Symbol, require
 from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, as_list
 from fei.runtime.parameter import Kind

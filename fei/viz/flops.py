@@ -8,8 +8,7 @@ from fei.graph.tracer import Tracer, as_tuple
 from fei.graph.types import TensorType, element_count
 from fei.ops.math.matmul import Product
 from fei.ops.nn.convolution import Conv, ConvInputGrad, ConvWeightGrad
-from fei.ops.nn.rnn import Sweep
-from fei.ops.recurrence import Recur, RecurBack
+from fei.ops.nn.rnn import Recur, RecurBack, Sweep
 
 
 def multiply_adds(primitives: Iterable[Node]) -> int | None:

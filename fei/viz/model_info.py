@@ -8,10 +8,9 @@ import numpy as np
 
 from fei.errors import BadArgument, UnknownShape, suggest
 from fei.formats.net import Net
-from fei.graph.core import Node, Symbol, walk
+from fei.graph.core import Node, Role, Symbol, walk
 from fei.graph.graph import Graph, as_outputs
 from fei.graph.naming import user_line
-from fei.graph.op import Role
 from fei.graph.shape_inference import merge_declared, trace
 from fei.graph.symbolic_dim import Dim, Unknown
 from fei.graph.tracer import Tracer

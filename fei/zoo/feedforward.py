@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from fei import sym
-from fei.graph.core import Symbol
-from fei.graph.op import function, require
+from fei.graph.core import Symbol, function, require
 from fei.zoo.blocks import conv_norm
 
 # The convolutions in each of the five stages.

@@ -1,8 +1,7 @@
 """Language models: from token ids (batch, time) to the logits of each next token (batch, time, vocabulary)."""
 
 from fei import init, sym
-from fei.graph.core import Symbol
-from fei.graph.op import function
+from fei.graph.core import Symbol, function
 from fei.graph.validation import whole
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from fei import sym
-from fei.graph.core import Symbol
-from fei.graph.op import function, require
+from fei.graph.core import Symbol, function, require
 from fei.graph.validation import number, whole
 from fei.zoo.blocks import conv_norm
 

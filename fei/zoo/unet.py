@@ -1,8 +1,7 @@
 """Networks that classify every pixel."""
 
 from fei import sym
-from fei.graph.core import Symbol
-from fei.graph.op import function
+from fei.graph.core import Symbol, function
 from fei.graph.validation import whole
 from fei.zoo.blocks import conv_norm
 

@@ -9,7 +9,7 @@ import pytest
 
 import fei
 from fei import sym
-from fei.cli.spreadsheet import as_text
+from fei.cli.prediction_csv import as_text
 
 X = np.array([[1, -2], [-3, 0.5], [0.25, 4]], np.float32)
 W = np.array([[1, 0], [0, 1], [-1, -1]], np.float32)

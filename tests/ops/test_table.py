@@ -10,8 +10,7 @@ import pytest
 
 import fei
 from fei import sym
-from fei.graph.core import walk
-from fei.graph.op import OPS
+from fei.graph.core import OPS, walk
 
 FAMILIES = sorted(path.stem for path in (Path(__file__).parent / "rows").glob("*.py"))
 ALL_ROWS = [row for family in FAMILIES for row in importlib.import_module(f"tests.ops.rows.{family}").ROWS]

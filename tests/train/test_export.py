@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import fei
 from fei import sym
-from fei.graph.op import Op
+from fei.graph.core import Op
 from tests.ops.test_table import ROWS, case, relative_error
 from tests.zoo.small import SMALL
 

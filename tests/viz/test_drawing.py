@@ -10,7 +10,7 @@ from PIL import Image
 import fei
 from fei import sym, zoo
 from fei.errors import BackendError, BadArgument
-from fei.graph.op import Op
+from fei.graph.core import Op
 from fei.viz import draw, style, summary
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -7,7 +7,7 @@ from rich.console import Console
 import fei
 from fei import sym, zoo
 from fei.errors import BadArgument, UnknownShape
-from fei.graph.op import Op
+from fei.graph.core import Op
 from fei.viz import summary
 
 

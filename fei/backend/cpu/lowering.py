@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fei.backend.cpu import jit  # noqa: F401 (importing a family registers its kernels)
+from fei.backend.cpu import jit
 from fei.backend.cpu.codegen.batch_tiling import link_chain
 from fei.backend.cpu.codegen.elementwise import generate
 from fei.backend.cpu.fusion.batch_tiling import chained
@@ -14,20 +14,14 @@ from fei.backend.cpu.fusion.inplace_updates import barrier, update_loops
 from fei.backend.cpu.fusion.op_table import FORMULAS
 from fei.backend.cpu.fusion.schedule import Call, Chain, Loop, Work, pruned
 from fei.backend.cpu.kernel import Kernel, describe_call, make_node
-from fei.backend.cpu.kernels import (
-    attention,  # noqa: F401 (importing a family registers its kernels)
-    gather_scatter,  # noqa: F401 (importing a family registers its kernels)
-    rnn,  # noqa: F401 (importing a family registers its kernels)
-    selection,  # noqa: F401 (importing a family registers its kernels)
-)
+from fei.backend.cpu.kernels import attention, gather_scatter, rnn, selection  # noqa: F401 (they register kernels)
 from fei.backend.cpu.operand_checks import check_operands, size_to_confirm
 from fei.backend.cpu.passes.channels_last import channels_last
 from fei.backend.cpu.passes.fold_conv_scale import fold_scales
 from fei.backend.cpu.registry import choose, has_elements
 from fei.backend.program import Lowered, Program
 from fei.errors import BackendError
-from fei.graph.core import Node, Symbol
-from fei.graph.op import Constant, Op
+from fei.graph.core import Constant, Node, Op, Symbol
 from fei.graph.tracer import keep_standard
 from fei.graph.types import BOOL, FLOAT32, TensorType, static_shape
 

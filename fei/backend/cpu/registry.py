@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from fei.backend.cpu.kernel import Kernel
-from fei.graph.core import Symbol
-from fei.graph.op import Op
+from fei.graph.core import Op, Symbol
 from fei.graph.types import FLOAT32, is_static, static_shape
 
 

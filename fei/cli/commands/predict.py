@@ -8,8 +8,7 @@ import typer
 from fei import data
 from fei.cli.model_loading import checkpoint_of, input_renamer, with_transforms
 from fei.cli.options import Best, TableOptions, Trained, refuse_overwriting, table_options
-from fei.cli.prediction_csv import Columns, answers
-from fei.cli.spreadsheet import write_csv
+from fei.cli.prediction_csv import Columns, answers, write_csv
 from fei.cli.terminal import counted, say
 from fei.errors import BadArgument
 from fei.train.module import Module

@@ -14,8 +14,7 @@ from fei.config.model.blocks import Block, Library, substituted
 from fei.config.model.layer_call import Call
 from fei.config.syntax.node import Entry
 from fei.errors import suggest
-from fei.graph.core import FUNCTIONS, Symbol
-from fei.graph.graph_methods import Group
+from fei.graph.core import FUNCTIONS, Group, Symbol
 from fei.graph.naming import scope, shared
 
 OPTIONS = ("name", "inputs", "repeat", "tie")

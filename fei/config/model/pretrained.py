@@ -9,7 +9,7 @@ from fei.errors import BadArgument, ModelFileError
 from fei.formats.from_mxnet import load_mxnet
 from fei.formats.from_onnx import load_onnx
 from fei.formats.net import Net
-from fei.graph.graph_methods import Group
+from fei.graph.core import Group
 from fei.graph.types import as_shape
 from fei.train import checkpointing
 

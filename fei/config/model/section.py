@@ -14,9 +14,8 @@ from fei.config.model.pretrained import load_start
 from fei.config.syntax.node import Entry
 from fei.errors import ConfigError
 from fei.formats.net import Net
-from fei.graph.core import Symbol
+from fei.graph.core import Group, Symbol
 from fei.graph.graph import Graph
-from fei.graph.graph_methods import Group
 from fei.graph.shape_inference import trace
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import Array, PartialShape, public_shape

@@ -15,7 +15,7 @@ def digits(split: Split = "train", *, batch_size: int = 32, shuffle: bool = Fals
     By E. Alpaydin and C. Kaynak (1998), UCI Machine Learning Repository, under CC BY 4.0.
     """
     check_split(split)
-    text = resources.files("fei.data").joinpath("uci_digits.txt").read_text(encoding="utf-8")
+    text = resources.files("fei.data.sources").joinpath("digits.txt").read_text(encoding="utf-8")
     lines = [line.replace(" ", "") for line in text.splitlines() if not line.startswith("#")]
     table = np.array([[int(character, 17) for character in line] for line in lines], np.uint8)
     labels, pixels = table[:, 0], table[:, 1:].reshape(-1, 8, 8)

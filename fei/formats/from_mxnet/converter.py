@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from fei.errors import BadArgument
 from fei.formats.from_mxnet.symbol_file import literal
-from fei.graph.core import Symbol
-from fei.graph.op import Slot, tracer
+from fei.graph.core import Slot, Symbol
+from fei.graph.tracer import tracer
 from fei.graph.types import INT64, DType
 from fei.registry import Registry, mentions, parameters_of
 

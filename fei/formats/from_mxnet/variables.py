@@ -13,8 +13,7 @@ from fei.formats.from_mxnet.loss_heads import HEAD_INPUTS
 from fei.formats.from_mxnet.node import MXNetOp
 from fei.formats.from_mxnet.params_file import DTYPES
 from fei.formats.from_mxnet.symbol_file import Entry, Reference, literal, upstream
-from fei.graph.core import Symbol
-from fei.graph.op import Role
+from fei.graph.core import Role, Symbol
 from fei.graph.types import Array, PartialShape
 
 _PARAMETER_NAME = re.compile(r"(^|[_.])(weight|bias|gamma|beta|parameters|(moving|running)_(mean|var))$")

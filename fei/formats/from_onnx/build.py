@@ -17,8 +17,8 @@ from fei.formats.from_onnx.symbol_builder import make_net
 from fei.formats.from_onnx.tensors import Tensors
 from fei.formats.from_onnx.validation import numeric_outputs, refuse_huge_fills, stand_ins
 from fei.formats.net import Net
+from fei.graph.core import Role
 from fei.graph.naming import user_line
-from fei.graph.op import Role
 
 _SHOWN = 4  # names in a warning
 

@@ -5,9 +5,8 @@ from typing import Any, TypeAlias
 
 from fei.errors import ShapeNotAgree
 from fei.formats.from_onnx.ir import Body, Step
-from fei.graph.core import Symbol
-from fei.graph.op import lift, tracer
-from fei.graph.tracer import keep_typed
+from fei.graph.core import Symbol, lift
+from fei.graph.tracer import keep_typed, tracer
 from fei.graph.types import agree, one_axis
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape

@@ -14,7 +14,7 @@ from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.reshape import reshape
 from fei.ops.base.size import Length
-from fei.ops.scattering import GatherRows
+from fei.ops.tensor.gather_scatter import GatherRows
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 

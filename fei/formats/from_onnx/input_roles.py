@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fei.graph.op import Role, Slot
-from fei.ops.normalization import BETA, GAMMA, BatchNorm
+from fei.graph.core import Role, Slot
+from fei.ops.nn.normalization import BETA, GAMMA, BatchNorm
 
 _WEIGHT, _BIAS = Slot("weight", Role.WEIGHT), Slot("bias", Role.BIAS)
 _INDICES, _TARGET = Slot("indices", Role.INDEX), Slot("target", Role.TARGET)

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 from fei.errors import ModelFileError
 from fei.formats.from_onnx.input_roles import SLOTS
 from fei.formats.from_onnx.ir import Step, decode
-from fei.graph.core import Symbol
-from fei.graph.op import Op, Slot, require
+from fei.graph.core import Op, Slot, Symbol, require
 
 T = TypeVar("T")
 

@@ -10,9 +10,8 @@ from fei.formats.from_onnx.converter import Call
 from fei.formats.from_onnx.ir import Step
 from fei.formats.from_onnx.schemas import as_proto, schema_of, type_of
 from fei.formats.from_onnx.tensors import dtype_of
-from fei.graph.core import Symbol
+from fei.graph.core import Op, Symbol
 from fei.graph.onnx.emitter import IR_VERSION, OPSET, Emitter
-from fei.graph.op import Op
 from fei.graph.symbolic_dim import Dim, Unknown
 from fei.graph.types import Shape, TensorType
 

@@ -8,17 +8,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fei.graph.core import Symbol
-from fei.graph.op import Op, lift
+from fei.graph.core import Op, Symbol, lift
 from fei.graph.symbolic_dim import Unknown
 from fei.graph.types import BOOL, INT64, TensorType, broadcast_shapes, element_count, static_shape
 from fei.ops.base.elementwise import Cast, cast
 from fei.ops.base.reshape import Reshape, reshape
 from fei.ops.base.size import Length, Size
-from fei.ops.bounds import as_length, never_negative
 from fei.ops.math.arithmetic import Add, FloorDivide, Maximum, Minimum, Mod, Multiply
-from fei.ops.scattering import GatherRows
-from fei.ops.tensor.slicing import Concatenate, concatenate
+from fei.ops.tensor.gather_scatter import GatherRows
+from fei.ops.tensor.slicing import Concatenate, as_length, concatenate, never_negative
 
 _LONGEST = 24  # enough for a pair of pads on every axis
 

@@ -12,10 +12,8 @@ from fei.formats.from_onnx.parameters.classify import Decision, Use
 from fei.formats.from_onnx.signature import Source, describe
 from fei.formats.from_onnx.tensors import dtype_of
 from fei.formats.net import Net
-from fei.graph.core import Node, Symbol
-from fei.graph.graph_methods import Group
+from fei.graph.core import Constant, Group, Node, Op, Symbol
 from fei.graph.naming import Label
-from fei.graph.op import Constant, Op
 from fei.graph.types import FLOAT32, FLOAT64, Array, PartialShape
 from fei.graph.variable import Variable
 from fei.init import Function

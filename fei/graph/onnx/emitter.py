@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fei.graph.core import Node, Symbol
+from fei.graph.core import Constant, Node, Symbol
 from fei.graph.onnx import protos
-from fei.graph.op import Constant
 from fei.graph.tracer import as_tuple
 from fei.graph.types import Array, TensorType, is_static, static_shape
 from fei.graph.variable import Input

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, function
 from fei.graph.types import Array, Shape, TensorType, as_dtype, broadcast_shapes
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, function
 from fei.graph.symbolic_dim import Dim, differ
 from fei.graph.types import Array, Shape, TensorType, element_count, some_axes
 from fei.graph.validation import wholes

@@ -6,9 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Op, Operand, Symbol, function, lift
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, function, lift
 from fei.graph.symbolic_dim import Dim, Unknown
 from fei.graph.types import INT64, TensorType, one_axis
 from fei.graph.validation import whole

@@ -9,11 +9,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fei import init as initializers
 from fei.errors import BadInitValue, FeiError
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Constant, Group, Op, Operand, Role, Symbol, as_constant_array, function, require
 from fei.graph.graph import as_outputs
-from fei.graph.graph_methods import Group
 from fei.graph.naming import Label, new_label, reuse, user_line
-from fei.graph.op import Constant, Op, Role, as_constant_array, function, require
 from fei.graph.types import as_dtype, as_shape
 from fei.graph.variable import Variable
 

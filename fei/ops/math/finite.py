@@ -3,9 +3,8 @@
 import functools
 from collections.abc import Iterable
 
-from fei.graph.core import Symbol
+from fei.graph.core import Op, Symbol
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op
 from fei.graph.types import TensorType
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import function
 from fei.graph.types import BOOL, INT64, TensorType
 from fei.ops.base.elementwise import Elementwise, KeepsShape, cast
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, Role, Slot, function
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import Array, Shape, TensorType, agree, broadcast_shapes
 from fei.graph.validation import whole

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from fei.graph.core import Operand, Symbol
-from fei.graph.op import function
+from fei.graph.core import Operand, Symbol, function
 from fei.graph.types import FLOAT64
 from fei.ops.base.elementwise import Elementwise
 from fei.ops.math.arithmetic import minimum

@@ -8,9 +8,8 @@ from typing import Literal
 import numpy as np
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, function, require
 from fei.graph.types import FLOAT32, FLOAT64, INT64
 from fei.graph.validation import number
 from fei.ops.base.elementwise import cast

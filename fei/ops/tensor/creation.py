@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Constant, Op, Operand, Symbol, as_constant_array, function, require
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Constant, Op, as_constant_array, function, require, tracer
+from fei.graph.tracer import tracer
 from fei.graph.types import FLOAT32, INT64, Array, TensorType, as_dtype
 from fei.graph.validation import number
 from fei.ops.base.elementwise import KeepsShape, cast
 from fei.ops.base.reshape import broadcast_to, filled_like
 from fei.ops.base.size import Length, as_lengths, dim_of, lengths
-from fei.ops.bounds import as_length, steps_between
 from fei.ops.math.exponential import log, sqrt
 from fei.ops.math.logic import where
-from fei.ops.trigonometry import cos
+from fei.ops.math.trigonometric import cos
+from fei.ops.tensor.slicing import as_length, steps_between
 
 # Odd multipliers that mix well: the golden ratio, and two from Chris Wellons's search for integer hashes.
 HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)

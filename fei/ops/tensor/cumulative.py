@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, function
 from fei.graph.types import Array, TensorType, element_count, is_static, one_axis, static_shape
 from fei.graph.validation import whole
 from fei.ops.base.reshape import filled_like, inverse, reshape, transpose

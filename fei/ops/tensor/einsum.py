@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Operand, Symbol
-from fei.graph.op import Op, function, require
+from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.symbolic_dim import Dim, differ
 from fei.ops.base.reshape import reshape, transpose
 from fei.ops.base.size import Length, length, product

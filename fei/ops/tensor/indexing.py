@@ -1,20 +1,95 @@
 """NumPy's indexing as four steps: slice, reshape, transpose and one gather. Undoing them writes to the same places."""
 
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
 import numpy as np
 
-from fei.errors import ShapeNotAgree
-from fei.graph.core import Symbol
-from fei.graph.op import lift, tracer
-from fei.graph.types import agree, broadcast_shapes
-from fei.ops.base.reshape import inverse, reshape, transpose
+from fei.errors import BadArgument, ShapeNotAgree
+from fei.graph.core import Constant, Op, Operand, Slot, Symbol, as_constant_array, function, lift, require
+from fei.graph.tracer import tracer
+from fei.graph.types import BOOL, FLOAT32, INT64, agree, broadcast_shapes
+from fei.graph.validation import whole
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import broadcast_to, inverse, reshape, transpose
 from fei.ops.base.size import Length, length, lengths, product
-from fei.ops.bounds import as_length, larger, never_negative, smaller, steps_between
-from fei.ops.keys import Item, is_mask
 from fei.ops.math.arithmetic import maximum
-from fei.ops.math.logic import where
-from fei.ops.scattering import LastUse, ScatterRows
-from fei.ops.tensor.gather_scatter import checked_ids, gather_rows
-from fei.ops.tensor.slicing import slice_axis, unslice_axis
+from fei.ops.math.logic import Comparison, where
+from fei.ops.tensor.gather_scatter import INDICES, LastUse, ScatterRows, checked_ids, gather_rows
+from fei.ops.tensor.slicing import as_length, larger, never_negative, slice_axis, smaller, steps_between, unslice_axis
+
+Item: TypeAlias = Any  # an int, a slice, a symbol, None or Ellipsis
+
+_BOOLEAN = (
+    "a boolean symbol cannot be an index, because the result's shape would depend on its values. "
+    "Use sym.where(mask, a, b) instead."
+)
+
+
+def encode(key: Any) -> tuple[tuple[str, ...], list[Symbol]]:
+    """A key's items as text, and the inputs that they refer to."""
+    inputs: list[Symbol] = []
+
+    def refer(symbol: Symbol) -> str:
+        inputs.append(symbol)
+        return "?"
+
+    def bound(value: Any) -> str:
+        if isinstance(value, Symbol):
+            return refer(value)
+        return "" if value is None else str(whole(value, "a slice's bound"))
+
+    def text(item: Item) -> str:
+        if item is None or item is Ellipsis:
+            return "None" if item is None else "..."
+        if isinstance(item, slice):
+            step = 1 if item.step is None else whole(item.step, "a slice's step")
+            require(step, "a slice's step cannot be 0.")
+            return f"{bound(item.start)}:{bound(item.stop)}" + (f":{step}" if step != 1 else "")
+        if isinstance(item, int | np.integer) and not isinstance(item, bool):
+            return str(item)
+        return refer(_as_symbol(item))
+
+    items = tuple(map(text, key if isinstance(key, tuple) else (key,)))
+    require(items.count("...") < 2, "an index can have only one ellipsis (...).")
+    return items, inputs
+
+
+def _as_symbol(item: Item) -> Symbol:
+    if isinstance(item, Symbol):
+        require(not isinstance(item.node.op, Comparison), _BOOLEAN)
+        return item
+    array = as_constant_array(item)
+    if array.dtype.kind == "f":
+        is_whole = array.size == 0 or (array.ndim and np.isfinite(array).all() and (array % 1 == 0).all())
+        require(is_whole, f"an index must hold integers, not {item!r:.80}.")
+        array = array.astype(INT64)
+    return lift(array)
+
+
+def decode(items: Iterable[str], inputs: Iterable[Symbol]) -> list[Item]:
+    """For rules: the key that `encode` was given."""
+    remaining = iter(inputs)
+    try:
+        return [_decode_item(text, remaining) for text in items]
+    except (ValueError, TypeError, StopIteration):
+        raise BadArgument(f"{list(items)} is not an index") from None
+
+
+def _decode_item(text: str, inputs: Iterator[Symbol]) -> Item:
+    if text in ("None", "..."):
+        return None if text == "None" else Ellipsis
+    parts = [next(inputs) if part == "?" else int(part) if part else None for part in text.split(":")]
+    if is_mask(parts[0]) and not isinstance(parts[0].node.op, Constant):  # type: ignore[union-attr]
+        raise BadArgument(_BOOLEAN)
+    return slice(*parts) if len(parts) > 1 else parts[0]
+
+
+def is_mask(item: Item) -> bool:
+    """Whether a decoded item is an array of booleans."""
+    return isinstance(item, Symbol) and item.dtype == BOOL
+
 
 _ENDLESS = 2**62  # ONNX writes an open end as the largest int64
 
@@ -149,3 +224,101 @@ class Selection:
 
 def _axes_used(item: Item) -> int:
     return int(item.ndim) if is_mask(item) else int(item is not None and item is not Ellipsis)
+
+
+class Keyed(Op):
+    """An operator whose last inputs are the symbols in its key."""
+
+    key: tuple[str, ...]
+    leading: ClassVar[int] = 1  # how many inputs come before those
+
+    @property
+    def slots(self) -> Sequence[Slot | None]:
+        roles = [INDICES if item == "?" else None for item in self.key for _ in range(item.count("?"))]
+        return [None] * self.leading + roles
+
+    def accepts(self, count: int) -> bool:
+        return count == len(self.slots)
+
+
+class Index(Keyed, kind="index"):
+    rearranges = True
+
+    def expand(self, x: Symbol, *inputs: Symbol) -> Symbol:
+        return Selection(x, decode(self.key, inputs)).read()
+
+
+class Update(Keyed):
+    """x with new values at a key. The result has the dtype that x + values would have."""
+
+    leading = 2
+    operands, promoted = "same", slice(2)
+
+    def expand(self, x: Symbol, values: Symbol, *inputs: Symbol) -> Symbol:
+        if x.dtype == BOOL:
+            return self.expand(cast(x, FLOAT32), cast(values, FLOAT32), *inputs) > 0
+        selection = Selection(x, decode(self.key, inputs))
+        shape = selection.result_shape
+        while values.ndim > len(shape) and values.shape[0] == 1:
+            values = reshape(values, lengths(values)[1:])
+        try:
+            values = broadcast_to(values, shape)
+        except ShapeNotAgree:
+            shown = tuple(each if isinstance(each, int) else None for each in shape)
+            raise ShapeNotAgree(f"the values do not broadcast to {shown}, the shape that the index picks") from None
+        return x if 0 in values.shape else self.combine(x, selection, values)
+
+    def combine(self, x: Symbol, selection: Selection, values: Symbol) -> Symbol:
+        """The result, given values in the shape of the selection."""
+        raise NotImplementedError
+
+
+class IndexSet(Update, kind="index_set"):
+    def combine(self, x: Symbol, selection: Selection, values: Symbol) -> Symbol:
+        picked = selection.place(broadcast_to(cast(1, x.dtype), lengths(values)), keep_last=True) > 0
+        return where(picked, selection.place(values, keep_last=True), x)
+
+
+class IndexAdd(Update, kind="index_add"):
+    def combine(self, x: Symbol, selection: Selection, values: Symbol) -> Symbol:
+        return x + selection.place(values, keep_last=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """What `x.at[key]` gives. Its methods give a changed copy of x."""
+
+    x: Operand
+    key: tuple[str, ...]
+    inputs: Sequence[Symbol]
+
+    def set(self, values: Operand, *, name: str | None = None) -> Symbol:
+        """x with `values` at the key. Where an index repeats, the last value stays."""
+        return IndexSet(self.key)(self.x, values, *self.inputs, name=name)
+
+    def add(self, values: Operand, *, name: str | None = None) -> Symbol:
+        """x with `values` added at the key. Where an index repeats, all its values are added."""
+        return IndexAdd(self.key)(self.x, values, *self.inputs, name=name)
+
+
+@dataclass(frozen=True, eq=False)
+class At:
+    """What `x.at` gives, waiting for its square brackets."""
+
+    x: Operand
+
+    def __getitem__(self, key: Any) -> Part:
+        return Part(self.x, *encode(key))
+
+
+@function
+def index(x: Operand, key: Any, *, name: str | None = None) -> Symbol:
+    """x[key], as in NumPy. Bounds may be `sym.size` symbols and arrays may be symbols, but a mask must be constant."""
+    items, inputs = encode(key)
+    return Index(items)(x, *inputs, name=name)
+
+
+@function
+def at(x: Operand) -> At:
+    """`at(x)[key].set(values)` and `at(x)[key].add(values)` give a copy of x with a part changed. Also `x.at`."""
+    return At(x)

@@ -6,19 +6,17 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Operand, Symbol
-from fei.graph.op import Op, function, require
+from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.validation import whole
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import Length, as_lengths, length, lengths
-from fei.ops.bounds import as_length, larger
-from fei.ops.indexing import index
 from fei.ops.math.arithmetic import is_number, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.gather_scatter import gather_rows
-from fei.ops.tensor.slicing import concatenate, pad_axes
+from fei.ops.tensor.indexing import index
+from fei.ops.tensor.slicing import as_length, concatenate, larger, pad_axes
 
 Mode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 

@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Operand, Symbol
+from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, function
 from fei.graph.types import INT64, Array, TensorType, one_axis
 from fei.graph.validation import whole
 from fei.ops.base.elementwise import cast

@@ -1,15 +1,14 @@
 """Finds attention that is spelled out as two products around a softmax."""
 
-from fei.graph.core import Symbol
-from fei.graph.op import lift
+from fei.graph.core import Symbol, lift
 from fei.graph.types import FLOAT32, is_static
-from fei.ops.attending import Attend, swap_heads
 from fei.ops.base.reshape import BroadcastTo, Reshape, reshape, transpose
 from fei.ops.base.size import lengths
 from fei.ops.math.arithmetic import Add
 from fei.ops.math.logic import Equal, LogicalNot, Where
 from fei.ops.math.matmul import Product
 from fei.ops.nn.activation import Softmax
+from fei.ops.nn.attention import Attend, swap_heads
 from fei.passes.patterns.matching import either_way, inputs_of, number_in, without_scale
 
 

@@ -10,20 +10,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from fei.graph.core import Symbol
-from fei.graph.op import Op
+from fei.graph.core import Op, Symbol
 from fei.graph.tracer import Tracer, keep_primitives
 from fei.graph.types import FLOAT32, DType, element_count
-from fei.ops.attending import Attending
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Subtract
-from fei.ops.math.exponential import Sqrt
+from fei.ops.math.exponential import FloatPower, Sqrt
 from fei.ops.math.matmul import Product
 from fei.ops.math.reduction import Sum
 from fei.ops.math.special import Erf
+from fei.ops.math.trigonometric import Tanh
 from fei.ops.nn.activation import Gelu
-from fei.ops.normalization import Standardize
-from fei.ops.power import FloatPower
-from fei.ops.trigonometry import Tanh
+from fei.ops.nn.attention import Attending
+from fei.ops.nn.normalization import Standardize
 from fei.passes.patterns.attention import as_attention
 from fei.passes.patterns.matching import either_way, inputs_of, number_in, without_scale
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from fei.graph.core import Symbol
-from fei.graph.op import Constant, Op
+from fei.graph.core import Constant, Op, Symbol
 from fei.ops.math.arithmetic import Divide, Multiply
 
 _MOST_FACTORS = 3

@@ -11,7 +11,7 @@ import numpy as np
 from fei.errors import BadArgument, Diverged, suggest
 from fei.filesystem import duplicate
 from fei.formats.checkpoint import LATEST
-from fei.graph.op import require
+from fei.graph.core import require
 from fei.graph.validation import number, whole
 from fei.train.run.context import CALLBACKS, Callback, Run
 from fei.train.run.history import RECENT

@@ -13,10 +13,9 @@ from fei.backend.buffers import Buffer
 from fei.errors import NoGradient
 from fei.formats.from_onnx.signature import Source, source_of
 from fei.formats.onnx_writer import Exported
-from fei.graph.core import Node, Symbol, walk
+from fei.graph.core import Node, Op, Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op
 from fei.graph.tracer import Tracer, keep_primitives, keep_standard
 from fei.graph.types import FLOAT32, INT64, PartialShape, TensorType
 from fei.ops.base.elementwise import cast

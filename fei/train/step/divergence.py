@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from fei.errors import Diverged
-from fei.graph.core import Symbol, walk
+from fei.graph.core import Constant, Symbol, walk
 from fei.graph.naming import user_line
-from fei.graph.op import Constant
 from fei.graph.types import Array, is_static
 from fei.graph.variable import Input
 from fei.ops.math.exponential import Exp

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.graph.core import Symbol, walk
-from fei.graph.op import Constant
+from fei.graph.core import Constant, Symbol, walk
 from fei.graph.types import Array
 from fei.metrics.inputs import Source
 from fei.metrics.output_analysis import Head, find_heads

@@ -5,9 +5,8 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 
 from fei.backend.buffers import Buffer, HostBuffer
 from fei.errors import BadArgument, ShapeNotAgree
-from fei.graph.core import Symbol
+from fei.graph.core import Role, Symbol
 from fei.graph.naming import user_line
-from fei.graph.op import Role
 from fei.optim import Optimizer, Update
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import Recording

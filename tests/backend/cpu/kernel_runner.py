@@ -13,6 +13,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from fei.backend.cpu import jit
+from fei.backend.cpu.fusion import batch_tiling
 from fei.backend.cpu.kernel import DOMAIN, describe_call, make_node
 from fei.backend.cpu.kernels import gemm_conv_pool
 
@@ -37,7 +38,7 @@ def every_width(request, monkeypatch):
 
 def chains_of_any_size(piece=1):
     """A context in which even tiny tensors are cut into pieces, of about so many floats."""
-    return mock.patch.multiple(chains, _PIECE=piece, _LEAST_PIECE=1, _PIECE_PER_WEIGHT=0, _IDLE=100)
+    return mock.patch.multiple(batch_tiling, _PIECE=piece, _LEAST_PIECE=1, _PIECE_PER_WEIGHT=0, _IDLE=100)
 
 
 def make_session(kernel, inputs, threads):

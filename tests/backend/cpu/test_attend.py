@@ -7,7 +7,7 @@ from fei.backend.cpu import lowering  # noqa: F401 (registers the kernels)
 from fei.backend.cpu.registry import choose
 from fei.graph.tracer import Tracer
 from fei.graph.types import TensorType
-from fei.ops.attending import Attend, AttendBack
+from fei.ops.nn.attention import Attend, AttendBack
 from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
 
 LOWEST = float(np.finfo("float32").min)

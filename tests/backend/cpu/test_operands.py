@@ -6,15 +6,15 @@ import pytest
 import fei
 from fei import sym
 from fei.errors import BackendError, ShapeNotAgree
-from fei.graph.op import Op
+from fei.graph.core import Op
 from fei.graph.types import TensorType
-from fei.ops.attending import Attend, AttendBack
 from fei.ops.math.arithmetic import Add
+from fei.ops.nn.attention import Attend, AttendBack
 from fei.ops.nn.convolution import ConvWeightGrad
 from fei.ops.nn.pooling import ToWinners
+from fei.ops.nn.rnn import Recur, RecurBack
 from fei.ops.nn.window import Window
-from fei.ops.recurrence import Recur, RecurBack
-from fei.ops.scattering import ScatterRows
+from fei.ops.tensor.gather_scatter import ScatterRows
 
 WINDOW = Window((2,), (1,), ((0, 0),), (1,))
 QKV, RESULTS = [(2, 3, 2, 4), (2, 5, 2, 4), (2, 5, 2, 6)], [(2, 3, 2, 6), (2, 2, 3), (2, 2, 3)]

@@ -9,7 +9,7 @@ from fei.backend.cpu.kernels import rnn  # noqa: F401 (registers the kernels)
 from fei.backend.cpu.registry import choose
 from fei.graph.tracer import Tracer
 from fei.graph.types import TensorType
-from fei.ops.recurrence import Recur, RecurBack
+from fei.ops.nn.rnn import Recur, RecurBack
 from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
 
 BLOCKS = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}

@@ -1,4 +1,4 @@
-/* A recurrent layer's whole loop over time, and the loop back. The formulas are those of ops/recurrence.py.
+/* A recurrent layer's whole loop over time, and the loop back. The formulas are those of ops/nn/rnn.py.
 
    The work is a grid: groups of the batch's rows, by strips of the hidden units. Rows never meet, so with one strip a
    task takes its rows through every step. Each strip needs the others' results, so with several, each step is a

@@ -15,8 +15,7 @@ from fei.backend.cpu.fusion.schedule import Call, Schedule, Standard
 from fei.backend.cpu.kernels import gemm_conv_pool
 from fei.backend.cpu.registry import choose, has_elements, shape_of
 from fei.backend.program import Program
-from fei.graph.core import Node, Symbol, walk
-from fei.graph.op import Constant
+from fei.graph.core import Constant, Node, Symbol, walk
 from fei.graph.types import BOOL, FLOAT32, static_shape
 from fei.ops.base.elementwise import Cast
 from fei.ops.base.reshape import BroadcastTo, Reshape, Transpose

@@ -1,8 +1,7 @@
 """The C for each elementwise operator, on a `vec` of floats or an `ivec` of booleans."""
 
-from fei.graph.op import Op
-from fei.ops import trigonometry
-from fei.ops.math import arithmetic, exponential, logic, special
+from fei.graph.core import Op
+from fei.ops.math import arithmetic, exponential, logic, special, trigonometric
 from fei.ops.nn import activation
 
 TO_FLOAT = "truth({0})"
@@ -39,9 +38,9 @@ COSTLY: dict[type[Op], str] = {
     exponential.Sqrt: "vsqrt({0})",
     exponential.Exp: "vexp({0})",
     exponential.Log: "vlog({0})",
-    trigonometry.Sin: "vsin({0})",
-    trigonometry.Cos: "vcos({0})",
-    trigonometry.Tanh: "vtanh({0})",
+    trigonometric.Sin: "vsin({0})",
+    trigonometric.Cos: "vcos({0})",
+    trigonometric.Tanh: "vtanh({0})",
     special.Erf: "verf({0})",
     activation.Sigmoid: "vsigmoid({0})",
 }

@@ -8,7 +8,7 @@ import numpy as np
 from fei.backend.cpu.kernel import Kernel, floats
 from fei.backend.cpu.registry import Choice, kernel_for, shape_of
 from fei.graph.core import Symbol
-from fei.ops.attending import Attend, AttendBack
+from fei.ops.nn.attention import Attend, AttendBack
 
 
 @kernel_for(Attend, AttendBack)

@@ -6,7 +6,7 @@ from fei.backend.cpu.kernel import Extent, Kernel, floats
 from fei.backend.cpu.registry import Choice, kernel_for, shape_of
 from fei.graph.core import Symbol
 from fei.graph.types import INT64, is_static, static_shape
-from fei.ops.scattering import GatherRows, ScatterRows
+from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows
 
 
 @kernel_for(GatherRows)

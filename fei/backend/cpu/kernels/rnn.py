@@ -6,7 +6,7 @@ from fei.backend.cpu.fusion.expr import Sizes
 from fei.backend.cpu.kernel import Kernel, floats
 from fei.backend.cpu.registry import Choice, kernel_for, shape_of
 from fei.graph.core import Symbol
-from fei.ops.recurrence import Recur, RecurBack
+from fei.ops.nn.rnn import Recur, RecurBack
 
 _CELLS = ("lstm", "gru", "tanh", "relu")  # in the order of `Cell` in the C file
 

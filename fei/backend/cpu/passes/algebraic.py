@@ -6,13 +6,12 @@ import operator
 from collections.abc import Sequence
 
 from fei.backend.cpu.registry import shape_of
-from fei.graph.core import Symbol
-from fei.graph.op import Op
+from fei.graph.core import Op, Symbol
 from fei.graph.types import FLOAT32, static_shape
 from fei.ops.base.reshape import reshape
 from fei.ops.math.arithmetic import Multiply, maximum
 from fei.ops.math.reduction import Sum
-from fei.ops.normalization import Standardize
+from fei.ops.nn.normalization import Standardize
 from fei.ops.tensor.slicing import slice_axis
 
 _SAMPLE = 16  # one row in this many gives the first guess at a batch's mean

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from fei.backend.cpu.passes.algebraic import rewritten
 from fei.backend.cpu.registry import has_elements
 from fei.backend.program import Program
-from fei.graph.core import Node, Symbol
-from fei.graph.op import Op
+from fei.graph.core import Node, Op, Symbol
 from fei.graph.tracer import Keep, Tracer, as_tuple
 from fei.graph.types import FLOAT32, Shape, TensorType
 from fei.ops.base.elementwise import Cast, Elementwise, StopGradient
@@ -20,8 +19,8 @@ from fei.ops.base.size import lengths
 from fei.ops.math.logic import Greater, Where
 from fei.ops.math.reduction import Max, Sum
 from fei.ops.nn.convolution import Conv, ConvInputGrad, ConvWeightGrad, Filtering
+from fei.ops.nn.normalization import Standardize
 from fei.ops.nn.pooling import ToWinners, WindowMax, WindowSpread, WindowSum
-from fei.ops.normalization import Standardize
 from fei.ops.tensor.slicing import Concatenate, Pad, Parts, Slice
 
 # How many of each operator's leading inputs are images. The rest are weights.

@@ -6,13 +6,13 @@ from fei import sym
 from fei.errors import ShapeNotAgree
 from fei.formats.from_mxnet.converter import Ints, Settings, Shapes, converts
 from fei.formats.from_mxnet.converters.elementwise import ACTIVATIONS, DTypeName
-from fei.graph.core import Symbol
-from fei.graph.op import Role, Slot, tracer
+from fei.graph.core import Role, Slot, Symbol
+from fei.graph.tracer import tracer
 from fei.graph.types import element_count, one_axis, some_axes
 from fei.ops.base.reshape import along, filled_like
 from fei.ops.base.size import length, lengths, product
 from fei.ops.math.matmul import FullyConnected
-from fei.ops.normalization import BETA, GAMMA, ApplyStatistics, BatchNorm, Standardize
+from fei.ops.nn.normalization import BETA, GAMMA, ApplyStatistics, BatchNorm, Standardize
 from fei.ops.tensor.creation import Positions, noise
 from fei.ops.tensor.gather_scatter import IDS
 from fei.ops.tensor.slicing import pad_axes, slice_axis

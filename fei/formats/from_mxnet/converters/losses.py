@@ -8,8 +8,7 @@ from typing import Literal
 from fei import sym
 from fei.formats.from_mxnet.converter import converts
 from fei.formats.from_mxnet.converters.layers import as_rows, whole_ids
-from fei.graph.core import Symbol
-from fei.graph.op import Role, Slot
+from fei.graph.core import Role, Slot, Symbol
 from fei.graph.types import agree
 from fei.ops.base.size import length, lengths, product
 from fei.ops.tensor.creation import Positions

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from fei import sym
 from fei.formats.from_mxnet.converter import Settings, Shapes, Slots, converts
 from fei.formats.from_mxnet.converters.layers import whole_ids
-from fei.graph.core import Symbol
-from fei.graph.op import Role, Slot, require, tracer
+from fei.graph.core import Role, Slot, Symbol, require
 from fei.graph.symbolic_dim import Dim
+from fei.graph.tracer import tracer
 from fei.graph.types import element_count
 from fei.ops.base.size import length, lengths
 from fei.ops.nn.rnn import Gru, Lstm, Recurrent, Rnn

@@ -9,7 +9,7 @@ from fei.formats.from_mxnet.converter import Ints, converts, own_dtype, stand_in
 from fei.formats.from_mxnet.converters.elementwise import DTypeName
 from fei.formats.from_mxnet.converters.layers import clipped, whole_ids
 from fei.graph.core import Symbol
-from fei.graph.op import tracer
+from fei.graph.tracer import tracer
 from fei.graph.types import one_axis, some_axes
 from fei.ops.base.size import Length, length, lengths, product
 from fei.ops.tensor.creation import Positions

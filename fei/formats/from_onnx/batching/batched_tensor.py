@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Symbol
-from fei.graph.op import Op, lift
+from fei.graph.core import Op, Symbol, lift
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import Shape, TensorType
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape, transpose
 from fei.ops.base.size import Length, dim_of, lengths, product
-from fei.ops.bounds import as_length
-from fei.ops.tensor.slicing import concatenate, slice_axis, split_axis
+from fei.ops.tensor.slicing import as_length, concatenate, slice_axis, split_axis
 
 
 class UnknownRows(Op):

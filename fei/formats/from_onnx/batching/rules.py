@@ -18,14 +18,13 @@ from fei.formats.from_onnx.converters.sequences import Packed
 from fei.formats.from_onnx.dispatch import run_step
 from fei.formats.from_onnx.ir import Step
 from fei.formats.from_onnx.shape_tensors import elements, lengths_in, vector
-from fei.graph.core import Symbol
-from fei.graph.op import lift
+from fei.graph.core import Symbol, lift
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import one_axis, some_axes
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
 from fei.ops.base.size import Length, length, lengths, product
-from fei.ops.bounds import as_length
+from fei.ops.tensor.slicing import as_length
 
 Value: TypeAlias = Rows | Symbol  # a symbol is the same for every sample
 Values: TypeAlias = Sequence[Value | None]

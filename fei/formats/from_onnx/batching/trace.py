@@ -14,8 +14,7 @@ from fei.formats.from_onnx.node import OPEN, OnnxNode
 from fei.formats.from_onnx.shape_tensors import lengths_in
 from fei.formats.from_onnx.signature import source_of
 from fei.graph.core import Node, Symbol, walk
-from fei.graph.op import tracer
-from fei.graph.tracer import Tracer
+from fei.graph.tracer import Tracer, tracer
 from fei.graph.types import element_count
 from fei.graph.variable import Input
 from fei.ops.base.size import length, lengths

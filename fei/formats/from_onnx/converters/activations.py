@@ -11,15 +11,26 @@ from fei.graph.types import one_axis
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import along, reshape
 from fei.ops.base.size import length, lengths, product
-from fei.ops.clipping import clip
-from fei.ops.math.arithmetic import maximum, minimum
+from fei.ops.math.arithmetic import clip, maximum, minimum
 from fei.ops.math.exponential import exp, expm1, log1p
 from fei.ops.math.logic import where
-from fei.ops.nn.activation import gelu, log_softmax, relu, sigmoid, silu, softmax, softplus
-from fei.ops.rectifiers import elu, hard_sigmoid, hard_swish, leaky_relu, selu
+from fei.ops.math.trigonometric import tanh
+from fei.ops.nn.activation import (
+    elu,
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    log_softmax,
+    relu,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.sorting import argmax
-from fei.ops.trigonometry import tanh
 
 _PLAIN: dict[str, Callable[[Symbol], Symbol]] = {
     "Relu": lambda x: relu(x) if x.dtype.kind == "f" else maximum(x, cast(0, x.dtype)),

@@ -11,26 +11,25 @@ from fei.formats.from_onnx.converters.legacy import aligned
 from fei.formats.from_onnx.shape_tensors import at_least_zero, each_element
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT64, INT64
-from fei.ops import hyperbolic, trigonometry
 from fei.ops.base.elementwise import cast
 from fei.ops.base.size import dim_of
-from fei.ops.bounds import larger, smaller
-from fei.ops.clipping import clip
 from fei.ops.math import arithmetic, exponential, trigonometric
+from fei.ops.math.arithmetic import clip
+from fei.ops.math.exponential import reciprocal
 from fei.ops.math.logic import where
 from fei.ops.math.special import erf
-from fei.ops.power import reciprocal
+from fei.ops.tensor.slicing import larger, smaller
 
 _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
     "Acos": trigonometric.arccos,
-    "Acosh": hyperbolic.arccosh,
+    "Acosh": trigonometric.arccosh,
     "Asin": trigonometric.arcsin,
-    "Asinh": hyperbolic.arcsinh,
+    "Asinh": trigonometric.arcsinh,
     "Atan": trigonometric.arctan,
-    "Atanh": hyperbolic.arctanh,
+    "Atanh": trigonometric.arctanh,
     "Ceil": arithmetic.ceil,
-    "Cos": trigonometry.cos,
-    "Cosh": hyperbolic.cosh,
+    "Cos": trigonometric.cos,
+    "Cosh": trigonometric.cosh,
     "Erf": erf,
     "Exp": exponential.exp,
     "Expm1": exponential.expm1,
@@ -40,11 +39,11 @@ _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
     "Neg": arithmetic.negative,
     "Reciprocal": reciprocal,
     "Round": arithmetic.round,
-    "Sin": trigonometry.sin,
-    "Sinh": hyperbolic.sinh,
+    "Sin": trigonometric.sin,
+    "Sinh": trigonometric.sinh,
     "Sqrt": exponential.sqrt,
-    "Tan": trigonometry.tan,
-    "Tanh": trigonometry.tanh,
+    "Tan": trigonometric.tan,
+    "Tanh": trigonometric.tanh,
 }
 _FOLDS = {"Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 

@@ -10,14 +10,13 @@ from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
 from fei.ops.base.size import Length, length, lengths
 from fei.ops.math.logic import where
+from fei.ops.math.trigonometric import tanh
 from fei.ops.nn.activation import softmax
-from fei.ops.repeating import repeat
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.gather_scatter import take
-from fei.ops.tensor.manipulation import stack, swapaxes
+from fei.ops.tensor.manipulation import repeat, stack, swapaxes
 from fei.ops.tensor.padding import pad
 from fei.ops.tensor.slicing import concatenate, slice_axis
-from fei.ops.trigonometry import tanh
 
 
 def by_head(x: Symbol, heads: int) -> Symbol:

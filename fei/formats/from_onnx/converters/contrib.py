@@ -8,12 +8,11 @@ from fei.graph.types import static_shape
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import filled_like, reshape
 from fei.ops.base.size import length, lengths
-from fei.ops.clipping import clip
+from fei.ops.math.arithmetic import clip
 from fei.ops.math.exponential import sqrt
 from fei.ops.math.logic import where
 from fei.ops.nn.activation import gelu, sigmoid, softmax
-from fei.ops.nn.normalization import LayerNorm, RMSNorm
-from fei.ops.normalization import Standardize
+from fei.ops.nn.normalization import LayerNorm, RMSNorm, Standardize
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.gather_scatter import take
 from fei.ops.tensor.manipulation import moveaxis

@@ -10,11 +10,9 @@ from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.reshape import reshape
 from fei.ops.base.size import Length, length, lengths
-from fei.ops.bounds import larger
-from fei.ops.conv_transpose import ConvTranspose
-from fei.ops.nn.convolution import Convolution
+from fei.ops.nn.convolution import Convolution, ConvTranspose
 from fei.ops.nn.window import Window
-from fei.ops.tensor.slicing import pad_axes, slice_axis, unslice_axis
+from fei.ops.tensor.slicing import larger, pad_axes, slice_axis, unslice_axis
 
 Pads = Sequence[tuple[Length, Length]]
 

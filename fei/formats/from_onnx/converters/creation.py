@@ -6,17 +6,16 @@ from onnx import TensorProto, helper
 from fei.errors import BadArgument
 from fei.formats.from_onnx.converter import Call, Unconverted, converts
 from fei.formats.from_onnx.shape_tensors import lengths_in
-from fei.graph.core import Symbol
-from fei.graph.op import Constant
+from fei.graph.core import Constant, Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, Array, DType
 from fei.ops.base.elementwise import Cast, cast
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import Length, length, lengths
-from fei.ops.bounds import as_length, steps_between
 from fei.ops.math.arithmetic import ceil, maximum
 from fei.ops.nn.activation import softmax
 from fei.ops.tensor.creation import Positions, noise, normal, uniform
 from fei.ops.tensor.cumulative import cumsum
+from fei.ops.tensor.slicing import as_length, steps_between
 
 _LISTED = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 

@@ -8,13 +8,12 @@ from fei.graph.types import FLOAT32, FLOAT64, INT64, one_axis
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
 from fei.ops.base.size import Length, length, lengths
-from fei.ops.bounds import as_length, smaller
 from fei.ops.math.logic import where
+from fei.ops.math.trigonometric import cos, sin
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.manipulation import moveaxis, stack
-from fei.ops.tensor.slicing import slice_axis
-from fei.ops.trigonometry import cos, sin
+from fei.ops.tensor.slicing import as_length, slice_axis, smaller
 
 # A longer transform would need a matrix of hundreds of megabytes.
 _LONGEST = 4096

@@ -6,16 +6,15 @@ from fei.errors import ShapeNotAgree
 from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.arithmetic import narrowed
 from fei.formats.from_onnx.shape_tensors import elements, is_symbolic, lengths_in, vector
-from fei.graph.core import Symbol
-from fei.graph.op import lift, tracer
+from fei.graph.core import Symbol, lift
+from fei.graph.tracer import tracer
 from fei.graph.types import INT64, Array, is_static, one_axis, static_shape
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import BroadcastTo, along, filled_like, reshape
 from fei.ops.base.size import Length, length, lengths, product
 from fei.ops.math.logic import where
-from fei.ops.scattering import GatherElements
 from fei.ops.tensor.creation import Positions
-from fei.ops.tensor.gather_scatter import checked_ids, flat_or_axis, gather_rows, take, take_along_axis
+from fei.ops.tensor.gather_scatter import GatherElements, checked_ids, flat_or_axis, gather_rows, take, take_along_axis
 from fei.ops.tensor.manipulation import expand_dims
 from fei.ops.tensor.slicing import slice_axis
 

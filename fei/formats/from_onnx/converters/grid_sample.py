@@ -10,7 +10,6 @@ from fei.graph.types import INT64
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import along, broadcast_to, reshape
 from fei.ops.base.size import Length, length, lengths, product
-from fei.ops.bounds import larger
 from fei.ops.math import arithmetic
 from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
@@ -18,7 +17,7 @@ from fei.ops.nn.resize import Resize
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.gather_scatter import take_along_axis
 from fei.ops.tensor.manipulation import stack, swapaxes
-from fei.ops.tensor.slicing import slice_axis
+from fei.ops.tensor.slicing import larger, slice_axis
 
 
 @converts("GridSample")

@@ -8,8 +8,7 @@ from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.arithmetic import narrowed, ordered
 from fei.formats.from_onnx.converters.legacy import aligned
 from fei.formats.from_onnx.shape_tensors import at_least_zero, each_element
-from fei.graph.core import Symbol
-from fei.graph.op import lift
+from fei.graph.core import Symbol, lift
 from fei.graph.types import BOOL
 from fei.ops.base.size import dim_of
 from fei.ops.math import logic

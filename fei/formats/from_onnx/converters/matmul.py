@@ -2,7 +2,7 @@
 
 from fei.formats.from_onnx.converter import Call, converts
 from fei.graph.core import Symbol
-from fei.graph.op import tracer
+from fei.graph.tracer import tracer
 from fei.graph.types import BOOL
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape

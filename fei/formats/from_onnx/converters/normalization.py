@@ -2,19 +2,24 @@
 
 from fei.formats.from_onnx.converter import Call, Unconverted, converts
 from fei.graph.core import Symbol
-from fei.graph.op import tracer
+from fei.graph.tracer import tracer
 from fei.graph.types import FLOAT32, one_axis, some_axes
 from fei.graph.variable import Input
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import length
-from fei.ops.math.exponential import sqrt
+from fei.ops.math.exponential import power, sqrt
 from fei.ops.math.logic import where
-from fei.ops.math.reduction import mean
-from fei.ops.nn.normalization import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
-from fei.ops.normalization import ApplyStatistics, BatchNorm, Standardize
-from fei.ops.power import power
-from fei.ops.statistics import norm, std
+from fei.ops.math.reduction import mean, norm, std
+from fei.ops.nn.normalization import (
+    ApplyStatistics,
+    BatchNorm,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    RMSNorm,
+    Standardize,
+)
 from fei.ops.tensor.slicing import pad_axes, slice_axis
 
 

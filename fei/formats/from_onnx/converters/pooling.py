@@ -10,9 +10,9 @@ from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import lengths, product
 from fei.ops.math.logic import where
+from fei.ops.math.reduction import norm
 from fei.ops.nn.pooling import AvgPool, FromWinners, MaxPool, WindowMax, WindowSum, global_avg_pool, global_max_pool
 from fei.ops.nn.window import Window
-from fei.ops.statistics import norm
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.padding import pad
 

@@ -11,8 +11,8 @@ from fei.graph.types import FLOAT32, one_axis
 from fei.ops.base.elementwise import StraightThrough, cast, stop_gradient
 from fei.ops.base.reshape import along, reshape
 from fei.ops.base.size import length
-from fei.ops.clipping import clip
 from fei.ops.math import arithmetic
+from fei.ops.math.arithmetic import clip
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.gather_scatter import gather_rows
 

@@ -8,21 +8,19 @@ from fei.formats.from_onnx.converter import Call, converts, known
 from fei.formats.from_onnx.converters.arithmetic import narrowed, ordered, require_signed_range, truncated_quotient
 from fei.formats.from_onnx.converters.reshape import listed_axes
 from fei.formats.from_onnx.shape_tensors import lengths_in
-from fei.graph.core import Symbol
+from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, lift
 from fei.graph.types import BOOL, FLOAT64, INT64, TensorType, one_axis, some_axes
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, filled_like
 from fei.ops.base.size import Length, dim_of, length, lengths, product
-from fei.ops.bounds import smaller
 from fei.ops.math import reduction
 from fei.ops.math.exponential import log, sqrt
 from fei.ops.math.logic import where
 from fei.ops.tensor.cumulative import Cumsum, prod
 from fei.ops.tensor.einsum import einsum
 from fei.ops.tensor.gather_scatter import take_along_axis
-from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis
+from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis, smaller
 from fei.ops.tensor.sorting import argmax, argmin, top_k
 
 Axes = tuple[int, ...]

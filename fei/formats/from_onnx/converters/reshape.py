@@ -3,14 +3,13 @@
 from fei.errors import BadArgument, ShapeNotAgree
 from fei.formats.from_onnx.converter import Call, converts, known
 from fei.formats.from_onnx.shape_tensors import lengths_in, vector
-from fei.graph.core import Symbol
-from fei.graph.op import lift
+from fei.graph.core import Symbol, lift
 from fei.graph.types import one_axis
-from fei.ops import repeating
 from fei.ops.base import reshape as shaping
 from fei.ops.base.size import Length, dim_of, length, lengths, product
 from fei.ops.math.logic import where
 from fei.ops.tensor import manipulation as axis_ops
+from fei.ops.tensor import manipulation as repeating
 
 
 def listed_axes(call: Call, axes: Symbol | None) -> list[int]:

@@ -13,12 +13,12 @@ from fei.graph.types import FLOAT32, FLOAT64, INT64, one_axis
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import along
 from fei.ops.base.size import Length, dim_of, length, lengths
-from fei.ops.bounds import as_length
 from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.resize import COORDINATES, Resize
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.gather_scatter import gather_rows
+from fei.ops.tensor.slicing import as_length
 
 
 class Target(NamedTuple):

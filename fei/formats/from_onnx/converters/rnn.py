@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fei.formats.from_onnx.converter import CONVERTERS, Call, Unconverted, converts
-from fei.graph.core import Symbol
-from fei.graph.op import lift, tracer
+from fei.graph.core import Symbol, lift
+from fei.graph.tracer import tracer
 from fei.graph.types import INT64, static_shape
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape, transpose
 from fei.ops.base.size import length, lengths
-from fei.ops.clipping import clip
+from fei.ops.math.arithmetic import clip
 from fei.ops.math.logic import where
+from fei.ops.math.trigonometric import tanh
 from fei.ops.nn.rnn import Sweep
 from fei.ops.tensor.manipulation import stack
 from fei.ops.tensor.slicing import concatenate, split_axis
-from fei.ops.trigonometry import tanh
 
 _DEFAULTS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
 # Where ONNX has each of PyTorch's gates.

@@ -4,17 +4,15 @@ from fei.errors import BadArgument, ShapeNotAgree
 from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.arithmetic import narrowed
 from fei.formats.from_onnx.converters.gather import coordinate_count, merged_ids, require_within, wrapped_ids
-from fei.graph.core import Symbol
+from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, lift
 from fei.graph.types import TensorType, agree, one_axis
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import along, filled_like, reshape
 from fei.ops.base.size import length, lengths, product
 from fei.ops.math.logic import where
-from fei.ops.scattering import GatherRows, ScatterRows
 from fei.ops.tensor.creation import Positions
-from fei.ops.tensor.gather_scatter import take_along_axis
+from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows, take_along_axis
 
 
 class CombineRows(Op):

@@ -4,9 +4,8 @@ from typing import NoReturn
 
 from fei.errors import ShapeNotAgree
 from fei.formats.from_onnx.converter import Call, converts, known, sizes
-from fei.graph.core import Symbol
+from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.op import Op, lift
 from fei.graph.types import BOOL, TensorType, one_axis, static_shape
 from fei.ops.base.elementwise import cast
 from fei.ops.tensor.manipulation import squeeze, stack

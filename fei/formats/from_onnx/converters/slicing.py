@@ -4,19 +4,17 @@ from fei.errors import BadArgument, ShapeNotAgree
 from fei.formats.from_onnx.converter import Call, converts, known
 from fei.formats.from_onnx.converters.arithmetic import narrowed
 from fei.formats.from_onnx.shape_tensors import at_least_zero, elements, is_symbolic, join, lengths_in, vector
-from fei.graph.core import Symbol
-from fei.graph.op import lift
+from fei.graph.core import Symbol, lift
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import one_axis, some_axes
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
 from fei.ops.base.size import Length, dim_of, length
-from fei.ops.bounds import larger
 from fei.ops.math.logic import where
 from fei.ops.tensor import padding
 from fei.ops.tensor.creation import Positions
 from fei.ops.tensor.indexing import slice_range
-from fei.ops.tensor.slicing import slice_axis, split_axis
+from fei.ops.tensor.slicing import larger, slice_axis, split_axis
 
 _OPEN_END = 2**31 - 1  # exporters write the largest int32 or int64
 

@@ -10,7 +10,7 @@ from fei.formats.from_onnx.input_roles import UNTRAINED
 from fei.formats.from_onnx.ir import Step
 from fei.formats.from_onnx.parameters import names
 from fei.formats.from_onnx.parameters.usage import MOVES, Read, Usage
-from fei.graph.op import Role
+from fei.graph.core import Role
 from fei.graph.types import Array
 
 _SMALL = 4096  # elements

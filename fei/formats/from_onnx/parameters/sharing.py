@@ -14,7 +14,7 @@ from fei.formats.from_onnx.parameters import names
 from fei.formats.from_onnx.parameters.classify import is_uniform
 from fei.formats.from_onnx.parameters.usage import Read, Usage
 from fei.formats.from_onnx.reader import sorted_body, unused_name
-from fei.graph.op import Role
+from fei.graph.core import Role
 from fei.graph.types import Array
 
 Groups = list[list[str]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fei.formats.from_onnx.input_roles import SETTINGS, SLOTS
 from fei.formats.from_onnx.ir import Body, Step, with_nested
-from fei.graph.op import Role
+from fei.graph.core import Role
 
 # The operators that pass on the elements of their first input.
 MOVES = {"Identity", "Cast", "CastLike", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile"}
