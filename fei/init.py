@@ -254,7 +254,7 @@ def as_initializer(value: InitializerLike) -> Initializer:
         raise BadInitValue(error.message) from None
 
 
-def starting_value(initializer: Initializer, name: str, shape: Shape, dtype: DType, seed: int) -> Array:
+def initial_value(initializer: Initializer, name: str, shape: Shape, dtype: DType, seed: int) -> Array:
     """A value that depends only on the seed and the name, so adding a layer changes no other layer."""
     encoded = name.encode(errors="surrogatepass")
     rng = np.random.default_rng([seed, zlib.crc32(encoded), *encoded])

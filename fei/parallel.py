@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 from fei.backend.device import Device
 from fei.graph.core import require
 from fei.graph.types import Array
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.launcher import rank
 from fei.train.distributed import data_parallel, sharding
-from fei.train.distributed.communicator import World
+from fei.train.distributed.communicator import Communicator
 from fei.train.distributed.replica import Replica
 from fei.train.module import Module
 
@@ -28,7 +28,7 @@ def scatter(batch: Mapping[str, ArrayLike], count: int) -> list[dict[str, Array]
     """A batch cut along axis 0 into `count` consecutive shares, or fewer if it has too few rows."""
     require(isinstance(batch, Mapping), f"scatter takes a dict of arrays, not {batch!r:.80}.")
     arrays = {name: np.asarray(each) for name, each in batch.items()}
-    return [share for share in sharding.split(arrays, whole(count, "count", 1), sharding.batched(arrays)) if share]
+    return [share for share in sharding.split(arrays, check_int(count, "count", 1), sharding.batched(arrays)) if share]
 
 
 def gather(results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
@@ -51,7 +51,7 @@ def gradients(replicas: Sequence[Replica], shares: Sequence[Any]) -> list[dict[s
     """Each share's part of the whole batch's gradient, computed at once. Running statistics stay as they are."""
     binding = replicas[0].original.binding
     with binding.lock:
-        data_parallel.differentiate(replicas, _prepared(replicas, shares, binding.inputs.names), World())
+        data_parallel.differentiate(replicas, _prepared(replicas, shares, binding.inputs.names), Communicator())
         return [
             {name: each.packed.buffers[name].read() for name in binding.trained} for each in replicas[: len(shares)]
         ]

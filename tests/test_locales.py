@@ -14,7 +14,7 @@ PROGRAM = r"""
 import numpy as np
 import fei
 from fei import sym
-from fei.train import progress
+from fei.train.run import progress
 
 class Loss(fei.callbacks.Callback):
     def on_epoch_end(self, run):

@@ -13,7 +13,7 @@ from pathlib import Path
 from fei import launcher
 from fei.backend import cuda
 from fei.errors import BackendError, BadArgument
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 
 CONTEXT = re.compile(r"auto|cpu|cuda|(cpu|cuda):[0-9]{1,4}")
 _is_folder = os.path.isdir  # Path.is_dir raises where the parent may not be read
@@ -38,7 +38,7 @@ class Device:
             raise BadArgument(f"context must be 'cpu', 'cuda', 'cuda:N' or 'auto', not {context!r:.80}.")
         kind, _, number = (_automatic() if context == "auto" else context).partition(":")
         gpu = _gpu(int(number) if number else None) if kind == "cuda" else None
-        return cls(usable_cores() if threads is None else whole(threads, "threads", 1), gpu)
+        return cls(usable_cores() if threads is None else check_int(threads, "threads", 1), gpu)
 
     @classmethod
     def several(cls, context: str | Sequence[str], threads: int | None = None, graphs: bool = False) -> list["Device"]:

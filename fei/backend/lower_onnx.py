@@ -2,12 +2,12 @@
 
 from fei.backend.program import Lowered, Program
 from fei.graph.core import walk
-from fei.graph.tracer import Tracer, keep_standard
+from fei.graph.tracer import Tracer, keep_onnx_ops
 
 
 def lower(program: Program) -> Lowered:
     """Updates become outputs. Only data dependencies order nodes, so writing them in place would be a race."""
-    program = program.translated(Tracer(keep_standard).retrace(program.roots()))
+    program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots()))
     result = Lowered()
     for node in walk(program.roots()):
         result.emitter.emit(node)

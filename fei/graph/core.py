@@ -320,7 +320,7 @@ class Op:
     operands: ClassVar[str] = "any"
     promoted: ClassVar[slice] = slice(None)
     emits_float64: ClassVar[bool] = True
-    evaluates_unknowns: ClassVar[bool] = False  # `evaluate` is also right for arrays of `Unknown` lengths
+    evaluates_unknowns: ClassVar[bool] = False  # `evaluate` is also right for arrays of `SymbolicDim` lengths
     rearranges: ClassVar[bool] = False  # the output only holds elements of the first input
     mergeable: ClassVar[bool] = True  # equal uses on the same inputs may become one
 
@@ -435,7 +435,7 @@ class Op:
         return self.has("emit") and (self.emits_float64 or all(each.dtype != FLOAT64 for each in inputs))
 
 
-class Constant(Op, kind="constant", eq=False):
+class ConstantOp(Op, kind="constant", eq=False):
     """A value that never changes. A `weak` float takes the dtype of whatever it is combined with."""
 
     value: Array
@@ -474,7 +474,7 @@ def lift(value: Operand) -> Symbol:
         message = f"expected one symbol, not a group. Choose one by name, as in outputs[{next(iter(value), '')!r}]."
         raise BadArgument(message, location=user_line())
     array = as_constant_array(value)
-    return Constant(array, weak=array.dtype.kind == "f")()
+    return ConstantOp(array, weak=array.dtype.kind == "f")()
 
 
 def require(condition: object, message: str) -> None:

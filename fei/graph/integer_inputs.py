@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fei.graph.core import Constant, Node, Op, Role, Symbol
+from fei.graph.core import ConstantOp, Node, Op, Role, Symbol
 from fei.graph.graph import Graph
 from fei.graph.tracer import Tracer
 from fei.graph.types import FLOAT64
@@ -20,7 +20,7 @@ def _keeps_integers(op: Op, inputs: Sequence[Symbol], floats: Sequence[bool]) ->
         return True
     if op.kind == "power":  # an integer has no negative powers
         exponent = inputs[1].node.op
-        if not (isinstance(exponent, Constant) and (exponent.value >= 0).all()):
+        if not (isinstance(exponent, ConstantOp) and (exponent.value >= 0).all()):
             return False
     is_exact = op.operands in ("number", "same") or op.kind in _EXACT
     return is_exact and op.kind not in _CONVERTING and not any(floats[op.promoted])
@@ -38,7 +38,7 @@ def integer_uses(graph: Graph) -> tuple[set[str], set[str]]:
         watched.update(op.watches(*node.inputs))
         exact.update(ids)
         indices.update(ids)
-        floats = [isinstance(x.node.op, Constant) and x.node.op.value.dtype.kind == "f" for x in node.inputs]
+        floats = [isinstance(x.node.op, ConstantOp) and x.node.op.value.dtype.kind == "f" for x in node.inputs]
         if _keeps_integers(op, node.inputs, floats):
             operands = node.inputs[:1] if op.rearranges else node.inputs
             if not op.rearranges or op.kind == "cast" or not exact.isdisjoint(node.outputs):

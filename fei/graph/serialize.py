@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fei.errors import FeiError, GraphError
-from fei.graph.core import OPS, Constant, Group, Node, Op, Symbol
+from fei.graph.core import OPS, ConstantOp, Group, Node, Op, Symbol
 from fei.graph.graph import Graph, Outputs, as_outputs
 from fei.graph.naming import Label
 from fei.graph.types import as_dtype
@@ -89,7 +89,7 @@ def _decode_graph(saved: dict[str, Any]) -> Symbol | Group:
 
 
 def _encode(op: Op) -> dict[str, Any]:
-    if not isinstance(op, Constant):
+    if not isinstance(op, ConstantOp):
         return op.settings()
     # Bytes keep every float exactly, infinities and NaN included.
     data = op.value.astype(op.value.dtype.newbyteorder("<")).tobytes()
@@ -102,8 +102,8 @@ def _encode(op: Op) -> dict[str, Any]:
 
 
 def _decode(kind: str, settings: dict[str, Any]) -> Op:
-    if kind != Constant.kind:
+    if kind != ConstantOp.kind:
         return OPS.build(kind, settings)
     dtype = as_dtype(settings["dtype"], "a constant")
     flat = np.frombuffer(base64.b64decode(settings["data"], validate=True), dtype.newbyteorder("<"))
-    return Constant(flat.astype(dtype).reshape(settings["shape"]), bool(settings["weak"]))
+    return ConstantOp(flat.astype(dtype).reshape(settings["shape"]), bool(settings["weak"]))

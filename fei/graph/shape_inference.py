@@ -3,13 +3,13 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from fei.errors import FeiError, GraphError, ShapeNotAgree, UnknownShape
-from fei.graph.core import Constant, Node, Role, Symbol, walk
+from fei.graph.core import ConstantOp, Node, Role, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.integer_inputs import Integers
-from fei.graph.symbolic_dim import Dim, Unknown
+from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import INT64, DType, PartialShape, Shape, TensorType, agree
-from fei.graph.variable import Mark, Variable
+from fei.graph.variable import IdentityBarrier, Variable
 
 
 def trace(
@@ -38,7 +38,7 @@ def infer_types(graph: Graph, shapes: Mapping[str, PartialShape]) -> dict[Symbol
     merged = {name: merge_declared(graph, name, shape) for name, shape in shapes.items()}
     tracer = Tracer(keep_typed, float_type=graph.float_type())
     traced = trace(graph, [node.outputs[0] for node in graph.nodes], tracer, merged)
-    return {symbol: tracer.settle(typed).type for symbol, typed in traced.items()}
+    return {symbol: tracer.resolve_weak(typed).type for symbol, typed in traced.items()}
 
 
 def merge_declared(graph: Graph, name: str, shape: PartialShape) -> PartialShape:
@@ -121,7 +121,9 @@ class _Solver:
             dtype = INT64 if self.graph.role(name) is Role.INDEX else self.tracer.float_type
         elif dtype.kind == "i" and self.graph.declared_dtype(name) is None and self.graph.role(name) is not Role.INDEX:
             self.integers.symbols.add(node.outputs[0])
-        dims = (Unknown(f"{name}[{axis}]" if axis else "N") if dim is None else dim for axis, dim in enumerate(shape))
+        dims = (
+            SymbolicDim(f"{name}[{axis}]" if axis else "N") if dim is None else dim for axis, dim in enumerate(shape)
+        )
         self.traced[node.outputs[0]] = self.supply(name, TensorType(tuple(dims), dtype))
 
     def advance(self, node: Node) -> bool:
@@ -146,7 +148,7 @@ class _Solver:
         for symbol, typed in zip(node.outputs, outputs, strict=True):
             if symbol in self.watched and symbol in self.integers.symbols and typed.dtype.kind == "i":
                 typed = typed.astype(self.tracer.float_type)
-            self.traced[symbol] = Mark()(typed) if symbol in self.watched else typed
+            self.traced[symbol] = IdentityBarrier()(typed) if symbol in self.watched else typed
         return True
 
     def infer_back(self, symbol: Symbol, shape: Shape) -> None:
@@ -173,7 +175,7 @@ class _Solver:
         shown = [
             f"{self.graph.name(each)} {self.traced[each].shape}"
             for each in node.inputs
-            if each in self.traced and (not isinstance(each.node.op, Constant) or self.traced[each].ndim)
+            if each in self.traced and (not isinstance(each.node.op, ConstantOp) or self.traced[each].ndim)
         ]
         listed = " and ".join(filter(None, [", ".join(shown[:-1][:7]), *shown[-1:]]))
         return f"cannot compute {self.graph.names[node]}{listed and ' from '}{listed}: {reason.rstrip('.')}."

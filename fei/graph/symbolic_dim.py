@@ -9,7 +9,7 @@ from typing import TypeAlias
 Monomial: TypeAlias = tuple[str, ...]
 
 
-class Unknown:
+class SymbolicDim:
     """A polynomial in named lengths, so that reshaping (N, T, 64) to (N * T, -1) still knows the 64."""
 
     __slots__ = ("terms",)
@@ -18,7 +18,7 @@ class Unknown:
         self.terms: Mapping[Monomial, int] = {(terms,): 1} if isinstance(terms, str) else terms
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Unknown) and self.terms == other.terms
+        return isinstance(other, SymbolicDim) and self.terms == other.terms
 
     def __hash__(self) -> int:
         return hash(frozenset(self.terms.items()))
@@ -61,23 +61,23 @@ class Unknown:
         return _divide(other, self)
 
 
-Dim: TypeAlias = int | Unknown
+Dim: TypeAlias = int | SymbolicDim
 
 
 def _terms(dim: Dim) -> Mapping[Monomial, int]:
-    return dim.terms if isinstance(dim, Unknown) else {(): int(dim)}
+    return dim.terms if isinstance(dim, SymbolicDim) else {(): int(dim)}
 
 
 def _collect(terms: Mapping[Monomial, int]) -> Dim:
     kept = {names: factor for names, factor in terms.items() if factor}
-    return Unknown(kept) if any(kept) else kept.get((), 0)
+    return SymbolicDim(kept) if any(kept) else kept.get((), 0)
 
 
 def _divide(top: Dim, bottom: Dim) -> Dim:
     """The exact quotient where there is one, or else a new named length."""
     if top == bottom:
         return 1
-    opaque = Unknown(f"({top})//({bottom})")
+    opaque = SymbolicDim(f"({top})//({bottom})")
     if bottom == 0:
         return opaque
     if len(_terms(bottom)) > 1:
@@ -105,4 +105,4 @@ def differ(a: Dim, b: Dim) -> bool:
 
 def simpler(a: Dim, b: Dim) -> Dim:
     """The more useful way to write two lengths that must be equal."""
-    return min(a, b, key=lambda dim: len(repr(dim)) if isinstance(dim, Unknown) else 0)
+    return min(a, b, key=lambda dim: len(repr(dim)) if isinstance(dim, SymbolicDim) else 0)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fei.errors import BackendError, GraphError
-from fei.graph.core import ACTIVE_TRACER, Constant, Node, Op, Symbol, walk
+from fei.graph.core import ACTIVE_TRACER, ConstantOp, Node, Op, Symbol, walk
 from fei.graph.naming import user_line
-from fei.graph.symbolic_dim import Unknown
+from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.types import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, TensorType, is_static, static_shape
 from fei.graph.variable import Input
 
@@ -32,7 +32,7 @@ def keep_primitives(op: Op, inputs: Sequence[Symbol]) -> bool:
     return op.is_primitive(*inputs)
 
 
-def keep_standard(op: Op, inputs: Sequence[Symbol]) -> bool:
+def keep_onnx_ops(op: Op, inputs: Sequence[Symbol]) -> bool:
     """Expand down to the operators that plain ONNX can run."""
     if op.can_emit(*inputs) or not inputs:
         return True
@@ -87,7 +87,7 @@ class Tracer:
         """A constant. Small equal ones are merged."""
         key = (value.dtype, value.shape, weak, value.tobytes() if value.size <= _FOLD_LIMIT else id(value))
         if key not in self._known:
-            op = Constant(value, weak)
+            op = ConstantOp(value, weak)
             self._known[key] = Node(op, (), types=[op.infer()]).outputs
         return self._known[key][0]
 
@@ -97,7 +97,7 @@ class Tracer:
 
     def apply(self, op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
         """The typed outputs of an operator on typed inputs."""
-        if isinstance(op, Constant):
+        if isinstance(op, ConstantOp):
             return (self.constant(op.value, op.weak),)
         inputs = list(inputs)
         if op.operands != "any" and not _need_no_promotion(inputs, op.operands):
@@ -107,7 +107,7 @@ class Tracer:
             weak = op.operands != "any" and any(map(_is_weak, inputs))
             return tuple(self.constant(value, weak and value.dtype.kind == "f") for value in values)
 
-        inputs = [self.settle(each) for each in inputs]
+        inputs = [self.resolve_weak(each) for each in inputs]
         if not self.keep(op, inputs):
             return as_tuple(op.expand(*inputs))
         key = (type(op), op, *map(id, inputs))
@@ -115,7 +115,7 @@ class Tracer:
             outputs = self._known[key] = self._build(op, inputs, values)
         return outputs
 
-    def settle(self, x: Symbol) -> Symbol:
+    def resolve_weak(self, x: Symbol) -> Symbol:
         """Give a weak constant that has met no other float the graph's own precision."""
         return self._cast(x, self.float_type) if _is_weak(x) else x
 
@@ -138,7 +138,7 @@ class Tracer:
         elif floats := [each.dtype for each in inputs if each.dtype.kind == "f" and not _is_weak(each)]:
             dtype = max(floats)
         elif sort == "float" or any(each.kind == "f" for each in dtypes):
-            if all(isinstance(each.node.op, Constant) for each in inputs):
+            if all(isinstance(each.node.op, ConstantOp) for each in inputs):
                 return [self.constant(np.asarray(each.value, FLOAT64), weak=True) for each in inputs]
             dtype = self.float_type
         else:
@@ -146,7 +146,7 @@ class Tracer:
         return [self._cast(each, dtype) for each in inputs]
 
     def _cast(self, x: Symbol, dtype: DType) -> Symbol:
-        if isinstance(x.node.op, Constant):
+        if isinstance(x.node.op, ConstantOp):
             with np.errstate(all="ignore"):
                 return self.constant(x.node.op.value.astype(dtype, copy=False))
         return x if x.dtype == dtype else x.astype(dtype)
@@ -208,7 +208,7 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def _is_weak(x: Symbol) -> bool:
-    return isinstance(x.node.op, Constant) and x.node.op.weak
+    return isinstance(x.node.op, ConstantOp) and x.node.op.weak
 
 
 def _need_no_promotion(inputs: list[Symbol], sort: str) -> bool:
@@ -218,6 +218,6 @@ def _need_no_promotion(inputs: list[Symbol], sort: str) -> bool:
 
 def _as_value(result: Any, dtype: DType) -> Array:
     array = np.asarray(result, order="C")
-    if array.dtype == object and any(isinstance(each, Unknown) for each in array.flat):
+    if array.dtype == object and any(isinstance(each, SymbolicDim) for each in array.flat):
         return array
     return array.astype(dtype, copy=False)

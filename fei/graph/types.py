@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fei.errors import BadArgument, BadShapeValue, ShapeNotAgree
-from fei.graph.symbolic_dim import Dim, Unknown, differ, simpler
+from fei.graph.symbolic_dim import Dim, SymbolicDim, differ, simpler
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -21,7 +21,7 @@ FLOAT32, FLOAT64, INT64, BOOL = map(np.dtype, ("float32", "float64", "int64", "b
 
 
 class TensorType(NamedTuple):
-    """`value` is set for constants, and for sizes, whose elements may be `Unknown`."""
+    """`value` is set for constants, and for sizes, whose elements may be `SymbolicDim`."""
 
     shape: Shape
     dtype: DType
@@ -53,12 +53,12 @@ def as_shape(shape: Any, owner: str) -> PartialShape:
 
 def public_shape(shape: Shape) -> PartialShape:
     """A shape as users see it."""
-    return tuple(None if isinstance(dim, Unknown) else dim for dim in shape)
+    return tuple(None if isinstance(dim, SymbolicDim) else dim for dim in shape)
 
 
 def is_static(shape: Shape) -> bool:
     """Whether all lengths are known."""
-    return Unknown not in map(type, shape)
+    return SymbolicDim not in map(type, shape)
 
 
 def static_shape(shape: Shape) -> tuple[int, ...]:

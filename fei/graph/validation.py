@@ -10,7 +10,7 @@ from fei.errors import BadArgument
 from fei.graph.naming import user_line
 
 
-def whole(value: Any, what: str, minimum: int | None = None) -> int:
+def check_int(value: Any, what: str, minimum: int | None = None) -> int:
     """A whole number."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and (minimum is None or value >= minimum):
         return operator.index(value)
@@ -18,14 +18,14 @@ def whole(value: Any, what: str, minimum: int | None = None) -> int:
     raise BadArgument(f"{what} must be a whole number{bound}, not {value!r:.80}.", location=user_line())
 
 
-def wholes(value: Any, what: str, minimum: int | None = None) -> int | tuple[int, ...]:
+def check_ints(value: Any, what: str, minimum: int | None = None) -> int | tuple[int, ...]:
     """One whole number or several."""
     if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim):
-        return tuple(whole(each, what, minimum) for each in value)
-    return whole(value, what, minimum)
+        return tuple(check_int(each, what, minimum) for each in value)
+    return check_int(value, what, minimum)
 
 
-def number(value: Any, what: str, minimum: float = -math.inf, maximum: float = math.inf) -> float:
+def check_number(value: Any, what: str, minimum: float = -math.inf, maximum: float = math.inf) -> float:
     """A finite number within bounds."""
     is_number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
     if is_number and math.isfinite(value) and minimum <= value <= maximum:

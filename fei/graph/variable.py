@@ -80,7 +80,7 @@ class Input(Op, eq=False):
         return self.type
 
 
-class Mark(Op):
+class IdentityBarrier(Op):
     """A copy with an identity of its own, so that a gradient can be taken with respect to just this use."""
 
     mergeable = False

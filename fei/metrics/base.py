@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from fei.graph.core import require
 from fei.graph.types import Array
-from fei.graph.validation import number
+from fei.graph.validation import check_number
 from fei.metrics.output_analysis import Head
 from fei.registry import Registry
 
@@ -38,7 +38,7 @@ class Metric:
         if self.name is not None:
             require(isinstance(self.name, str) and self.name, f"name must be text, not {self.name!r:.80}.")
         if self.ignore_label is not None:
-            number(self.ignore_label, "ignore_label")
+            check_number(self.ignore_label, "ignore_label")
 
     @property
     def title(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fei.graph.core import require
 from fei.graph.types import Array
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.metrics.base import METRICS
 from fei.metrics.prediction_kind import Classifier, Decisions, as_ids
 
@@ -43,7 +43,7 @@ class TopK(Classifier):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole(self.k, "k", 1)
+        check_int(self.k, "k", 1)
 
     @property
     def title(self) -> str:

@@ -9,7 +9,7 @@ from fei.errors import BadArgument, BadInput, ShapeNotAgree
 from fei.graph.core import require
 from fei.graph.naming import user_line
 from fei.graph.types import Array
-from fei.graph.validation import number
+from fei.graph.validation import check_number
 from fei.metrics.base import Metric
 from fei.metrics.output_analysis import Head
 
@@ -115,7 +115,7 @@ class Decisions(Classifier):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.threshold is not None:
-            number(self.threshold, "threshold")
+            check_number(self.threshold, "threshold")
 
     def _is_yes_or_no(self, prediction: Array) -> bool:
         return self.threshold is not None or super()._is_yes_or_no(prediction)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fei.graph.core import Symbol, require
-from fei.graph.validation import number
+from fei.graph.validation import check_number
 from fei.ops.math.arithmetic import maximum
 from fei.ops.math.exponential import expm1, sqrt
 from fei.ops.math.logic import where
@@ -28,9 +28,9 @@ class _Moments(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(isinstance(self.betas, tuple | list) and len(self.betas) == 2, "betas must be two numbers.")
-        self.betas = (number(self.betas[0], "each beta", 0, 1), number(self.betas[1], "each beta", 0, 1))
+        self.betas = (check_number(self.betas[0], "each beta", 0, 1), check_number(self.betas[1], "each beta", 0, 1))
         require(max(self.betas) < 1, "betas must be below 1.")
-        self.eps = number(self.eps, "eps", 0)
+        self.eps = check_number(self.eps, "eps", 0)
 
     def slots(self) -> Mapping[str, float]:
         return {"mean": 0, "square": 0}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fei.graph.core import Symbol, require
-from fei.graph.validation import number
+from fei.graph.validation import check_number
 from fei.optim.optimizer import Optimizer, Update
 from fei.optim.schedules import Rate
 
@@ -30,7 +30,7 @@ def from_function(
 def _make_class(function: Callable[..., Any], slots: Mapping[str, float] | Iterable[str], lr: Rate) -> type:
     require(inspect.isfunction(function), f"from_function needs a function, not {function!r:.80}.")
     named = slots if isinstance(slots, Mapping) else dict.fromkeys([slots] if isinstance(slots, str) else slots, 0.0)
-    starts = {name: number(start, f"the start of {name}") for name, start in named.items()}
+    starts = {name: check_number(start, f"the start of {name}") for name, start in named.items()}
     settings, identity = _settings(function), _identity(function)
 
     class Rule(Optimizer):

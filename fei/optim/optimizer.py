@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from fei.graph.core import Symbol
-from fei.graph.validation import number
+from fei.graph.validation import check_number
 from fei.ops.math.arithmetic import maximum, minimum
 from fei.ops.math.exponential import sqrt
 from fei.optim.schedules import Rate
@@ -47,11 +47,11 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
-            self.lr = number(self.lr, "lr", 0)
-        self.weight_decay = number(self.weight_decay, "weight_decay", 0)
-        self.rescale_grad = number(self.rescale_grad, "rescale_grad")
-        self.clip_value = None if self.clip_value is None else number(self.clip_value, "clip_value", 0)
-        self.clip_norm = None if self.clip_norm is None else number(self.clip_norm, "clip_norm", 0)
+            self.lr = check_number(self.lr, "lr", 0)
+        self.weight_decay = check_number(self.weight_decay, "weight_decay", 0)
+        self.rescale_grad = check_number(self.rescale_grad, "rescale_grad")
+        self.clip_value = None if self.clip_value is None else check_number(self.clip_value, "clip_value", 0)
+        self.clip_norm = None if self.clip_norm is None else check_number(self.clip_norm, "clip_norm", 0)
 
     @property
     def kind(self) -> str:
@@ -68,7 +68,7 @@ class Optimizer:
 
     def rate(self, updates: int) -> float:
         """The learning rate after some updates."""
-        return number(self.lr(updates) if callable(self.lr) else self.lr, "lr", 0)
+        return check_number(self.lr(updates) if callable(self.lr) else self.lr, "lr", 0)
 
     def signature(self) -> tuple[object, ...]:
         """Equal for optimizers that compile to the same step. The rate is an input, so it is no part of this."""

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 from fei.graph.core import require
-from fei.graph.validation import number, whole
+from fei.graph.validation import check_int, check_number
 from fei.registry import Registry
 
 SCHEDULES: Registry["Schedule"] = Registry("schedule")
@@ -40,7 +40,7 @@ class Constant(Schedule):
     lr: float
 
     def __post_init__(self) -> None:
-        self._keep(lr=number(self.lr, "lr", 0))
+        self._keep(lr=check_number(self.lr, "lr", 0))
 
     def __call__(self, updates: int) -> float:
         return self.lr
@@ -57,8 +57,10 @@ class Factor(Schedule):
     floor: float = 0.0
 
     def __post_init__(self) -> None:
-        self._keep(lr=number(self.lr, "lr", 0), step=whole(self.step, "step", 1))
-        self._keep(factor=number(self.factor, "factor", 0, 1), floor=number(self.floor, "floor", 0, self.lr))
+        self._keep(lr=check_number(self.lr, "lr", 0), step=check_int(self.step, "step", 1))
+        self._keep(
+            factor=check_number(self.factor, "factor", 0, 1), floor=check_number(self.floor, "floor", 0, self.lr)
+        )
 
     def __call__(self, updates: int) -> float:
         return max(self.lr * self.factor ** (updates // self.step), self.floor)
@@ -75,9 +77,9 @@ class MultiFactor(Schedule):
 
     def __post_init__(self) -> None:
         require(isinstance(self.steps, tuple | list | range), "steps must be a list, such as [1000, 2000].")
-        self._keep(steps=tuple(whole(each, "each step", 0) for each in self.steps))
+        self._keep(steps=tuple(check_int(each, "each step", 0) for each in self.steps))
         require(all(a < b for a, b in itertools.pairwise(self.steps)), f"steps must rise, not {list(self.steps)}.")
-        self._keep(lr=number(self.lr, "lr", 0), factor=number(self.factor, "factor", 0))
+        self._keep(lr=check_number(self.lr, "lr", 0), factor=check_number(self.factor, "factor", 0))
 
     def __call__(self, updates: int) -> float:
         return self.lr * self.factor ** bisect.bisect_right(self.steps, updates)
@@ -94,8 +96,8 @@ class Polynomial(Schedule):
     floor: float = 0.0
 
     def __post_init__(self) -> None:
-        self._keep(lr=number(self.lr, "lr", 0), steps=whole(self.steps, "steps", 1))
-        self._keep(power=number(self.power, "power", 0), floor=number(self.floor, "floor", 0, self.lr))
+        self._keep(lr=check_number(self.lr, "lr", 0), steps=check_int(self.steps, "steps", 1))
+        self._keep(power=check_number(self.power, "power", 0), floor=check_number(self.floor, "floor", 0, self.lr))
 
     def __call__(self, updates: int) -> float:
         return self.floor + (self.lr - self.floor) * math.pow(max(1 - updates / self.steps, 0), self.power)
@@ -111,8 +113,8 @@ class Cosine(Schedule):
     floor: float = 0.0
 
     def __post_init__(self) -> None:
-        self._keep(lr=number(self.lr, "lr", 0), steps=whole(self.steps, "steps", 1))
-        self._keep(floor=number(self.floor, "floor", 0, self.lr))
+        self._keep(lr=check_number(self.lr, "lr", 0), steps=check_int(self.steps, "steps", 1))
+        self._keep(floor=check_number(self.floor, "floor", 0, self.lr))
 
     def __call__(self, updates: int) -> float:
         return _along_cosine(self.lr, self.floor, updates / self.steps)
@@ -135,11 +137,11 @@ class OneCycle(Schedule):
 
     def __post_init__(self) -> None:
         self._keep(
-            lr=number(self.lr, "lr", 0),
-            steps=whole(self.steps, "steps", 1),
-            pct_start=number(self.pct_start, "pct_start", 0, 1),
-            div_factor=number(self.div_factor, "div_factor", 1),
-            final_div_factor=number(self.final_div_factor, "final_div_factor", 0),
+            lr=check_number(self.lr, "lr", 0),
+            steps=check_int(self.steps, "steps", 1),
+            pct_start=check_number(self.pct_start, "pct_start", 0, 1),
+            div_factor=check_number(self.div_factor, "div_factor", 1),
+            final_div_factor=check_number(self.final_div_factor, "final_div_factor", 0),
         )
         require(self.final_div_factor > 0, "final_div_factor must be above 0.")
 
@@ -161,8 +163,8 @@ class Warmup(Schedule):
     start: float = 0.0
 
     def __post_init__(self) -> None:
-        self._keep(lr=self.lr if callable(self.lr) else number(self.lr, "lr", 0))
-        self._keep(steps=whole(self.steps, "steps", 0), start=number(self.start, "start", 0))
+        self._keep(lr=self.lr if callable(self.lr) else check_number(self.lr, "lr", 0))
+        self._keep(steps=check_int(self.steps, "steps", 0), start=check_number(self.start, "start", 0))
 
     def __call__(self, updates: int) -> float:
         rate = self.lr(max(updates - self.steps, 0)) if callable(self.lr) else self.lr

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from fei.graph.core import Symbol, require
-from fei.graph.validation import number
+from fei.graph.validation import check_number
 from fei.ops.base.elementwise import cast
 from fei.ops.math.arithmetic import maximum
 from fei.ops.math.exponential import sqrt
@@ -23,8 +23,8 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.momentum = number(self.momentum, "momentum", 0)
-        self.dampening = number(self.dampening, "dampening", 0, 1)
+        self.momentum = check_number(self.momentum, "momentum", 0)
+        self.dampening = check_number(self.dampening, "dampening", 0, 1)
         require(self.momentum or not self.nesterov, "nesterov needs a momentum above 0.")
         require(not (self.dampening and self.nesterov), "nesterov needs a dampening of 0.")
 
@@ -55,8 +55,8 @@ class RMSprop(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.alpha, self.eps = number(self.alpha, "alpha", 0, 1), number(self.eps, "eps", 0)
-        self.momentum = number(self.momentum, "momentum", 0)
+        self.alpha, self.eps = check_number(self.alpha, "alpha", 0, 1), check_number(self.eps, "eps", 0)
+        self.momentum = check_number(self.momentum, "momentum", 0)
 
     def slots(self) -> Mapping[str, float]:
         return {"square": 0} | ({"mean": 0} if self.centered else {}) | ({"velocity": 0} if self.momentum else {})
@@ -86,8 +86,8 @@ class Adagrad(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.lr_decay, self.eps = number(self.lr_decay, "lr_decay", 0), number(self.eps, "eps", 0)
-        self.initial_accumulator_value = number(self.initial_accumulator_value, "initial_accumulator_value", 0)
+        self.lr_decay, self.eps = check_number(self.lr_decay, "lr_decay", 0), check_number(self.eps, "eps", 0)
+        self.initial_accumulator_value = check_number(self.initial_accumulator_value, "initial_accumulator_value", 0)
 
     def slots(self) -> Mapping[str, float]:
         return {"square": self.initial_accumulator_value}
@@ -111,7 +111,7 @@ class Adadelta(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.rho, self.eps = number(self.rho, "rho", 0, 1), number(self.eps, "eps", 0)
+        self.rho, self.eps = check_number(self.rho, "rho", 0, 1), check_number(self.eps, "eps", 0)
 
     def slots(self) -> Mapping[str, float]:
         return {"square": 0, "step_square": 0}

@@ -6,7 +6,7 @@ from fei.errors import NoGradient, ShapeNotAgree
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import BOOL, agree
-from fei.graph.variable import Mark
+from fei.graph.variable import IdentityBarrier
 from fei.ops.base.elementwise import Cast, StopGradient, StraightThrough, cast
 from fei.ops.base.reshape import filled_like
 from fei.ops.base.size import Size
@@ -102,7 +102,7 @@ def _apply_rule(node: Node, heads: list[Symbol | None], active: set[Symbol]) -> 
 
 def _through_expansion(node: Node, heads: list[Symbol | None], active: set[Symbol]) -> list[Symbol | None]:
     """For an operator that was kept whole for a kernel's sake. The marks keep f(x, x) from counting x twice."""
-    marks = {i: Mark()(x) for i, x in enumerate(node.inputs) if x in active}
+    marks = {i: IdentityBarrier()(x) for i, x in enumerate(node.inputs) if x in active}
     seeds: dict[Symbol, Symbol] = {}
     outputs = as_tuple(node.op.expand(*(marks.get(i, x) for i, x in enumerate(node.inputs))))
     for output, head in zip(outputs, heads, strict=True):

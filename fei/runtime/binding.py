@@ -20,14 +20,14 @@ from fei.graph.core import Node, Role, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.shape_inference import trace
 from fei.graph.types import Array, TensorType, static_shape
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.graph.variable import Variable
 from fei.init import InitializerLike
 from fei.runtime.initialization import create_buffers
 from fei.runtime.inputs import Inputs, InputShapes
 from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Kind, Parameter
-from fei.runtime.step_builder import CompiledStep, Recording
+from fei.runtime.step_builder import CompiledStep, StepBuilder
 
 # Each step is for one set of input shapes. Steps share their working memory, but each holds a pool of threads.
 MAX_STEPS = 64
@@ -57,7 +57,7 @@ class Binding:
         self.graph = graph = Graph(symbols)
         self.inputs = Inputs(graph, data, labels)
         self.device: Device = device
-        self.seed = whole(seed, "seed", 0)
+        self.seed = check_int(seed, "seed", 0)
         self.replica = 0  # each draws noise of its own
         self.draws = {"train": 0, "eval": 0}  # apart, so that a prediction never changes what training does next
         names = dict.fromkeys(name for name in graph.variables if name not in self.inputs.names)
@@ -121,9 +121,9 @@ class Binding:
         nodes = set(walk(symbols))
         return tuple(name for name in self.inputs.names if self.graph.variables[name] in nodes)
 
-    def start_recording(self, train: bool) -> Recording:
+    def new_step_builder(self, train: bool) -> StepBuilder:
         """An empty step."""
-        recording = Recording(self._key, train=train, float_type=self.inputs.float_type)
+        recording = StepBuilder(self._key, train=train, float_type=self.inputs.float_type)
         recording.tracer.frozen = self._frozen
         return recording
 
@@ -132,9 +132,9 @@ class Binding:
         text = f"{self.seed} {mode} {draw}" + f" {self.replica}" * bool(self.replica)
         return struct.unpack("<2I", hashlib.blake2b(text.encode(), digest_size=8).digest())
 
-    def record(self, symbols: Iterable[Symbol], arrays: Mapping[str, Array], *, train: bool) -> Recording:
+    def record(self, symbols: Iterable[Symbol], arrays: Mapping[str, Array], *, train: bool) -> StepBuilder:
         """Trace some of the graph's symbols for inputs like `arrays`."""
-        recording = self.start_recording(train)
+        recording = self.new_step_builder(train)
 
         def supply(name: str, type: TensorType) -> Symbol:
             if name in self.trained:
@@ -155,7 +155,7 @@ class Binding:
         purpose: Hashable,
         symbols: Iterable[Symbol],
         arrays: Mapping[str, Array],
-        write: Callable[[Recording], None],
+        write: Callable[[StepBuilder], None],
         *,
         train: bool = False,
         draw: int | None = None,

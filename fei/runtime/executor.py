@@ -17,7 +17,7 @@ from fei.runtime.binding import Binding
 from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Parameter, Placeholder
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 
 
 class _Pass(NamedTuple):
@@ -50,7 +50,7 @@ class Executor:
         arrays = {name: array.copy() for name, array in prepared.items()}  # the caller may reuse theirs before backward
         draw = binding.draws["train" if train else "eval"]
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             for name, symbol in self._outputs.items():
                 step.output(name, step[symbol])
             step.update_statistics()
@@ -75,7 +75,7 @@ class Executor:
         given = self._check_heads(heads, last.types)
         feeds = {name: f"\0{name}" for name in given}  # names that no variable has
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             seeds: dict[Any, Any] = {}
             for name, feed in feeds.items():
                 y, head = step[self._outputs[name]], step.tracer.input(feed, last.types[name])

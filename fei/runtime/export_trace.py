@@ -6,11 +6,11 @@ from typing import TypeAlias
 
 from fei.graph.core import Symbol
 from fei.graph.shape_inference import trace
-from fei.graph.symbolic_dim import Unknown
+from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.tracer import Keep
 from fei.graph.types import PartialShape, TensorType, static_shape
 from fei.runtime.binding import Binding
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
@@ -22,12 +22,12 @@ def record(
     keep: Keep,
     train: bool = False,
     batch_axes: Mapping[str, int] | None = None,
-) -> Recording:
+) -> StepBuilder:
     """As `Binding.record`, with no checks on values, since a file has no way to raise them.
 
     Unknown lengths at `batch_axes` are named N. By default that is axis 0 of the first input.
     """
-    step = binding.start_recording(train)
+    step = binding.new_step_builder(train)
     step.tracer.keep, step.tracer.checked = keep, False
     declared = {name: json.loads(binding.graph.variable(name).attrs.get("__axes__", "[]")) for name in shapes}
     batch = batch_axes or dict.fromkeys(list(shapes)[:1], 0)
@@ -42,7 +42,7 @@ def record(
         known = declared[name]
         names = ["N" if axis == batch.get(name) else f"{name}_{axis}" for axis in range(len(type.shape))]
         names = [own or usual for own, usual in zip(known, names, strict=True)] if len(known) == len(names) else names
-        dims = [dim if isinstance(dim, int) else Unknown(axis) for dim, axis in zip(type.shape, names, strict=True)]
+        dims = [dim if isinstance(dim, int) else SymbolicDim(axis) for dim, axis in zip(type.shape, names, strict=True)]
         return step.tracer.input(name, TensorType(tuple(dims), type.dtype))
 
     types = {name: each.buffer.type for name, each in binding.parameters.items()}

@@ -18,7 +18,7 @@ from fei.ops.base.elementwise import identity
 from fei.ops.base.variables import variable
 from fei.passes.grad_ops import grad
 from fei.runtime.binding import Binding
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 
 _MAX_COMPILED = 64
 
@@ -126,7 +126,7 @@ class _Traced:
         self._binding = Binding(everything, data=self._names, trainable=False, device=Device.named())
 
     def run(self, arrays: Sequence[Array]) -> Any:
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             for i, symbol in enumerate(self._outputs):
                 step.output(i, step[symbol])
 

@@ -16,7 +16,7 @@ from fei.graph.naming import Label, user_line
 from fei.graph.shape_inference import merge_declared, trace
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import PartialShape, TensorType, public_shape, static_shape
-from fei.init import InitializerLike, Xavier, Zeros, as_initializer, starting_value
+from fei.init import InitializerLike, Xavier, Zeros, as_initializer, initial_value
 from fei.runtime.inputs import Inputs
 from fei.runtime.name_patterns import match
 from fei.runtime.parameter import as_values
@@ -77,7 +77,7 @@ def create_buffers(
         else:
             try:
                 initializer = as_initializer(_initializer(graph, name, len(shape), chosen, default_initializer))
-                value = starting_value(initializer, name, static_shape(shape), dtype, seed)
+                value = initial_value(initializer, name, static_shape(shape), dtype, seed)
             except BadInitValue as error:
                 raise BadInitValue(f"cannot initialize {name}: {error.message}", location=location) from None
             buffers[name] = allocate(static_shape(shape), dtype, value, gpu)

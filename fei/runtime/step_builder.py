@@ -16,14 +16,14 @@ from fei.graph.core import Symbol
 from fei.graph.tracer import Check
 from fei.graph.types import FLOAT32, Array, DType
 from fei.ops.base.elementwise import cast
-from fei.passes.patterns.fuse import Recognizer
+from fei.passes.patterns.fuse import PatternFuser
 
 
-class Recording:
+class StepBuilder:
     """Collects a step's outputs and state changes. Use it while its tracer is active."""
 
     def __init__(self, key: Buffer, *, train: bool, float_type: DType) -> None:
-        self.tracer = Recognizer(train=train, float_type=float_type, checked=True)
+        self.tracer = PatternFuser(train=train, float_type=float_type, checked=True)
         self.program = Program()
         self.traced: dict[Symbol, Symbol] = {}
         self.state = {self.tracer.key: key}
@@ -33,7 +33,7 @@ class Recording:
 
     def __getitem__(self, symbol: Symbol) -> Symbol:
         """The traced form of one of the user's symbols."""
-        return self.tracer.settle(self.traced[symbol])
+        return self.tracer.resolve_weak(self.traced[symbol])
 
     def read(self, buffer: Buffer, name: str = "state") -> Symbol:
         """What a buffer holds when a run starts."""
@@ -59,7 +59,7 @@ class Recording:
 
     def output(self, key: Hashable, value: Symbol) -> None:
         """Return a value from each run."""
-        self.program.outputs[key] = self.tracer.settle(value)
+        self.program.outputs[key] = self.tracer.resolve_weak(value)
 
     def require(self, condition: Symbol) -> None:
         """Update nothing unless a scalar condition holds."""
@@ -79,7 +79,7 @@ class Recording:
 class CompiledStep:
     """Runs a recording, and explains a failed check."""
 
-    def __init__(self, recording: Recording, device: Device) -> None:
+    def __init__(self, recording: StepBuilder, device: Device) -> None:
         self._compile = CpuStep if device.gpu is None else GpuStep
         self.step = self._compile(recording.program, recording.state, recording.stores, device)
         self._state, self._checks, self._device = recording.state, recording.tracer.checks, device

@@ -12,10 +12,10 @@ from fei.graph.tracer import keep_primitives
 from fei.graph.types import Array, is_static
 from fei.graph.variable import Input
 from fei.ops.base.size import Size
-from fei.ops.math.matmul import Product
-from fei.ops.math.reduction import Sum
+from fei.ops.math.matmul import Gemm
+from fei.ops.math.reduction import ReduceSum
 from fei.ops.nn.normalization import Standardize
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import GatherElements, GatherRows, ScatterElements, ScatterRows
 from fei.runtime.binding import Binding
 from fei.runtime.export_trace import record
@@ -74,12 +74,12 @@ class Rows:
 
 def _reduces_rows(node: Node) -> bool:
     op = node.op
-    if isinstance(op, Product):
+    if isinstance(op, Gemm):
         axes = [-2 if op.transpose_a else -1, -1 if op.transpose_b else -2]
         return not is_static(tuple(x.shape[axis] for x, axis in zip(node.inputs, axes, strict=True)))
-    if isinstance(op, Sum | Standardize):
+    if isinstance(op, ReduceSum | Standardize):
         x = node.inputs[0]
-        return not is_static(tuple(x.shape[axis] for axis in (op.axes(x) if isinstance(op, Sum) else op.axes)))
+        return not is_static(tuple(x.shape[axis] for axis in (op.axes(x) if isinstance(op, ReduceSum) else op.axes)))
     return False
 
 
@@ -90,7 +90,7 @@ def _looks_up_rows(nodes: Sequence[Node]) -> bool:
         op, sources = node.op, [x.node for x in node.inputs]
         if isinstance(op, Input) or (not isinstance(op, Size) and not given.isdisjoint(sources)):
             given.add(node)
-        if (isinstance(op, Positions) and not is_static(node.outputs[0].shape)) or not counted.isdisjoint(sources):
+        if (isinstance(op, Iota) and not is_static(node.outputs[0].shape)) or not counted.isdisjoint(sources):
             counted.add(node)
         if isinstance(op, GatherRows | GatherElements | ScatterRows | ScatterElements):
             table = node.inputs[0] if isinstance(op, GatherRows | GatherElements) else node.outputs[0]

@@ -18,13 +18,13 @@ from fei.formats.checkpoint import LATEST
 from fei.graph.core import require
 from fei.graph.naming import user_line
 from fei.graph.types import Array
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.optim import Optimizer
 from fei.train import checkpointing
 from fei.train.batches import MakeBinding, every_row, order_of, warn_if_replayed
 from fei.train.callbacks.monitored import Checkpoint
 from fei.train.callbacks.tracker import Tracker
-from fei.train.distributed.communicator import World, join
+from fei.train.distributed.communicator import Communicator, join
 from fei.train.distributed.sharding import own_batches
 from fei.train.run import run_dir as folders
 from fei.train.run.context import CALLBACKS, Callback, Run
@@ -58,7 +58,7 @@ class Loop:
         """Train up to the end of epoch number `epochs`."""
         from fei.train.run.progress import Display
 
-        epochs, hooked, world = whole(epochs, "epochs", 1), _as_callbacks(callbacks), join()
+        epochs, hooked, world = check_int(epochs, "epochs", 1), _as_callbacks(callbacks), join()
         require(not isinstance(resume, str | os.PathLike), "resume is True or False. Give the folder as run_dir.")
         require(run_dir is not None or not resume or world.rank, "resume needs the run_dir that holds the run.")
         hooked = [each for each in hooked if world.rank == 0 or not isinstance(each, Tracker)]
@@ -66,7 +66,7 @@ class Loop:
         self.metrics = list(self.metrics) if isinstance(self.metrics, Iterator) else self.metrics
         with Interruptions() as signals, world.all_or_none(), contextlib.ExitStack() as stack:
             self.module.steps.world, world.is_leaving = world, False
-            stack.callback(setattr, self.module.steps, "world", World())
+            stack.callback(setattr, self.module.steps, "world", Communicator())
             scorer = self.module.steps.scorer(self.metrics)
             world.agree(self._settings(epochs, hooked, scorer))
             (saves,) = world.largest(world.rank == 0 and run_dir is not None)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fei.backend.cpu.step import CpuStep
 from fei.graph.core import Node, require, walk
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.optim import SGD, Optimizer
 from fei.terminal_text import encodable, printable
 from fei.train import checkpointing
@@ -87,7 +87,7 @@ def profile(module: Module, batch: Any, optimizer: Optimizer | None = None, *, s
         copy = Module(**checkpointing.arguments(checkpointing.capture(module)))
     with tempfile.TemporaryDirectory() as folder:
         copy.binding.device = dataclasses.replace(device, profile_folder=folder)
-        for _ in range(whole(steps, "steps", 1) + 1):
+        for _ in range(check_int(steps, "steps", 1) + 1):
             copy.fit_and_eval(batch, optimizer)
         step = copy.binding.latest_step.step
         assert isinstance(step, CpuStep)

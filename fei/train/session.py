@@ -14,7 +14,7 @@ from fei.errors import BadArgument, CheckpointError, SessionAlreadyExists, sugge
 from fei.filesystem import PathLike, cannot_write
 from fei.formats import checkpoint
 from fei.graph.core import require
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.train import together
 from fei.train.callbacks.tracker import TRACKERS, Tracker, outcome_of
 from fei.train.module import Module
@@ -114,7 +114,7 @@ class Session:
             self._require_open("log")
             if not self._writes:
                 return
-            step = self._steps.get(key, 0) + 1 if step is None else whole(step, "step", 0)
+            step = self._steps.get(key, 0) + 1 if step is None else check_int(step, "step", 0)
             folders.append_line(self.folder / folders.LOG, {"step": step, "key": key, "value": number})
             self._steps[key] = step
             for tracker in self.trackers:

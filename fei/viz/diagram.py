@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from fei.graph.core import Constant, Node, Role, Symbol, walk
+from fei.graph.core import ConstantOp, Node, Role, Symbol, walk
 from fei.runtime.parameter import Kind
 from fei.viz.labels import family, plain_title
 from fei.viz.model_info import Model
@@ -96,7 +96,7 @@ class Diagram:
         folded: set[Node] = set()
         for node in self.model.graph.nodes:
             title = plain_title(node)
-            is_source = isinstance(node.op, Constant) or title in ("constant", "size", "shape")
+            is_source = isinstance(node.op, ConstantOp) or title in ("constant", "size", "shape")
             is_derived = bool(node.inputs) and all(each.node in folded for each in node.inputs)
             makes_tensor = title in ("arange", "range", "full", "constantofshape", "uniform", "normal")
             if node not in self._ends and (is_source or (is_derived and not makes_tensor)):

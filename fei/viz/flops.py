@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from fei.graph.core import Node, walk
-from fei.graph.symbolic_dim import Dim, Unknown
+from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.tracer import Tracer, as_tuple
 from fei.graph.types import TensorType, element_count
-from fei.ops.math.matmul import Product
+from fei.ops.math.matmul import Gemm
 from fei.ops.nn.convolution import Conv, ConvInputGrad, ConvWeightGrad
-from fei.ops.nn.rnn import Recur, RecurBack, Sweep
+from fei.ops.nn.rnn import FusedRNN, RNNGrad, RNNScan
 
 
 def multiply_adds(primitives: Iterable[Node]) -> int | None:
@@ -16,7 +16,7 @@ def multiply_adds(primitives: Iterable[Node]) -> int | None:
     total: Dim = 0
     for node in primitives:
         total += _count(node)
-    if not isinstance(total, Unknown):
+    if not isinstance(total, SymbolicDim):
         return total
     return sum(total.terms.values()) if all(name == "N" for names in total.terms for name in names) else None
 
@@ -24,7 +24,7 @@ def multiply_adds(primitives: Iterable[Node]) -> int | None:
 def _count(node: Node) -> Dim:
     op, shapes, output = node.op, [each.shape for each in node.inputs], node.outputs[0].shape
     match op:
-        case Product():
+        case Gemm():
             return element_count(output) * shapes[0][-2 if op.transpose_a else -1]
         case Conv():
             return element_count((*output, *shapes[1][1:]))
@@ -32,11 +32,11 @@ def _count(node: Node) -> Dim:
             return element_count((*shapes[0], *shapes[1][1:]))
         case ConvWeightGrad():
             return element_count((*shapes[1], *output[1:]))
-        case Sweep():
+        case RNNScan():
             return element_count(output[:2]) * (element_count(shapes[2]) + element_count(shapes[3]))
-        case Recur():
+        case FusedRNN():
             return element_count((*output[:2], *shapes[1]))
-        case RecurBack():
+        case RNNGrad():
             return element_count((*output[:2], *shapes[0]))
     if not op.has("expand") or type(op).__module__.startswith(("fei.ops.", "fei.graph.")):
         return 0

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fei.graph.core import Node
-from fei.ops.nn.convolution import Filtering
-from fei.ops.nn.pooling import Sliding
+from fei.ops.nn.convolution import ConvBase
+from fei.ops.nn.pooling import PoolBase
 from fei.terminal_text import printable
 
 # Matched against a whole title, in lower case and without underscores, so that ONNX's and MXNet's names fit too.
@@ -52,10 +52,10 @@ def key_settings(node: Node, primitives: Sequence[Node], shape: Sequence[int | N
     """Such as ["3×3/2", "64"]. What a node traces to speaks for it, wherever it came from."""
     sort, settings = family(node), node.op.settings() if node.op.title == node.op.kind else {}
     for each in primitives if sort in ("convolution", "pooling") else ():
-        if isinstance(each.op, Filtering | Sliding):
+        if isinstance(each.op, ConvBase | PoolBase):
             window = each.op.window
             settings = {"kernel": window.kernel, "stride": window.strides, "dilation": window.dilations}
-            if isinstance(each.op, Filtering):
+            if isinstance(each.op, ConvBase):
                 settings |= {"filters": shape and shape[1], "groups": each.op.groups}
             break
     if sort == "dense" and shape and plain_title(node) in ("gemm", "fullyconnected"):

@@ -12,7 +12,7 @@ from fei.graph.core import Node, Role, Symbol, walk
 from fei.graph.graph import Graph, as_outputs
 from fei.graph.naming import user_line
 from fei.graph.shape_inference import merge_declared, trace
-from fei.graph.symbolic_dim import Dim, Unknown
+from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.tracer import Tracer
 from fei.graph.types import PartialShape, as_shape, public_shape
 from fei.runtime.binding import Binding
@@ -77,8 +77,8 @@ class Model:
                 raise UnknownShape(message + "Replace a None in `data` with a length.", location=node.location)
         # An input's open second axis is nearly always time.
         shaped = [self.traced[x].shape for node in self.kinds if (x := node.outputs[0]) in self.traced]
-        times = [shape[1] for shape in shaped if len(shape) in (2, 3) and isinstance(shape[1], Unknown)]
-        self._letters = {Unknown("N"): "N"} | {dim: f"T{i + 1 if i else ''}" for i, dim in enumerate(times)}
+        times = [shape[1] for shape in shaped if len(shape) in (2, 3) and isinstance(shape[1], SymbolicDim)]
+        self._letters = {SymbolicDim("N"): "N"} | {dim: f"T{i + 1 if i else ''}" for i, dim in enumerate(times)}
 
     def _kind(self, name: str, is_held: bool) -> Kind:
         if self.graph.is_auxiliary(name):
@@ -106,10 +106,10 @@ class Model:
 
     def dim_text(self, dim: Dim) -> str:
         """A length, with N for the batch, T for time, and ? for any other unknown."""
-        if not isinstance(dim, Unknown):
+        if not isinstance(dim, SymbolicDim):
             return str(dim)
         (names, factor), *others = dim.terms.items()
-        letters = [self._letters.get(Unknown(name), "?") for name in names]
+        letters = [self._letters.get(SymbolicDim(name), "?") for name in names]
         return "?" if others or "?" in letters else (str(factor) if factor != 1 else "") + "".join(letters)
 
     def shape_text(self, symbol: Symbol) -> str:

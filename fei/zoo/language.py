@@ -2,7 +2,7 @@
 
 from fei import init, sym
 from fei.graph.core import Symbol, function
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 
 
 @function
@@ -11,7 +11,7 @@ def lstm_language_model(
 ) -> Symbol:
     """An embedding of `width`, some LSTM layers, and a dense layer."""
     x = sym.embedding(ids, vocabulary, width, name="tokens")
-    for level in range(1, whole(layers, "layers", 1) + 1):
+    for level in range(1, check_int(layers, "layers", 1) + 1):
         x = _dropped(sym.lstm(x, hidden, name=f"lstm{level}"), dropout)
     return sym.fully_connected(x, vocabulary, name="head")
 
@@ -33,7 +33,7 @@ def gpt(
     x = sym.embedding(ids, vocabulary, width, weight=tokens, name="tokens")
     x += sym.embedding(sym.arange(sym.size(ids, 1)), context, width, weight=positions, name="positions")
     x = _dropped(x, dropout)
-    for level in range(1, whole(layers, "layers", 1) + 1):
+    for level in range(1, check_int(layers, "layers", 1) + 1):
         with sym.scope(f"block{level}"):
             y = sym.multi_head_attention(sym.layer_norm(x, name="norm1"), heads, causal=True, name="attention")
             x += _dropped(y, dropout)

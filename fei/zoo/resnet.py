@@ -6,7 +6,7 @@ from typing import Literal
 
 from fei import sym
 from fei.graph.core import Symbol, function, require
-from fei.graph.validation import number, whole
+from fei.graph.validation import check_int, check_number
 from fei.zoo.blocks import conv_norm
 
 # The blocks in each stage.
@@ -24,7 +24,7 @@ def resnet(
     Where a block changes shape, its shortcut is a 1×1 convolution, or for CIFAR is padded with zeros, as published.
     """
     require(shortcut in (None, "pad", "projection"), f"shortcut must be 'pad' or 'projection', not {shortcut!r:.80}.")
-    if whole(depth, "depth") in _IMAGENET:
+    if check_int(depth, "depth") in _IMAGENET:
         block, first = (_basic, 64) if depth < 50 else (_bottleneck, 256)
         return _head(_stages(_stem(x), 64, first, _IMAGENET[depth], block, pads=shortcut == "pad"), classes)
     require(depth > 2 and depth % 6 == 2, f"ResNet's depth must be one of {list(_IMAGENET)}, or 6n + 2, not {depth}.")
@@ -37,7 +37,7 @@ def resnet(
 def resnext(x: Symbol, classes: int = 1000, *, depth: int = 50, groups: int = 32, width: int = 4) -> Symbol:
     """ResNeXt (Xie et al., 2016), of depth 50, 101 or 152. The defaults are known as 32×4d."""
     require(depth in (50, 101, 152), f"ResNeXt's depth must be 50, 101 or 152, not {depth!r:.80}.")
-    block = functools.partial(_bottleneck, groups=whole(groups, "groups", 1), width=whole(width, "width", 1))
+    block = functools.partial(_bottleneck, groups=check_int(groups, "groups", 1), width=check_int(width, "width", 1))
     return _head(_stages(_stem(x), 64, 256, _IMAGENET[depth], block, pads=False), classes)
 
 
@@ -82,7 +82,7 @@ def _bottleneck(x: Symbol, filters: int, stride: int, groups: int = 1, width: in
 @function
 def mobilenet_v2(x: Symbol, classes: int = 1000, *, width: float = 1, dropout: float = 0.2) -> Symbol:
     """MobileNetV2 (Sandler et al., 2018). `width` scales the channels."""
-    channels = _rounded(32 * number(width, "width", 0))
+    channels = _rounded(32 * check_number(width, "width", 0))
     with sym.scope("stem"):
         x = sym.clip(conv_norm(x, channels, 3, stride=2), 0, 6)
     for stage, (expansion, base, count, first_stride) in enumerate(_MOBILE, 1):

@@ -2,7 +2,7 @@
 
 from fei import sym
 from fei.graph.core import Symbol, function
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.zoo.blocks import conv_norm
 
 
@@ -13,7 +13,7 @@ def unet(x: Symbol, classes: int = 2, *, width: int = 64, depth: int = 4) -> Sym
     The logits are (batch, classes, height, width), so transpose them by (0, 2, 3, 1) for `softmax_cross_entropy`.
     """
     skips = []
-    for level in range(whole(depth, "depth", 1)):
+    for level in range(check_int(depth, "depth", 1)):
         with sym.scope(f"down{level + 1}"):
             skips.append(_twice(x, width * 2**level))
             x = sym.max_pool(skips[-1], 2, ceil_mode=True)

@@ -13,15 +13,15 @@ from fei.backend.cpu import jit
 from fei.backend.cpu import step as cpu_step
 from fei.backend.device import Device
 from fei.errors import BackendError
-from fei.graph.symbolic_dim import Unknown
+from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.types import FLOAT32
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 
 
 def run_once(starts, write, guard=True):
     """Run a step over some buffers, and give what they hold afterwards."""
     buffers = [HostBuffer(start.shape, FLOAT32, start) for start in starts]
-    step = Recording(HostBuffer((2,), np.dtype("uint32")), train=True, float_type=FLOAT32)
+    step = StepBuilder(HostBuffer((2,), np.dtype("uint32")), train=True, float_type=FLOAT32)
     with step.tracer.active():
         state = [step.read(each) for each in buffers]
         for buffer, value in zip(buffers, write(*state), strict=True):
@@ -124,7 +124,7 @@ def test_a_failing_compiler_falls_back(monkeypatch):
 
 class Nonzero(fei.extend.Op):
     def infer(self, x):
-        return fei.extend.TensorType((1, Unknown("count")), np.dtype("int64"))
+        return fei.extend.TensorType((1, SymbolicDim("count")), np.dtype("int64"))
 
     def emit(self, onnx, x):
         return onnx.node("NonZero", x)

@@ -12,7 +12,7 @@ from fei.graph.core import walk
 from fei.graph.graph import Graph
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.shape_inference import trace
-from fei.graph.tracer import Tracer, keep_standard
+from fei.graph.tracer import Tracer, keep_onnx_ops
 from tests.ops.rows.indexing import updated
 
 
@@ -87,7 +87,7 @@ def with_open_lengths(outputs, shapes):
     tracer, onnx = Tracer(), Emitter()
     traced = trace(Graph(outputs), outputs, tracer, shapes)
     assert not tracer.checks
-    lowered = Tracer(keep_standard).retrace(traced[each] for each in outputs)
+    lowered = Tracer(keep_onnx_ops).retrace(traced[each] for each in outputs)
     roots = [lowered[traced[each]] for each in outputs]
     for node in walk(roots):
         onnx.emit(node)

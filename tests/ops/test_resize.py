@@ -10,14 +10,14 @@ from fei.graph.core import walk
 from fei.graph.graph import Graph
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.shape_inference import trace
-from fei.graph.tracer import Tracer, keep_standard
+from fei.graph.tracer import Tracer, keep_onnx_ops
 from fei.ops.nn.resize import COORDINATES, ROUNDINGS, Resize
 
 X = sym.variable("x")
 IMAGE = np.random.default_rng(0).standard_normal((2, 3, 5, 9)).astype("float32")
 
 
-def run_with_unknown_lengths(y, keep=keep_standard):
+def run_with_unknown_lengths(y, keep=keep_onnx_ops):
     typed = trace(Graph([y]), [y], Tracer(keep), {"x": (None, 3, None, None)})[y]
     onnx = Emitter()
     for node in walk([typed]):
@@ -37,9 +37,9 @@ def run_with_unknown_lengths(y, keep=keep_standard):
 def test_the_expansion_matches_the_runtimes_own_resize(mode, rounding, coordinates):
     for scales in [(2.0, 0.5), (0.25, 2.0)]:
         y = Resize(mode, coordinates, rounding, -0.5, scales)(X)
-        own = run_with_unknown_lengths(y, lambda op, inputs: isinstance(op, Resize) or keep_standard(op, inputs))
+        own = run_with_unknown_lengths(y, lambda op, inputs: isinstance(op, Resize) or keep_onnx_ops(op, inputs))
         expanded = run_with_unknown_lengths(
-            y, lambda op, inputs: not isinstance(op, Resize) and keep_standard(op, inputs)
+            y, lambda op, inputs: not isinstance(op, Resize) and keep_onnx_ops(op, inputs)
         )
         np.testing.assert_allclose(expanded, own, atol=1e-5, strict=True)
 

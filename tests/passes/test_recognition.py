@@ -9,7 +9,7 @@ import fei
 from fei import sym
 from fei.graph.core import walk
 from fei.passes.patterns import fuse
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 
 LOWEST = float(np.finfo("float32").min)
 PADDING = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0]], bool).reshape(2, 1, 1, 5)
@@ -39,14 +39,14 @@ def attend(scores):
 
 # The operator that each should become, if any.
 CASES = {
-    "scaled scores": ("Attend", attend(lambda q, k, v: q @ t(k) / 1.7)),
-    "scaled inputs": ("Attend", attend(lambda q, k, v: (q * 0.6) @ (0.6 * t(k)) + np.where(PADDING, 0, LOWEST))),
-    "keys swapped in three axes": ("Attend", attend(lambda q, k, v: q @ t(k.reshape((6, 5, 4))).reshape((2, 3, 4, 5)))),
-    "trained bias": ("Attend", attend(lambda q, k, v: v.sum((0, 1)) @ t(k).sum((0, 1)) + q @ t(k))),
-    "selected": ("Attend", attend(lambda q, k, v: sym.where(EARLIER, q @ t(k), -np.inf) + ~PADDING * -2.0)),
-    "filled": ("Attend", attend(lambda q, k, v: sym.where(~PADDING, -1e9, q @ t(k) * 0.5))),
-    "guarded": ("Attend", lambda q, k, v: guarded(sym.softmax(q @ t(k) + np.where(EARLIER, 0, -np.inf))) @ v),
-    "three axes": ("Attend", lambda q, k, v: sym.softmax(q[0] @ t(k[0]) + PADDING[0, 0] * 2.0) @ t(t(v[1]) * 2)),
+    "scaled scores": ("FusedAttention", attend(lambda q, k, v: q @ t(k) / 1.7)),
+    "scaled inputs": ("FusedAttention", attend(lambda q, k, v: (q * 0.6) @ (0.6 * t(k)) + np.where(PADDING, 0, LOWEST))),
+    "keys swapped in three axes": ("FusedAttention", attend(lambda q, k, v: q @ t(k.reshape((6, 5, 4))).reshape((2, 3, 4, 5)))),
+    "trained bias": ("FusedAttention", attend(lambda q, k, v: v.sum((0, 1)) @ t(k).sum((0, 1)) + q @ t(k))),
+    "selected": ("FusedAttention", attend(lambda q, k, v: sym.where(EARLIER, q @ t(k), -np.inf) + ~PADDING * -2.0)),
+    "filled": ("FusedAttention", attend(lambda q, k, v: sym.where(~PADDING, -1e9, q @ t(k) * 0.5))),
+    "guarded": ("FusedAttention", lambda q, k, v: guarded(sym.softmax(q @ t(k) + np.where(EARLIER, 0, -np.inf))) @ v),
+    "three axes": ("FusedAttention", lambda q, k, v: sym.softmax(q[0] @ t(k[0]) + PADDING[0, 0] * 2.0) @ t(t(v[1]) * 2)),
     "softmax over queries": (None, lambda q, k, v: sym.softmax(q @ t(k), 2) @ v),
     "transposed weights": (None, lambda q, k, v: t(sym.softmax(q @ t(k))) @ v),
     "shared keys": (None, attend(lambda q, k, v: q @ t(k[:, :1]))),
@@ -67,7 +67,7 @@ CASES = {
 
 def run(build, monkeypatch, order=1):
     """The result with its derivatives, and which of the whole operators the step holds."""
-    rng, kinds, finish = np.random.default_rng(0), set(), Recording.compile
+    rng, kinds, finish = np.random.default_rng(0), set(), StepBuilder.compile
     arrays = {name: rng.standard_normal((2, 3, 5, 4), "float32") for name in "qkv"}
     inputs = [sym.variable(name) for name in arrays]
     outputs = [y := build(*inputs)]
@@ -80,9 +80,9 @@ def run(build, monkeypatch, order=1):
         return finish(step, device)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Recording, "compile", watched)
+        patch.setattr(StepBuilder, "compile", watched)
         found = fei.bind({f"y{i}": x for i, x in enumerate(outputs)}, data={}, params=arrays, threads=1).forward({})
-    return list(found.values()), kinds & {"Attend", "Standardize", "gelu"}
+    return list(found.values()), kinds & {"FusedAttention", "Standardize", "gelu"}
 
 
 def compare(build, monkeypatch, order=1):
@@ -105,12 +105,12 @@ def test_a_pattern_keeps_its_values_and_derivatives(name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["scaled inputs", "trained bias", "filled"])
 def test_the_kernels_agree(name, monkeypatch):
-    assert compare(CASES[name][1], monkeypatch) == {"Attend"}
+    assert compare(CASES[name][1], monkeypatch) == {"FusedAttention"}
 
 
 @pytest.mark.parametrize("guard", [guarded, lambda weights: weights])
 def test_a_query_with_no_keys_gives_zeros_only_behind_a_guard(guard, path, monkeypatch):
     (y,), kinds = run(lambda q, k, v: guard(sym.softmax(q @ t(k) + np.where(PADDING, 0, -np.inf))) @ v, monkeypatch, 0)
-    assert kinds == {"Attend"}
+    assert kinds == {"FusedAttention"}
     assert np.isfinite(y[0]).all()
     np.testing.assert_array_equal(y[1], 0 if guard is guarded else np.nan)

@@ -21,8 +21,8 @@ from fei.backend.cpu.passes.fold_conv_scale import fold_scales
 from fei.backend.cpu.registry import choose, has_elements
 from fei.backend.program import Lowered, Program
 from fei.errors import BackendError
-from fei.graph.core import Constant, Node, Op, Symbol
-from fei.graph.tracer import keep_standard
+from fei.graph.core import ConstantOp, Node, Op, Symbol
+from fei.graph.tracer import keep_onnx_ops
 from fei.graph.types import BOOL, FLOAT32, TensorType, static_shape
 
 
@@ -67,7 +67,7 @@ def _keep(op: Op, inputs: Sequence[Symbol]) -> bool:
         return True
     if choose(op, inputs):
         return True
-    return keep_standard(op, inputs) and not (op.has("expand") and inputs[0].dtype == FLOAT32)
+    return keep_onnx_ops(op, inputs) and not (op.has("expand") and inputs[0].dtype == FLOAT32)
 
 
 class _Graph:
@@ -136,7 +136,7 @@ class _Graph:
             assert x is not None
             if x.dtype != BOOL:
                 self.names[tensor] = self.onnx.name(x)
-            elif isinstance(x.node.op, Constant):
+            elif isinstance(x.node.op, ConstantOp):
                 self.names[tensor] = self.onnx.name(x.node.op.value.astype(FLOAT32))
             else:
                 self.names[tensor] = self.onnx.node("Cast", x, to=FLOAT32)

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from fei.errors import ConfigError, FeiError, suggest
 from fei.graph.naming import located
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 
 Scalar: TypeAlias = str | int | float | bool | None
 
@@ -99,7 +99,7 @@ class Entry:
             value = self.unquoted()
             if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # 20.0, or 1e3
                 value = int(value)
-            return whole(value, what, minimum)
+            return check_int(value, what, minimum)
 
     def as_items(self) -> list[Entry]:
         """The items of a list, or else the one value."""

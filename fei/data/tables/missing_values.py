@@ -13,7 +13,7 @@ from fei.data.validation import flag
 from fei.errors import BadArgument, DataError
 
 Missing = Literal["error", "mean", "drop"] | float
-Unknown = Literal["error", "ignore"]
+SymbolicDim = Literal["error", "ignore"]
 
 _WORDS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "-NaN", "NaT", "Null", "?")
 MISSING_VALUES = sorted({spelling for word in _WORDS for spelling in (word, word.lower(), word.upper())} | {"Nan"})
@@ -25,7 +25,7 @@ class Cleaning:
 
     missing: Missing | None = None
     missing_values: Sequence[str] | None = None
-    unknown: Unknown | None = None
+    unknown: SymbolicDim | None = None
     decimal: str | None = None
     merge_spellings: bool = False
     drop_unlabelled: bool = False

@@ -9,7 +9,7 @@ from fei.data.dataset import SOURCES, Dataset
 from fei.data.tables.csv_reader import read_table
 from fei.data.tables.dataset import TableDataset
 from fei.data.tables.fit import Steps, Task, choose_columns, fit_classes, fit_features, with_statistics
-from fei.data.tables.missing_values import Cleaning, Missing, Unknown
+from fei.data.tables.missing_values import Cleaning, Missing, SymbolicDim
 from fei.data.tables.number_parsing import decimal_marks, without_unit
 from fei.data.tables.table import Column, Table, frame_table, name_key
 from fei.data.tables.transform import read_values, saved_steps
@@ -33,7 +33,7 @@ def csv(
     missing: Missing | None = None,
     missing_values: Sequence[str | int] | None = None,
     drop_unlabelled: bool = False,
-    unknown: Unknown | None = None,
+    unknown: SymbolicDim | None = None,
     like: Dataset | Mapping[str, Any] | None = None,
     separator: str | None = None,
     decimal: Literal[".", ","] | None = None,
@@ -90,7 +90,7 @@ def data_frame(
     missing: Missing | None = None,
     missing_values: Sequence[str | int] | None = None,
     drop_unlabelled: bool = False,
-    unknown: Unknown | None = None,
+    unknown: SymbolicDim | None = None,
     like: Dataset | Mapping[str, Any] | None = None,
     decimal: Literal[".", ","] | None = None,
     batch_size: int = 32,

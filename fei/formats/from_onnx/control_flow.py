@@ -10,7 +10,7 @@ from fei.graph.tracer import keep_typed, tracer
 from fei.graph.types import agree, one_axis
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape
-from fei.ops.base.size import Length, length, lengths
+from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.math.logic import where
 from fei.ops.tensor.manipulation import expand_dims, squeeze, stack
 from fei.ops.tensor.slicing import slice_axis
@@ -116,7 +116,7 @@ def _stacked(items: Sequence[Symbol], axis: int) -> Symbol:
     return cast(stack(items, axis), items[0].dtype)
 
 
-def _repeated(x: Symbol, count: Length, axis: int) -> Symbol:
+def _repeated(x: Symbol, count: DimSize, axis: int) -> Symbol:
     x, axis = expand_dims(x, axis), one_axis(axis, x.ndim + 1)
     return broadcast_to(x, [count if index == axis else each for index, each in enumerate(lengths(x))])
 

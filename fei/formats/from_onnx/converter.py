@@ -13,7 +13,7 @@ from fei.errors import ShapeNotAgree
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.reshape import reshape
-from fei.ops.base.size import Length
+from fei.ops.base.size import DimSize
 from fei.ops.tensor.gather_scatter import GatherRows
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
@@ -49,7 +49,7 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
     return register
 
 
-def sizes(vector: Symbol) -> list[Length]:
+def sizes(vector: Symbol) -> list[DimSize]:
     """The elements of a shape: ints where they are known, and otherwise scalar symbols."""
     (count,) = static_shape(reshape(vector, -1).shape)
     elements = [GatherRows(0)(reshape(vector, -1), i) for i in range(count)]

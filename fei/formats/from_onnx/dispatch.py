@@ -27,7 +27,7 @@ def run_step(step: Step, inputs: Sequence[Symbol | None]) -> tuple[Symbol, ...]:
             results = as_tuple(_expand(step, inputs[:count], outer))[: len(step.outputs)]
         if len(results) < len(step.outputs):
             raise ModelFileError(f"{step.op_type} cannot give {len(step.outputs)} outputs")
-        return tuple(tracer().settle(lift(result)) for result in results)
+        return tuple(tracer().resolve_weak(lift(result)) for result in results)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from fei.formats.from_onnx.schemas import as_proto, schema_of, type_of
 from fei.formats.from_onnx.tensors import dtype_of
 from fei.graph.core import Op, Symbol
 from fei.graph.onnx.emitter import IR_VERSION, OPSET, Emitter
-from fei.graph.symbolic_dim import Dim, Unknown
+from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.types import Shape, TensorType
 
 # The one other domain that runtimes have, at the version that the emitter declares.
@@ -105,7 +105,7 @@ def run_opaque(step: Step, inputs: Sequence[Symbol | None], shapes: Sequence[Sha
 
 def _output_types(graph: onnx.GraphProto, inputs: list[Symbol], shapes: Sequence[Shape]) -> tuple[TensorType, ...]:
     """A length that depends on values gets a name that no other tensor has."""
-    known: dict[str, Dim] = {str(dim): dim for each in inputs for dim in each.shape if isinstance(dim, Unknown)}
+    known: dict[str, Dim] = {str(dim): dim for each in inputs for dim in each.shape if isinstance(dim, SymbolicDim)}
     stem = f"{graph.name}{hash((graph.node[0].SerializeToString(), *inputs)) % (1 << 40)}"
     types = []
     for index, output in enumerate(graph.output):
@@ -116,7 +116,7 @@ def _output_types(graph: onnx.GraphProto, inputs: list[Symbol], shapes: Sequence
             shape = tuple(
                 dim.dim_value
                 if dim.HasField("dim_value")
-                else known.get(dim.dim_param, Unknown(f"{stem}{output.name}_{i}"))
+                else known.get(dim.dim_param, SymbolicDim(f"{stem}{output.name}_{i}"))
                 for i, dim in enumerate(tensor.shape.dim)
             )
         elif graph.name in ("ai.onnx.ml.Normalizer", "ai.onnx.ml.Imputer"):

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fei.graph.core import Op, Symbol, lift
-from fei.graph.symbolic_dim import Unknown
+from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.types import BOOL, INT64, TensorType, broadcast_shapes, element_count, static_shape
 from fei.ops.base.elementwise import Cast, cast
 from fei.ops.base.reshape import Reshape, reshape
-from fei.ops.base.size import Length, Size
+from fei.ops.base.size import DimSize, Size
 from fei.ops.math.arithmetic import Add, FloorDivide, Maximum, Minimum, Mod, Multiply
 from fei.ops.tensor.gather_scatter import GatherRows
 from fei.ops.tensor.slicing import Concatenate, as_length, concatenate, never_negative
@@ -26,7 +26,7 @@ class Named(Op):
 
     def infer(self, x: Symbol) -> TensorType:
         shape = static_shape(x.shape)
-        names = [Unknown(f"?{x.node.serial}.{x.index}.{i}") for i in range(int(np.prod(shape)))]
+        names = [SymbolicDim(f"?{x.node.serial}.{x.index}.{i}") for i in range(int(np.prod(shape)))]
         return TensorType(shape, x.dtype, np.array(names, object).reshape(shape))
 
     def simplify(self, x: Symbol) -> Symbol | None:
@@ -63,12 +63,12 @@ def elements(x: Symbol) -> list[Symbol]:
     return [GatherRows(0)(flat, i) for i in range(static_shape(flat.shape)[0])]
 
 
-def lengths_in(x: Symbol) -> list[Length]:
+def lengths_in(x: Symbol) -> list[DimSize]:
     """The elements of an input that decides a shape: ints where they are known."""
     return [as_length(cast(each, INT64)) for each in elements(x)]
 
 
-def vector(items: Sequence[Length]) -> Symbol:
+def vector(items: Sequence[DimSize]) -> Symbol:
     """Some scalars side by side."""
     return join([reshape(each, [1]) for each in items]) if items else lift(np.zeros(0, INT64))
 
@@ -81,7 +81,7 @@ def join(parts: Sequence[Symbol], axis: int = 0) -> Symbol:
     return concatenate(list(parts), axis)
 
 
-def each_element(scalar_rule: Callable[..., Length], rule: Callable[..., Symbol], *inputs: Symbol) -> Symbol:
+def each_element(scalar_rule: Callable[..., DimSize], rule: Callable[..., Symbol], *inputs: Symbol) -> Symbol:
     """An elementwise operator: `scalar_rule` on each element of partly known sizes, and otherwise `rule`."""
     if not (all(map(is_short, inputs)) and any(map(is_symbolic, inputs))):
         return rule(*inputs)
@@ -92,7 +92,7 @@ def each_element(scalar_rule: Callable[..., Length], rule: Callable[..., Symbol]
     return vector(results) if shape else results[0]
 
 
-def at_least_zero(x: Length, depth: int = 8) -> bool:
+def at_least_zero(x: DimSize, depth: int = 8) -> bool:
     """`never_negative`, which also looks at how the scalar was computed."""
     if never_negative(x):
         return True

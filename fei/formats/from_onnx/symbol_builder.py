@@ -12,7 +12,7 @@ from fei.formats.from_onnx.parameters.classify import Decision, Use
 from fei.formats.from_onnx.signature import Source, describe
 from fei.formats.from_onnx.tensors import dtype_of
 from fei.formats.net import Net
-from fei.graph.core import Constant, Group, Node, Op, Symbol
+from fei.graph.core import ConstantOp, Group, Node, Op, Symbol
 from fei.graph.naming import Label
 from fei.graph.types import FLOAT32, FLOAT64, Array, PartialShape
 from fei.graph.variable import Variable
@@ -81,7 +81,7 @@ class _Builder:
         is_wide = is_single and array.dtype == FLOAT64
         if use is Use.CONSTANT or array.size == 0 or (is_wide and use is Use.FIXED):
             array.flags.writeable = False
-            self.symbols[name] = self._node(Constant(array), [], name, note=reason)[0]
+            self.symbols[name] = self._node(ConstantOp(array), [], name, note=reason)[0]
             return
         self.params[name] = array.astype(FLOAT32) if is_wide else array
         attrs = {"__shape__": str(array.shape), "__dtype__": self.params[name].dtype.name}

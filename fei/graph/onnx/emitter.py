@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fei.graph.core import Constant, Node, Symbol
+from fei.graph.core import ConstantOp, Node, Symbol
 from fei.graph.onnx import protos
 from fei.graph.tracer import as_tuple
 from fei.graph.types import Array, TensorType, is_static, static_shape
@@ -56,7 +56,7 @@ class Emitter:
 
     def emit(self, node: Node) -> None:
         """Add a traced node whose inputs are already there. Leaves are added when first used."""
-        if not isinstance(node.op, Input | Constant):
+        if not isinstance(node.op, Input | ConstantOp):
             first = len(self.nodes)
             self.names.update(zip(node.outputs, as_tuple(node.op.emit(self, *node.inputs)), strict=True))
             self.sources.update((each.name, node) for each in self.nodes[first:])
@@ -80,7 +80,7 @@ class Emitter:
             return self._vector(value)
         if not isinstance(value, Symbol):
             return self._constant(np.asarray(value))
-        if isinstance(value.node.op, Constant):
+        if isinstance(value.node.op, ConstantOp):
             return self._constant(value.node.op.value)
         if isinstance(value.node.op, Input):
             if value not in self.names:
@@ -97,7 +97,7 @@ class Emitter:
 
     def _vector(self, sizes: Sequence[Symbol | str | int]) -> str:
         known = [
-            each.node.op.value.item() if isinstance(each, Symbol) and isinstance(each.node.op, Constant) else each
+            each.node.op.value.item() if isinstance(each, Symbol) and isinstance(each.node.op, ConstantOp) else each
             for each in sizes
         ]
         if not any(isinstance(each, Symbol | str) for each in known):

@@ -11,7 +11,7 @@ from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Array, Shape, TensorType, as_dtype, broadcast_shapes
 
 
-class KeepsShape(Op):
+class ShapePreserving(Op):
     """An operator whose output has its inputs' broadcast shape."""
 
     def infer_back(self, output: Shape, *inputs: Symbol | None) -> Shape | None:
@@ -19,7 +19,7 @@ class KeepsShape(Op):
         return output if all(each is None or each.ndim == 0 for each in inputs) else None
 
 
-class Elementwise(KeepsShape):
+class Elementwise(ShapePreserving):
     """An operator that is one ONNX node and one NumPy function, with broadcasting."""
 
     onnx: ClassVar[str]
@@ -40,7 +40,7 @@ class Elementwise(KeepsShape):
         return onnx.node(self.onnx, *inputs)
 
 
-class Cast(KeepsShape, kind="cast"):
+class Cast(ShapePreserving, kind="cast"):
     dtype: str
     rearranges = True
 
@@ -66,14 +66,14 @@ def _has_unknowns(x: Symbol) -> bool:
     return x.value is not None and x.value.dtype == object
 
 
-class Identity(KeepsShape, kind="identity"):
+class Identity(ShapePreserving, kind="identity"):
     rearranges = True
 
     def expand(self, x: Symbol) -> Symbol:
         return x
 
 
-class StopGradient(KeepsShape, kind="stop_gradient"):
+class StopGradient(ShapePreserving, kind="stop_gradient"):
     operands = "same"
 
     def infer(self, x: Symbol) -> TensorType:

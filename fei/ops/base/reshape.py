@@ -10,9 +10,9 @@ from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import Dim, differ
 from fei.graph.types import Array, Shape, TensorType, element_count, some_axes
-from fei.graph.validation import wholes
+from fei.graph.validation import check_ints
 from fei.ops.base.elementwise import Cast
-from fei.ops.base.size import Length, as_lengths, dim_of, length, lengths, product
+from fei.ops.base.size import DimSize, as_lengths, dim_of, length, lengths, product
 
 
 class Rearrangement(Op):
@@ -119,7 +119,7 @@ class Flatten(Op, kind="flatten"):
 
 
 @function
-def reshape(x: Operand, shape: Length | Sequence[Length], *, name: str | None = None) -> Symbol:
+def reshape(x: Operand, shape: DimSize | Sequence[DimSize], *, name: str | None = None) -> Symbol:
     """The same elements in another shape. One length may be -1, and any may be a `sym.size`."""
     return Reshape()(x, *as_lengths(shape, "a shape", -1), name=name)
 
@@ -127,12 +127,12 @@ def reshape(x: Operand, shape: Length | Sequence[Length], *, name: str | None = 
 @function
 def transpose(x: Operand, axes: Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
     """The axes in the given order, or reversed."""
-    order = None if axes is None else wholes(axes, "each axis")
+    order = None if axes is None else check_ints(axes, "each axis")
     return Transpose((order,) if isinstance(order, int) else order)(x, name=name)
 
 
 @function
-def broadcast_to(x: Operand, shape: Length | Sequence[Length], *, name: str | None = None) -> Symbol:
+def broadcast_to(x: Operand, shape: DimSize | Sequence[DimSize], *, name: str | None = None) -> Symbol:
     """x repeated along its axes of length 1, and along new leading ones."""
     return BroadcastTo()(x, *as_lengths(shape, "a shape"), name=name)
 

@@ -8,11 +8,11 @@ import numpy as np
 from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function, lift
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.symbolic_dim import Dim, Unknown
+from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.types import INT64, TensorType, one_axis
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 
-Length: TypeAlias = int | Symbol
+DimSize: TypeAlias = int | Symbol
 
 
 class Size(Op, kind="size"):
@@ -20,7 +20,7 @@ class Size(Op, kind="size"):
 
     def infer(self, x: Symbol) -> TensorType:
         dim = x.shape[one_axis(self.axis, x.ndim)]
-        return TensorType((), INT64, np.array(dim, object if isinstance(dim, Unknown) else INT64))
+        return TensorType((), INT64, np.array(dim, object if isinstance(dim, SymbolicDim) else INT64))
 
     def simplify(self, x: Symbol) -> Symbol | None:
         dim = x.shape[self.axis]
@@ -33,23 +33,23 @@ class Size(Op, kind="size"):
 @function
 def size(x: Operand, axis: int, *, name: str | None = None) -> Symbol:
     """The length of an axis, resolved at bind. Use it in `reshape`, `arange`, slices and arithmetic."""
-    return Size(whole(axis, "axis"))(x, name=name)
+    return Size(check_int(axis, "axis"))(x, name=name)
 
 
-def length(x: Symbol, axis: int) -> Length:
+def length(x: Symbol, axis: int) -> DimSize:
     """For rules: a length as an int where it is known. Rules that use this also work on exports' dynamic axes."""
     dim = x.shape[axis]
     return dim if isinstance(dim, int) else size(x, axis)
 
 
-def lengths(x: Symbol) -> list[Length]:
+def lengths(x: Symbol) -> list[DimSize]:
     """`length` for every axis."""
     return [length(x, axis) for axis in range(x.ndim)]
 
 
-def product(factors: Sequence[Length]) -> Length:
+def product(factors: Sequence[DimSize]) -> DimSize:
     """Some lengths multiplied together."""
-    result: Length = 1
+    result: DimSize = 1
     for factor in factors:
         result = result * factor
     return result
@@ -59,11 +59,11 @@ def dim_of(x: Symbol) -> Dim:
     """For rules: the length that a scalar input stands for."""
     if x.shape != () or x.dtype.kind not in "iu":
         raise ShapeNotAgree(f"a length must be one whole number, not {x.dtype} of shape {x.shape}; divide with //")
-    dim: Dim = Unknown(f"size{x.node.serial}") if x.value is None else x.value.item()
+    dim: Dim = SymbolicDim(f"size{x.node.serial}") if x.value is None else x.value.item()
     return dim
 
 
-def as_lengths(shape: Length | Sequence[Length], what: str, minimum: int = 0) -> list[Length]:
+def as_lengths(shape: DimSize | Sequence[DimSize], what: str, minimum: int = 0) -> list[DimSize]:
     """A shape argument, whose items may be symbols."""
     items = shape if isinstance(shape, list | tuple | np.ndarray) else [shape]
-    return [each if isinstance(each, Symbol) else whole(each, f"each length in {what}", minimum) for each in items]
+    return [each if isinstance(each, Symbol) else check_int(each, f"each length in {what}", minimum) for each in items]

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fei import init as initializers
 from fei.errors import BadInitValue, FeiError
-from fei.graph.core import Constant, Group, Op, Operand, Role, Symbol, as_constant_array, function, require
+from fei.graph.core import ConstantOp, Group, Op, Operand, Role, Symbol, as_constant_array, function, require
 from fei.graph.graph import as_outputs
 from fei.graph.naming import Label, new_label, reuse, user_line
 from fei.graph.types import as_dtype, as_shape
@@ -60,8 +60,8 @@ def constant(value: ArrayLike, *, dtype: DTypeLike | None = None, name: str | No
     """A value that is never trained. Without a `dtype`, floats take the precision of what they are combined with."""
     array = as_constant_array(value)
     if dtype is None:
-        return Constant(array, weak=array.dtype.kind == "f")(name=name)
-    return Constant(np.asarray(array, as_dtype(dtype, "constant")))(name=name)
+        return ConstantOp(array, weak=array.dtype.kind == "f")(name=name)
+    return ConstantOp(np.asarray(array, as_dtype(dtype, "constant")))(name=name)
 
 
 def group(outputs: Mapping[str, Symbol]) -> Group:

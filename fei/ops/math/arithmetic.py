@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fei.graph.core import Constant, Operand, Symbol, function
+from fei.graph.core import ConstantOp, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import TensorType, broadcast_shapes
-from fei.ops.base.elementwise import Elementwise, KeepsShape
+from fei.ops.base.elementwise import Elementwise, ShapePreserving
 from fei.ops.math.composite import Composite
 from fei.ops.math.logic import where
 
 
 def is_number(x: Symbol, number: float) -> bool:
     """Whether a symbol is one particular scalar constant."""
-    return isinstance(x.node.op, Constant) and x.ndim == 0 and bool(x.node.op.value == number)
+    return isinstance(x.node.op, ConstantOp) and x.ndim == 0 and bool(x.node.op.value == number)
 
 
 class Add(Elementwise, kind="add"):
@@ -98,7 +98,7 @@ class Mod(Elementwise, kind="mod"):
 
 def _nonzero(onnx: Emitter, divisor: Symbol) -> str | Symbol:
     """Integer division by zero would end the process."""
-    if isinstance(divisor.node.op, Constant) and divisor.node.op.value.all():
+    if isinstance(divisor.node.op, ConstantOp) and divisor.node.op.value.all():
         return divisor
     return onnx.node("Where", onnx.node("Equal", divisor, np.array(0)), np.array(1), divisor)
 
@@ -262,7 +262,7 @@ def sign(x: Operand, *, name: str | None = None) -> Symbol:
     return Sign()(x, name=name)
 
 
-class Clip(KeepsShape, kind="clip"):
+class Clip(ShapePreserving, kind="clip"):
     """Its inputs are x and then the bounds that it has."""
 
     has_min: bool = True

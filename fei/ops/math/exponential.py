@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from fei.errors import BadArgument
-from fei.graph.core import Constant, Operand, Symbol, function, require
+from fei.graph.core import ConstantOp, Operand, Symbol, function, require
 from fei.graph.tracer import tracer
 from fei.graph.types import broadcast_shapes
-from fei.graph.validation import number
-from fei.ops.base.elementwise import Elementwise, KeepsShape
+from fei.graph.validation import check_number
+from fei.ops.base.elementwise import Elementwise, ShapePreserving
 from fei.ops.base.reshape import filled_like
 from fei.ops.math.arithmetic import round
 from fei.ops.math.composite import Composite
@@ -68,7 +68,7 @@ class Log1p(Composite, kind="log1p"):
         return head / (1 + x)
 
 
-class LogToBase(KeepsShape, kind="log_to_base"):
+class LogToBase(ShapePreserving, kind="log_to_base"):
     operands = "float"
 
     def expand(self, x: Symbol, base: Symbol) -> Symbol:
@@ -109,7 +109,7 @@ def log(x: Operand, base: Operand | None = None, *, name: str | None = None) -> 
     if base is None:
         return Log()(x, name=name)
     if isinstance(base, int | float | np.number):
-        require(number(base, "base") > 0 and base != 1, f"base must be positive and not 1, but it is {base}.")
+        require(check_number(base, "base") > 0 and base != 1, f"base must be positive and not 1, but it is {base}.")
         if base in (2, 10):
             return (Log2 if base == 2 else Log10)()(x, name=name)
     return LogToBase()(x, base, name=name)
@@ -151,7 +151,7 @@ _MOST_FACTORS = 8
 
 def _fixed(exponent: Symbol) -> float | None:
     """The exponent, if it is one constant."""
-    return exponent.node.op.value.item() if isinstance(exponent.node.op, Constant) and exponent.ndim == 0 else None
+    return exponent.node.op.value.item() if isinstance(exponent.node.op, ConstantOp) and exponent.ndim == 0 else None
 
 
 def _by_squaring(x: Symbol, count: int) -> Symbol:
@@ -161,7 +161,7 @@ def _by_squaring(x: Symbol, count: int) -> Symbol:
     return half * x if count % 2 else half
 
 
-class Power(KeepsShape, kind="power"):
+class Power(ShapePreserving, kind="power"):
     operands = "number"
 
     def expand(self, x: Symbol, exponent: Symbol) -> Symbol:
@@ -169,7 +169,7 @@ class Power(KeepsShape, kind="power"):
             return FloatPower()(x, exponent)
         broadcast_shapes(x.shape, exponent.shape)
         reason = "an integer cannot be raised to the negative integer {}; cast one of them to a float"
-        if isinstance(exponent.node.op, Constant):
+        if isinstance(exponent.node.op, ConstantOp):
             if (least := exponent.node.op.value.min(initial=0)) < 0:
                 raise BadArgument(reason.format(least))
         else:
@@ -207,14 +207,14 @@ class FloatPower(Composite):
         return [head * (exponent * base ** (exponent - 1)), head * (y * log(where(x == 0, 1, x)))]
 
 
-class Square(KeepsShape, kind="square"):
+class Square(ShapePreserving, kind="square"):
     operands = "number"
 
     def expand(self, x: Symbol) -> Symbol:
         return x**2
 
 
-class Reciprocal(KeepsShape, kind="reciprocal"):
+class Reciprocal(ShapePreserving, kind="reciprocal"):
     operands = "float"
 
     def expand(self, x: Symbol) -> Symbol:

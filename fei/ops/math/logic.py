@@ -7,7 +7,7 @@ import numpy as np
 from fei.graph.core import Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, INT64, TensorType
-from fei.ops.base.elementwise import Elementwise, KeepsShape, cast
+from fei.ops.base.elementwise import Elementwise, ShapePreserving, cast
 
 
 class Comparison(Elementwise):
@@ -37,17 +37,17 @@ class LessEqual(Comparison, kind="less_equal"):
     onnx, numpy = "LessOrEqual", np.less_equal
 
 
-class NotEqual(KeepsShape, kind="not_equal"):
+class NotEqual(ShapePreserving, kind="not_equal"):
     def expand(self, a: Symbol, b: Symbol) -> Symbol:
         return ~equal(a, b)
 
 
-class IsNan(KeepsShape, kind="isnan"):
+class IsNan(ShapePreserving, kind="isnan"):
     def expand(self, x: Symbol) -> Symbol:
         return x != x
 
 
-class IsFinite(KeepsShape, kind="isfinite"):
+class IsFinite(ShapePreserving, kind="isfinite"):
     operands = "number"
 
     def expand(self, x: Symbol) -> Symbol:

@@ -8,7 +8,7 @@ from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import Array, Shape, TensorType, agree, broadcast_shapes
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.reshape import Transpose, reshape
 from fei.ops.base.size import length, lengths, product
 from fei.ops.base.variables import layer
@@ -28,7 +28,7 @@ def check_parameters(op: Op, inputs: Sequence[Symbol]) -> None:
             raise ShapeNotAgree(f"its {slot.name} would need the shape {tuple(wanted)}")
 
 
-class Product(Op):
+class Gemm(Op):
     """A product of stacks of matrices, either of which may be read transposed, which makes its gradients products."""
 
     transpose_a: bool = False
@@ -46,9 +46,9 @@ class Product(Op):
 
     def simplify(self, a: Symbol, b: Symbol) -> Symbol | None:
         if _is_swap(a):
-            return Product(not self.transpose_a, self.transpose_b)(a.node.inputs[0], b)
+            return Gemm(not self.transpose_a, self.transpose_b)(a.node.inputs[0], b)
         if _is_swap(b):
-            return Product(self.transpose_a, not self.transpose_b)(a, b.node.inputs[0])
+            return Gemm(self.transpose_a, not self.transpose_b)(a, b.node.inputs[0])
         return None
 
     def emit(self, onnx: Emitter, a: Symbol, b: Symbol) -> str:
@@ -61,11 +61,11 @@ class Product(Op):
 
     def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
         ta, tb = self.transpose_a, self.transpose_b
-        for_a = Product(tb, True)(b, head) if ta else Product(False, not tb)(head, b)
+        for_a = Gemm(tb, True)(b, head) if ta else Gemm(False, not tb)(head, b)
         if b.ndim == 2 and not ta:
             # One weight for the whole stack: one tall product sums over it.
             a, head = _as_matrix(a), _as_matrix(head)
-        return [for_a, Product(True, ta)(head, a) if tb else Product(not ta, False)(a, head)]
+        return [for_a, Gemm(True, ta)(head, a) if tb else Gemm(not ta, False)(a, head)]
 
 
 def _is_swap(x: Symbol) -> bool:
@@ -87,7 +87,7 @@ class MatMul(Op, kind="matmul"):
         # ONNX Runtime's optimizer gets a product with a vector wrong, so vectors become matrices.
         left = reshape(a, (1, length(a, 0))) if a.ndim == 1 else a
         right = reshape(b, (length(b, 0), 1)) if b.ndim == 1 else b
-        result = Product()(left, right)
+        result = Gemm()(left, right)
         *stack, rows, columns = lengths(result)
         return reshape(result, [*stack, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
 
@@ -125,4 +125,4 @@ def fully_connected(
     x: Operand, units: int, *, bias: bool | Operand = True, weight: Operand | None = None, name: str | None = None
 ) -> Symbol:
     """x @ weight.T + bias, on the last axis. `weight` is (units, in)."""
-    return layer(FullyConnected(whole(units, "units", 1)), [x], [weight, bias], name)[0]
+    return layer(FullyConnected(check_int(units, "units", 1)), [x], [weight, bias], name)[0]

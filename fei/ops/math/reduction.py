@@ -10,10 +10,10 @@ from fei.errors import BadArgument, ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, FLOAT32, FLOAT64, Array, TensorType, element_count, some_axes
-from fei.graph.validation import number, wholes
+from fei.graph.validation import check_ints, check_number
 from fei.ops.base.elementwise import Cast, cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape
-from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math import reduction
 from fei.ops.math.arithmetic import maximum
 from fei.ops.math.exponential import exp, log, power, square
@@ -27,7 +27,7 @@ _LONG_SUM = 1 << 16
 
 def as_axis(axis: Axis) -> int | tuple[int, ...] | None:
     """NumPy's `axis` argument as a setting."""
-    return None if axis is None else wholes(axis, "axis")
+    return None if axis is None else check_ints(axis, "axis")
 
 
 class Reduction(Op):
@@ -41,7 +41,7 @@ class Reduction(Op):
         """The reduced axes, in order."""
         return tuple(sorted(some_axes(self.axis, x.ndim)))
 
-    def count(self, x: Symbol) -> Length:
+    def count(self, x: Symbol) -> DimSize:
         """How many elements go into each result."""
         return product([length(x, axis) for axis in self.axes(x)])
 
@@ -63,7 +63,7 @@ class Reduction(Op):
         return None if self.axes(x) else x
 
 
-class Sum(Reduction, kind="sum"):
+class ReduceSum(Reduction, kind="sum"):
     def evaluate(self, x: Array) -> Any:
         return x.sum(self.axes(x), keepdims=self.keepdims)
 
@@ -87,7 +87,7 @@ class Sum(Reduction, kind="sum"):
         return broadcast_to(self.restore(head, x), lengths(x))
 
 
-class Max(Reduction, kind="max"):
+class ReduceMax(Reduction, kind="max"):
     def infer(self, x: Symbol) -> TensorType:
         if 0 in [x.shape[axis] for axis in self.axes(x)]:
             raise ShapeNotAgree("an empty axis has no largest or smallest element")
@@ -115,7 +115,7 @@ class Max(Reduction, kind="max"):
         return where(chosen, self.restore(head, x) / sum(cast(chosen, x.dtype), self.axes(x), keepdims=True), 0)
 
 
-class Min(Reduction, kind="min"):
+class ReduceMin(Reduction, kind="min"):
     def expand(self, x: Symbol) -> Symbol:
         return -max(-x, self.axis, self.keepdims)
 
@@ -144,7 +144,7 @@ class LogSumExp(Reduction, kind="logsumexp"):
         return peak + log(where(total == 0, 1, total))  # a row of -inf gives -inf, with the gradient 0
 
 
-class Mean(Reduction, kind="mean"):
+class ReduceMean(Reduction, kind="mean"):
     operands = "float"
 
     def expand(self, x: Symbol) -> Symbol:
@@ -157,25 +157,25 @@ class Mean(Reduction, kind="mean"):
 @function
 def sum(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
     """The sum over some axes, or over all."""
-    return Sum(as_axis(axis), bool(keepdims))(x, name=name)
+    return ReduceSum(as_axis(axis), bool(keepdims))(x, name=name)
 
 
 @function
 def mean(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
     """The mean over some axes, or over all."""
-    return Mean(as_axis(axis), bool(keepdims))(x, name=name)
+    return ReduceMean(as_axis(axis), bool(keepdims))(x, name=name)
 
 
 @function
 def max(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
     """The largest element over some axes, or over all. Equal elements share the gradient."""
-    return Max(as_axis(axis), bool(keepdims))(x, name=name)
+    return ReduceMax(as_axis(axis), bool(keepdims))(x, name=name)
 
 
 @function
 def min(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
     """The smallest element over some axes, or over all. Equal elements share the gradient."""
-    return Min(as_axis(axis), bool(keepdims))(x, name=name)
+    return ReduceMin(as_axis(axis), bool(keepdims))(x, name=name)
 
 
 @function
@@ -230,7 +230,7 @@ class Std(Var, kind="std"):
         return _root(super().expand(x))
 
 
-class Norm(Measure, kind="norm"):
+class VectorNorm(Measure, kind="norm"):
     ord: float | str | None = None  # JSON has no infinity, so that is the text "inf" or "-inf"
 
     def expand(self, x: Symbol) -> Symbol:
@@ -268,13 +268,13 @@ def _vector_norm(x: Symbol, order: float, axes: tuple[int, ...]) -> Symbol:
 @function
 def var(x: Operand, axis: Axis = None, keepdims: bool = False, *, ddof: float = 0, name: str | None = None) -> Symbol:
     """The variance over some axes, or over all. It divides by the count less `ddof`."""
-    return Var(as_axis(axis), bool(keepdims), number(ddof, "ddof"))(x, name=name)
+    return Var(as_axis(axis), bool(keepdims), check_number(ddof, "ddof"))(x, name=name)
 
 
 @function
 def std(x: Operand, axis: Axis = None, keepdims: bool = False, *, ddof: float = 0, name: str | None = None) -> Symbol:
     """The square root of `var`. Where it is 0, so is its gradient."""
-    return Std(as_axis(axis), bool(keepdims), number(ddof, "ddof"))(x, name=name)
+    return Std(as_axis(axis), bool(keepdims), check_number(ddof, "ddof"))(x, name=name)
 
 
 @function
@@ -288,5 +288,5 @@ def norm(
     if isinstance(ord, str):
         require(ord in ("fro", "inf", "-inf"), f'ord must be a number, "inf", "-inf" or "fro", not {ord!r:.80}.')
     elif ord is not None:
-        ord = str(float(ord)) if ord in (math.inf, -math.inf) else number(ord, "ord")
-    return Norm(as_axis(axis), bool(keepdims), ord)(x, name=name)
+        ord = str(float(ord)) if ord in (math.inf, -math.inf) else check_number(ord, "ord")
+    return VectorNorm(as_axis(axis), bool(keepdims), ord)(x, name=name)

@@ -8,8 +8,8 @@ import numpy as np
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Array, Shape, TensorType, one_axis
-from fei.graph.validation import number, whole
-from fei.ops.base.elementwise import Elementwise, KeepsShape
+from fei.graph.validation import check_int, check_number
+from fei.ops.base.elementwise import Elementwise, ShapePreserving
 from fei.ops.base.reshape import along
 from fei.ops.base.variables import layer
 from fei.ops.math import reduction
@@ -104,7 +104,7 @@ class Silu(Activation, kind="silu"):
         return head * (gate * (1 + clip(x, -800, 800) * (1 - gate)))  # as for Gelu
 
 
-class OverClasses(KeepsShape):
+class OverClasses(ShapePreserving):
     axis: int = -1
     operands = "float"
 
@@ -177,13 +177,13 @@ def gelu(x: Operand, approximate: Literal["none", "tanh"] = "none", *, name: str
 @function
 def softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
     """Probabilities along an axis."""
-    return Softmax(whole(axis, "axis"))(x, name=name)
+    return Softmax(check_int(axis, "axis"))(x, name=name)
 
 
 @function
 def log_softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
     """The logarithm of `softmax`, accurate where the probabilities underflow."""
-    return LogSoftmax(whole(axis, "axis"))(x, name=name)
+    return LogSoftmax(check_int(axis, "axis"))(x, name=name)
 
 
 def _negative_part(x: Symbol) -> Symbol:
@@ -258,7 +258,7 @@ class HardSwish(Activation, kind="hard_swish"):
 @function
 def leaky_relu(x: Operand, slope: float = 0.01, *, name: str | None = None) -> Symbol:
     """x where it is positive, and slope * x elsewhere."""
-    return LeakyRelu(number(slope, "slope"))(x, name=name)
+    return LeakyRelu(check_number(slope, "slope"))(x, name=name)
 
 
 @function
@@ -270,7 +270,7 @@ def prelu(x: Operand, *, slope: Operand | None = None, name: str | None = None) 
 @function
 def elu(x: Operand, alpha: float = 1.0, *, name: str | None = None) -> Symbol:
     """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
-    return Elu(number(alpha, "alpha"))(x, name=name)
+    return Elu(check_number(alpha, "alpha"))(x, name=name)
 
 
 @function

@@ -9,15 +9,15 @@ from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
 from fei.graph.symbolic_dim import differ
 from fei.graph.tracer import tracer
 from fei.graph.types import BOOL, Shape, TensorType, agree, static_shape
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape, transpose
 from fei.ops.base.size import length, lengths
 from fei.ops.base.variables import layer
 from fei.ops.math.logic import where
-from fei.ops.math.matmul import XAVIER, Product, check_parameters
+from fei.ops.math.matmul import XAVIER, Gemm, check_parameters
 from fei.ops.nn.activation import softmax
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 
 
 def swap_heads(x: Symbol) -> Symbol:
@@ -25,7 +25,7 @@ def swap_heads(x: Symbol) -> Symbol:
     return transpose(x, (0, 2, 1, 3))
 
 
-class Attending(Op):
+class AttentionBase(Op):
     """The weights are softmax(where(mask, scale q kᵀ, fill) + bias). A scalar mask or bias stands for none.
 
     Without a `fill`, what is masked has no weight, even if that leaves a query with nothing.
@@ -42,7 +42,7 @@ class Attending(Op):
     def allowed(self, q: Symbol, k: Symbol, mask: Symbol) -> Symbol | None:
         if not self.causal:
             return mask if mask.ndim else None
-        earlier = Positions()(length(k, 1)) <= reshape(Positions()(length(q, 1)), (-1, 1))
+        earlier = Iota()(length(k, 1)) <= reshape(Iota()(length(q, 1)), (-1, 1))
         return mask & earlier if mask.ndim else earlier
 
     def scores(self, q: Symbol, k: Symbol, mask: Symbol, bias: Symbol) -> Symbol:
@@ -60,11 +60,11 @@ class Attending(Op):
 
 
 def _for_scores(weights: Symbol, v: Symbol, head: Symbol) -> Symbol:
-    for_weights = Product(transpose_b=True)(swap_heads(head), swap_heads(v))
+    for_weights = Gemm(transpose_b=True)(swap_heads(head), swap_heads(v))
     return weights * (for_weights - (for_weights * weights).sum(-1, keepdims=True))
 
 
-class Attend(Attending):
+class FusedAttention(AttentionBase):
     """Gives the result, then each query's highest score and highest weight, which have no gradients.
 
     Those two are its log-sum-exp in parts. As one number it would round to the score where a bias is huge.
@@ -88,11 +88,11 @@ class Attend(Attending):
             return []
         # Few biases are trained. For the others this is never used, and so never computed.
         for_bias = _for_scores(self.weights(q, k, mask, bias), v, head) if bias.ndim else None
-        return [*AttendBack(**vars(self)).apply(*inputs, head, *outputs), None, for_bias]
+        return [*AttentionGrad(**vars(self)).apply(*inputs, head, *outputs), None, for_bias]
 
 
-class AttendBack(Attending):
-    """Takes the inputs of `Attend`, its head and its outputs. Gives the gradients for q, k and v.
+class AttentionGrad(AttentionBase):
+    """Takes the inputs of `FusedAttention`, its head and its outputs. Gives the gradients for q, k and v.
 
     Those outputs only save a kernel work. The expansion does without them, so its own gradient is complete.
     """
@@ -109,8 +109,8 @@ class AttendBack(Attending):
         for_scores = _for_scores(weights, v, head)
         if (allowed := self.allowed(q, k, mask)) is not None:
             for_scores = where(allowed, for_scores, 0)
-        for_q, for_k = for_scores @ swap_heads(k), Product(transpose_a=True)(for_scores, swap_heads(q))
-        for_v = Product(transpose_a=True)(weights, swap_heads(head))
+        for_q, for_k = for_scores @ swap_heads(k), Gemm(transpose_a=True)(for_scores, swap_heads(q))
+        for_v = Gemm(transpose_a=True)(weights, swap_heads(head))
         return swap_heads(for_q) * self.scale, swap_heads(for_k) * self.scale, swap_heads(for_v)
 
 
@@ -123,7 +123,7 @@ class Attention(Op, kind="attention"):
         self.check_shapes(q, k, v)
         (width,) = static_shape(q.shape[2:])
         allowed = True if mask is None else _as_allowed(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
-        y = Attend((width // self.heads) ** -0.5, self.causal)(*map(self.by_head, (q, k, v)), allowed, 0)
+        y = FusedAttention((width // self.heads) ** -0.5, self.causal)(*map(self.by_head, (q, k, v)), allowed, 0)
         return reshape(y, (*lengths(q)[:2], length(v, 2)))
 
     def check_shapes(self, q: Symbol, k: Symbol, v: Symbol) -> None:
@@ -209,7 +209,7 @@ def attention(
     (batch, keys), (batch, queries, keys) or (batch, heads, queries, keys), with 1 for any length that is shared.
     A query that may attend to nothing gives zeros.
     """
-    return Attention(whole(heads, "heads", 1), bool(causal))(q, k, v, *([] if mask is None else [mask]), name=name)
+    return Attention(check_int(heads, "heads", 1), bool(causal))(q, k, v, *([] if mask is None else [mask]), name=name)
 
 
 @function
@@ -224,6 +224,6 @@ def multi_head_attention(
     name: str | None = None,
 ) -> Symbol:
     """`attention` from x to `source`, or to itself, between the dense layers `query`, `key`, `value` and `output`."""
-    op = MultiHeadAttention(whole(heads, "heads", 1), bool(causal), mask is not None)
+    op = MultiHeadAttention(check_int(heads, "heads", 1), bool(causal), mask is not None)
     inputs = [x, x if source is None else source, *([] if mask is None else [mask])]
     return layer(op, inputs, [None] * 4 + [bool(bias)] * 4, name)[0]

@@ -7,7 +7,7 @@ from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT64, Shape, TensorType
-from fei.graph.validation import whole, wholes
+from fei.graph.validation import check_int, check_ints
 from fei.ops.base.reshape import along, reshape, transpose
 from fei.ops.base.size import length, lengths, product
 from fei.ops.base.variables import layer
@@ -18,7 +18,7 @@ from fei.ops.tensor.slicing import concatenate, flip_axis, interleave_zeros, pad
 WEIGHT = Slot("weight", Role.WEIGHT, '["xavier", {"fan": "in"}]')
 
 
-class Filtering(Op):
+class ConvBase(Op):
     """The runtime has no convolutions in float64, so there they become slices and products before any gradient."""
 
     window: Window
@@ -30,7 +30,7 @@ class Filtering(Op):
         return inputs[0].dtype != FLOAT64
 
 
-class Conv(Filtering):
+class Conv(ConvBase):
     def infer(self, x: Symbol, w: Symbol) -> TensorType:
         return TensorType((x.shape[0], w.shape[0], *self.window.positions(x.shape[2:])), x.dtype)
 
@@ -50,7 +50,7 @@ class Conv(Filtering):
         return [for_x, ConvWeightGrad(self.window, self.groups)(x, head)]
 
 
-class ConvInputGrad(Filtering):
+class ConvInputGrad(ConvBase):
     """Also known as transposed convolution. `leftover` tells apart the images that give the same output size."""
 
     leftover: tuple[int, ...]
@@ -80,7 +80,7 @@ class ConvInputGrad(Filtering):
         return [Conv(self.window, self.groups)(head, w), ConvWeightGrad(self.window, self.groups)(head, dy)]
 
 
-class ConvWeightGrad(Filtering):
+class ConvWeightGrad(ConvBase):
     def infer(self, x: Symbol, dy: Symbol) -> TensorType:
         return TensorType((dy.shape[1], x.shape[1] // self.groups, *self.window.kernel), x.dtype)
 
@@ -156,12 +156,12 @@ def convolution(
     `pad` is one number, or one for each axis, which may be a pair (before, after).
     """
     op = Convolution(
-        whole(filters, "filters", 1),
-        wholes(kernel, "kernel", 1),
-        wholes(stride, "stride", 1),
+        check_int(filters, "filters", 1),
+        check_ints(kernel, "kernel", 1),
+        check_ints(stride, "stride", 1),
         as_padding(pad),
-        wholes(dilation, "dilation", 1),
-        whole(groups, "groups", 1),
+        check_ints(dilation, "dilation", 1),
+        check_int(groups, "groups", 1),
     )
     return layer(op, [x], [weight, bias], name)[0]
 
@@ -227,12 +227,12 @@ def conv_transpose(
     A length n becomes (n - 1) * stride - 2 * pad + dilation * (kernel - 1) + 1 + output_pad.
     """
     op = ConvTranspose(
-        whole(filters, "filters", 1),
-        wholes(kernel, "kernel", 1),
-        wholes(stride, "stride", 1),
+        check_int(filters, "filters", 1),
+        check_ints(kernel, "kernel", 1),
+        check_ints(stride, "stride", 1),
         as_padding(pad),
-        wholes(dilation, "dilation", 1),
-        whole(groups, "groups", 1),
-        wholes(output_pad, "output_pad", 0),
+        check_ints(dilation, "dilation", 1),
+        check_int(groups, "groups", 1),
+        check_ints(output_pad, "output_pad", 0),
     )
     return layer(op, [x], [weight, bias], name)[0]

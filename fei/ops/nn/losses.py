@@ -11,15 +11,15 @@ from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, require
 from fei.graph.tracer import tracer
 from fei.graph.types import Shape, agree
-from fei.graph.validation import number, whole
+from fei.graph.validation import check_int, check_number
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import reshape
-from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math.arithmetic import floor
 from fei.ops.math.exponential import log
 from fei.ops.math.logic import where
 from fei.ops.nn.activation import log_softmax, softplus
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 
 # Probabilities that were mixed or normalized in float32 can land this far outside [0, 1].
 _ROUNDING = 1e-6
@@ -126,7 +126,7 @@ def weighted(x: Symbol, weight: Symbol | None) -> Symbol:
     return x if weight is None else tamed(x, weight) * weight
 
 
-def mean_of(total: Symbol, shape: Sequence[Length], weights: Symbol | None) -> tuple[Symbol, Symbol]:
+def mean_of(total: Symbol, shape: Sequence[DimSize], weights: Symbol | None) -> tuple[Symbol, Symbol]:
     """A total over its count: the sum of the weights, once they are broadcast to `shape`."""
     if weights is None:
         count = cast(product(shape), total.dtype)
@@ -142,7 +142,7 @@ class Loss(Op):
     output_count = 2
 
 
-def _row_shape(logits: Symbol) -> list[Length]:
+def _row_shape(logits: Symbol) -> list[DimSize]:
     if logits.ndim == 0:
         raise ShapeNotAgree("the logits have no axis of classes")
     return [*lengths(logits)[:-1], 1]
@@ -195,7 +195,7 @@ class SoftmaxCrossEntropy(Weighted, Loss, kind="softmax_cross_entropy"):
         is_class = (ids >= 0) & (ids < classes) & (floor(ids) == ids)
         message = f"the label {{}} is not a class id: the logits have the classes 0 to {logits.shape[-1] - 1}"
         check_labels(is_class, rows, labels, message)
-        return ids == cast(Positions()(classes), ids.dtype), rows
+        return ids == cast(Iota()(classes), ids.dtype), rows
 
 
 class SigmoidCrossEntropy(Weighted, Loss, kind="sigmoid_cross_entropy"):
@@ -273,8 +273,8 @@ def softmax_cross_entropy(
     or 0 for `ignore_label`. The mean divides by the sum of those weights, and is 0 when nothing counts.
     """
     names, weights = given(class_weights=class_weights, row_weights=row_weights)
-    ignored = None if ignore_label is None else whole(ignore_label, "ignore_label")
-    op = SoftmaxCrossEntropy(names, ignored, number(smoothing, "smoothing", 0, 1))
+    ignored = None if ignore_label is None else check_int(ignore_label, "ignore_label")
+    op = SoftmaxCrossEntropy(names, ignored, check_number(smoothing, "smoothing", 0, 1))
     return op(logits, labels, *weights, name=name)
 
 
@@ -343,6 +343,6 @@ def huber_loss(
 
     `row_weights` is as in `mean_squared_error`.
     """
-    require(number(delta, "delta") > 0, f"delta must be above 0, not {delta}.")
+    require(check_number(delta, "delta") > 0, f"delta must be above 0, not {delta}.")
     names, weights = given(row_weights=row_weights)
     return HuberLoss(names, float(delta))(prediction, target, *weights, name=name)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from fei.errors import ShapeNotAgree
 from fei.graph.core import ACTIVE_TRACER, Op, Operand, Role, Slot, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.tracer import tracer
+from fei.graph.tracer import Tracer, tracer
 from fei.graph.types import FLOAT64, Shape, TensorType, one_axis, some_axes
-from fei.graph.validation import number, whole, wholes
+from fei.graph.validation import check_int, check_ints, check_number
 from fei.graph.variable import Input
 from fei.ops.base.reshape import along, filled_like, reshape
 from fei.ops.base.size import length, lengths, product
@@ -35,7 +35,12 @@ class Standardize(Op):
 
     def infer(self, x: Symbol) -> tuple[TensorType, ...]:
         context = ACTIVE_TRACER.get()
-        if context and context.checked and context.origin and all(x.shape[axis] == 1 for axis in self.axes):
+        if (
+            isinstance(context, Tracer)
+            and context.checked
+            and context.origin
+            and all(x.shape[axis] == 1 for axis in self.axes)
+        ):
             warnings.warn(
                 f"{context.layer} at {context.origin.location or 'a loaded graph'} normalizes single values, in an "
                 f"input of shape {x.shape}. It gives only its shift, and passes no gradient back. "
@@ -131,11 +136,11 @@ def batch_norm(
 
     running = momentum * running + (1 - momentum) * batch, with the biased variance.
     """
-    op = BatchNorm(whole(axis, "axis"), number(momentum, "momentum", 0, 1), number(eps, "eps", 0))
+    op = BatchNorm(check_int(axis, "axis"), check_number(momentum, "momentum", 0, 1), check_number(eps, "eps", 0))
     return layer(op, [x], [gamma, beta, running_mean, running_var], name)[0]
 
 
-class OverFeatures(Op):
+class FeatureNorm(Op):
     """A norm whose parameters have one element for each place along the axes that it normalizes."""
 
     axis: int | tuple[int, ...] = -1
@@ -154,7 +159,7 @@ class OverFeatures(Op):
         return reshape(parameter, [length(x, axis) if axis in axes else 1 for axis in range(axes[0], x.ndim)])
 
 
-class LayerNorm(OverFeatures, kind="layer_norm"):
+class LayerNorm(FeatureNorm, kind="layer_norm"):
     slots = (None, GAMMA, BETA)
 
     def expand(self, x: Symbol, gamma: Symbol, beta: Symbol | None = None) -> Symbol:
@@ -170,7 +175,7 @@ class LayerNorm(OverFeatures, kind="layer_norm"):
         return onnx.node("LayerNormalization", x, *parameters, axis=self.axes(x)[0] - x.ndim, epsilon=self.eps)
 
 
-class RMSNorm(OverFeatures, kind="rms_norm"):
+class RMSNorm(FeatureNorm, kind="rms_norm"):
     slots = (None, GAMMA)
 
     def expand(self, x: Symbol, gamma: Symbol) -> Symbol:
@@ -178,7 +183,7 @@ class RMSNorm(OverFeatures, kind="rms_norm"):
         return x * (1 / sqrt(mean(x * x, self.axes(x), keepdims=True) + self.eps)) * self.spread(gamma, x)
 
 
-class OverChannels(Op):
+class ChannelNorm(Op):
     """A norm of (batch, channels, ...) whose parameters have one element for each channel."""
 
     eps: float = 1e-5
@@ -199,7 +204,7 @@ class OverChannels(Op):
         return y if beta is None else y + along(beta, 1, x.ndim)
 
 
-class GroupNorm(OverChannels, kind="group_norm"):
+class GroupNorm(ChannelNorm, kind="group_norm"):
     groups: int = 1
 
     def standardize(self, x: Symbol) -> Symbol:
@@ -210,7 +215,7 @@ class GroupNorm(OverChannels, kind="group_norm"):
         return reshape(Standardize((2, 3), self.eps)(grouped), lengths(x))
 
 
-class InstanceNorm(OverChannels, kind="instance_norm"):
+class InstanceNorm(ChannelNorm, kind="instance_norm"):
     def standardize(self, x: Symbol) -> Symbol:
         if x.ndim < 3:
             raise ShapeNotAgree("it must be (batch, channels) followed by spatial axes")
@@ -237,7 +242,7 @@ def layer_norm(
 
     `gamma` and `beta` have the lengths of those axes, in the order that x has them. `beta=False` leaves it out.
     """
-    return layer(LayerNorm(_some(axis), number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
+    return layer(LayerNorm(_some(axis), check_number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
 
 
 @function
@@ -250,7 +255,7 @@ def rms_norm(
     name: str | None = None,
 ) -> Symbol:
     """x / sqrt(mean(x²) + eps) * gamma, over one or more axes. `gamma` has the lengths of those axes."""
-    return layer(RMSNorm(_some(axis), number(eps, "eps", 0)), [x], [_scale(gamma)], name)[0]
+    return layer(RMSNorm(_some(axis), check_number(eps, "eps", 0)), [x], [_scale(gamma)], name)[0]
 
 
 @function
@@ -267,7 +272,7 @@ def group_norm(
 
     `gamma` and `beta` have one element for each channel.
     """
-    op = GroupNorm(number(eps, "eps", 0), whole(groups, "groups", 1))
+    op = GroupNorm(check_number(eps, "eps", 0), check_int(groups, "groups", 1))
     return layer(op, [x], [_scale(gamma), beta], name)[0]
 
 
@@ -281,11 +286,11 @@ def instance_norm(
     name: str | None = None,
 ) -> Symbol:
     """Normalize each channel of each sample over its spatial axes, then apply the channel's `gamma` and `beta`."""
-    return layer(InstanceNorm(number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
+    return layer(InstanceNorm(check_number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
 
 
 def _some(axis: int | Sequence[int]) -> int | tuple[int, ...]:
-    axes = wholes(axis, "axis")
+    axes = check_ints(axis, "axis")
     require(axes != (), "axis must name at least one axis.")
     return axes
 

@@ -10,21 +10,21 @@ from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT64, TensorType
-from fei.graph.validation import wholes
+from fei.graph.validation import check_ints
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape
-from fei.ops.base.size import Length, length, lengths
+from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.base.variables import constant
 from fei.ops.math import reduction
 from fei.ops.math.arithmetic import minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.convolution import Conv, ConvInputGrad
 from fei.ops.nn.window import Padding, PaddingLike, PerAxis, Window, as_padding, per_axis, spatial_rank
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take
 
 
-class Sliding(Op):
+class PoolBase(Op):
     window: Window
     operands = "float"
 
@@ -36,15 +36,15 @@ class Sliding(Op):
         return onnx.node_with_outputs(2, "MaxPool", x, **self.window.attributes())[1]
 
 
-class WindowMax(Sliding):
+class ReduceWindowMax(PoolBase):
     def emit(self, onnx: Emitter, x: Symbol) -> str:
         return onnx.node("MaxPool", x, **self.window.attributes())
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return ToWinners(self.window)(x, head)
+        return MaxPoolGrad(self.window)(x, head)
 
 
-class ToWinners(Sliding):
+class MaxPoolGrad(PoolBase):
     """Adds each window's value to the place where x has that window's maximum."""
 
     def infer(self, x: Symbol, *others: Symbol) -> TensorType:
@@ -58,20 +58,20 @@ class ToWinners(Sliding):
         return onnx.node("Reshape", summed, onnx.node("Shape", x))
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol, values: Symbol) -> list[Symbol | None]:
-        return [None, FromWinners(self.window)(x, head)]
+        return [None, MaxPoolGather(self.window)(x, head)]
 
 
-class FromWinners(Sliding):
+class MaxPoolGather(PoolBase):
     """For each window, the value at the place where x has that window's maximum."""
 
     def emit(self, onnx: Emitter, x: Symbol, values: Symbol) -> str:
         return onnx.node("Gather", onnx.node("Reshape", values, [-1]), self.winners(onnx, x))
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol, values: Symbol) -> list[Symbol | None]:
-        return [None, ToWinners(self.window)(x, head)]
+        return [None, MaxPoolGrad(self.window)(x, head)]
 
 
-class WindowSum(Sliding):
+class ReduceWindowSum(PoolBase):
     def is_primitive(self, *inputs: Symbol) -> bool:
         return inputs[0].dtype != FLOAT64
 
@@ -80,10 +80,10 @@ class WindowSum(Sliding):
         return reshape(y, (*lengths(x)[:2], *lengths(y)[2:]))
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return WindowSpread(self.window, self.window.leftover(x.shape[2:]))(head)
+        return SumPoolGrad(self.window, self.window.leftover(x.shape[2:]))(head)
 
 
-class WindowSpread(Sliding):
+class SumPoolGrad(PoolBase):
     """Adds each window's value to all of its places."""
 
     leftover: tuple[int, ...]
@@ -96,7 +96,7 @@ class WindowSpread(Sliding):
         return reshape(y, (*lengths(x)[:2], *lengths(y)[2:]))
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return WindowSum(self.window)(head)
+        return ReduceWindowSum(self.window)(head)
 
 
 def _channels_as_batch(x: Symbol) -> Symbol:
@@ -133,7 +133,7 @@ class Pooling(Op):
 
 class MaxPool(Pooling, kind="max_pool"):
     def expand(self, x: Symbol) -> Symbol:
-        return WindowMax(self.reaching_window(x))(x)
+        return ReduceWindowMax(self.reaching_window(x))(x)
 
 
 class AvgPool(Pooling, kind="avg_pool"):
@@ -148,14 +148,14 @@ class AvgPool(Pooling, kind="avg_pool"):
     def expand(self, x: Symbol) -> Symbol:
         given, window = self.window(x), self.reaching_window(x)
         counted = given.pads if self.count_include_pad else ((0, 0),) * len(given.pads)
-        total = WindowSum(window)(x)
+        total = ReduceWindowSum(window)(x)
         if counted == window.pads:
             return total / math.prod(window.kernel)
         # Count each window's places by pooling ones over the part of the padded image that counts.
         image = [size + sum(pad) for size, pad in zip(lengths(x)[2:], counted, strict=True)]
         rest = tuple((a - c, b - d) for (a, b), (c, d) in zip(window.pads, counted, strict=True))
         ones = broadcast_to(constant(1, dtype=x.dtype), (1, 1, *image))
-        return total / WindowSum(dataclasses.replace(window, pads=rest))(ones)
+        return total / ReduceWindowSum(dataclasses.replace(window, pads=rest))(ones)
 
 
 def _spatial_axes(x: Symbol) -> range:
@@ -221,20 +221,24 @@ def global_max_pool(x: Operand, *, name: str | None = None) -> Symbol:
 def _settings(
     kernel: int | Sequence[int], stride: int | Sequence[int] | None, pad: PaddingLike
 ) -> tuple[PerAxis, PerAxis, Padding]:
-    return wholes(kernel, "kernel", 1), wholes(kernel if stride is None else stride, "stride", 1), as_padding(pad)
+    return (
+        check_ints(kernel, "kernel", 1),
+        check_ints(kernel if stride is None else stride, "stride", 1),
+        as_padding(pad),
+    )
 
 
-def _width(size: Length, count: int) -> Length:
+def _width(size: DimSize, count: int) -> DimSize:
     """A length that no bin exceeds."""
     if isinstance(size, int):
         return max(-(-(i + 1) * size // count) - i * size // count for i in range(count))
     return size if count == 1 else size // count + 2
 
 
-def _bins(size: Length, count: int) -> tuple[Symbol, Symbol]:
+def _bins(size: DimSize, count: int) -> tuple[Symbol, Symbol]:
     """A row of places for each bin, filled out with its last place, and which of them are not filling."""
-    bins = reshape(Positions()(count), (count, 1))
-    places = bins * size // count + Positions()(_width(size, count))
+    bins = reshape(Iota()(count), (count, 1))
+    places = bins * size // count + Iota()(_width(size, count))
     last = ((bins + 1) * size - 1) // count
     return minimum(places, last), places <= last
 
@@ -288,10 +292,10 @@ class AdaptiveMaxPool(AdaptivePooling, kind="adaptive_max_pool"):
 @function
 def adaptive_avg_pool(x: Operand, size: int | Sequence[int], *, name: str | None = None) -> Symbol:
     """Average the 1, 2 or 3 axes after (batch, channels) into `size` bins, which overlap if they do not divide it."""
-    return AdaptiveAvgPool(wholes(size, "size", 1))(x, name=name)
+    return AdaptiveAvgPool(check_ints(size, "size", 1))(x, name=name)
 
 
 @function
 def adaptive_max_pool(x: Operand, size: int | Sequence[int], *, name: str | None = None) -> Symbol:
     """The largest element of each bin of `adaptive_avg_pool`."""
-    return AdaptiveMaxPool(wholes(size, "size", 1))(x, name=name)
+    return AdaptiveMaxPool(check_ints(size, "size", 1))(x, name=name)

@@ -11,14 +11,14 @@ from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT32, FLOAT64, INT64
-from fei.graph.validation import number
+from fei.graph.validation import check_number
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import along, broadcast_to, reshape
-from fei.ops.base.size import Length, as_lengths, dim_of, length, lengths
+from fei.ops.base.size import DimSize, as_lengths, dim_of, length, lengths
 from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.window import spatial_rank
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take
 
 MODES = {"nearest": "nearest"} | dict.fromkeys(("linear", "bilinear", "trilinear"), "linear")
@@ -45,12 +45,12 @@ class Resize(Op, kind="resize"):
             value = getattr(self, what)
             require(value in choices, f"resize's {what} must be one of {sorted(choices)}, not {value!r:.80}.")
 
-    def targets(self, x: Symbol, sizes: Sequence[Symbol]) -> list[tuple[Length, float | None]]:
+    def targets(self, x: Symbol, sizes: Sequence[Symbol]) -> list[tuple[DimSize, float | None]]:
         """The new length of each spatial axis, and the scale that it came from, if any."""
         rank, count = spatial_rank(x), len(self.scales or sizes)
         if count not in (1, rank):
             raise ShapeNotAgree(f"it has {rank} spatial axes, but {count} sizes or scales were given")
-        found: list[tuple[Length, float | None]] = []
+        found: list[tuple[DimSize, float | None]] = []
         for i, old in enumerate(lengths(x)[2:]):
             scale = self.scales[i % count] if self.scales else None
             new = sizes[i % count] if scale is None else _scaled(old, scale)
@@ -67,7 +67,7 @@ class Resize(Op, kind="resize"):
             x = self.resize_axis(x, axis, new, scale)
         return x
 
-    def resize_axis(self, x: Symbol, axis: int, new: Length, scale: float | None) -> Symbol:
+    def resize_axis(self, x: Symbol, axis: int, new: DimSize, scale: float | None) -> Symbol:
         old = length(x, axis)
         if isinstance(old, int) and isinstance(new, int):
             repeats = (self.mode, self.coordinates, self.rounding) == ("nearest", "asymmetric", "floor")
@@ -87,9 +87,9 @@ class Resize(Op, kind="resize"):
         )
         return sum(others, first)
 
-    def sources(self, old: Length, new: Length, scale: float | None) -> Symbol:
+    def sources(self, old: DimSize, new: DimSize, scale: float | None) -> Symbol:
         """Where each output element lies in the input. Dividing last keeps whole and half places exact."""
-        places, before, after = (cast(each, FLOAT64) for each in (Positions()(new), old, new))
+        places, before, after = (cast(each, FLOAT64) for each in (Iota()(new), old, new))
         if self.coordinates == "align_corners":
             return places * (before - 1) / maximum(after - 1, 1)
         shift = 0 if self.coordinates == "asymmetric" else 0.5
@@ -142,7 +142,7 @@ def _is_exact(scale: float) -> bool:
     return float(scale * 64).is_integer()
 
 
-def _scaled(size: Length, scale: float) -> Length:
+def _scaled(size: DimSize, scale: float) -> DimSize:
     if isinstance(size, int):
         return math.floor(size * scale)
     if _is_exact(scale):
@@ -167,7 +167,7 @@ def _repeat(x: Symbol, axis: int, times: int) -> Symbol:
 @function
 def resize(
     x: Operand,
-    size: Length | Sequence[Length] | None = None,
+    size: DimSize | Sequence[DimSize] | None = None,
     *,
     scale: float | Sequence[float] | None = None,
     mode: Literal["nearest", "linear", "bilinear", "trilinear", "cubic", "bicubic"] = "nearest",
@@ -185,7 +185,7 @@ def resize(
         not (align_corners and mode == "nearest"), 'align_corners needs a mode that interpolates, such as "linear".'
     )
     listed = [] if scale is None else scale if isinstance(scale, Sequence | np.ndarray) else [scale]
-    scales = tuple(number(each, "scale") for each in listed)
+    scales = tuple(check_number(each, "scale") for each in listed)
     require(all(each > 0 for each in scales), f"scale must be above 0, not {scale}.")
     sizes = [] if size is None else as_lengths(size, "size", 1)
     require(scales or sizes, "resize needs a size or a scale for each spatial axis, or one for all.")

@@ -11,7 +11,7 @@ from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, lift, requ
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.tracer import tracer
 from fei.graph.types import Shape, TensorType, agree, element_count, static_shape
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import Transpose, broadcast_to, filled_like, reshape, transpose
 from fei.ops.base.size import length, lengths
@@ -20,7 +20,7 @@ from fei.ops.math.logic import where
 from fei.ops.math.matmul import check_parameters
 from fei.ops.math.trigonometric import tanh
 from fei.ops.nn.activation import relu, sigmoid
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows
 from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis, split_axis
 
@@ -92,7 +92,7 @@ class Loop(Op):
         return 4 if self.blocks > 1 else 1
 
 
-class Recur(Loop):
+class FusedRNN(Loop):
     """Gives every step's output, the last state, every step's gates, and the state before every step."""
 
     @property
@@ -120,15 +120,15 @@ class Recur(Loop):
         (_, weight, bias, running), n = inputs[:4], self.state_count
         gates, *before = outputs[1 + n :]
         given = [cast(0, weight.dtype) if head is None else head for head in heads]
-        results = RecurBack(self.cell).apply(weight, running, gates, *before, *given)
+        results = RNNGrad(self.cell).apply(weight, running, gates, *before, *given)
         for_u = results[-n - 1]
         # One tall product covers all the steps.
         for_weight = reshape(for_u, (-1, length(weight, 0))).T @ reshape(before[0], (-1, length(weight, 1)))
         return [results[0], for_weight, for_u if bias.ndim else None, None, *results[-n:]]
 
 
-class RecurBack(Loop):
-    """Takes the gates and states that `Recur` kept, then the heads of all its outputs.
+class RNNGrad(Loop):
+    """Takes the gates and states that `FusedRNN` kept, then the heads of all its outputs.
 
     Gives the gradients for every x, for every u if the cell is a GRU (else they are the same), and for the first state.
     """
@@ -181,7 +181,7 @@ _ONNX = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "tanh": ("RN
 _ONNX_SETTINGS: dict[str, dict[str, Any]] = {"gru": {"linear_before_reset": 1}, "relu": {"activations": ["Relu"]}}
 
 
-class Sweep(Loop):
+class RNNScan(Loop):
     """One layer in one direction, on (time, batch, features). Gives every step's output, then the last state.
 
     The inputs are x, each row's length or else a scalar, the four parameters, and the first state.
@@ -216,11 +216,11 @@ class Sweep(Loop):
         self.infer(x, counts, *rest)
         running = lift(True)
         if counts.ndim:
-            running = reshape(Positions()(length(x, 0)), (-1, 1, 1)) < reshape(counts, (-1, 1))
+            running = reshape(Iota()(length(x, 0)), (-1, 1, 1)) < reshape(counts, (-1, 1))
         if self.cell != "gru":  # whose reset gate stands between the two biases
             input_bias, state_bias = input_bias + state_bias, cast(0, x.dtype)
         projected = self.project(x, running, input_weight, input_bias)
-        y, *others = Recur(self.cell).apply(projected, state_weight, state_bias, self.timed(running), *first)
+        y, *others = FusedRNN(self.cell).apply(projected, state_weight, state_bias, self.timed(running), *first)
         return self.timed(y), *others[: self.state_count]
 
     def project(self, x: Symbol, running: Symbol, weight: Symbol, bias: Symbol) -> Symbol:
@@ -341,7 +341,7 @@ class Recurrent(Op):
         for level in range(self.layers):
             outputs = []
             for i in range(level * self.directions, (level + 1) * self.directions):
-                sweep = Sweep(self.cell, reverse=bool(i % self.directions))
+                sweep = RNNScan(self.cell, reverse=bool(i % self.directions))
                 y, *state = sweep.apply(x, counts, *rest[4 * i : 4 * i + 4], *first[i])
                 outputs.append(y)
                 last.append([reshape(each, (1, batch, self.hidden)) for each in state])
@@ -444,7 +444,7 @@ def _apply(
     name: str | None,
     **more: Any,
 ) -> tuple[Symbol, ...]:
-    sizes = whole(hidden, "hidden", 1), whole(layers, "layers", 1)
+    sizes = check_int(hidden, "hidden", 1), check_int(layers, "layers", 1)
     op = kind(*sizes, bool(bidirectional), lengths is not None, len(state) > 0, **more)
     inputs = [x, *([] if lengths is None else [lengths]), *state]
     return layer(op, inputs, [None] * (len(op.slots) - len(inputs)), name)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from fei.errors import ShapeNotAgree
 from fei.graph.core import Symbol
 from fei.graph.symbolic_dim import Dim
-from fei.graph.validation import wholes
+from fei.graph.validation import check_ints
 from fei.ops.base.size import length
 from fei.ops.tensor.slicing import pad_axes, slice_axis
 
@@ -103,4 +103,8 @@ def per_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
 
 def as_padding(pad: PaddingLike) -> Padding:
     """The `pad` argument as a setting: one number, or one for each axis, which may be (before, after)."""
-    return tuple(wholes(each, "pad", 0) for each in pad) if isinstance(pad, list | tuple) else wholes(pad, "pad", 0)
+    return (
+        tuple(check_ints(each, "pad", 0) for each in pad)
+        if isinstance(pad, list | tuple)
+        else check_ints(pad, "pad", 0)
+    )

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fei.graph.core import Constant, Op, Operand, Symbol, as_constant_array, function, require
+from fei.graph.core import ConstantOp, Op, Operand, Symbol, as_constant_array, function, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.tracer import tracer
 from fei.graph.types import FLOAT32, INT64, Array, TensorType, as_dtype
-from fei.graph.validation import number
-from fei.ops.base.elementwise import KeepsShape, cast
+from fei.graph.validation import check_number
+from fei.ops.base.elementwise import ShapePreserving, cast
 from fei.ops.base.reshape import broadcast_to, filled_like
-from fei.ops.base.size import Length, as_lengths, dim_of, lengths
+from fei.ops.base.size import DimSize, as_lengths, dim_of, lengths
 from fei.ops.math.exponential import log, sqrt
 from fei.ops.math.logic import where
 from fei.ops.math.trigonometric import cos
@@ -25,7 +25,7 @@ from fei.ops.tensor.slicing import as_length, steps_between
 HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
 
 
-class Positions(Op):
+class Iota(Op):
     """0, 1, 2 and so on."""
 
     def infer(self, count: Symbol) -> TensorType:
@@ -44,7 +44,7 @@ class Arange(Op, kind="arange"):
 
     def expand(self, start: Symbol, stop: Symbol) -> Symbol:
         count = steps_between(as_length(start), as_length(stop), int(self.step)) if self.count is None else self.count
-        return Positions()(count) * self.step + start
+        return Iota()(count) * self.step + start
 
 
 @function
@@ -53,13 +53,13 @@ def arange(
 ) -> Symbol:
     """Numbers `step` apart, from `start` (or 0) to just before `stop`. Whole bounds may be `sym.size` symbols."""
     first, last = (0, start) if stop is None else (start, stop)
-    require(number(step, "step") != 0, "step cannot be 0.")
+    require(check_number(step, "step") != 0, "step cannot be 0.")
     if all(isinstance(each, Symbol | int | np.integer) for each in (first, last, step)):
         return Arange(int(step))(first, last, name=name)
     has_size = isinstance(first, Symbol) or isinstance(last, Symbol)
     require(not has_size, "with a sym.size as a bound, arange needs whole numbers. Scale its result instead.")
-    count = math.ceil((number(last, "stop") - number(first, "start")) / step)
-    return Arange(float(step), max(count, 0))(number(first, "start"), last, name=name)
+    count = math.ceil((check_number(last, "stop") - check_number(first, "start")) / step)
+    return Arange(float(step), max(count, 0))(check_number(first, "start"), last, name=name)
 
 
 class Full(Op, kind="full"):
@@ -71,23 +71,23 @@ class Full(Op, kind="full"):
 
 @function
 def full(
-    shape: Length | Sequence[Length], fill_value: Operand, dtype: DTypeLike | None = None, *, name: str | None = None
+    shape: DimSize | Sequence[DimSize], fill_value: Operand, dtype: DTypeLike | None = None, *, name: str | None = None
 ) -> Symbol:
     """One value everywhere in a shape, whose lengths may be `sym.size` symbols."""
     op = Full(None if dtype is None else as_dtype(dtype, "a filled tensor").name)
     if op.dtype and not isinstance(fill_value, Symbol):
-        fill_value = Constant(as_constant_array(fill_value))()  # not weak, which would round it to the graph's floats
+        fill_value = ConstantOp(as_constant_array(fill_value))()  # not weak, which would round it to the graph's floats
     return op(fill_value, *as_lengths(shape, "a shape"), name=name)
 
 
 @function
-def zeros(shape: Length | Sequence[Length], dtype: DTypeLike | None = None, *, name: str | None = None) -> Symbol:
+def zeros(shape: DimSize | Sequence[DimSize], dtype: DTypeLike | None = None, *, name: str | None = None) -> Symbol:
     """Zeros, by default in the graph's precision."""
     return full(shape, 0.0, dtype, name=name)
 
 
 @function
-def ones(shape: Length | Sequence[Length], dtype: DTypeLike | None = None, *, name: str | None = None) -> Symbol:
+def ones(shape: DimSize | Sequence[DimSize], dtype: DTypeLike | None = None, *, name: str | None = None) -> Symbol:
     """Ones, by default in the graph's precision."""
     return full(shape, 1.0, dtype, name=name)
 
@@ -120,7 +120,7 @@ def zeros_like(x: Operand, *, name: str | None = None) -> Symbol:
     return ZerosLike()(x, name=name)
 
 
-class Noise(Op):
+class HashUniform(Op):
     """Uniform float32 in [0, 1): a hash of the run's key, the salt and each element's position.
 
     The runtime's random operators restart with every session, so a resumed run could not repeat them.
@@ -139,7 +139,7 @@ class Noise(Op):
             return onnx.node("BitwiseXor", x, apply("BitShift", x, bits, direction="RIGHT"))
 
         first, second = (apply("BitwiseXor", onnx.node("Gather", key, np.array(i)), self.salt) for i in (0, 1))
-        if all(isinstance(each.node.op, Constant) for each in sizes):  # ReduceProd would leave a GPU for the CPU
+        if all(isinstance(each.node.op, ConstantOp) for each in sizes):  # ReduceProd would leave a GPU for the CPU
             count = onnx.name(np.array([each.value for each in sizes], np.int64).prod())
         else:
             count = onnx.node("ReduceProd", [1, *sizes], keepdims=0)
@@ -151,60 +151,60 @@ class Noise(Op):
         return onnx.node("Reshape", onnx.node("Mul", x, np.array(2**-24, FLOAT32)), sizes, allowzero=1)
 
 
-def noise(shape: Sequence[Length], stream: int = 0) -> Symbol:
+def hash_uniform(shape: Sequence[DimSize], stream: int = 0) -> Symbol:
     """For rules: noise of the layer's own. A layer that needs several draws numbers them."""
     context = tracer()
-    return Noise(zlib.crc32(f"{stream} {context.layer}".encode(errors="surrogatepass")))(context.key, *shape)
+    return HashUniform(zlib.crc32(f"{stream} {context.layer}".encode(errors="surrogatepass")))(context.key, *shape)
 
 
-class Uniform(Op, kind="uniform"):
+class RandomUniform(Op, kind="uniform"):
     operands, promoted = "float", slice(2)
 
     def expand(self, low: Symbol, high: Symbol, *sizes: Symbol) -> Symbol:
         shape = [as_length(each) for each in sizes]
-        return broadcast_to(low + (high - low) * cast(noise(shape), low.dtype), shape)
+        return broadcast_to(low + (high - low) * cast(hash_uniform(shape), low.dtype), shape)
 
 
-class Normal(Op, kind="normal"):
+class RandomNormal(Op, kind="normal"):
     operands, promoted = "float", slice(2)
 
     def expand(self, mean: Symbol, std: Symbol, *sizes: Symbol) -> Symbol:
         shape = [as_length(each) for each in sizes]
         # The Box-Muller transform. Noise can be 0 but never 1, so the logarithm is finite.
-        standard = sqrt(-2 * log(1 - noise(shape))) * cos(2 * math.pi * noise(shape, 1))
+        standard = sqrt(-2 * log(1 - hash_uniform(shape))) * cos(2 * math.pi * hash_uniform(shape, 1))
         return broadcast_to(mean + std * cast(standard, mean.dtype), shape)
 
 
 @function
 def uniform(
-    shape: Length | Sequence[Length], low: Operand = 0.0, high: Operand = 1.0, *, name: str | None = None
+    shape: DimSize | Sequence[DimSize], low: Operand = 0.0, high: Operand = 1.0, *, name: str | None = None
 ) -> Symbol:
     """Noise spread evenly from `low` to `high`. It follows the seed, and is fresh at each run, in training or not."""
-    return Uniform()(low, high, *as_lengths(shape, "a shape"), name=name)
+    return RandomUniform()(low, high, *as_lengths(shape, "a shape"), name=name)
 
 
 @function
 def normal(
-    shape: Length | Sequence[Length], mean: Operand = 0.0, std: Operand = 1.0, *, name: str | None = None
+    shape: DimSize | Sequence[DimSize], mean: Operand = 0.0, std: Operand = 1.0, *, name: str | None = None
 ) -> Symbol:
     """Gaussian noise. It follows the seed, and is fresh at each run, in training or not."""
     if isinstance(std, int | float):
-        number(std, "std", 0)
-    return Normal()(mean, std, *as_lengths(shape, "a shape"), name=name)
+        check_number(std, "std", 0)
+    return RandomNormal()(mean, std, *as_lengths(shape, "a shape"), name=name)
 
 
-class Dropout(KeepsShape, kind="dropout"):
+class Dropout(ShapePreserving, kind="dropout"):
     rate: float
     operands = "float"
 
     def expand(self, x: Symbol) -> Symbol:
         if not tracer().train or self.rate == 0:
             return x
-        return where(noise(lengths(x)) >= self.rate, x * (1 / (1 - self.rate)), 0)
+        return where(hash_uniform(lengths(x)) >= self.rate, x * (1 / (1 - self.rate)), 0)
 
 
 @function
 def dropout(x: Operand, rate: float, *, name: str | None = None) -> Symbol:
     """In training, set a share `rate` of the elements to 0 and scale up the rest. Otherwise x."""
-    require(number(rate, "rate", 0, 1) < 1, "rate must be below 1, or nothing would be left.")
+    require(check_number(rate, "rate", 0, 1) < 1, "rate must be below 1, or nothing would be left.")
     return Dropout(float(rate))(x, name=name)

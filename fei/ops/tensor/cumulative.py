@@ -7,9 +7,9 @@ import numpy as np
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Array, TensorType, element_count, is_static, one_axis, static_shape
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.reshape import filled_like, inverse, reshape, transpose
-from fei.ops.base.size import Length, lengths, product
+from fei.ops.base.size import DimSize, lengths, product
 from fei.ops.math.reduction import Axis, Reduction, as_axis
 from fei.ops.tensor.slicing import concatenate, slice_axis
 
@@ -48,7 +48,7 @@ class Prod(Reduction, kind="prod"):
         return self.restore(head, x) * transpose(reshape(others, lengths(moved)), inverse(order))
 
 
-def _product_of_others(x: Symbol, count: Length, halvings: int) -> Symbol:
+def _product_of_others(x: Symbol, count: DimSize, halvings: int) -> Symbol:
     """For each element, the product of the rest of axis 0. It never divides, so zeros are right at every order."""
     if not halvings or (isinstance(count, int) and count < 2):
         return filled_like(x, 1)
@@ -89,4 +89,4 @@ def prod(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | N
 @function
 def cumsum(x: Operand, axis: int | None = None, *, name: str | None = None) -> Symbol:
     """The running sum along an axis, or along all of x made flat."""
-    return Cumsum(None if axis is None else whole(axis, "axis"))(x, name=name)
+    return Cumsum(None if axis is None else check_int(axis, "axis"))(x, name=name)

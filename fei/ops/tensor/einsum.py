@@ -10,8 +10,8 @@ from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.symbolic_dim import Dim, differ
 from fei.ops.base.reshape import reshape, transpose
-from fei.ops.base.size import Length, length, product
-from fei.ops.tensor.creation import Positions
+from fei.ops.base.size import DimSize, length, product
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import gather_rows
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
@@ -24,7 +24,7 @@ class Term(NamedTuple):
     x: Symbol
     labels: list[str]
 
-    def lengths(self, labels: Sequence[str]) -> list[Length]:
+    def lengths(self, labels: Sequence[str]) -> list[DimSize]:
         """The length for each label, or 1 for one that the term lacks."""
         return [length(self.x, self.labels.index(each)) if each in self.labels else 1 for each in labels]
 
@@ -89,7 +89,7 @@ def _diagonals(x: Symbol, labels: list[str]) -> Term:
                 raise ShapeNotAgree(f"{labels[a]} has the lengths {x.shape[a]} and {x.shape[b]}")
             size, rest = length(x, a), [axis for axis in range(x.ndim) if axis not in (a, b)]
             merged = reshape(transpose(x, [a, b, *rest]), [size * size, *(length(x, axis) for axis in rest)])
-            diagonal = gather_rows(merged, Positions()(size) * (size + 1), 0)
+            diagonal = gather_rows(merged, Iota()(size) * (size + 1), 0)
             return _diagonals(diagonal, [labels[axis] for axis in (a, *rest)])
     return Term(x, labels)
 

@@ -5,19 +5,19 @@ from typing import Any
 import numpy as np
 
 from fei.errors import BadInput, ShapeNotAgree
-from fei.graph.core import Constant, Op, Operand, Role, Slot, Symbol, function
+from fei.graph.core import ConstantOp, Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import Dim
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, Array, Shape, TensorType, broadcast_shapes, one_axis
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import Rearrangement, broadcast_to, filled_like, reshape
-from fei.ops.base.size import Length, dim_of, length, lengths, product
+from fei.ops.base.size import DimSize, dim_of, length, lengths, product
 from fei.ops.base.variables import layer
 from fei.ops.math.logic import where
 from fei.ops.math.matmul import check_parameters
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.slicing import as_length
 
 
@@ -126,7 +126,7 @@ IDS = Slot("ids", Role.INDEX)
 INDICES = Slot("indices", Role.INDEX)
 
 
-def checked_ids(ids: Symbol, count: Length, *, wrap: bool) -> Symbol:
+def checked_ids(ids: Symbol, count: DimSize, *, wrap: bool) -> Symbol:
     """For rules: ids as int64 from 0 to count - 1. With `wrap`, negative ones count from the end.
 
     A bad id fails the run, and stands in as 0 until then. An export has no checks, and leaves wrapping to ONNX.
@@ -138,7 +138,7 @@ def checked_ids(ids: Symbol, count: Length, *, wrap: bool) -> Symbol:
     message = f"the {'index' if wrap else 'id'} {{}} is not a whole number from {low} to {count - 1}"
     if count == 0:
         raise ShapeNotAgree("nothing can be taken from an empty axis")
-    if isinstance(ids.node.op, Constant):
+    if isinstance(ids.node.op, ConstantOp):
         values = ids.node.op.value
         bad = ~((values >= low) & (values < count) & (np.floor(values) == values))
         if bad.any():
@@ -201,7 +201,7 @@ class OneHot(Op, kind="one_hot"):
 
     def expand(self, ids: Symbol, count: Symbol) -> Symbol:
         column = reshape(checked_ids(ids, as_length(count), wrap=False), [*lengths(ids), 1])
-        return cast(column == Positions()(count), tracer().float_type)
+        return cast(column == Iota()(count), tracer().float_type)
 
 
 class Embedding(Op, kind="embedding"):
@@ -221,22 +221,22 @@ class Embedding(Op, kind="embedding"):
 @function
 def take(x: Operand, indices: Operand, axis: int | None = None, *, name: str | None = None) -> Symbol:
     """The slices of x at `indices` along an axis, or its elements in flat order. Negative ones count from the end."""
-    return Take(None if axis is None else whole(axis, "axis"))(x, indices, name=name)
+    return Take(None if axis is None else check_int(axis, "axis"))(x, indices, name=name)
 
 
 @function
 def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1, *, name: str | None = None) -> Symbol:
     """The element of x at each index along an axis. `indices` has as many axes as x, and the others broadcast."""
-    return TakeAlongAxis(None if axis is None else whole(axis, "axis"))(x, indices, name=name)
+    return TakeAlongAxis(None if axis is None else check_int(axis, "axis"))(x, indices, name=name)
 
 
 @function
-def one_hot(ids: Operand, count: Length, *, name: str | None = None) -> Symbol:
+def one_hot(ids: Operand, count: DimSize, *, name: str | None = None) -> Symbol:
     """A new last axis of `count` floats, with 1 at each id and 0 elsewhere."""
-    return OneHot()(ids, count if isinstance(count, Symbol) else whole(count, "count", 1), name=name)
+    return OneHot()(ids, count if isinstance(count, Symbol) else check_int(count, "count", 1), name=name)
 
 
 @function
 def embedding(ids: Operand, count: int, size: int, *, weight: Operand | None = None, name: str | None = None) -> Symbol:
     """The row of `weight` for each id. `weight` is (count, size), and starts as standard normal."""
-    return layer(Embedding(whole(count, "count", 1), whole(size, "size", 1)), [ids], [weight], name)[0]
+    return layer(Embedding(check_int(count, "count", 1), check_int(size, "size", 1)), [ids], [weight], name)[0]

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from fei.errors import BadArgument, ShapeNotAgree
-from fei.graph.core import Constant, Op, Operand, Slot, Symbol, as_constant_array, function, lift, require
+from fei.graph.core import ConstantOp, Op, Operand, Slot, Symbol, as_constant_array, function, lift, require
 from fei.graph.tracer import tracer
 from fei.graph.types import BOOL, FLOAT32, INT64, agree, broadcast_shapes
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, inverse, reshape, transpose
-from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math.arithmetic import maximum
 from fei.ops.math.logic import Comparison, where
 from fei.ops.tensor.gather_scatter import INDICES, LastUse, ScatterRows, checked_ids, gather_rows
@@ -38,13 +38,13 @@ def encode(key: Any) -> tuple[tuple[str, ...], list[Symbol]]:
     def bound(value: Any) -> str:
         if isinstance(value, Symbol):
             return refer(value)
-        return "" if value is None else str(whole(value, "a slice's bound"))
+        return "" if value is None else str(check_int(value, "a slice's bound"))
 
     def text(item: Item) -> str:
         if item is None or item is Ellipsis:
             return "None" if item is None else "..."
         if isinstance(item, slice):
-            step = 1 if item.step is None else whole(item.step, "a slice's step")
+            step = 1 if item.step is None else check_int(item.step, "a slice's step")
             require(step, "a slice's step cannot be 0.")
             return f"{bound(item.start)}:{bound(item.stop)}" + (f":{step}" if step != 1 else "")
         if isinstance(item, int | np.integer) and not isinstance(item, bool):
@@ -81,7 +81,7 @@ def _decode_item(text: str, inputs: Iterator[Symbol]) -> Item:
     if text in ("None", "..."):
         return None if text == "None" else Ellipsis
     parts = [next(inputs) if part == "?" else int(part) if part else None for part in text.split(":")]
-    if is_mask(parts[0]) and not isinstance(parts[0].node.op, Constant):  # type: ignore[union-attr]
+    if is_mask(parts[0]) and not isinstance(parts[0].node.op, ConstantOp):  # type: ignore[union-attr]
         raise BadArgument(_BOOLEAN)
     return slice(*parts) if len(parts) > 1 else parts[0]
 
@@ -94,13 +94,13 @@ def is_mask(item: Item) -> bool:
 _ENDLESS = 2**62  # ONNX writes an open end as the largest int64
 
 
-def slice_range(item: slice, size: Length) -> tuple[Length, Length, int]:
+def slice_range(item: slice, size: DimSize) -> tuple[DimSize, DimSize, int]:
     """For rules: the start, count and step of a Python slice, on an axis whose length may be unknown."""
     step = item.step or 1
     # Going backwards, a slice starts at the last element at most, and may stop just before the first.
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def clipped(bound: Length | None, default: Length) -> Length:
+    def clipped(bound: DimSize | None, default: DimSize) -> DimSize:
         if bound is None:
             return default
         bound = as_length(bound)
@@ -121,8 +121,8 @@ class Selection:
 
     def __init__(self, x: Symbol, key: list[Item]) -> None:
         self.x = x
-        self.ranges: dict[int, tuple[Length, Length, int]] = {}  # by axis of x
-        self.shape: list[Length] = []  # after slicing, with new axes added and those of ints dropped
+        self.ranges: dict[int, tuple[DimSize, DimSize, int]] = {}  # by axis of x
+        self.shape: list[DimSize] = []  # after slicing, with new axes added and those of ints dropped
         self.arrays: dict[int, Symbol] = {}  # by axis of that shape
         axis = 0
         for item in key:
@@ -167,7 +167,7 @@ class Selection:
             self._add_array(item, length(self.x, axis))
         return _axes_used(item)
 
-    def _add_array(self, ids: Symbol, size: Length) -> None:
+    def _add_array(self, ids: Symbol, size: DimSize) -> None:
         self.arrays[len(self.shape)] = checked_ids(ids, size, wrap=True)
         self.shape.append(size)
 
@@ -185,7 +185,7 @@ class Selection:
         return flat
 
     @property
-    def result_shape(self) -> list[Length]:
+    def result_shape(self) -> list[DimSize]:
         """The shape of what is picked."""
         return self.shape if self.ids is None else [*self.before, *lengths(self.ids), *self.after]
 

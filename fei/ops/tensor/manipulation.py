@@ -10,9 +10,9 @@ from fei.graph.core import Op, Operand, Symbol, function, lift, require
 from fei.graph.naming import user_line
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import agree, one_axis, some_axes
-from fei.graph.validation import whole, wholes
+from fei.graph.validation import check_int, check_ints
 from fei.ops.base.reshape import broadcast_to, reshape, transpose
-from fei.ops.base.size import Length, as_lengths, length, lengths
+from fei.ops.base.size import DimSize, as_lengths, length, lengths
 from fei.ops.tensor.gather_scatter import flat_or_axis, gather_rows
 from fei.ops.tensor.indexing import slice_range
 from fei.ops.tensor.slicing import as_length, concatenate, flip_axis, slice_axis, split_axis
@@ -114,19 +114,19 @@ class Unstack(Cutting, kind="unstack"):
 @function
 def squeeze(x: Operand, axis: int | Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
     """x without some axes of length 1. With no `axis` they all go, and so would a batch of one row."""
-    return Squeeze(None if axis is None else wholes(axis, "axis"))(x, name=name)
+    return Squeeze(None if axis is None else check_ints(axis, "axis"))(x, name=name)
 
 
 @function
 def expand_dims(x: Operand, axis: int | Sequence[int], *, name: str | None = None) -> Symbol:
     """x with new axes of length 1, at these places in the result."""
-    return ExpandDims(wholes(axis, "axis"))(x, name=name)
+    return ExpandDims(check_ints(axis, "axis"))(x, name=name)
 
 
 @function
 def swapaxes(x: Operand, axis1: int, axis2: int, *, name: str | None = None) -> Symbol:
     """x with two axes exchanged."""
-    return SwapAxes(whole(axis1, "axis1"), whole(axis2, "axis2"))(x, name=name)
+    return SwapAxes(check_int(axis1, "axis1"), check_int(axis2, "axis2"))(x, name=name)
 
 
 @function
@@ -134,33 +134,35 @@ def moveaxis(
     x: Operand, source: int | Sequence[int], destination: int | Sequence[int], *, name: str | None = None
 ) -> Symbol:
     """x with some axes moved to new places, and the others in their old order."""
-    return MoveAxis(wholes(source, "source"), wholes(destination, "destination"))(x, name=name)
+    return MoveAxis(check_ints(source, "source"), check_ints(destination, "destination"))(x, name=name)
 
 
 @function
 def stack(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Symbol:
     """Tensors of one shape joined along a new axis."""
     require(isinstance(parts, list | tuple) and parts, "stack needs a list of at least one symbol.")
-    return Stack(whole(axis, "axis"))(*parts, name=name)
+    return Stack(check_int(axis, "axis"))(*parts, name=name)
 
 
 @function
 def split(
-    x: Operand, indices_or_sections: int | Sequence[Length], axis: int = 0, *, name: str | None = None
+    x: Operand, indices_or_sections: int | Sequence[DimSize], axis: int = 0, *, name: str | None = None
 ) -> list[Symbol]:
     """x in a number of equal parts along an axis, or cut before each of some indices."""
-    axis = whole(axis, "axis")
+    axis = check_int(axis, "axis")
     if not isinstance(indices_or_sections, Sequence | np.ndarray):
-        return list(Split(whole(indices_or_sections, "the number of parts", 1), axis).apply(x, name=name))
-    cuts = [each if isinstance(each, Symbol) else whole(each, "each index") for each in indices_or_sections]
+        return list(Split(check_int(indices_or_sections, "the number of parts", 1), axis).apply(x, name=name))
+    cuts = [each if isinstance(each, Symbol) else check_int(each, "each index") for each in indices_or_sections]
     return list(Split(len(cuts) + 1, axis).apply(x, *cuts, name=name))
 
 
 @function
 def unstack(x: Operand, axis: int = 0, *, count: int | None = None, name: str | None = None) -> tuple[Symbol, ...]:
     """The slices of x along an axis. Give their `count` unless it follows from the variables' declared shapes."""
-    x, axis = lift(x), whole(axis, "axis")
-    return Unstack(_declared_length(x, axis) if count is None else whole(count, "count", 1), axis).apply(x, name=name)
+    x, axis = lift(x), check_int(axis, "axis")
+    return Unstack(_declared_length(x, axis) if count is None else check_int(count, "count", 1), axis).apply(
+        x, name=name
+    )
 
 
 def _declared_length(x: Symbol, axis: int) -> int:
@@ -176,7 +178,7 @@ def _declared_length(x: Symbol, axis: int) -> int:
     raise UnknownShape(message, location=user_line())
 
 
-def _copies(x: Symbol, axis: int, count: Length, *, whole_axis: bool) -> Symbol:
+def _copies(x: Symbol, axis: int, count: DimSize, *, whole_axis: bool) -> Symbol:
     """An axis made `count` times as long, with copies of all of it or of each element."""
     shape, place = lengths(x), axis if whole_axis else axis + 1
     spread = broadcast_to(reshape(x, [*shape[:place], 1, *shape[place:]]), [*shape[:place], count, *shape[place:]])
@@ -241,22 +243,22 @@ def _rotate(x: Symbol, shift: int, axis: int) -> Symbol:
 
 
 @function
-def tile(x: Operand, reps: Length | Sequence[Length], *, name: str | None = None) -> Symbol:
+def tile(x: Operand, reps: DimSize | Sequence[DimSize], *, name: str | None = None) -> Symbol:
     """Copies of all of x side by side, as many along each of the last axes as `reps` says."""
     return Tile()(x, *as_lengths(reps, "reps"), name=name)
 
 
 @function
-def repeat(x: Operand, repeats: Length | Sequence[int], axis: int | None = None, *, name: str | None = None) -> Symbol:
+def repeat(x: Operand, repeats: DimSize | Sequence[int], axis: int | None = None, *, name: str | None = None) -> Symbol:
     """Each slice along an axis, or each element, several times in a row. A list gives a count for each."""
-    counts = repeats if isinstance(repeats, Symbol) else wholes(repeats, "repeats", 0)
-    return Repeat(None if axis is None else whole(axis, "axis"))(x, counts, name=name)
+    counts = repeats if isinstance(repeats, Symbol) else check_ints(repeats, "repeats", 0)
+    return Repeat(None if axis is None else check_int(axis, "axis"))(x, counts, name=name)
 
 
 @function
 def flip(x: Operand, axis: int | Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
     """x reversed along some axes, or all."""
-    return Flip(None if axis is None else wholes(axis, "axis"))(x, name=name)
+    return Flip(None if axis is None else check_ints(axis, "axis"))(x, name=name)
 
 
 @function
@@ -264,7 +266,10 @@ def roll(
     x: Operand, shift: int | Sequence[int], axis: int | Sequence[int] | None = None, *, name: str | None = None
 ) -> Symbol:
     """x shifted along some axes, or in flat order. What falls off one end comes back at the other."""
-    shifts, axes = np.atleast_1d(wholes(shift, "shift")), np.atleast_1d(0 if axis is None else wholes(axis, "axis"))
+    shifts, axes = (
+        np.atleast_1d(check_ints(shift, "shift")),
+        np.atleast_1d(0 if axis is None else check_ints(axis, "axis")),
+    )
     require(len(shifts) == len(axes) or 1 in (len(shifts), len(axes)), "roll needs one shift, or one for each axis.")
     each_shift, each_axis = (tuple(each.tolist()) for each in np.broadcast_arrays(shifts, axes))
     return Roll(each_shift, None if axis is None else each_axis)(x, name=name)

@@ -7,13 +7,13 @@ import numpy as np
 
 from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function, require
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape
-from fei.ops.base.size import Length, as_lengths, length, lengths
+from fei.ops.base.size import DimSize, as_lengths, length, lengths
 from fei.ops.math.arithmetic import is_number, maximum, minimum
 from fei.ops.math.logic import where
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.indexing import index
 from fei.ops.tensor.slicing import as_length, concatenate, larger, pad_axes
@@ -44,11 +44,11 @@ class Padded(Op, kind="pad"):
                 x = _between(x, axis, before, after, broadcast_to(fill, (x.ndim, 2)) if fill.ndim else fill)
         return x
 
-    def sources(self, size: Length, before: Length, after: Length) -> Symbol:
+    def sources(self, size: DimSize, before: DimSize, after: DimSize) -> Symbol:
         """The position that each element of the padded axis is copied from."""
         if isinstance(size, int) and size == 0:
             raise ShapeNotAgree(f"an empty axis has nothing to pad with in the mode {self.mode}")
-        places = Positions()(before + size + after) - before
+        places = Iota()(before + size + after) - before
         if self.mode == "edge":
             return minimum(maximum(places, 0), size - 1)
         if self.mode == "wrap":
@@ -57,7 +57,7 @@ class Padded(Op, kind="pad"):
         return minimum(places % period, period - places % period)
 
 
-def _between(x: Symbol, axis: int, before: Length, after: Length, fill: Symbol) -> Symbol:
+def _between(x: Symbol, axis: int, before: DimSize, after: DimSize, fill: Symbol) -> Symbol:
     shape = lengths(x)
     first, last = (
         broadcast_to(index(fill, (axis, side)) if fill.ndim else fill, [*shape[:axis], amount, *shape[axis + 1 :]])
@@ -75,7 +75,7 @@ class Triangle(Op):
         if x.ndim == 0:
             raise ShapeNotAgree("a scalar has no diagonal")
         rows = length(x, max(x.ndim - 2, 0))
-        diagonals = Positions()(length(x, -1)) - reshape(Positions()(rows), [rows, 1])
+        diagonals = Iota()(length(x, -1)) - reshape(Iota()(rows), [rows, 1])
         return where(self.keeps(diagonals), x, cast(0, x.dtype))
 
     def keeps(self, diagonals: Symbol) -> Symbol:
@@ -96,7 +96,7 @@ class Triu(Triangle, kind="triu"):
 @function
 def pad(
     x: Operand,
-    pad_width: Length | Sequence[Length | Sequence[Length]],
+    pad_width: DimSize | Sequence[DimSize | Sequence[DimSize]],
     mode: Mode = "constant",
     constant_values: Operand = 0,
     *,
@@ -120,10 +120,10 @@ def _rows(widths: Any) -> list[Any]:
 @function
 def tril(x: Operand, k: int = 0, *, name: str | None = None) -> Symbol:
     """x with zeros above diagonal `k` of its last two axes. The main diagonal is 0, and higher ones are positive."""
-    return Tril(whole(k, "k"))(x, name=name)
+    return Tril(check_int(k, "k"))(x, name=name)
 
 
 @function
 def triu(x: Operand, k: int = 0, *, name: str | None = None) -> Symbol:
     """x with zeros below diagonal `k` of its last two axes."""
-    return Triu(whole(k, "k"))(x, name=name)
+    return Triu(check_int(k, "k"))(x, name=name)

@@ -9,16 +9,16 @@ import numpy as np
 from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.symbolic_dim import Dim, Unknown, differ, simpler
+from fei.graph.symbolic_dim import Dim, SymbolicDim, differ, simpler
 from fei.graph.tracer import tracer
 from fei.graph.types import Array, Shape, TensorType, one_axis
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.reshape import Rearrangement, filled_like, reshape
-from fei.ops.base.size import Length, dim_of, length, lengths
+from fei.ops.base.size import DimSize, dim_of, length, lengths
 from fei.ops.math.arithmetic import maximum, minimum
 
 
-def as_length(x: Length) -> Length:
+def as_length(x: DimSize) -> DimSize:
     """For rules: a scalar that decides a shape, as an int where it is known."""
     if isinstance(x, int):
         return x
@@ -29,10 +29,10 @@ def as_length(x: Length) -> Length:
     return dim if isinstance(dim, int) else x
 
 
-def never_negative(x: Length) -> bool:
+def never_negative(x: DimSize) -> bool:
     """Whether a whole number is certainly 0 or more."""
     dim = (None if x.value is None else x.value.item()) if isinstance(x, Symbol) else x
-    if not isinstance(dim, Unknown):
+    if not isinstance(dim, SymbolicDim):
         return dim is not None and dim >= 0
     lowest = 0
     for names, factor in dim.terms.items():
@@ -43,17 +43,17 @@ def never_negative(x: Length) -> bool:
     return lowest >= 0
 
 
-def larger(a: Length, b: Length) -> Length:
+def larger(a: DimSize, b: DimSize) -> DimSize:
     """For rules: the larger of two lengths."""
     return a if never_negative(a - b) else b if never_negative(b - a) else maximum(a, b)
 
 
-def smaller(a: Length, b: Length) -> Length:
+def smaller(a: DimSize, b: DimSize) -> DimSize:
     """For rules: the smaller of two lengths."""
     return b if never_negative(a - b) else a if never_negative(b - a) else minimum(a, b)
 
 
-def steps_between(start: Length, stop: Length, step: int) -> Length:
+def steps_between(start: DimSize, stop: DimSize, step: int) -> DimSize:
     """For rules: the length of range(start, stop, step)."""
     distance = larger(stop - start if step > 0 else start - stop, 0)
     return distance if abs(step) == 1 else (distance + (abs(step) - 1)) // abs(step)
@@ -155,7 +155,7 @@ class Concatenate(Op, kind="concatenate"):
         return split_axis(head, self.axis, [length(each, self.axis) for each in parts])
 
 
-class Parts(Rearrangement):
+class SplitAxis(Rearrangement):
     """One axis cut into consecutive parts. Its gradient is one join, where slices would need a pad each."""
 
     axis: int
@@ -186,15 +186,15 @@ class Parts(Rearrangement):
 def concatenate(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Symbol:
     """Tensors joined along an existing axis."""
     require(isinstance(parts, list | tuple) and parts, "concatenate needs a list of at least one symbol.")
-    return Concatenate(whole(axis, "axis"))(*parts, name=name)
+    return Concatenate(check_int(axis, "axis"))(*parts, name=name)
 
 
-def slice_axis(x: Symbol, axis: int, start: Length, count: Length, step: int = 1) -> Symbol:
+def slice_axis(x: Symbol, axis: int, start: DimSize, count: DimSize, step: int = 1) -> Symbol:
     """For rules: `count` elements of one axis."""
     return Slice(axis % x.ndim, step)(x, start, count)
 
 
-def unslice_axis(x: Symbol, axis: int, start: Length, size: Length, step: int = 1) -> Symbol:
+def unslice_axis(x: Symbol, axis: int, start: DimSize, size: DimSize, step: int = 1) -> Symbol:
     """For rules: a slice put back in its place on an axis of length `size`, with zeros elsewhere."""
     spread = interleave_zeros(flip_axis(x, axis) if step < 0 else x, axis, abs(step))
     span = length(spread, axis)
@@ -202,12 +202,12 @@ def unslice_axis(x: Symbol, axis: int, start: Length, size: Length, step: int = 
     return pad_axes(spread, {axis: (first, size - first - span)})
 
 
-def split_axis(x: Symbol, axis: int, sizes: Sequence[Length]) -> tuple[Symbol, ...]:
+def split_axis(x: Symbol, axis: int, sizes: Sequence[DimSize]) -> tuple[Symbol, ...]:
     """For rules: consecutive parts of one axis, whose sizes add up to its length."""
-    return (x,) if len(sizes) == 1 else Parts(axis % x.ndim, len(sizes)).apply(x, *sizes)
+    return (x,) if len(sizes) == 1 else SplitAxis(axis % x.ndim, len(sizes)).apply(x, *sizes)
 
 
-def pad_axes(x: Symbol, amounts: dict[int, tuple[Length, Length]]) -> Symbol:
+def pad_axes(x: Symbol, amounts: dict[int, tuple[DimSize, DimSize]]) -> Symbol:
     """For rules: zeros before and after some axes."""
     return Pad(tuple(axis % x.ndim for axis in amounts))(x, *itertools.chain(*amounts.values()))
 

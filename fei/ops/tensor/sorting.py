@@ -8,7 +8,7 @@ from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import INT64, Array, TensorType, one_axis
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
 from fei.ops.math import reduction
@@ -74,7 +74,7 @@ class TopPositions(Op):
         return onnx.node_with_outputs(2, "TopK", x, [self.k], axis=self.axis)[1]
 
 
-class TopK(Op, kind="top_k"):
+class TopKOp(Op, kind="top_k"):
     k: int
     axis: int = -1
     operands = "number"
@@ -89,17 +89,17 @@ class TopK(Op, kind="top_k"):
 @function
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
     """The index of the first largest element along an axis, or in all of x made flat."""
-    return ArgMax(None if axis is None else whole(axis, "axis"), bool(keepdims))(x, name=name)
+    return ArgMax(None if axis is None else check_int(axis, "axis"), bool(keepdims))(x, name=name)
 
 
 @function
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
     """The index of the first smallest element along an axis, or in all of x made flat."""
-    return ArgMin(None if axis is None else whole(axis, "axis"), bool(keepdims))(x, name=name)
+    return ArgMin(None if axis is None else check_int(axis, "axis"), bool(keepdims))(x, name=name)
 
 
 @function
 def top_k(x: Operand, k: int, axis: int = -1, *, name: str | None = None) -> tuple[Symbol, Symbol]:
     """The k largest values along an axis, largest first, and their indices. NaN ranks as infinity."""
-    values, indices = TopK(whole(k, "k", 1), whole(axis, "axis")).apply(x, name=name)
+    values, indices = TopKOp(check_int(k, "k", 1), check_int(axis, "axis")).apply(x, name=name)
     return values, indices

@@ -6,16 +6,16 @@ from fei.ops.base.reshape import BroadcastTo, Reshape, reshape, transpose
 from fei.ops.base.size import lengths
 from fei.ops.math.arithmetic import Add
 from fei.ops.math.logic import Equal, LogicalNot, Where
-from fei.ops.math.matmul import Product
+from fei.ops.math.matmul import Gemm
 from fei.ops.nn.activation import Softmax
-from fei.ops.nn.attention import Attend, swap_heads
+from fei.ops.nn.attention import FusedAttention, swap_heads
 from fei.passes.patterns.matching import either_way, inputs_of, number_in, without_scale
 
 
 def as_attention(y: Symbol) -> Symbol | None:
     """softmax(where(mask, scale q kᵀ, fill) + bias) v, on three or four axes, perhaps with NaN weights zeroed."""
     op = y.node.op
-    if not isinstance(op, Product) or op.transpose_a or y.ndim not in (3, 4) or y.dtype != FLOAT32:
+    if not isinstance(op, Gemm) or op.transpose_a or y.ndim not in (3, 4) or y.dtype != FLOAT32:
         return None
     guarded, v = y.node.inputs
     weights = _without_nan_guard(guarded)
@@ -25,13 +25,13 @@ def as_attention(y: Symbol) -> Symbol | None:
     for masked, bias in [(scores, None), *either_way(scores, Add)]:
         scaled, mask, fill = _without_mask(masked)
         scale, product = without_scale(scaled)
-        if not isinstance(inner := product.node.op, Product) or inner.transpose_a or product.shape != guarded.shape:
+        if not isinstance(inner := product.node.op, Gemm) or inner.transpose_a or product.shape != guarded.shape:
             continue
         (for_q, q), (for_k, k) = map(without_scale, product.node.inputs)
         if not all(x.shape[:-2] == y.shape[:-2] and is_static(x.shape) and 0 not in x.shape for x in (q, k, v)):
             continue
         stacks = (q, k if inner.transpose_b else _swapped(k), _swapped(v) if op.transpose_b else v)
-        attend = Attend(scale * for_q * for_k, fill=fill, nan_to_zero=weights is not guarded)
+        attend = FusedAttention(scale * for_q * for_k, fill=fill, nan_to_zero=weights is not guarded)
         overlays = (lift(True) if mask is None else _overlay(mask, y), lift(0) if bias is None else _overlay(bias, y))
         return reshape(swap_heads(attend(*(swap_heads(_with_heads(x)) for x in stacks), *overlays)), lengths(y))
     return None

@@ -15,12 +15,12 @@ from fei.graph.tracer import Tracer, keep_primitives
 from fei.graph.types import FLOAT32, DType, element_count
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Subtract
 from fei.ops.math.exponential import FloatPower, Sqrt
-from fei.ops.math.matmul import Product
-from fei.ops.math.reduction import Sum
+from fei.ops.math.matmul import Gemm
+from fei.ops.math.reduction import ReduceSum
 from fei.ops.math.special import Erf
 from fei.ops.math.trigonometric import Tanh
 from fei.ops.nn.activation import Gelu
-from fei.ops.nn.attention import Attending
+from fei.ops.nn.attention import AttentionBase
 from fei.ops.nn.normalization import Standardize
 from fei.passes.patterns.attention import as_attention
 from fei.passes.patterns.matching import either_way, inputs_of, number_in, without_scale
@@ -32,7 +32,7 @@ _GELUS = {
 }
 
 
-class Recognizer(Tracer):
+class PatternFuser(Tracer):
     """The tracer of a step, which works before differentiation."""
 
     def __init__(self, *, train: bool = False, float_type: DType = FLOAT32, checked: bool = False) -> None:
@@ -54,7 +54,7 @@ class Recognizer(Tracer):
 
 
 def _keep(op: Op, inputs: Sequence[Symbol]) -> bool:
-    return isinstance(op, Attending) or keep_primitives(op, inputs)
+    return isinstance(op, AttentionBase) or keep_primitives(op, inputs)
 
 
 def _as_standardized(y: Symbol) -> Symbol | None:
@@ -84,7 +84,7 @@ def _over_root(y: Symbol) -> list[tuple[Symbol, Symbol]]:
 
 def _mean(y: Symbol) -> tuple[Symbol, tuple[int, ...]] | None:
     """What y is the mean of, and over which axes, if it keeps them."""
-    if (parts := inputs_of(y, Divide)) and isinstance(op := parts[0].node.op, Sum) and op.keepdims:
+    if (parts := inputs_of(y, Divide)) and isinstance(op := parts[0].node.op, ReduceSum) and op.keepdims:
         (x,) = parts[0].node.inputs
         if op.axes(x) and number_in(parts[1]) == element_count(x.shape[axis] for axis in op.axes(x)):
             return x, op.axes(x)
@@ -132,7 +132,7 @@ def _polynomial(y: Symbol, x: Symbol, depth: int) -> Polynomial | None:
 
 
 _RULES: dict[type[Op], list[Callable[[Symbol], Symbol | None]]] = {
-    Product: [as_attention],
+    Gemm: [as_attention],
     Multiply: [_as_standardized, _as_gelu],
     Divide: [_as_standardized, _as_gelu],
 }

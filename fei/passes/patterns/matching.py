@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fei.graph.core import Constant, Op, Symbol
+from fei.graph.core import ConstantOp, Op, Symbol
 from fei.ops.math.arithmetic import Divide, Multiply
 
 _MOST_FACTORS = 3
@@ -22,7 +22,7 @@ def either_way(y: Symbol, kind: type[Op]) -> list[tuple[Symbol, Symbol]]:
 
 def number_in(x: Symbol) -> float | None:
     """The value of a constant with one element."""
-    return float(x.node.op.value.item()) if isinstance(x.node.op, Constant) and x.node.op.value.size == 1 else None
+    return float(x.node.op.value.item()) if isinstance(x.node.op, ConstantOp) and x.node.op.value.size == 1 else None
 
 
 def without_scale(y: Symbol) -> tuple[float, Symbol]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fei.graph.types import Array
-from fei.graph.validation import whole
+from fei.graph.validation import check_int
 from fei.runtime.name_patterns import as_list, match
 from fei.train.run.context import CALLBACKS, Callback, Run
 
@@ -20,7 +20,7 @@ class LearningRate(Callback):
     every: int | None = None
 
     def __post_init__(self) -> None:
-        self.every = None if self.every is None else whole(self.every, "every", 1)
+        self.every = None if self.every is None else check_int(self.every, "every", 1)
 
     def on_batch_end(self, run: Run) -> None:
         if self.every and run.step % self.every == 0:
@@ -62,7 +62,7 @@ class Monitor(Callback):
     every: int = 100
 
     def __post_init__(self) -> None:
-        self.every = whole(self.every, "every", 1)
+        self.every = check_int(self.every, "every", 1)
 
     def on_start(self, run: Run) -> None:
         binding = run.module.binding

@@ -12,7 +12,7 @@ from fei.errors import BadArgument, Diverged, suggest
 from fei.filesystem import duplicate
 from fei.formats.checkpoint import LATEST
 from fei.graph.core import require
-from fei.graph.validation import number, whole
+from fei.graph.validation import check_int, check_number
 from fei.train.run.context import CALLBACKS, Callback, Run
 from fei.train.run.history import RECENT
 from fei.train.run.run_dir import BEST, numbered, numbered_name
@@ -37,7 +37,7 @@ class Watcher(Callback):
         named = isinstance(self.monitor, str | None) and not str(self.monitor).endswith(".fei")
         require(named, f"the first argument is the score to monitor, such as 'val_loss', not {self.monitor!r:.80}.")
         require(self.mode in (None, "min", "max"), f"mode must be 'min' or 'max', not {self.mode!r:.80}.")
-        self.min_delta = number(self.min_delta, "min_delta", 0)
+        self.min_delta = check_number(self.min_delta, "min_delta", 0)
         self._sign()
 
     def _sign(self) -> int:
@@ -76,7 +76,7 @@ class EarlyStopping(Watcher):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.patience = whole(self.patience, "patience", 1)
+        self.patience = check_int(self.patience, "patience", 1)
 
     def on_start(self, run: Run) -> None:
         if run.memory(self).get("waited", 0) >= self.patience:
@@ -98,8 +98,8 @@ class ReduceOnPlateau(Watcher):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.factor, self.min_lr = number(self.factor, "factor", 0, 1), number(self.min_lr, "min_lr", 0)
-        self.patience = whole(self.patience, "patience", 1)
+        self.factor, self.min_lr = check_number(self.factor, "factor", 0, 1), check_number(self.min_lr, "min_lr", 0)
+        self.patience = check_int(self.patience, "patience", 1)
 
     def on_start(self, run: Run) -> None:
         run.module.updater.lr_scale = run.memory(self).get("scale", 1.0)
@@ -129,8 +129,8 @@ class Checkpoint(Watcher):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.keep = whole(self.keep, "keep", 0)
-        self.every = None if self.every is None else whole(self.every, "every", 1)
+        self.keep = check_int(self.keep, "keep", 0)
+        self.every = None if self.every is None else check_int(self.every, "every", 1)
         self._kept: list[Path] = []
 
     def on_start(self, run: Run) -> None:

@@ -1,4 +1,4 @@
-"""The processes that train together. Every method of a `World` must be called by all of them, in the same order."""
+"""Collective operations over MPI ranks. All ranks must call each method, in the same order."""
 
 import atexit
 import contextlib
@@ -24,7 +24,7 @@ from fei.terminal_text import printable
 _MESSAGE_BYTES = 1 << 26  # far below MPI's limit of 2³¹, and small enough for its own copies
 
 
-class World:
+class Communicator:
     """One process alone."""
 
     rank, size = 0, 1
@@ -53,7 +53,7 @@ class World:
         return contextlib.nullcontext()
 
 
-class MpiWorld(World):
+class MpiCommunicator(Communicator):
     """Only arrays and JSON are sent, since mpi4py's other methods use pickle."""
 
     def __init__(self, mpi: Any) -> None:
@@ -136,11 +136,11 @@ class MpiWorld(World):
         os._exit(1)  # MPICH's Abort may return before the launcher has acted on it
 
 
-def join() -> World:
+def join() -> Communicator:
     """The processes that this one was started with."""
     expected = launcher.size()
     if expected == 1:
-        return World()
+        return Communicator()
     alone = "For separate runs, give each its own folder and set FEI_MPI=0."
     try:
         with contextlib.nullcontext() if "mpi4py.MPI" in sys.modules else launcher.waiting_for_others():
@@ -158,8 +158,8 @@ def join() -> World:
 
 
 @functools.cache
-def _started(mpi: Any) -> MpiWorld:
-    world = MpiWorld(mpi)
+def _started(mpi: Any) -> MpiCommunicator:
+    world = MpiCommunicator(mpi)
     atexit.register(world.leave, os.getpid())
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = world.abort  # from here on, a rank that dies would wait at exit for the others

@@ -18,7 +18,7 @@ from fei.optim import Optimizer
 from fei.runtime.binding import Binding
 from fei.runtime.export_trace import record
 from fei.runtime.parameter import Kind
-from fei.train.distributed.communicator import World
+from fei.train.distributed.communicator import Communicator
 from fei.train.distributed.replica import LOSS, Packed, Replica
 from fei.train.distributed.sharding import Arrays, batched, row_count, split
 from fei.train.step.compiled_steps import Found, Steps
@@ -48,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def differentiate(
-    replicas: Sequence[Replica], shares: Sequence[Arrays], world: World, wants_outputs: bool = False
+    replicas: Sequence[Replica], shares: Sequence[Arrays], world: Communicator, wants_outputs: bool = False
 ) -> tuple[list[Found], int]:
     """Fill the `packed` of each replica that has rows. Gives their results, and the rows of the whole batch.
 
@@ -78,7 +78,7 @@ class Team(Steps):
         devices: Sequence[Device],
     ) -> None:
         super().__init__(binding, outputs, objective, updater)
-        self.devices, self.world = devices, World()
+        self.devices, self.world = devices, Communicator()
         self.last_rows = 0  # of the last whole batch
         self._axes: dict[Hashable, dict[str, int | None]] = {}
 

@@ -14,7 +14,7 @@ from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import filled_like
 from fei.runtime.binding import Binding
 from fei.runtime.parameter import Kind
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 from fei.train.distributed.sharding import Arrays, row_count
 from fei.train.step.compiled_steps import Found, Steps, parameter_gradients
 from fei.train.step.loss_validation import warn_unless_row_mean
@@ -70,7 +70,7 @@ class Replica:
         """The outputs. Even with `train`, no running statistic changes."""
         steps = self.original
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             steps.write_outputs(step)
             if with_loss and steps.objective:
                 steps.objective.write(step, self.binding)
@@ -83,7 +83,7 @@ class Replica:
     def totals(self, objective: Objective, arrays: Arrays) -> Array:
         """Each term's count and sum, then the rows. Only a trained count needs the sum, and so a forward pass."""
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             for i, term in enumerate(objective.terms):
                 if term.count is not None:
                     step.output(("count", i), step[term.count])
@@ -104,7 +104,7 @@ class Replica:
         inverse = np.divide(1, counts, out=np.zeros_like(counts), where=counts > 0)
         shares = np.array([*inverse, *(sums * inverse), row_count(arrays), 1 / rows], dtype)
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             if wants_outputs:
                 self.original.write_outputs(step)
             objective.write(step, binding)
@@ -144,7 +144,7 @@ class Replica:
         purpose: Hashable,
         symbols: Iterable[Symbol],
         arrays: Arrays,
-        write: Callable[[Recording], None],
+        write: Callable[[StepBuilder], None],
         train: bool,
     ) -> dict[Any, Array]:
         source = self.original.binding

@@ -11,7 +11,7 @@ from fei.errors import DataError
 from fei.graph.types import Array
 from fei.runtime.inputs import Inputs
 from fei.train.batches import MakeBinding, epoch_batches, order_of, prepared
-from fei.train.distributed.communicator import World
+from fei.train.distributed.communicator import Communicator
 
 Arrays = Mapping[str, Array]
 
@@ -38,7 +38,7 @@ def split(arrays: Arrays, count: int, names: Collection[str]) -> list[dict[str, 
 
 def own_batches(
     inputs: Inputs,
-    world: World,
+    world: Communicator,
     dataset: Iterable[Any],
     make_binding: MakeBinding | None,
     what: str,
@@ -63,7 +63,7 @@ def own_batches(
         _agree(world, -1, what)
 
 
-def _agree(world: World, checksum: int, what: str) -> None:
+def _agree(world: Communicator, checksum: int, what: str) -> None:
     """Ranks that cut up different batches would skip some rows and repeat others."""
     highest, lowest = world.largest(checksum, -checksum)
     if highest != -lowest:

@@ -16,23 +16,23 @@ from fei.formats.onnx_writer import Exported
 from fei.graph.core import Node, Op, Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.tracer import Tracer, keep_primitives, keep_standard
+from fei.graph.tracer import Tracer, keep_onnx_ops, keep_primitives
 from fei.graph.types import FLOAT32, INT64, PartialShape, TensorType
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import filled_like
-from fei.ops.tensor.creation import Noise
+from fei.ops.tensor.creation import HashUniform
 from fei.optim import Optimizer
 from fei.passes.autodiff import gradients
 from fei.runtime.export_trace import Shapes, record
 from fei.runtime.name_patterns import Patterns, select
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 from fei.train.export.dynamic_axes import with_dynamic_axes
 
 if TYPE_CHECKING:
     from fei.train.module import Module
 
 
-class RuntimeNoise(Noise):
+class RuntimeUniform(HashUniform):
     """The runtime's own noise, for a file that has no key to hash."""
 
     def emit(self, onnx: Emitter, key: Symbol, *sizes: Symbol) -> str:
@@ -40,8 +40,8 @@ class RuntimeNoise(Noise):
 
 
 def _keep_layers(op: Op, inputs: Sequence[Symbol]) -> bool:
-    """`keep_standard` takes any operator with no inputs for a leaf, but one in the user's graph may have to expand."""
-    return keep_standard(op, inputs) if inputs else op.can_emit() or not op.has("expand")
+    """`keep_onnx_ops` takes any operator with no inputs for a leaf, but one in the user's graph may have to expand."""
+    return keep_onnx_ops(op, inputs) if inputs else op.can_emit() or not op.has("expand")
 
 
 def predictions(module: Module, data: Shapes | None) -> Exported:
@@ -134,7 +134,7 @@ def training_step(module: Module, optimizer: Optimizer, data: Shapes | None) -> 
 
 def _finish(
     module: Module,
-    step: Recording,
+    step: StepBuilder,
     outputs: Mapping[str, Symbol],
     state: Mapping[str, Buffer] | None = None,
     more_inputs: Mapping[str, Symbol] | None = None,
@@ -144,9 +144,11 @@ def _finish(
     graph = binding.graph
 
     def unkeyed(node: Node, inputs: list[Symbol]) -> Sequence[Symbol] | None:
-        return RuntimeNoise(node.op.salt).apply(*inputs) if type(node.op) is Noise and "key" not in state else None
+        return (
+            RuntimeUniform(node.op.salt).apply(*inputs) if type(node.op) is HashUniform and "key" not in state else None
+        )
 
-    new = Tracer(keep_standard, float_type=step.tracer.float_type).retrace(outputs.values(), unkeyed)
+    new = Tracer(keep_onnx_ops, float_type=step.tracer.float_type).retrace(outputs.values(), unkeyed)
     variables = {name: graph.variables[name].outputs[0] for name in binding.inputs.names}
     inputs = {name: step[each] for name, each in variables.items() if each in step.traced} | dict(more_inputs or {})
     buffers = {name: each.buffer for name, each in binding.parameters.items()} | dict(state)

@@ -15,9 +15,9 @@ from fei.ops.math.finite import all_finite
 from fei.optim import Optimizer
 from fei.passes.autodiff import gradients
 from fei.runtime.binding import Binding
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 from fei.train.batch_analysis import Rows
-from fei.train.distributed.communicator import World
+from fei.train.distributed.communicator import Communicator
 from fei.train.step.divergence import diverged, find_cause
 from fei.train.step.metric_totals import MetricsLike, Scorer
 from fei.train.step.objective import Objective
@@ -53,7 +53,7 @@ class Steps:
     def score(self, arrays: Mapping[str, Array]) -> Found:
         """The outputs and the loss, in inference mode."""
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             self.write_outputs(step)
             if self.objective:
                 self.objective.write(step, self.binding)
@@ -63,7 +63,7 @@ class Steps:
     def peek(self, arrays: Mapping[str, Array], symbols: Mapping[str, Symbol]) -> Found:
         """Some inner values as the next training step will see them. It changes no state."""
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             for name, symbol in symbols.items():
                 step.output(name, step[symbol])
 
@@ -76,7 +76,7 @@ class Steps:
         """Forward, backward, and with an optimizer the update. With `adds`, gradients add to the stored ones."""
         binding, objective = self.binding, self.require_loss()
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             if wants_outputs:
                 self.write_outputs(step)
             loss = objective.write(step, binding)
@@ -104,7 +104,7 @@ class Steps:
             elif not passed:
                 cause = self.cause(arrays, train=True)
                 stored = {name: x.gradient_buffer.view() for name, x in binding.trained.items()}
-                self.reject(found[objective], stored, cause, World(), defer=optimizer is None)
+                self.reject(found[objective], stored, cause, Communicator(), defer=optimizer is None)
                 self.deferred_cause = cause
             self.gradients_are = "summing" if optimizer is None else "applied"
         return found
@@ -113,7 +113,7 @@ class Steps:
         """Apply the stored gradients."""
         trained = {name: each for name, each in self.binding.trained.items() if name not in skipped}
 
-        def write(step: Recording) -> None:
+        def write(step: StepBuilder) -> None:
             stored = {name: step.read(x.gradient_buffer) for name, x in trained.items()}
             step.require(all_finite(stored.values()))
             self.updater.write(step, optimizer, stored)
@@ -122,14 +122,14 @@ class Steps:
             if trained and not self.binding.run(("update", rule, skipped), (), {}, write)[1]:
                 self.gradients_are = "missing"  # or the next fit could add to them
                 stored = {name: x.gradient_buffer.view() for name, x in trained.items()}
-                self.reject(0, stored, self.deferred_cause, World())
+                self.reject(0, stored, self.deferred_cause, Communicator())
         self.gradients_are = "applied"
 
     def cause(self, arrays: Mapping[str, Array], *, train: bool, binding: Binding | None = None) -> str:
         """Why a batch gives numbers that are not finite, here or in a replica's binding. Empty if it does not."""
         binding, loss = binding or self.binding, self.require_loss().loss
 
-        def results(step: Recording) -> list[Symbol]:
+        def results(step: StepBuilder) -> list[Symbol]:
             mean = step[loss].mean()
             found = parameter_gradients(mean, step, binding) if train else {}
             return [mean, *found.values(), *step.tracer.updates.values()]
@@ -137,7 +137,13 @@ class Steps:
         return find_cause(binding, loss, arrays, results, train=train, updates=self.updater.num_updates)
 
     def reject(
-        self, loss: Array | float, gradients: Mapping[str, Array], cause: str, world: World, *, defer: bool = False
+        self,
+        loss: Array | float,
+        gradients: Mapping[str, Array],
+        cause: str,
+        world: Communicator,
+        *,
+        defer: bool = False,
     ) -> None:
         """Raise for a step that is not finite. With `defer`, a bad gradient is left for `update` to report."""
         bad = next((name for name, values in gradients.items() if not np.isfinite(values).all()), None)
@@ -165,13 +171,13 @@ class Steps:
             raise NoGradient("this module has no loss, so it cannot be trained.", location=user_line())
         return self.objective
 
-    def write_outputs(self, step: Recording) -> None:
+    def write_outputs(self, step: StepBuilder) -> None:
         """Return the module's outputs from a step."""
         for name, symbol in self.outputs.items():
             step.output(name, step[symbol])
 
 
-def parameter_gradients(loss: Symbol, step: Recording, binding: Binding) -> dict[str, Symbol]:
+def parameter_gradients(loss: Symbol, step: StepBuilder, binding: Binding) -> dict[str, Symbol]:
     """The gradient of each trained parameter. It is an error if none can get one."""
     weights = [step.read(parameter.buffer) for parameter in binding.trained.values()]
     found = gradients({loss: filled_like(loss, 1)}, weights)

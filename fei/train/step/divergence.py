@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from fei.errors import Diverged
-from fei.graph.core import Constant, Symbol, walk
+from fei.graph.core import ConstantOp, Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.types import Array, is_static
 from fei.graph.variable import Input
 from fei.ops.math.exponential import Exp
 from fei.runtime.binding import Binding
-from fei.runtime.step_builder import Recording
-from fei.train.distributed.communicator import World
+from fei.runtime.step_builder import StepBuilder
+from fei.train.distributed.communicator import Communicator
 
 RATE_HINT = "Try a lower learning rate or clip_norm."
 
@@ -29,14 +29,14 @@ def find_cause(
     binding: Binding,
     loss: Symbol,
     arrays: Mapping[str, Array],
-    results: Callable[[Recording], list[Symbol]],
+    results: Callable[[StepBuilder], list[Symbol]],
     *,
     train: bool,
     updates: int,
 ) -> str:
     """What made the first of a step's `results` that is not finite so, with advice. Empty if all are finite."""
 
-    def write(step: Recording) -> None:
+    def write(step: StepBuilder) -> None:
         roots = results(step)
         for x in (x for node in walk(roots) for x in node.outputs):
             if x.dtype.kind == "f" and is_static(x.shape) and 0 not in x.shape:
@@ -54,7 +54,7 @@ def find_cause(
     return f"{_describe(culprit, peaks, binding)} {_advice(culprit, peaks, binding, arrays, updates)}".rstrip()
 
 
-def diverged(symptom: str, cause: str, world: World) -> Diverged:
+def diverged(symptom: str, cause: str, world: Communicator) -> Diverged:
     """The error, on one line. All ranks give the same cause, since only one may have had the bad row."""
     texts = world.collect({"cause": np.frombuffer(cause.encode(errors="replace"), np.uint8)})
     cause = next((text["cause"].tobytes().decode() for text in texts if text["cause"].size), "")
@@ -72,7 +72,7 @@ def _first_bad(result: Symbol, peaks: Peaks) -> Symbol:
             if inherited:
                 sources[y] = min(inherited, key=lambda x: x.node.serial)
             else:
-                sources[y] = None if math.isinf(peaks[y]) and (bad or isinstance(node.op, Constant)) else y
+                sources[y] = None if math.isinf(peaks[y]) and (bad or isinstance(node.op, ConstantOp)) else y
     return result if (source := sources.get(result)) is None else source
 
 

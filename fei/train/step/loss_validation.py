@@ -8,15 +8,15 @@ from fei.graph.core import Node, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.naming import user_line
 from fei.graph.types import element_count
-from fei.ops.base.elementwise import Cast, Identity, KeepsShape
+from fei.ops.base.elementwise import Cast, Identity, ShapePreserving
 from fei.ops.base.reshape import Reshape
 from fei.ops.base.size import Size
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Negative, Subtract
-from fei.ops.math.reduction import Mean, Sum
+from fei.ops.math.reduction import ReduceMean, ReduceSum
 from fei.ops.nn.activation import Sigmoid, Softmax
 from fei.ops.nn.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
 from fei.runtime.binding import Binding
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 
 _APPLIED_TWICE = {(SoftmaxCrossEntropy, Softmax), (SigmoidCrossEntropy, Sigmoid)}
 
@@ -38,13 +38,13 @@ def warn_of_double_softmax(loss: Symbol) -> None:
             )
 
 
-def refuse_outer_products(loss: Symbol, step: Recording, binding: Binding) -> None:
+def refuse_outer_products(loss: Symbol, step: StepBuilder, binding: Binding) -> None:
     """Labels of shape (N,) broadcast against predictions of shape (N, 1) to N by N, and so does the reverse."""
     nodes, graph = walk([loss]), binding.graph
     from_data = _fed_by(binding.inputs.data, nodes, graph)
     only_labels = _fed_by(binding.inputs.labels, nodes, graph) - from_data
     for node in nodes:
-        if not isinstance(node.op, KeepsShape):
+        if not isinstance(node.op, ShapePreserving):
             continue
         for pair in ((a, b) for a in node.inputs if a.node in from_data for b in node.inputs if b.node in only_labels):
             column, row = sorted((step[x].shape for x in pair), key=len, reverse=True)
@@ -54,7 +54,7 @@ def refuse_outer_products(loss: Symbol, step: Recording, binding: Binding) -> No
                 raise ShapeNotAgree(message, location=node.location)
 
 
-def warn_unless_row_mean(term: Symbol, step: Recording, binding: Binding) -> None:
+def warn_unless_row_mean(term: Symbol, step: StepBuilder, binding: Binding) -> None:
     """Workers average a hand-written term over their shares, which is the whole batch's only for a mean over rows."""
     nodes = walk([term])
     from_data = _fed_by(binding.inputs.names, nodes, binding.graph)
@@ -62,7 +62,7 @@ def warn_unless_row_mean(term: Symbol, step: Recording, binding: Binding) -> Non
     exact = set(nodes) - from_data
     for node in (node for node in nodes if node in from_data):
         op, inputs = node.op, [x.node for x in node.inputs]
-        if isinstance(op, Mean):
+        if isinstance(op, ReduceMean):
             is_exact = 0 in op.axes(step[node.inputs[0]]) or inputs[0] in exact
         elif isinstance(op, Loss):  # only one that leaves no row out has the rows for its count
             is_exact = len(inputs) == 2 and getattr(op, "ignore_label", None) is None
@@ -70,7 +70,7 @@ def warn_unless_row_mean(term: Symbol, step: Recording, binding: Binding) -> Non
             a, b = inputs[::-1] if isinstance(op, Multiply) and inputs[1] in from_data else inputs
             is_exact = b in from_sizes or (a in exact and b not in from_data)
         else:
-            is_linear = isinstance(op, Add | Subtract | Negative | Identity | Cast | Reshape | Sum)
+            is_linear = isinstance(op, Add | Subtract | Negative | Identity | Cast | Reshape | ReduceSum)
             is_exact = is_linear and exact.issuperset(inputs)
         if is_exact:
             exact.add(node)

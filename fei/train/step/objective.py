@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.graph.core import Constant, Symbol, walk
+from fei.graph.core import ConstantOp, Symbol, walk
 from fei.graph.types import Array
 from fei.metrics.inputs import Source
 from fei.metrics.output_analysis import Head, find_heads
@@ -14,7 +14,7 @@ from fei.ops.base.elementwise import Identity
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Negative, Subtract
 from fei.ops.nn.losses import Loss
 from fei.runtime.binding import Binding
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 from fei.train.step.loss_validation import refuse_outer_products, refuse_swapped, warn_of_double_softmax
 
 
@@ -38,7 +38,7 @@ class Objective:
         self.heads = find_heads(outputs, loss, labels)
         self.sources: dict[object, list[Source]] = {}  # what scorers have worked out from the heads
 
-    def write(self, step: Recording, binding: Binding) -> Symbol:
+    def write(self, step: StepBuilder, binding: Binding) -> Symbol:
         """Add the loss and its terms to a step's outputs, and give the loss. One with a shape is averaged."""
         refuse_outer_products(self.loss, step, binding)
         loss = step[self.loss].mean()
@@ -84,7 +84,7 @@ class Objective:
 
 def _factor(x: Symbol) -> float | None:
     op = x.node.op
-    return float(op.value) if isinstance(op, Constant) and op.value.ndim == 0 else None
+    return float(op.value) if isinstance(op, ConstantOp) and op.value.ndim == 0 else None
 
 
 def _split(loss: Symbol) -> list[Term]:

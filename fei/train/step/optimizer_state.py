@@ -9,7 +9,7 @@ from fei.graph.core import Role, Symbol
 from fei.graph.naming import user_line
 from fei.optim import Optimizer, Update
 from fei.runtime.binding import Binding
-from fei.runtime.step_builder import Recording
+from fei.runtime.step_builder import StepBuilder
 
 
 class Updater:
@@ -86,7 +86,7 @@ class Updater:
         slots = {f"slot/{slot}/{name}": buffer for (name, slot), buffer in self.slots.items()}
         return {"lr": self._lr} | self.counts() | slots
 
-    def write(self, step: Recording, optimizer: Optimizer, gradients: Mapping[str, Symbol]) -> None:
+    def write(self, step: StepBuilder, optimizer: Optimizer, gradients: Mapping[str, Symbol]) -> None:
         """Add the update of some parameters to a step."""
         step.tracer.phase = "update"
         for name, gradient in zip(gradients, optimizer.condition(list(gradients.values())), strict=True):

@@ -7,7 +7,7 @@ from fei.backend.cpu import lowering  # noqa: F401 (registers the kernels)
 from fei.backend.cpu.registry import choose
 from fei.graph.tracer import Tracer
 from fei.graph.types import TensorType
-from fei.ops.nn.attention import Attend, AttendBack
+from fei.ops.nn.attention import AttentionGrad, FusedAttention
 from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
 
 LOWEST = float(np.finfo("float32").min)
@@ -20,13 +20,13 @@ def call(op, *arrays, threads):
 
 
 def fused(settings, inputs, head, threads=1):
-    outputs = call(Attend(**settings), *inputs, threads=threads)
-    return outputs[0], *call(AttendBack(**settings), *inputs, head, *outputs, threads=threads)
+    outputs = call(FusedAttention(**settings), *inputs, threads=threads)
+    return outputs[0], *call(AttentionGrad(**settings), *inputs, head, *outputs, threads=threads)
 
 
 @np.errstate(all="ignore")
 def expected(settings, inputs, head):
-    op, (mask, bias) = Attend(**settings), inputs[3:]
+    op, (mask, bias) = FusedAttention(**settings), inputs[3:]
     q, k, v, head = (x.astype(float).swapaxes(1, 2) for x in (*inputs[:3], head))
     allowed = mask & (np.tri(q.shape[2], k.shape[2], dtype=bool) | (not op.causal))
     scores = np.where(allowed, q @ k.mT * op.scale, LOWEST if op.fill is None else op.fill) + bias

@@ -9,10 +9,10 @@ from fei.errors import BackendError, ShapeNotAgree
 from fei.graph.core import Op
 from fei.graph.types import TensorType
 from fei.ops.math.arithmetic import Add
-from fei.ops.nn.attention import Attend, AttendBack
+from fei.ops.nn.attention import AttentionGrad, FusedAttention
 from fei.ops.nn.convolution import ConvWeightGrad
-from fei.ops.nn.pooling import ToWinners
-from fei.ops.nn.rnn import Recur, RecurBack
+from fei.ops.nn.pooling import MaxPoolGrad
+from fei.ops.nn.rnn import FusedRNN, RNNGrad
 from fei.ops.nn.window import Window
 from fei.ops.tensor.gather_scatter import ScatterRows
 
@@ -20,12 +20,12 @@ WINDOW = Window((2,), (1,), ((0, 0),), (1,))
 QKV, RESULTS = [(2, 3, 2, 4), (2, 5, 2, 4), (2, 5, 2, 6)], [(2, 3, 2, 6), (2, 2, 3), (2, 2, 3)]
 # Shapes that fit. These operators leave the checks to the layers that use them.
 FITTING = [
-    (Recur("lstm"), [(4, 3, 20), (20, 5), (20,), (4, 3, 1), (3, 5), (3, 5)]),
-    (RecurBack("gru"), [(15, 5), (4, 3, 1), (4, 3, 20), (4, 3, 5), (4, 3, 5), (3, 5), (), ()]),
-    (AttendBack(1.0), [*QKV, (2, 1, 3, 5), (3, 5), RESULTS[0], *RESULTS]),
-    (Attend(1.0), [*QKV, (2, 1, 3, 5), (3, 5)]),
+    (FusedRNN("lstm"), [(4, 3, 20), (20, 5), (20,), (4, 3, 1), (3, 5), (3, 5)]),
+    (RNNGrad("gru"), [(15, 5), (4, 3, 1), (4, 3, 20), (4, 3, 5), (4, 3, 5), (3, 5), (), ()]),
+    (AttentionGrad(1.0), [*QKV, (2, 1, 3, 5), (3, 5), RESULTS[0], *RESULTS]),
+    (FusedAttention(1.0), [*QKV, (2, 1, 3, 5), (3, 5)]),
     (ConvWeightGrad(WINDOW, 1), [(3, 2, 6), (3, 4, 5)]),
-    (ToWinners(WINDOW), [(3, 2, 6), (3, 2, 5)]),
+    (MaxPoolGrad(WINDOW), [(3, 2, 6), (3, 2, 5)]),
 ]
 
 

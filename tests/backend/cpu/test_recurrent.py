@@ -9,7 +9,7 @@ from fei.backend.cpu.kernels import rnn  # noqa: F401 (registers the kernels)
 from fei.backend.cpu.registry import choose
 from fei.graph.tracer import Tracer
 from fei.graph.types import TensorType
-from fei.ops.nn.rnn import Recur, RecurBack
+from fei.ops.nn.rnn import FusedRNN, RNNGrad
 from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
 
 BLOCKS = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
@@ -66,11 +66,11 @@ def test_values_and_gradients(cell):
     rng = np.random.default_rng(list(BLOCKS).index(cell))
     for *sizes, threads in SIZES:
         xs, weight, bias, running, *first = inputs = make_case(rng, cell, *sizes)
-        outputs = apply(Recur(cell), *(each.copy() for each in inputs), threads=threads)
+        outputs = apply(FusedRNN(cell), *(each.copy() for each in inputs), threads=threads)
         shown, kept = outputs[: 1 + len(first)], outputs[1 + len(first) :]
         heads = [rng.standard_normal(y.shape, np.float32) if rng.random() < 0.7 else ABSENT for y in shown]
         given = [each.copy() for each in (*heads, *[ABSENT] * len(kept))]
-        gradients = apply(RecurBack(cell), weight, running, *kept, *given, threads=threads)
+        gradients = apply(RNNGrad(cell), weight, running, *kept, *given, threads=threads)
         if cell != "gru":
             gradients.insert(0, gradients[0])
 
@@ -99,7 +99,7 @@ def test_nan_and_infinity_stay_in_their_rows(cell):
     xs[1, 0, 3], xs[2, 1, 4], xs[2, 2, 10], xs[1, 3], running[1, 3] = np.nan, np.inf, -np.inf, np.nan, False
     with np.errstate(invalid="ignore"):
         expected = reference(cell, xs, np.broadcast_to(bias, xs.shape), weight, running, *first)
-    for actual, wanted in zip(apply(Recur(cell), xs, weight, bias, running, *first), expected, strict=False):
+    for actual, wanted in zip(apply(FusedRNN(cell), xs, weight, bias, running, *first), expected, strict=False):
         np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5)
         assert np.isnan(actual[..., 0, :]).any() and np.isfinite(actual[..., 3:, :]).all()
 

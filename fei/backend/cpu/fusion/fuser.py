@@ -15,19 +15,19 @@ from fei.backend.cpu.fusion.schedule import Call, Schedule, Standard
 from fei.backend.cpu.kernels import gemm_conv_pool
 from fei.backend.cpu.registry import choose, has_elements, shape_of
 from fei.backend.program import Program
-from fei.graph.core import Constant, Node, Symbol, walk
+from fei.graph.core import ConstantOp, Node, Symbol, walk
 from fei.graph.types import BOOL, FLOAT32, static_shape
 from fei.ops.base.elementwise import Cast
 from fei.ops.base.reshape import BroadcastTo, Reshape, Transpose
 from fei.ops.base.size import dim_of
 from fei.ops.math.arithmetic import Add
 from fei.ops.math.logic import Comparison, Greater, Where
-from fei.ops.math.reduction import Max, Sum
+from fei.ops.math.reduction import ReduceMax, ReduceSum
 from fei.ops.nn.activation import Relu
-from fei.ops.tensor.creation import Noise
-from fei.ops.tensor.slicing import Parts, Slice
+from fei.ops.tensor.creation import HashUniform
+from fei.ops.tensor.slicing import Slice, SplitAxis
 
-_VIEWS = (Reshape, Transpose, BroadcastTo, Slice, Parts)
+_VIEWS = (Reshape, Transpose, BroadcastTo, Slice, SplitAxis)
 _MAX_FORMULAS = 60  # in one expression, which bounds the time to compile it
 _MAX_READS = 10
 
@@ -39,7 +39,7 @@ def is_fusible(x: Symbol) -> bool:
 
 def _operands(node: Node) -> Sequence[Symbol]:
     """A node's inputs, less those that only give sizes or a key."""
-    return () if isinstance(node.op, Noise) else node.inputs[:1] if isinstance(node.op, _VIEWS) else node.inputs
+    return () if isinstance(node.op, HashUniform) else node.inputs[:1] if isinstance(node.op, _VIEWS) else node.inputs
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -47,7 +47,7 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _runs_in_loops(node: Node) -> bool:
-    known = _is_elementwise(node) or isinstance(node.op, (*_VIEWS, Sum, Max, Noise))
+    known = _is_elementwise(node) or isinstance(node.op, (*_VIEWS, ReduceSum, ReduceMax, HashUniform))
     if isinstance(node.op, Slice) and node.inputs[1].value is None:
         return False  # its start depends on the batch
     return known and all(map(is_fusible, (*_operands(node), *node.outputs)))
@@ -87,7 +87,7 @@ class Fuser:
         if x in self._unfinished:
             self._finish(x, self._unfinished.pop(x))
         if x not in self._values:
-            if isinstance(x.node.op, Constant) and x.node.op.value.size == 1:
+            if isinstance(x.node.op, ConstantOp) and x.node.op.value.size == 1:
                 self._hold(x, Number(int(x.node.op.value.astype(np.float32).view(np.uint32).item())))
             else:
                 self._hold(x, Read(Tensor(shape_of(x), source=x), contiguous(shape_of(x))))
@@ -165,7 +165,7 @@ class Fuser:
 
     def _express(self, node: Node) -> list[Expression]:
         op, x, shape = node.op, node.inputs[0], shape_of(node.outputs[0])
-        if isinstance(op, Noise):
+        if isinstance(op, HashUniform):
             return [Read(Tensor((2,), source=x), contiguous(shape), salt=op.salt)]
         if isinstance(op, Cast):
             return [_as_float(self.value(x)) if x.dtype == BOOL else Formula(TO_BOOL, self.value(x))]
@@ -177,10 +177,10 @@ class Fuser:
                 if isinstance(op, Greater) and arguments[1] == Number(0) and recipe.text == FORMULAS[Relu]:
                     arguments[0] = recipe.arguments[0]
             return [Formula(FORMULAS[type(op)], *arguments, costly=type(op) in COSTLY)]
-        if isinstance(op, Sum | Max):
+        if isinstance(op, ReduceSum | ReduceMax):
             target = Tensor(shape)
             self.schedule.assign(
-                target, self.value(x), shape_of(x), "sum" if isinstance(op, Sum) else "max", op.axes(x)
+                target, self.value(x), shape_of(x), "sum" if isinstance(op, ReduceSum) else "max", op.axes(x)
             )
             return [Read(target, contiguous(shape))]
         if isinstance(op, BroadcastTo):
@@ -196,7 +196,7 @@ class Fuser:
         if isinstance(op, Slice):
             (start,) = static_shape((dim_of(node.inputs[1]),))
             return [expr.sliced(self.value(x), op.axis, start, shape[op.axis], op.step)]
-        assert isinstance(op, Parts)
+        assert isinstance(op, SplitAxis)
         counts = [shape_of(part)[op.axis] for part in node.outputs]
         starts = np.cumsum([0, *counts]).tolist()
         return [expr.sliced(self.value(x), op.axis, *part) for part in zip(starts, counts, strict=False)]

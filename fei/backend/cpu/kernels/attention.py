@@ -8,11 +8,11 @@ import numpy as np
 from fei.backend.cpu.kernel import Kernel, floats
 from fei.backend.cpu.registry import Choice, kernel_for, shape_of
 from fei.graph.core import Symbol
-from fei.ops.nn.attention import Attend, AttendBack
+from fei.ops.nn.attention import AttentionGrad, FusedAttention
 
 
-@kernel_for(Attend, AttendBack)
-def _attention(op: Attend | AttendBack, *inputs: Symbol) -> Choice:
+@kernel_for(FusedAttention, AttentionGrad)
+def _attention(op: FusedAttention | AttentionGrad, *inputs: Symbol) -> Choice:
     q, _, v, mask, bias = map(shape_of, inputs[:5])
     (batch, queries, heads, width), (_, keys, _, value_width) = q, v
     numbers = np.array([op.scale, -math.inf if op.fill is None else op.fill], np.float32).view(np.int32).tolist()
@@ -22,7 +22,7 @@ def _attention(op: Attend | AttendBack, *inputs: Symbol) -> Choice:
     results = ((batch, queries, heads, value_width), (batch, heads, queries), (batch, heads, queries))
     scores = (batch, heads, queries, keys)
     read = floats(*qkv, _spanned(mask, scores), _spanned(bias, scores))
-    if isinstance(op, Attend):
+    if isinstance(op, FusedAttention):
         return Choice(partial(Kernel, "attend", tuple(map(int, settings)), results, inputs=read), inputs)
     read += floats(results[0], *results)
     return Choice(partial(Kernel, "attend_back", tuple(map(int, settings)), qkv, inputs=read), inputs)

@@ -6,7 +6,7 @@ from fei.backend.cpu.fusion.expr import Sizes
 from fei.backend.cpu.kernel import Kernel, floats
 from fei.backend.cpu.registry import Choice, kernel_for, shape_of
 from fei.graph.core import Symbol
-from fei.ops.nn.rnn import Recur, RecurBack
+from fei.ops.nn.rnn import FusedRNN, RNNGrad
 
 _CELLS = ("lstm", "gru", "tanh", "relu")  # in the order of `Cell` in the C file
 
@@ -14,7 +14,7 @@ _CELLS = ("lstm", "gru", "tanh", "relu")  # in the order of `Cell` in the C file
 class _Shapes:
     """The shapes that the kernels derive from their settings."""
 
-    def __init__(self, op: Recur | RecurBack, weight: Symbol, sequence: Symbol) -> None:
+    def __init__(self, op: FusedRNN | RNNGrad, weight: Symbol, sequence: Symbol) -> None:
         (_, hidden), (steps, rows, _) = shape_of(weight), shape_of(sequence)
         self.settings = (_CELLS.index(op.cell), steps, rows, hidden)
         self.weight, self.bias = (op.blocks * hidden, hidden), (op.blocks * hidden,)
@@ -22,16 +22,16 @@ class _Shapes:
         self.xs, self.gates = (steps, rows, op.blocks * hidden), (steps, rows, op.kept_blocks * hidden)
 
 
-@kernel_for(Recur)
-def _forward(op: Recur, xs: Symbol, weight: Symbol, bias: Symbol, running: Symbol, *first: Symbol) -> Choice:
+@kernel_for(FusedRNN)
+def _forward(op: FusedRNN, xs: Symbol, weight: Symbol, bias: Symbol, running: Symbol, *first: Symbol) -> Choice:
     shapes, n = _Shapes(op, weight, xs), op.state_count
     needed = [(weight, shapes.weight), (xs, shapes.xs), *((first[i], shapes.state) for i in range(n))]
     outputs = (shapes.history, *[shapes.state] * n, shapes.gates, *[shapes.history] * n)
     return _choice("recur_forward", shapes, needed, [(running, shapes.running), (bias, shapes.bias)], outputs)
 
 
-@kernel_for(RecurBack)
-def _backward(op: RecurBack, weight: Symbol, running: Symbol, gates: Symbol, *rest: Symbol) -> Choice | None:
+@kernel_for(RNNGrad)
+def _backward(op: RNNGrad, weight: Symbol, running: Symbol, gates: Symbol, *rest: Symbol) -> Choice | None:
     shapes, n = _Shapes(op, weight, gates), op.state_count
     before, (for_y, *for_last), for_kept = rest[:n], rest[n : 2 * n + 1], rest[2 * n + 1 :]
     if any(head.ndim for head in for_kept):

@@ -9,20 +9,20 @@ from fei.backend.cpu.passes.channels_last import IMAGE_INPUTS, ChannelsLast
 from fei.backend.cpu.registry import Choice, Cut, kernel_for, shape_of
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
-from fei.ops.math.matmul import Product
-from fei.ops.nn.convolution import Conv, ConvInputGrad, ConvWeightGrad, Filtering
-from fei.ops.nn.pooling import Sliding, ToWinners, WindowMax, WindowSpread, WindowSum
+from fei.ops.math.matmul import Gemm
+from fei.ops.nn.convolution import Conv, ConvBase, ConvInputGrad, ConvWeightGrad
+from fei.ops.nn.pooling import MaxPoolGrad, PoolBase, ReduceWindowMax, ReduceWindowSum, SumPoolGrad
 
 _POOLING: dict[type, Callable[..., Kernel]] = {
-    WindowMax: gemm_conv_pool.max_pool,
-    ToWinners: gemm_conv_pool.max_pool_grad,
-    WindowSum: gemm_conv_pool.sum_pool,
-    WindowSpread: gemm_conv_pool.sum_pool_grad,
+    ReduceWindowMax: gemm_conv_pool.max_pool,
+    MaxPoolGrad: gemm_conv_pool.max_pool_grad,
+    ReduceWindowSum: gemm_conv_pool.sum_pool,
+    SumPoolGrad: gemm_conv_pool.sum_pool_grad,
 }
 
 
-@kernel_for(Product)
-def _product(op: Product, a: Symbol, b: Symbol) -> Choice:
+@kernel_for(Gemm)
+def _product(op: Gemm, a: Symbol, b: Symbol) -> Choice:
     cut = None
     if b.ndim == 2 and not op.transpose_a:
         cut = Cut(shape_of(a)[0], inputs=1)
@@ -39,14 +39,14 @@ def _product(op: Product, a: Symbol, b: Symbol) -> Choice:
 @kernel_for(ChannelsLast)
 def _sliding(wrapper: ChannelsLast, *inputs: Symbol) -> Choice:
     op, whole = wrapper.op, static_shape(wrapper.shape)
-    assert isinstance(op, Filtering | Sliding)
+    assert isinstance(op, ConvBase | PoolBase)
     cut = Cut(shape_of(inputs[0])[0], IMAGE_INPUTS[type(op)], sums=isinstance(op, ConvWeightGrad))
 
     def make(pieces: int = 1, **options: Any) -> Kernel:
         shapes, output = _shapes_of_piece(inputs, cut, pieces), (cut.rows // pieces, *whole[1:])
         options |= {"strides": op.window.strides, "pads": op.window.pads, "dilations": op.window.dilations}
-        if isinstance(op, Sliding):
-            image = output if isinstance(op, WindowSpread) else shapes[0]
+        if isinstance(op, PoolBase):
+            image = output if isinstance(op, SumPoolGrad) else shapes[0]
             return _POOLING[type(op)](image, kernel=op.window.kernel, **options)
         options |= {"groups": op.groups, "direct": wrapper.direct}
         if isinstance(op, Conv):

@@ -10,7 +10,7 @@ from fei.graph.core import Op, Symbol
 from fei.graph.types import FLOAT32, static_shape
 from fei.ops.base.reshape import reshape
 from fei.ops.math.arithmetic import Multiply, maximum
-from fei.ops.math.reduction import Sum
+from fei.ops.math.reduction import ReduceSum
 from fei.ops.nn.normalization import Standardize
 from fei.ops.tensor.slicing import slice_axis
 
@@ -19,14 +19,14 @@ _SAMPLE = 16  # one row in this many gives the first guess at a batch's mean
 
 def rewritten(op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...] | None:
     """The outputs of an operator on tensors of known sizes, if there is a better way to them."""
-    if isinstance(op, Sum) and inputs[0].dtype == FLOAT32:
+    if isinstance(op, ReduceSum) and inputs[0].dtype == FLOAT32:
         return _sum_with_factors_outside(op, inputs[0])
     if isinstance(op, Standardize) and inputs[0].dtype == FLOAT32 and 0 in op.axes and inputs[0].ndim > 2:
         return _standardize_in_one_pass(op, inputs[0])
     return None
 
 
-def _sum_with_factors_outside(op: Sum, x: Symbol) -> tuple[Symbol] | None:
+def _sum_with_factors_outside(op: ReduceSum, x: Symbol) -> tuple[Symbol] | None:
     """The gradient of a batch norm needs sum(head * gamma), and that of its beta has sum(head) already."""
     axes = [axis - x.ndim for axis in op.axes(x)]
     factors = [x]
@@ -41,7 +41,7 @@ def _sum_with_factors_outside(op: Sum, x: Symbol) -> tuple[Symbol] | None:
     if inside.shape != x.shape:
         return None
     outside = [each for each, level in zip(factors, is_level, strict=True) if level]
-    total = functools.reduce(operator.mul, outside, Sum(op.axes(x), keepdims=True)(inside))
+    total = functools.reduce(operator.mul, outside, ReduceSum(op.axes(x), keepdims=True)(inside))
     return (reshape(total, static_shape(op.infer(x).shape)),)
 
 

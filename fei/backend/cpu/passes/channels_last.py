@@ -17,21 +17,21 @@ from fei.ops.base.elementwise import Cast, Elementwise, StopGradient
 from fei.ops.base.reshape import Reshape, Transpose, reshape
 from fei.ops.base.size import lengths
 from fei.ops.math.logic import Greater, Where
-from fei.ops.math.reduction import Max, Sum
-from fei.ops.nn.convolution import Conv, ConvInputGrad, ConvWeightGrad, Filtering
+from fei.ops.math.reduction import ReduceMax, ReduceSum
+from fei.ops.nn.convolution import Conv, ConvBase, ConvInputGrad, ConvWeightGrad
 from fei.ops.nn.normalization import Standardize
-from fei.ops.nn.pooling import ToWinners, WindowMax, WindowSpread, WindowSum
-from fei.ops.tensor.slicing import Concatenate, Pad, Parts, Slice
+from fei.ops.nn.pooling import MaxPoolGrad, ReduceWindowMax, ReduceWindowSum, SumPoolGrad
+from fei.ops.tensor.slicing import Concatenate, Pad, Slice, SplitAxis
 
 # How many of each operator's leading inputs are images. The rest are weights.
 IMAGE_INPUTS: dict[type[Op], int] = {
     Conv: 1,
     ConvInputGrad: 1,
     ConvWeightGrad: 2,
-    WindowMax: 1,
-    ToWinners: 2,
-    WindowSum: 1,
-    WindowSpread: 1,
+    ReduceWindowMax: 1,
+    MaxPoolGrad: 2,
+    ReduceWindowSum: 1,
+    SumPoolGrad: 1,
 }
 
 
@@ -93,18 +93,18 @@ class _LayoutTracer(Tracer):
         if isinstance(op, ConvWeightGrad):
             return ChannelsLast(op, result.shape)(*inputs)
         shape = (result.shape[0], *result.shape[2:], result.shape[1])
-        return _to_first(ChannelsLast(op, shape, self.direct and isinstance(op, Filtering))(*inputs))
+        return _to_first(ChannelsLast(op, shape, self.direct and isinstance(op, ConvBase))(*inputs))
 
     def _move(self, op: Op, inputs: Sequence[Symbol], rank: int, ranks: set[int]) -> tuple[Symbol, ...] | None:
         """The operator applied channels last, if it can be."""
         if rank not in ranks or not all(map(has_elements, inputs)):
             return None
         place = [0, rank - 1, *range(1, rank - 1)]
-        if isinstance(op, Sum | Max):
+        if isinstance(op, ReduceSum | ReduceMax):
             (x,) = inputs
             reduced = type(op)(tuple(place[axis] for axis in op.axes(x)), keepdims=True)(_to_last(x, rank))
             return (reshape(_to_first(reduced), op.infer(x).shape),)  # type: ignore[arg-type]
-        if isinstance(op, Concatenate | Parts | Slice):
+        if isinstance(op, Concatenate | SplitAxis | Slice):
             op = dataclasses.replace(op, axis=place[op.axis])
         elif isinstance(op, Pad):
             op = Pad(tuple(place[axis] for axis in op.axes))
@@ -118,12 +118,12 @@ class _LayoutTracer(Tracer):
 def _mask_before_spreading(mask: Symbol, spread: Symbol, other: Symbol) -> Symbol | None:
     """The gradient of a ReLU before a max pool. A winner is above the floor if its window's maximum is."""
     pool = spread.node.op
-    if not (isinstance(pool, ChannelsLast) and isinstance(pool.op, ToWinners) and isinstance(mask.node.op, Greater)):
+    if not (isinstance(pool, ChannelsLast) and isinstance(pool.op, MaxPoolGrad) and isinstance(mask.node.op, Greater)):
         return None
     (x, heads), (compared, floor) = spread.node.inputs, mask.node.inputs
     if compared is not x or floor.ndim or other.ndim or other.value is None or other.value != 0:
         return None
-    return pool(x, Where()(ChannelsLast(WindowMax(pool.op.window), heads.shape)(x) > floor, heads, other))
+    return pool(x, Where()(ChannelsLast(ReduceWindowMax(pool.op.window), heads.shape)(x) > floor, heads, other))
 
 
 def _to_last(x: Symbol, rank: int) -> Symbol:

@@ -1,3 +1,5 @@
 """MXNet's operators in terms of fei's. Importing a module registers its converters."""
 
-__all__ = ["elementwise", "images", "layers", "losses", "reductions", "sequences", "tensors"]
+from fei.formats.from_mxnet.converters import conv_pool, elementwise, layers, losses, reductions, rnn, tensors
+
+__all__ = ["conv_pool", "elementwise", "layers", "losses", "reductions", "rnn", "tensors"]

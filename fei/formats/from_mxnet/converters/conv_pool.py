@@ -10,9 +10,9 @@ from fei.errors import ShapeNotAgree
 from fei.formats.from_mxnet.converter import Ints, Settings, Shapes, Slots, converts
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
-from fei.ops.base.size import Length, length, lengths
+from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.nn.convolution import WEIGHT, Convolution
-from fei.ops.nn.pooling import WindowSum
+from fei.ops.nn.pooling import ReduceWindowSum
 from fei.ops.nn.window import Window
 from fei.ops.tensor.slicing import slice_axis
 
@@ -155,7 +155,7 @@ def _pool(x: Symbol, window: Window, kind: str, rounds_up: bool, counts_pad: boo
     if kind == "max":
         padded = sym.pad(x, [(0, 0), (0, 0), *pads], constant_values=float(np.finfo("float32").min))
         return sym.max_pool(padded, kernel, stride=strides)
-    add_up = WindowSum(Window.over(x, kernel, strides, 0))
+    add_up = ReduceWindowSum(Window.over(x, kernel, strides, 0))
     total = add_up(sym.pad(x, [(0, 0), (0, 0), *pads]))
     if kind != "avg":
         return total
@@ -181,7 +181,7 @@ def bilinear_resize(
     mode: Literal["size", "like", "odd_scale", "to_even_down", "to_even_up", "to_odd_down", "to_odd_up"] = "size",
     align_corners: bool = True,
 ) -> Symbol:
-    def resized(old: Length, new: int, scale: float | None) -> Length:
+    def resized(old: DimSize, new: int, scale: float | None) -> DimSize:
         if mode.startswith("to_"):
             return old + (old + ("odd" in mode)) % 2 * (1 if mode.endswith("up") else -1)
         if scale is None:

@@ -13,7 +13,7 @@ from fei.ops.base.reshape import along, filled_like
 from fei.ops.base.size import length, lengths, product
 from fei.ops.math.matmul import FullyConnected
 from fei.ops.nn.normalization import BETA, GAMMA, ApplyStatistics, BatchNorm, Standardize
-from fei.ops.tensor.creation import Positions, noise
+from fei.ops.tensor.creation import Iota, hash_uniform
 from fei.ops.tensor.gather_scatter import IDS
 from fei.ops.tensor.slicing import pad_axes, slice_axis
 
@@ -83,7 +83,7 @@ def leaky_relu(
         case "prelu":
             return sym.where(x > 0, x, x * (along(gamma[0], 1, x.ndim) if gamma[0].ndim == 1 < x.ndim else gamma[0]))
         case "rrelu":
-            share = noise(lengths(x)) if tracer().train else 0.5
+            share = hash_uniform(lengths(x)) if tracer().train else 0.5
             return sym.where(x > 0, x, x * (lower_bound + share * (upper_bound - lower_bound)))
         case "leaky":
             return sym.leaky_relu(x, slope)
@@ -98,7 +98,7 @@ def dropout(x: Symbol, *, p: float = 0.5, mode: Literal["training", "always"] = 
         return x
     shared = some_axes(axes, x.ndim)
     shape = [1 if axis in shared else size for axis, size in enumerate(lengths(x))]
-    return sym.where(noise(shape) >= p, x * (1 / (1 - p)), 0)
+    return sym.where(hash_uniform(shape) >= p, x * (1 / (1 - p)), 0)
 
 
 def _logits(x: Symbol, temperature: float | None, dtype: str | None) -> Symbol:
@@ -119,7 +119,7 @@ def softmax(
     if not use_length:
         return sym.softmax(x, axis)
     limits = sym.reshape(whole_ids(counts[0]), [1 if i == axis else size for i, size in enumerate(lengths(x))])
-    inside = along(Positions()(length(x, axis)), axis, x.ndim) < limits
+    inside = along(Iota()(length(x, axis)), axis, x.ndim) < limits
     return sym.where(inside, sym.softmax(sym.where(inside, x, -1e30), axis), 0)
 
 

@@ -11,7 +11,7 @@ from fei.formats.from_mxnet.converters.layers import as_rows, whole_ids
 from fei.graph.core import Role, Slot, Symbol
 from fei.graph.types import agree
 from fei.ops.base.size import length, lengths, product
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 
 Normalization = Literal["null", "batch", "valid"]
 _LABEL = Slot("label", Role.INDEX)
@@ -80,7 +80,7 @@ def hinge_total(
     x: Symbol, label: Symbol, *, margin: float = 1, regularization_coefficient: float = 1, use_linear: bool = False
 ) -> Symbol:
     x = as_rows(x)
-    is_answer = sym.reshape(whole_ids(label), (length(x, 0), 1)) == Positions()(length(x, 1))
+    is_answer = sym.reshape(whole_ids(label), (length(x, 0), 1)) == Iota()(length(x, 1))
     shortfall = sym.relu(margin - sym.where(is_answer, x, -x))
     return (shortfall if use_linear else shortfall * shortfall).sum() * regularization_coefficient
 

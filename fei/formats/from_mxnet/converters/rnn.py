@@ -12,7 +12,7 @@ from fei.graph.tracer import tracer
 from fei.graph.types import element_count
 from fei.ops.base.size import length, lengths
 from fei.ops.nn.rnn import Gru, Lstm, Recurrent, Rnn
-from fei.ops.tensor.creation import Positions, noise
+from fei.ops.tensor.creation import Iota, hash_uniform
 from fei.ops.tensor.slicing import slice_axis, split_axis
 
 _LENGTHS = Slot("sequence_length", Role.INDEX)
@@ -80,7 +80,7 @@ def rnn(
     cell, x, last = cells.get(mode, Rnn(*common)), sym.swapaxes(x, 0, 1), []
     for level in range(num_layers):
         if level and p and tracer().train:
-            x = sym.where(noise(lengths(x), stream=level) >= p, x * (1 / (1 - p)), 0)
+            x = sym.where(hash_uniform(lengths(x), stream=level) >= p, x * (1 / (1 - p)), 0)
         starts = range(2 * level * directions, 2 * (level + 1) * directions, 2)
         parameters = [each for i in starts for each in (*weights[i : i + 2], *biases[i : i + 2])]
         first = [slice_axis(each, 0, level * directions, directions) for each in states]
@@ -99,7 +99,7 @@ _WITH_LENGTHS: dict[str, Any] = {
 def _steps_and_ends(x: Symbol, counts: Symbol, axis: int) -> tuple[Symbol, Symbol]:
     """Each step's number and each row's length, shaped to broadcast against x."""
     rest = [1] * (x.ndim - 2)
-    steps, ends = sym.reshape(Positions()(length(x, axis)), (-1, 1, *rest)), whole_ids(counts).reshape(1, -1, *rest)
+    steps, ends = sym.reshape(Iota()(length(x, axis)), (-1, 1, *rest)), whole_ids(counts).reshape(1, -1, *rest)
     return (sym.swapaxes(steps, 0, 1), sym.swapaxes(ends, 0, 1)) if axis else (steps, ends)
 
 

@@ -11,8 +11,8 @@ from fei.formats.from_mxnet.converters.layers import clipped, whole_ids
 from fei.graph.core import Symbol
 from fei.graph.tracer import tracer
 from fei.graph.types import one_axis, some_axes
-from fei.ops.base.size import Length, length, lengths, product
-from fei.ops.tensor.creation import Positions
+from fei.ops.base.size import DimSize, length, lengths, product
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import INDICES
 from fei.ops.tensor.slicing import slice_axis
 
@@ -58,7 +58,7 @@ def arange_like(
     x: Symbol, *, start: float = 0.0, step: float = 1.0, repeat: int = 1, axis: int | None = None
 ) -> Symbol:
     shape = lengths(x) if axis is None else [length(x, axis)]
-    return sym.reshape(sym.cast(Positions()(product(shape)) // repeat * step + start, own_dtype(x)), shape)
+    return sym.reshape(sym.cast(Iota()(product(shape)) // repeat * step + start, own_dtype(x)), shape)
 
 
 @converts("shape_array")
@@ -66,9 +66,9 @@ def shape_array(x: Symbol) -> Symbol:
     return sym.cast(sym.stack(lengths(x)), stand_in("int64"))
 
 
-def _decoded(codes: Ints, old: list[Length]) -> list[Length]:
+def _decoded(codes: Ints, old: list[DimSize]) -> list[DimSize]:
     """0 copies a length, -1 is inferred, -2 copies the rest, -3 merges two, and -4 splits one into the next two."""
-    new: list[Length] = []
+    new: list[DimSize] = []
     remaining, at = list(codes), 0
     while remaining:
         match code := remaining.pop(0):
@@ -201,7 +201,7 @@ def pad(
     return sym.pad(x, pairs, mode, constant_value if mode == "constant" else 0)
 
 
-def _broadcast(x: Symbol, sizes: dict[int, Length]) -> Symbol:
+def _broadcast(x: Symbol, sizes: dict[int, DimSize]) -> Symbol:
     sizes = {one_axis(axis, x.ndim): size for axis, size in sizes.items()}
     return sym.broadcast_to(x, [sizes.get(axis, size) for axis, size in enumerate(lengths(x))])
 
@@ -222,7 +222,7 @@ def broadcast_like(x: Symbol, like: Symbol, *, lhs_axes: Ints = (), rhs_axes: In
     return _broadcast(x, {mine: length(like, theirs) for mine, theirs in pairs})
 
 
-def _in_range(ids: Symbol, count: Length, mode: Mode) -> Symbol:
+def _in_range(ids: Symbol, count: DimSize, mode: Mode) -> Symbol:
     return clipped(ids, count) if mode == "clip" else whole_ids(ids) % count if mode == "wrap" else whole_ids(ids)
 
 
@@ -248,5 +248,5 @@ def gather_nd(x: Symbol, ids: Symbol) -> Symbol:
 def one_hot(
     ids: Symbol, *, depth: int, on_value: float = 1.0, off_value: float = 0.0, dtype: DTypeName = "float32"
 ) -> Symbol:
-    is_on = sym.expand_dims(whole_ids(ids), -1) == Positions()(depth)
+    is_on = sym.expand_dims(whole_ids(ids), -1) == Iota()(depth)
     return _created(sym.where(is_on, on_value, off_value), dtype)

@@ -11,7 +11,7 @@ from fei.graph.symbolic_dim import differ
 from fei.graph.types import Shape, TensorType
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape, transpose
-from fei.ops.base.size import Length, dim_of, lengths, product
+from fei.ops.base.size import DimSize, dim_of, lengths, product
 from fei.ops.tensor.slicing import as_length, concatenate, slice_axis, split_axis
 
 
@@ -22,16 +22,16 @@ class UnknownRows(Op):
         return TensorType((dim_of(count), *row.shape[1:]), row.dtype)
 
 
-def dims(shape: Sequence[Length]) -> Shape:
+def dims(shape: Sequence[DimSize]) -> Shape:
     """Lengths in a form that can be compared."""
     return tuple(size if isinstance(size, int) else dim_of(size) for size in shape)
 
 
-def _elements(shape: Sequence[Length]) -> Shape:
+def _elements(shape: Sequence[DimSize]) -> Shape:
     return dims([product(shape)])
 
 
-def _joined_shape(shape: Sequence[Length], axis: int, count: Length) -> list[Length]:
+def _joined_shape(shape: Sequence[DimSize], axis: int, count: DimSize) -> list[DimSize]:
     return [size * count if i == axis else size for i, size in enumerate(shape or [1])]
 
 
@@ -40,21 +40,21 @@ class Rows:
     """`tensor` is `count` rows, concatenated along `axis`. A row is what the file computes for one sample."""
 
     tensor: Symbol
-    count: Length
+    count: DimSize
     axis: int
-    shape: Sequence[Length]  # of one row
-    before: Length = 1  # the elements that came before the batch axis when a reshape took it away
+    shape: Sequence[DimSize]  # of one row
+    before: DimSize = 1  # the elements that came before the batch axis when a reshape took it away
     parts: Sequence[Symbol] = ()  # the separate rows, if they were computed that way
 
     @staticmethod
-    def along(tensor: Symbol, count: Length, axis: int) -> Rows:
+    def along(tensor: Symbol, count: DimSize, axis: int) -> Rows:
         """A tensor that holds rows already."""
         shape = lengths(tensor)
         shape[axis] = as_length(lift(shape[axis] // count))
         return Rows(tensor, count, axis, shape)
 
     @staticmethod
-    def repeating(shared: Symbol, count: Length, axis: int) -> Rows:
+    def repeating(shared: Symbol, count: DimSize, axis: int) -> Rows:
         """The same tensor for every sample."""
         shape = lengths(shared)
         front, back = shape[:axis], shape[axis:]
@@ -62,7 +62,7 @@ class Rows:
         return Rows(reshape(copies, _joined_shape(shape, axis, count)), count, axis, shape)
 
     @staticmethod
-    def joining(parts: Sequence[Symbol], count: Length) -> Rows:
+    def joining(parts: Sequence[Symbol], count: DimSize) -> Rows:
         """The inverse of `split`."""
         if len({part.shape for part in parts}) > 1:
             raise ShapeNotAgree(
@@ -89,7 +89,7 @@ class Rows:
             return [reshape(slice_axis(self.tensor, self.axis, 0, size), self.shape)]
         return [reshape(part, self.shape) for part in split_axis(self.tensor, self.axis, [size] * self.count)]
 
-    def reshaped(self, shape: Sequence[Length], axis: int = 0) -> Rows:
+    def reshaped(self, shape: Sequence[DimSize], axis: int = 0) -> Rows:
         """Each row in another shape, and the rows concatenated along `axis`."""
         if differ(*_elements(shape), *_elements(self.shape)):
             raise ShapeNotAgree(f"one sample of the shape {dims(self.shape)} does not fit the shape {dims(shape)}")
@@ -102,14 +102,14 @@ class Rows:
                 x = transpose(reshape(x, [count, product(new), product(shape[axis:])]), (1, 0, 2))
         return Rows(reshape(x, _joined_shape(shape, axis, count)), count, axis, shape)
 
-    def placed(self, shape: Sequence[Length], axis: int) -> Rows:
+    def placed(self, shape: Sequence[DimSize], axis: int) -> Rows:
         """`reshaped`, onto `axis` only if that has the length 1, and otherwise onto axis 0, as a user expects rows."""
         is_free = 0 <= axis < len(shape) and dims(shape)[axis] == 1
         if (axis := axis if is_free else 0) == self.axis and dims(shape) == dims(self.shape):
             return self
         return self.reshaped(shape, axis)
 
-    def following(self, shape: Sequence[Length]) -> Rows:
+    def following(self, shape: Sequence[DimSize]) -> Rows:
         """`reshaped`, with the rows on the axis that the stored 1 stands on, as in (time, 1, features)."""
         before = product([*self.shape[: self.axis], self.before])
         for axis, dim in enumerate(dims(shape)):

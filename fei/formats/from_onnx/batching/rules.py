@@ -23,7 +23,7 @@ from fei.graph.symbolic_dim import differ
 from fei.graph.types import one_axis, some_axes
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
-from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.tensor.slicing import as_length
 
 Value: TypeAlias = Rows | Symbol  # a symbol is the same for every sample
@@ -96,7 +96,7 @@ def _first(inputs: Values) -> Rows:
     return next(x for x in inputs if isinstance(x, Rows))
 
 
-def _shape(x: Value) -> list[Length]:
+def _shape(x: Value) -> list[DimSize]:
     return list(x.shape) if isinstance(x, Rows) else lengths(x)
 
 

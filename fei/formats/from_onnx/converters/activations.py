@@ -29,7 +29,7 @@ from fei.ops.nn.activation import (
     softmax,
     softplus,
 )
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.sorting import argmax
 
 _PLAIN: dict[str, Callable[[Symbol], Symbol]] = {
@@ -106,7 +106,7 @@ def _swish(call: Call, x: Symbol, value: Symbol | None = None) -> Symbol:
 
 
 def _hardmax(x: Symbol, axis: int) -> Symbol:
-    return cast(along(Positions()(length(x, axis)), axis, x.ndim) == argmax(x, axis, keepdims=True), x.dtype)
+    return cast(along(Iota()(length(x, axis)), axis, x.ndim) == argmax(x, axis, keepdims=True), x.dtype)
 
 
 def precise_log_softmax(x: Symbol, axis: int) -> Symbol:

@@ -8,11 +8,11 @@ from fei.graph.core import Symbol
 from fei.graph.types import BOOL, static_shape
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
-from fei.ops.base.size import Length, length, lengths
+from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.math.logic import where
 from fei.ops.math.trigonometric import tanh
 from fei.ops.nn.activation import softmax
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take
 from fei.ops.tensor.manipulation import repeat, stack, swapaxes
 from fei.ops.tensor.padding import pad
@@ -35,14 +35,14 @@ def _attention(call: Call, q: Symbol, k: Symbol, v: Symbol, *rest: Symbol | None
     mask, past_keys, past_values, counts = [*rest, *[None] * 4][:4]
     if is_flat := q.ndim == 3:
         q, k, v = by_head(q, call.get("q_num_heads")), *(by_head(each, call.get("kv_num_heads")) for each in (k, v))
-    offset: Length = 0  # how many keys come before the first query
+    offset: DimSize = 0  # how many keys come before the first query
     if past_keys is not None and past_values is not None:
         k, v, offset = concatenate([past_keys, k], 2), concatenate([past_values, v], 2), length(past_keys, 2)
-    keys, conditions = Positions()(length(k, 2)), []
+    keys, conditions = Iota()(length(k, 2)), []
     if counts is not None:
         counts = reshape(counts, (-1, 1, 1, 1))
         conditions, offset = [keys < counts], counts - length(q, 2)
-    conditions += _in_reach(call, keys - (reshape(Positions()(length(q, 2)), (-1, 1)) + offset))
+    conditions += _in_reach(call, keys - (reshape(Iota()(length(q, 2)), (-1, 1)) + offset))
 
     heads, width, shared = static_shape((q.shape[1], q.shape[3], k.shape[1]))
     all_keys, all_values = (each if heads == shared else repeat(each, heads // shared, 1) for each in (k, v))
@@ -68,7 +68,7 @@ def _in_reach(call: Call, ahead: Symbol) -> Sequence[Symbol]:
     return [ahead >= -left] * (left >= 0) + [ahead <= right] * (right >= 0)
 
 
-def _full_length(mask: Symbol, keys: Length) -> Symbol:
+def _full_length(mask: Symbol, keys: DimSize) -> Symbol:
     """A mask may stop short of the last keys, which are then left out."""
     if mask.ndim == 0:
         return mask

@@ -13,7 +13,7 @@ from fei.ops.math.exponential import sqrt
 from fei.ops.math.logic import where
 from fei.ops.nn.activation import gelu, sigmoid, softmax
 from fei.ops.nn.normalization import LayerNorm, RMSNorm, Standardize
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take
 from fei.ops.tensor.manipulation import moveaxis
 from fei.ops.tensor.slicing import split_axis
@@ -95,7 +95,7 @@ def _embed_layer_norm(
     mask: Symbol | None = None,
     position_ids: Symbol | None = None,
 ) -> tuple[Symbol, ...]:
-    places = Positions()(length(ids, 1)) if position_ids is None else position_ids
+    places = Iota()(length(ids, 1)) if position_ids is None else position_ids
     total = take(words, ids, 0) + take(positions, places, 0)
     if segments is not None and segment_ids is not None:
         total += take(segments, segment_ids, 0)
@@ -110,7 +110,7 @@ def _attention(call: Call, x: Symbol, weight: Symbol, *rest: Symbol | None) -> S
         raise Unconverted("a cache, or rotary embeddings")
     widths = call.get("qkv_hidden_sizes") or [length(weight, 1) // 3] * 3
     q, k, v = (by_head(each, call.get("num_heads")) for each in split_axis(_plus(x @ weight, bias), 2, widths))
-    (width,), keys = static_shape(q.shape[3:]), Positions()(length(x, 1))
+    (width,), keys = static_shape(q.shape[3:]), Iota()(length(x, 1))
     scores = _plus(q @ swapped(k) * float(call.get("scale") or width**-0.5), score_bias)
     if mask is not None:
         if mask.ndim > 3 or (mask.ndim == 1 and mask.shape[0] in (2 * x.shape[0], 3 * x.shape[0] + 2)):

@@ -9,12 +9,12 @@ from fei.formats.from_onnx.shape_tensors import lengths_in
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.reshape import reshape
-from fei.ops.base.size import Length, length, lengths
+from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.nn.convolution import Convolution, ConvTranspose
 from fei.ops.nn.window import Window
 from fei.ops.tensor.slicing import larger, pad_axes, slice_axis, unslice_axis
 
-Pads = Sequence[tuple[Length, Length]]
+Pads = Sequence[tuple[DimSize, DimSize]]
 
 
 def window_of(call: Call, kernel: Sequence[int]) -> Window:
@@ -55,7 +55,7 @@ def _keeps_size(call: Call) -> bool:
     return call.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
-def _halves(call: Call, total: Length) -> tuple[Length, Length]:
+def _halves(call: Call, total: DimSize) -> tuple[DimSize, DimSize]:
     half = total // 2
     return (half, total - half) if call.get("auto_pad") == "SAME_UPPER" else (total - half, half)
 
@@ -76,7 +76,7 @@ def _conv_transpose(call: Call, x: Symbol, weight: Symbol, bias: Symbol | None =
     _, filters, *kernel = static_shape(weight.shape)
     window, groups, rank = window_of(call, kernel), call.get("group", 1), len(kernel)
     extra, wanted = list(call.get("output_padding") or [0] * rank), call.get("output_shape")
-    pads: list[tuple[Length, Length]] = list(window.pads)
+    pads: list[tuple[DimSize, DimSize]] = list(window.pads)
     for i, (size, stride, span) in enumerate(zip(lengths(x)[2:], window.strides, window.spans, strict=True)):
         if wanted:
             total = (size - 1) * stride + span + extra[i] - wanted[i - rank]

@@ -6,14 +6,14 @@ from onnx import TensorProto, helper
 from fei.errors import BadArgument
 from fei.formats.from_onnx.converter import Call, Unconverted, converts
 from fei.formats.from_onnx.shape_tensors import lengths_in
-from fei.graph.core import Constant, Symbol
+from fei.graph.core import ConstantOp, Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, Array, DType
 from fei.ops.base.elementwise import Cast, cast
 from fei.ops.base.reshape import broadcast_to, reshape
-from fei.ops.base.size import Length, length, lengths
+from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.math.arithmetic import ceil, maximum
 from fei.ops.nn.activation import softmax
-from fei.ops.tensor.creation import Positions, noise, normal, uniform
+from fei.ops.tensor.creation import Iota, hash_uniform, normal, uniform
 from fei.ops.tensor.cumulative import cumsum
 from fei.ops.tensor.slicing import as_length, steps_between
 
@@ -35,7 +35,7 @@ def _dtype(code: int | None, default: DType = FLOAT32) -> DType:
 
 
 def _constant(value: Array) -> Symbol:
-    return Constant(value.astype(_supported(value.dtype), order="C", copy=False))()
+    return ConstantOp(value.astype(_supported(value.dtype), order="C", copy=False))()
 
 
 @converts("Identity")
@@ -66,7 +66,7 @@ def constant_of_shape(call: Call, shape: Symbol) -> Symbol:
     return broadcast_to(_constant(np.reshape(call.get("value", np.float32(0)), ())), lengths_in(shape))
 
 
-def _whole(x: Symbol) -> Length | None:
+def _whole(x: Symbol) -> DimSize | None:
     """A bound as an integer, even if it is written as a float."""
     if x.dtype.kind != "f":
         return lengths_in(x)[0]
@@ -87,13 +87,13 @@ def arange(call: Call, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
         count = steps_between(first, last, step)
     else:
         count = as_length(maximum(cast(ceil(cast(limit - start, FLOAT64) / cast(delta, FLOAT64)), INT64), 0))
-    return cast(Positions()(count) * delta + start, start.dtype)
+    return cast(Iota()(count) * delta + start, start.dtype)
 
 
 @converts("EyeLike")
 def eye_like(call: Call, x: Symbol) -> Symbol:
     rows, columns = length(x, 0), length(x, 1)
-    ones = Positions()(columns) == reshape(Positions()(rows), [rows, 1]) + call.get("k", 0)
+    ones = Iota()(columns) == reshape(Iota()(rows), [rows, 1]) + call.get("k", 0)
     return cast(ones, _dtype(call.get("dtype"), x.dtype))
 
 
@@ -109,7 +109,7 @@ def random(call: Call, like: Symbol | None = None) -> Symbol:
 
 @converts("Bernoulli")
 def bernoulli(call: Call, chance: Symbol) -> Symbol:
-    return cast(noise(lengths(chance)) < chance, _dtype(call.get("dtype"), chance.dtype))
+    return cast(hash_uniform(lengths(chance)) < chance, _dtype(call.get("dtype"), chance.dtype))
 
 
 @converts("Multinomial")
@@ -117,5 +117,5 @@ def multinomial(call: Call, logits: Symbol) -> Symbol:
     rows, classes = lengths(logits)
     ends = reshape(cumsum(softmax(logits), 1), [rows, 1, classes])
     # Scaled by the last end, which rounding may leave below 1.
-    draws = noise([rows, call.get("sample_size", 1), 1]) * ends[:, :, -1:]
+    draws = hash_uniform([rows, call.get("sample_size", 1), 1]) * ends[:, :, -1:]
     return cast((ends <= draws).sum(2), _dtype(call.get("dtype"), np.dtype("int32")))

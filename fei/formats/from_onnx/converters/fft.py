@@ -7,10 +7,10 @@ from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, one_axis
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
-from fei.ops.base.size import Length, length, lengths
+from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.math.logic import where
 from fei.ops.math.trigonometric import cos, sin
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.manipulation import moveaxis, stack
 from fei.ops.tensor.slicing import as_length, slice_axis, smaller
@@ -20,21 +20,21 @@ _LONGEST = 4096
 _WINDOWS = {"HannWindow": (0.5, 0.5, 0), "HammingWindow": (25 / 46, 21 / 46, 0), "BlackmanWindow": (0.42, 0.5, 0.08)}
 
 
-def _count(x: Symbol) -> Length:
+def _count(x: Symbol) -> DimSize:
     return as_length(cast(reshape(x, ()), INT64))
 
 
-def _transform(x: Symbol, size: Length, inverse: bool, onesided: bool) -> Symbol:
+def _transform(x: Symbol, size: DimSize, inverse: bool, onesided: bool) -> Symbol:
     """The transform along the second last axis, which is cut or padded to suit `size`."""
     if isinstance(size, int) and size > _LONGEST:
         raise Unconverted(f"a transform of more than {_LONGEST} points")
     parts, half = length(x, -1), size // 2 + 1
     given = smaller(length(x, -2), half if inverse and onesided else size)
     results = half if onesided and not inverse else size
-    rows = reshape(Positions()(given), (given, 1))
+    rows = reshape(Iota()(given), (given, 1))
     # One turn is worked out in float64, and the matrix looks its entries up.
-    angles = cast(Positions()(size), FLOAT64) * (2 * math.pi if inverse else -2 * math.pi) / size
-    real, imaginary = (gather_rows(cast(f(angles), x.dtype), rows * Positions()(results) % size, 0) for f in (cos, sin))
+    angles = cast(Iota()(size), FLOAT64) * (2 * math.pi if inverse else -2 * math.pi) / size
+    real, imaginary = (gather_rows(cast(f(angles), x.dtype), rows * Iota()(results) % size, 0) for f in (cos, sin))
     if inverse and onesided:  # most frequencies also stand for their mirror images
         times = cast(where((rows == 0) | (2 * rows == size), 1, 2), x.dtype)
         blocks = [[real * times], [-imaginary * times]]
@@ -60,8 +60,8 @@ def _dft(call: Call, x: Symbol, size: Symbol | None = None, axes: Symbol | None 
 def _stft(call: Call, x: Symbol, step: Symbol, window: Symbol | None = None, frame: Symbol | None = None) -> Symbol:
     x = reshape(x, (*lengths(x), 1)) if x.ndim == 2 else x  # PyTorch leaves the last axis out
     size = length(window, 0) if window is not None else length(x, 1) if frame is None else _count(frame)
-    starts = Positions()((length(x, 1) - size) // _count(step) + 1) * _count(step)
-    frames = gather_rows(x, reshape(starts, (-1, 1)) + Positions()(size), 1)
+    starts = Iota()((length(x, 1) - size) // _count(step) + 1) * _count(step)
+    frames = gather_rows(x, reshape(starts, (-1, 1)) + Iota()(size), 1)
     if window is not None:
         frames *= reshape(window, (size, 1))
     return _transform(frames, size, False, bool(call.get("onesided", 1)))
@@ -75,5 +75,5 @@ def _window(call: Call, size: Symbol) -> Symbol:
     if call.op_type == "HammingWindow" and call.opset >= 29:
         level, first = call.get("alpha", 0.54), call.get("beta", 0.46)
     period = _count(size) - (0 if call.get("periodic", 1) else 1)
-    angles = cast(Positions()(_count(size)), FLOAT64) * (2 * math.pi) / period
+    angles = cast(Iota()(_count(size)), FLOAT64) * (2 * math.pi) / period
     return cast(level - first * cos(angles) + second * cos(2 * angles), dtype)

@@ -11,21 +11,21 @@ from fei.graph.tracer import tracer
 from fei.graph.types import INT64, Array, is_static, one_axis, static_shape
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import BroadcastTo, along, filled_like, reshape
-from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math.logic import where
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import GatherElements, checked_ids, flat_or_axis, gather_rows, take, take_along_axis
 from fei.ops.tensor.manipulation import expand_dims
 from fei.ops.tensor.slicing import slice_axis
 
 
-def wrapped_ids(ids: Symbol, count: Length) -> Symbol:
+def wrapped_ids(ids: Symbol, count: DimSize) -> Symbol:
     """Checked ids that count from the front, in an export too."""
     ids = checked_ids(ids, count, wrap=True)
     return ids if tracer().checked else where(ids < 0, ids + count, ids)
 
 
-def merged_ids(indices: Symbol, sizes: list[Length]) -> Symbol:
+def merged_ids(indices: Symbol, sizes: list[DimSize]) -> Symbol:
     """The coordinates on the last axis of `indices` as one id, for axes of these sizes merged into one."""
     merged = filled_like(cast(indices, INT64).sum(-1), 0) if not sizes else lift(0)
     for i, size in enumerate(sizes):
@@ -73,7 +73,7 @@ def gather_nd(call: Call, x: Symbol, indices: Symbol) -> Symbol:
     end = batch + coordinate_count(x, indices, batch)
     ids = merged_ids(indices, shape[batch:end])
     if batch:
-        offsets = Positions()(product(shape[:batch])) * product(shape[batch:end])
+        offsets = Iota()(product(shape[:batch])) * product(shape[batch:end])
         ids = ids + reshape(offsets, [*shape[:batch], *[1] * (ids.ndim - batch)])
     return gather_rows(reshape(x, [product(shape[:end]), *shape[end:]]), ids, 0)
 
@@ -84,13 +84,13 @@ def one_hot(call: Call, indices: Symbol, depth: Symbol, values: Symbol) -> Symbo
     ids = expand_dims(cast(indices, INT64), axis)
     if call.opset >= 11:
         ids = where(ids < 0, ids + count, ids)
-    return narrowed(where(ids == along(Positions()(count), axis, ids.ndim), values[1], values[0]), values)
+    return narrowed(where(ids == along(Iota()(count), axis, ids.ndim), values[1], values[0]), values)
 
 
 @converts("ReverseSequence")
 def reverse_sequence(call: Call, x: Symbol, counts: Symbol) -> Symbol:
     time = one_axis(call.get("time_axis", 0), x.ndim)
-    steps = along(Positions()(length(x, time)), time, x.ndim)
+    steps = along(Iota()(length(x, time)), time, x.ndim)
     ends = along(counts, one_axis(call.get("batch_axis", 1), x.ndim), x.ndim)
     sources = where(steps < ends, ends - 1 - steps, steps)
     return take_along_axis(x, reshape(sources, [*[1] * (x.ndim - sources.ndim), *lengths(sources)]), time)
@@ -113,5 +113,5 @@ def compress(call: Call, x: Symbol, condition: Symbol) -> Symbol:
 @converts("NonZero")
 def non_zero(call: Call, x: Symbol) -> Symbol:
     if x.ndim == 1 and isinstance(x.node.op, BroadcastTo) and _value(x.node.inputs[0], "input").all():
-        return expand_dims(Positions()(length(x, 0)), 0)  # how a range was written before opset 11
+        return expand_dims(Iota()(length(x, 0)), 0)  # how a range was written before opset 11
     return lift(np.argwhere(_value(x, "input")).T)

@@ -9,12 +9,12 @@ from fei.graph.core import Symbol
 from fei.graph.types import INT64
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import along, broadcast_to, reshape
-from fei.ops.base.size import Length, length, lengths, product
+from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math import arithmetic
 from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.resize import Resize
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take_along_axis
 from fei.ops.tensor.manipulation import stack, swapaxes
 from fei.ops.tensor.slicing import larger, slice_axis
@@ -52,7 +52,7 @@ def _taps(mode: str, source: Symbol) -> list[tuple[Symbol, Symbol]]:
     return [(left + offset, Resize(mode).weight(far)) for offset, far in zip(offsets, distances, strict=True)]
 
 
-def _inside(call: Call, place: Symbol, weight: Symbol, size: Length, stride: Length) -> tuple[Symbol, Symbol]:
+def _inside(call: Call, place: Symbol, weight: Symbol, size: DimSize, stride: DimSize) -> tuple[Symbol, Symbol]:
     """A tap moved into the image, as its share of a flat index and its weight."""
     place, mode = cast(place, INT64), call.get("padding_mode", "zeros")
     if mode == "zeros":
@@ -67,7 +67,7 @@ def _inside(call: Call, place: Symbol, weight: Symbol, size: Length, stride: Len
 def _affine_grid(call: Call, theta: Symbol, shape: Symbol) -> Symbol:
     image, coordinates = lengths_in(shape)[2:], [cast(1, theta.dtype)]
     for axis, size in enumerate(image):
-        doubled = cast(2 * Positions()(size), theta.dtype)
+        doubled = cast(2 * Iota()(size), theta.dtype)
         places = doubled / maximum(size - 1, 1) if call.get("align_corners") else (doubled + 1) / size
         coordinates.insert(0, along(places - 1, axis, len(image)))
     points = stack([reshape(broadcast_to(each, image), product(image)) for each in coordinates], 1)

@@ -9,7 +9,7 @@ from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import lengths
 from fei.ops.math.logic import where
 from fei.ops.math.matmul import FullyConnected
-from fei.ops.tensor.creation import Dropout, noise
+from fei.ops.tensor.creation import Dropout, hash_uniform
 from fei.ops.tensor.manipulation import swapaxes
 
 
@@ -43,7 +43,7 @@ def _gemm(call: Call, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
 def _dropout(call: Call, x: Symbol, ratio: Symbol | None = None, training: Symbol | None = None) -> tuple[Symbol, ...]:
     """It drops in training and only then, whichever mode the file was saved in."""
     rate = cast(call.get("ratio", 0.5), x.dtype) if ratio is None else reshape(stop_gradient(ratio), ())
-    kept = noise(lengths(x)) >= rate if tracer().train else broadcast_to(True, lengths(x))
+    kept = hash_uniform(lengths(x)) >= rate if tracer().train else broadcast_to(True, lengths(x))
     if rate.value is not None and rate.value < 1:
         y = Dropout(float(rate.value))(x)
     else:

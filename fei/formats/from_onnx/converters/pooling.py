@@ -11,9 +11,17 @@ from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import lengths, product
 from fei.ops.math.logic import where
 from fei.ops.math.reduction import norm
-from fei.ops.nn.pooling import AvgPool, FromWinners, MaxPool, WindowMax, WindowSum, global_avg_pool, global_max_pool
+from fei.ops.nn.pooling import (
+    AvgPool,
+    MaxPool,
+    MaxPoolGather,
+    ReduceWindowMax,
+    ReduceWindowSum,
+    global_avg_pool,
+    global_max_pool,
+)
 from fei.ops.nn.window import Window
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.padding import pad
 
 
@@ -50,15 +58,15 @@ def _max_pool(call: Call, x: Symbol) -> Symbol | tuple[Symbol, ...]:
     if call.outputs == 1 and (numbers := _layer_pads(window, pads)):
         return cast(MaxPool(window.kernel, window.strides, numbers, _rounds_up(call))(floats), x.dtype)
     padded, window = _padded(floats, reach, -math.inf), unpadded(window)
-    y = cast(WindowMax(window)(padded), x.dtype)
+    y = cast(ReduceWindowMax(window)(padded), x.dtype)
     if call.outputs == 1:
         return y
     # An index is put together from one coordinate for each axis, since those are exact as floats.
     batch, channels, *image = lengths(x)
-    indices = reshape(Positions()(batch * channels), [batch, channels, *[1] * len(image)]) * product(image)
+    indices = reshape(Iota()(batch * channels), [batch, channels, *[1] * len(image)]) * product(image)
     for i, size in enumerate(lengths(padded)[2:]):
-        places = reshape(cast(Positions()(size) - reach[i][0], floats.dtype), [size, *[1] * (len(image) - 1 - i)])
-        found = FromWinners(window)(stop_gradient(padded), broadcast_to(places, lengths(padded)))
+        places = reshape(cast(Iota()(size) - reach[i][0], floats.dtype), [size, *[1] * (len(image) - 1 - i)])
+        found = MaxPoolGather(window)(stop_gradient(padded), broadcast_to(places, lengths(padded)))
         indices += cast(found, INT64) * product(image[:i] if call.get("storage_order") else image[i + 1 :])
     return y, indices
 
@@ -72,7 +80,7 @@ def _average_pool(call: Call, x: Symbol) -> Symbol:
     counted = broadcast_to(cast(1, x.dtype), [1, 1, *lengths(x)[2:]])
     counted = _padded(counted, pads, int(counts_pads))
     counted = _padded(counted, [(0, far[1] - near[1]) for near, far in zip(pads, reach, strict=True)])
-    total, count = (WindowSum(unpadded(window))(each) for each in (_padded(x, reach), counted))
+    total, count = (ReduceWindowSum(unpadded(window))(each) for each in (_padded(x, reach), counted))
     return total / where(count > 0, count, 1)
 
 
@@ -81,7 +89,7 @@ def _lp_pool(call: Call, x: Symbol) -> Symbol:
     (window, _, reach), p = _geometry(call, x), call.get("p", 2)
     if p < 1:
         raise Unconverted(f"p={p}")
-    total = WindowSum(unpadded(window))(_padded(abs(x) ** p, reach))
+    total = ReduceWindowSum(unpadded(window))(_padded(abs(x) ** p, reach))
     return where(total == 0, 0, where(total == 0, 1, total) ** (1 / p))  # the root has no finite slope at 0
 
 

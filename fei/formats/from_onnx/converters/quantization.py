@@ -13,7 +13,7 @@ from fei.ops.base.reshape import along, reshape
 from fei.ops.base.size import length
 from fei.ops.math import arithmetic
 from fei.ops.math.arithmetic import clip
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import gather_rows
 
 # By ONNX's numbers for them: the dtype that holds each, and how many bits it uses.
@@ -31,7 +31,7 @@ def _spread(call: Call, setting: Symbol, x: Symbol) -> Symbol:
         return reshape(setting, ())
     axis = one_axis(call.get("axis", 1), x.ndim)
     if block := call.get("block_size"):
-        return gather_rows(setting, Positions()(length(x, axis)) // block, axis)
+        return gather_rows(setting, Iota()(length(x, axis)) // block, axis)
     return along(setting, axis, x.ndim)
 
 

@@ -13,7 +13,7 @@ from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, FLOAT64, INT64, TensorType, one_axis, some_axes
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, filled_like
-from fei.ops.base.size import Length, dim_of, length, lengths, product
+from fei.ops.base.size import DimSize, dim_of, length, lengths, product
 from fei.ops.math import reduction
 from fei.ops.math.exponential import log, sqrt
 from fei.ops.math.logic import where
@@ -108,7 +108,7 @@ def ranked(call: Call, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, Symb
     return take_along_axis(x, indices, axis), indices
 
 
-def _shifted(x: Symbol, axis: int, places: Length, reverse: bool, fill: int) -> Symbol:
+def _shifted(x: Symbol, axis: int, places: DimSize, reverse: bool, fill: int) -> Symbol:
     border = filled_like(slice_axis(x, axis, 0, places), fill)
     rest = slice_axis(x, axis, places if reverse else 0, length(x, axis) - places)
     return cast(concatenate([rest, border] if reverse else [border, rest], axis), x.dtype)

@@ -6,7 +6,7 @@ from fei.formats.from_onnx.shape_tensors import lengths_in, vector
 from fei.graph.core import Symbol, lift
 from fei.graph.types import one_axis
 from fei.ops.base import reshape as shaping
-from fei.ops.base.size import Length, dim_of, length, lengths, product
+from fei.ops.base.size import DimSize, dim_of, length, lengths, product
 from fei.ops.math.logic import where
 from fei.ops.tensor import manipulation as axis_ops
 from fei.ops.tensor import manipulation as repeating
@@ -59,7 +59,7 @@ def transpose(call: Call, x: Symbol) -> Symbol:
     return shaping.transpose(x, call.get("perm"))
 
 
-def _broadcast(own: Length, wanted: Length) -> Length:
+def _broadcast(own: DimSize, wanted: DimSize) -> DimSize:
     """Either length may be the 1 that gives way to the other."""
     a, b = dim_of(lift(own)), dim_of(lift(wanted))
     if b in (1, a):
@@ -72,7 +72,7 @@ def _broadcast(own: Length, wanted: Length) -> Length:
 @converts("Expand")
 def expand(call: Call, x: Symbol, shape: Symbol) -> Symbol:
     own, wanted = lengths(x), lengths_in(shape)
-    ones: list[Length] = [1] * abs(len(own) - len(wanted))
+    ones: list[DimSize] = [1] * abs(len(own) - len(wanted))
     own, wanted = (ones + own, wanted) if len(own) < len(wanted) else (own, ones + wanted)
     return shaping.broadcast_to(x, list(map(_broadcast, own, wanted)))
 
@@ -85,7 +85,7 @@ def tile(call: Call, x: Symbol, repeats: Symbol) -> Symbol:
     return repeating.tile(x, counts)
 
 
-def _image(call: Call, x: Symbol) -> tuple[int, list[Length]]:
+def _image(call: Call, x: Symbol) -> tuple[int, list[DimSize]]:
     if x.ndim != 4:
         raise ShapeNotAgree("it needs the axes (N, C, H, W)")
     if call.get("blocksize", 0) < 1 or call.get("mode", "DCR") not in ("DCR", "CRD"):

@@ -12,11 +12,11 @@ from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, one_axis
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import along
-from fei.ops.base.size import Length, dim_of, length, lengths
+from fei.ops.base.size import DimSize, dim_of, length, lengths
 from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.resize import COORDINATES, Resize
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.slicing import as_length
 
@@ -24,7 +24,7 @@ from fei.ops.tensor.slicing import as_length
 class Target(NamedTuple):
     """What one axis becomes. Without a scale, it is the ratio of the lengths."""
 
-    size: Length
+    size: DimSize
     scale: float | Symbol | None = None
 
 
@@ -72,7 +72,7 @@ def _resize(call: Call, x: Symbol, *inputs: Symbol | None) -> Symbol:
     return x
 
 
-def _by_scale(old: Length, scale: Symbol) -> Target:
+def _by_scale(old: DimSize, scale: Symbol) -> Target:
     """The runtime multiplies in float32, where 10 * 0.7 is 7."""
     if scale.value is None:
         return Target(as_length(cast(cast(old, FLOAT32) * scale, INT64)), stop_gradient(scale))
@@ -118,9 +118,9 @@ def _as_layer(
     return Resize(*settings, exact)(x)
 
 
-def _sources(coordinates: str, old: Length, target: Target, crop: tuple[float, float]) -> Symbol:
+def _sources(coordinates: str, old: DimSize, target: Target, crop: tuple[float, float]) -> Symbol:
     """Where each output element lies in the input."""
-    places, before, after = (cast(each, FLOAT64) for each in (Positions()(target.size), old, target.size))
+    places, before, after = (cast(each, FLOAT64) for each in (Iota()(target.size), old, target.size))
 
     def unscaled(x: Symbol) -> Symbol:
         return x * before / after if target.scale is None else x / target.scale

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN. Those with PyTorch's formulas run as fei's `Sweep`, and the others are unrolled."""
+"""LSTM, GRU and RNN. Those with PyTorch's formulas run as fei's `RNNScan`, and the others are unrolled."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from fei.ops.base.size import length, lengths
 from fei.ops.math.arithmetic import clip
 from fei.ops.math.logic import where
 from fei.ops.math.trigonometric import tanh
-from fei.ops.nn.rnn import Sweep
+from fei.ops.nn.rnn import RNNScan
 from fei.ops.tensor.manipulation import stack
 from fei.ops.tensor.slicing import concatenate, split_axis
 
@@ -61,7 +61,7 @@ def _recurrent(
         own, reverse = activations[i * width : (i + 1) * width], i == 1 or call.get("direction") == "reverse"
         if peepholes is None and (cell := _cell(call, tuple(each.op_type for each in own))):
             ordered = (_in_order(each, _GATES[call.op_type]) for each in weights)
-            results.append(Sweep(cell, reverse).apply(x, lift(0) if counts is None else counts, *ordered, *first))
+            results.append(RNNScan(cell, reverse).apply(x, lift(0) if counts is None else counts, *ordered, *first))
         else:
             step = Step(call, own, weights, None if peepholes is None else _unstack(peepholes)[i])
             results.append(_unrolled(step, x, counts, first, reverse))

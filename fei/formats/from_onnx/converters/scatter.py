@@ -11,7 +11,7 @@ from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import along, filled_like, reshape
 from fei.ops.base.size import length, lengths, product
 from fei.ops.math.logic import where
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows, take_along_axis
 
 
@@ -75,7 +75,7 @@ def scatter_elements(call: Call, x: Symbol, indices: Symbol, updates: Symbol) ->
     axis, ids = one_axis(call.get("axis", 0), x.ndim), lift(0)
     require_within(x, indices, axis)
     for i, size in enumerate(lengths(x)):
-        places = wrapped_ids(indices, size) if i == axis else along(Positions()(length(indices, i)), i, x.ndim)
+        places = wrapped_ids(indices, size) if i == axis else along(Iota()(length(indices, i)), i, x.ndim)
         ids = ids * size + places
     return _write(call, x, x.ndim, ids, updates)
 
@@ -90,7 +90,7 @@ def scatter_nd(call: Call, x: Symbol, indices: Symbol, updates: Symbol) -> Symbo
 def update_cache(call: Call, cache: Symbol, update: Symbol, starts: Symbol | None = None) -> Symbol:
     axis = one_axis(call.get("axis", -2), cache.ndim)
     size = length(cache, axis)
-    sources = reshape(Positions()(size), [size if i == axis else 1 for i in range(cache.ndim)])
+    sources = reshape(Iota()(size), [size if i == axis else 1 for i in range(cache.ndim)])
     if starts is not None:
         sources = sources - along(starts, 0, cache.ndim)
     if call.get("mode") == "circular":

@@ -9,10 +9,10 @@ from fei.graph.symbolic_dim import differ
 from fei.graph.types import one_axis, some_axes
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
-from fei.ops.base.size import Length, dim_of, length
+from fei.ops.base.size import DimSize, dim_of, length
 from fei.ops.math.logic import where
 from fei.ops.tensor import padding
-from fei.ops.tensor.creation import Positions
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.indexing import slice_range
 from fei.ops.tensor.slicing import larger, slice_axis, split_axis
 
@@ -28,7 +28,7 @@ def concat(call: Call, *parts: Symbol) -> Symbol:
 def split(call: Call, x: Symbol, sizes: Symbol | None = None) -> tuple[Symbol, ...]:
     axis = one_axis(call.get("axis", 0), x.ndim)
     size, count = length(x, axis), call.get("num_outputs", call.outputs)
-    parts: list[Length] = list(call.get("split", ())) if sizes is None else lengths_in(sizes)
+    parts: list[DimSize] = list(call.get("split", ())) if sizes is None else lengths_in(sizes)
     if not parts and "num_outputs" in call.attributes:
         most = (size + (count - 1)) // count
         parts = [most] * (count - 1) + [size - most * (count - 1)]
@@ -39,7 +39,7 @@ def split(call: Call, x: Symbol, sizes: Symbol | None = None) -> tuple[Symbol, .
     return split_axis(x, axis, parts)
 
 
-def _slice_one(x: Symbol, axis: int, start: Length, end: Length, step: int) -> Symbol:
+def _slice_one(x: Symbol, axis: int, start: DimSize, end: DimSize, step: int) -> Symbol:
     if step == 0:
         raise BadArgument("its step cannot be 0")
     size = length(x, axis)
@@ -96,7 +96,7 @@ def pad(
     return padding.pad(_cropped(x, pairs), widths, mode)
 
 
-def _cropped(x: Symbol, pads: dict[int, tuple[Length, Length]]) -> Symbol:
+def _cropped(x: Symbol, pads: dict[int, tuple[DimSize, DimSize]]) -> Symbol:
     for axis, pair in pads.items():
         front, back = (0 if at_least_zero(each) else larger(-each, 0) for each in pair)
         count = length(x, axis) - front - back
@@ -111,6 +111,6 @@ def triangle(call: Call, x: Symbol, k: Symbol | None = None) -> Symbol:
     if x.ndim < 2:
         raise ShapeNotAgree("it needs at least two axes")
     rows, diagonal = length(x, -2), 0 if k is None else reshape(k, ())
-    diagonals = Positions()(length(x, -1)) - reshape(Positions()(rows), [rows, 1])
+    diagonals = Iota()(length(x, -1)) - reshape(Iota()(rows), [rows, 1])
     kept = diagonals >= diagonal if call.get("upper", 1) else diagonals <= diagonal
     return narrowed(where(kept, x, cast(0, x.dtype)), x)
