@@ -19,6 +19,7 @@ __all__ = [
     "ModelFileError",
     "NoGradient",
     "SessionAlreadyExists",
+    "ShapeError",
     "ShapeNotAgree",
     "UnknownShape",
 ]
@@ -46,6 +47,9 @@ class UnknownShape(FeiError):
 
 class ShapeNotAgree(FeiError):
     """Two shapes that must fit together do not."""
+
+
+ShapeError = ShapeNotAgree  # the plainer name
 
 
 class BadShapeValue(FeiError):

@@ -149,6 +149,8 @@ class Module:
         found = self.steps.predict(arrays)
         return {name: found[name] for name in self.outputs}
 
+    train_step, forward_backward, predict_batch = fit_and_eval, fit, forward_only
+
     def predict(self, data: Any, *, make_binding: MakeBinding | None = None) -> Any:
         """The outputs for every row of a dataset, a dict of arrays or one array: an array, or a dict for several."""
         if make_binding is None and is_one_batch(data):  # a small model takes less time than a dataset's checks
