@@ -1,4 +1,4 @@
-"""Writing a file so that a crash at any moment leaves either the old one or the new one."""
+"""File system helpers: atomic writes, and the user's cache folder."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
+
+import platformdirs
 
 from fei.errors import CannotWrite
 
@@ -55,6 +57,17 @@ def remove_drafts(folder: Path) -> None:
 def cannot_write(path: Path, error: OSError) -> CannotWrite:
     """The error to raise in place of the system's."""
     return CannotWrite(f"cannot write to {path}: {str(error.strerror or error).rstrip('.')}.")
+
+
+def cache_root() -> Path:
+    """The folder for compiled kernels and downloads: `FEI_CACHE_DIR`, or else the user's cache."""
+    return Path(os.environ.get("FEI_CACHE_DIR") or platformdirs.user_cache_dir("fei")).expanduser()
+
+
+def is_private(folder: Path) -> bool:
+    """Whether this user owns the folder and no other user can write to it. POSIX only."""
+    status = folder.stat()
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 def _sync_folder(folder: Path) -> None:

@@ -22,10 +22,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from fei.backend.cpu.kernel import Kernel, functions_of
+from fei.backend.device import usable_cores
 from fei.errors import BackendError
+from fei.filesystem import cache_root, is_private
 
 SOURCES = Path(__file__).parent / "c"
 PRELUDE = '#include "call.h"\n#include "vector.h"\n#include "functions.h"\n'
@@ -142,8 +142,7 @@ class _Cache:
 
     def _check_private(self) -> None:
         """Whoever can write here can run code as this user."""
-        status = self.folder.stat()
-        if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        if not is_private(self.folder):
             raise PermissionError(self.folder)
 
     def _write(self, name: str, data: bytes) -> None:
@@ -201,7 +200,7 @@ class _Compiler:
         self.loaded[function] = _Function(ctypes.cast(symbol, ctypes.c_void_p).value or 0, library)
 
     def _build(self, sources: dict[str, str | Path]) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         distinct = dict.fromkeys(sources.values())
         texts = sorted((source for source in distinct if isinstance(source, str)), key=len)
         parts = min(cores, -(-len(texts) // _KERNELS_PER_PROCESS))
@@ -237,11 +236,11 @@ class _Compiler:
 
 
 def _current_compiler() -> _Compiler:
-    return _find_compiler(*(os.environ.get(name, "") for name in ("CC", "FEI_CFLAGS", "FEI_CACHE_DIR", "PATH")))
+    return _find_compiler(*(os.environ.get(name, "") for name in ("CC", "FEI_CFLAGS", "PATH")), cache_root())
 
 
 @functools.cache
-def _find_compiler(cc: str, extra_flags: str, cache_folder: str, search_path: str) -> _Compiler:
+def _find_compiler(cc: str, extra_flags: str, search_path: str, cache: Path) -> _Compiler:
     try:
         chosen, flags = shlex.split(cc), shlex.split(extra_flags)
     except ValueError as error:
@@ -252,8 +251,7 @@ def _find_compiler(cc: str, extra_flags: str, cache_folder: str, search_path: st
         raise BackendError(f"No C compiler for a POSIX system was found (tried {', '.join(names)}).")
     if not any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
         flags.append("-march=native" if platform.machine() in ("x86_64", "amd64") else "-mcpu=native")
-    folder = Path(cache_folder or platformdirs.user_cache_dir("fei")).absolute() / "kernels"
-    return _Compiler([program, *chosen[1:], *FLAGS, *flags], _Cache(folder))
+    return _Compiler([program, *chosen[1:], *FLAGS, *flags], _Cache(cache.absolute() / "kernels"))
 
 
 @functools.cache

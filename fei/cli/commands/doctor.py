@@ -11,11 +11,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import platformdirs
 import typer
 
 import fei
@@ -25,6 +23,7 @@ from fei.backend.device import Device, usable_cores
 from fei.backend.ort import runtime
 from fei.cli.terminal import counted, say, say_pairs
 from fei.errors import FeiError
+from fei.filesystem import cache_root, is_private
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ def _cache_in(folder: str) -> Iterator[None]:
 
 
 def _cache() -> Finding:
-    root = Path(os.environ.get("FEI_CACHE_DIR") or platformdirs.user_cache_dir("fei"))
+    root = cache_root()
     kernels, cost = root / "kernels", "so kernels are compiled again for each run."
     try:
         kernels.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -134,8 +133,7 @@ def _cache() -> Finding:
     except OSError as error:
         advice = "Set FEI_CACHE_DIR to a folder of your own."
         return Finding("note", f"{root} cannot be written ({error.strerror}), {cost}", advice)
-    status = kernels.stat()
-    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+    if os.name == "posix" and not is_private(kernels):
         advice = "Delete that folder, or set FEI_CACHE_DIR to one of your own."
         return Finding("note", f"other users can write to {kernels}, {cost}", advice)
     size = sum(each.stat().st_size for each in root.rglob("*") if each.is_file())

@@ -1,17 +1,14 @@
 """Checksummed downloads into the user's cache."""
 
-import os
 from pathlib import Path
 
 from fei.errors import DataError
+from fei.filesystem import cache_root
 
 
 def cache_folder(dataset: str) -> Path:
     """Where a dataset's downloads are kept: under `FEI_CACHE_DIR`, or else in the user's cache."""
-    import platformdirs
-
-    root = os.environ.get("FEI_CACHE_DIR") or platformdirs.user_cache_dir("fei")
-    return Path(root).expanduser() / "datasets" / dataset
+    return cache_root() / "datasets" / dataset
 
 
 def download(url: str, sha256: str, folder: Path) -> Path:
