@@ -32,7 +32,7 @@ REGISTRIES = [
 # What fei's own files call on public classes.
 INTERNAL = {
     "Emitter": {"emit", "model"},
-    "Metric": {"following", "only", "suits"},
+    "Metric": {"applies_to", "apply_mask", "with_defaults"},
     "Parameter": {"buffer", "checked", "gradient_buffer"},
     "Replica": {"differentiate", "forward", "packed", "totals"},
     "Run": {"combined", "follow_rank_0", "resume", "started"},

@@ -14,7 +14,7 @@ from fei.cli.options import destination
 from fei.errors import BadInput, ShapeNotAgree
 from fei.filesystem import cannot_write, write_text
 from fei.graph.types import Array
-from fei.metrics.output_analysis import Head, find_heads
+from fei.metrics.output_analysis import OutputInfo, analyze_outputs
 from fei.terminal_text import printable
 from fei.train.module import Module
 
@@ -23,7 +23,7 @@ Columns = list[tuple[str, list[str]]]  # each a header and its cells
 
 def answers(module: Module, outputs: Mapping[str, Array], rows: int) -> Columns:
     """The first output that the loss scores gives `prediction`. Each other's columns start with its name."""
-    heads = module.objective.heads if module.objective else find_heads(module.outputs, None, {})
+    heads = module.objective.heads if module.objective else analyze_outputs(module.outputs, None, {})
     names = [name for name, values in outputs.items() if values.shape[:1] == (rows,)]
     if not names:
         shapes = ", ".join(f"{name} is {values.shape}" for name, values in outputs.items())
@@ -42,7 +42,7 @@ def answers(module: Module, outputs: Mapping[str, Array], rows: int) -> Columns:
     return columns
 
 
-def _columns(values: Array, head: Head, steps: Mapping[str, Any]) -> Columns:
+def _columns(values: Array, head: OutputInfo, steps: Mapping[str, Any]) -> Columns:
     classes = [str(each) for each in steps.get("classes") or steps.get("vocabulary") or ()]
     flat = values.reshape(len(values), -1)
     width, labels = flat.shape[1], steps.get("label") if steps.get("source") == "csv" else None
@@ -58,7 +58,7 @@ def _columns(values: Array, head: Head, steps: Mapping[str, Any]) -> Columns:
     return _predictions([_numbers(column) for column in flat.T], names)
 
 
-def _among_classes(values: Array, head: Head, classes: list[str], is_text: bool) -> Columns:
+def _among_classes(values: Array, head: OutputInfo, classes: list[str], is_text: bool) -> Columns:
     scores = np.moveaxis(values, head.transposed[-1] if head.transposed else head.class_axis, -1)
     if scores.shape[-1] == 1:  # a pooled image of (rows, classes, 1, 1), flattened on its way to the loss
         scores = scores.reshape(len(scores), -1)
@@ -74,7 +74,7 @@ def _among_classes(values: Array, head: Head, classes: list[str], is_text: bool)
     return [("prediction", _named(scores.argmax(-1), classes)), *each_class]
 
 
-def _yes_or_no(scores: Array, head: Head, classes: list[str], names: Sequence[str]) -> Columns:
+def _yes_or_no(scores: Array, head: OutputInfo, classes: list[str], names: Sequence[str]) -> Columns:
     yes, no = (_sigmoid(scores), _sigmoid(-scores)) if head.from_logits else (scores, 1 - scores)
     chosen = scores > (0 if head.from_logits else 0.5)
     if scores.shape[1] == 1:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 from fei.graph.core import require
 from fei.graph.types import Array
 from fei.graph.validation import check_number
-from fei.metrics.output_analysis import Head
+from fei.metrics.output_analysis import OutputInfo
 from fei.registry import Registry
 
 METRICS: Registry["Metric"] = Registry("metric")
@@ -58,14 +58,14 @@ class Metric:
         """The score, from the sum of all batches' totals. By default they are a sum and a count."""
         return float(totals[0] / totals[1]) if totals[1] else float("nan")
 
-    def suits(self, head: Head) -> bool:
+    def applies_to(self, info: OutputInfo) -> bool:
         """Whether this applies by default to one of several heads. If none suits, it applies to all."""
         return True
 
-    def following(self, head: Head) -> Self:
+    def with_defaults(self, info: OutputInfo) -> Self:
         """This metric, with what was left open settled by what the graph says about its output."""
         return self
 
-    def only(self, counts: Array, prediction: Array, label: Array) -> tuple[Array, Array]:
+    def apply_mask(self, counts: Array, prediction: Array, label: Array) -> tuple[Array, Array]:
         """The part of a batch that counts, given as a mask over the label's leading axes."""
         return prediction[counts], label[counts]

@@ -10,34 +10,34 @@ from fei.errors import BadArgument, ShapeNotAgree, suggest
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.metrics.base import Metric, Selector
-from fei.metrics.output_analysis import Head
+from fei.metrics.output_analysis import OutputInfo
 from fei.ops.nn.losses import without_ones
 
 
 @dataclass(frozen=True)
-class Source:
+class MetricInputs:
     """Where the arrays of one score come from. A step gives outputs by name, and other symbols by `(Head, symbol)`."""
 
     name: str
     output: str | Selector
     label: str | Selector | None
-    head: Head
+    info: OutputInfo
 
     def measure(self, metric: Metric, batch: Mapping[str, Array], found: Mapping[Any, Array], rows: int) -> Any:
         """A metric's totals for one batch."""
-        head = self.head
+        info = self.info
         prediction = found[self.output] if isinstance(self.output, str) else self._select(self.output, batch, found)
         if not metric.needs_label:
             # One number for a whole batch stands for each of its rows.
             return metric.measure(prediction if prediction.ndim else np.full(rows, prediction), np.zeros(0))
-        if head.target is not None:
-            label = found[Head, head.target]
+        if info.target is not None:
+            label = found[OutputInfo, info.target]
         else:
             assert self.label is not None
             label = batch[self.label] if isinstance(self.label, str) else self._select(self.label, batch, found)
-        prediction, label = _lined_up(prediction, label, head)
-        counts = None if head.row_weights is None else found[Head, head.row_weights] != 0
-        ignored = head.ignore_label if metric.ignore_label is None else metric.ignore_label
+        prediction, label = _lined_up(prediction, label, info)
+        counts = None if info.row_weights is None else found[OutputInfo, info.row_weights] != 0
+        ignored = info.ignore_label if metric.ignore_label is None else metric.ignore_label
         if counts is not None:
             counts = counts.reshape(label.shape[: max(len(without_ones(counts.shape)), 1)])
         if ignored is not None:
@@ -47,7 +47,7 @@ class Source:
             if prediction.shape[: counts.ndim] != counts.shape:
                 message = f"{self.name} cannot compare the output {prediction.shape} with the labels {label.shape}."
                 raise ShapeNotAgree(message, location=user_line())
-            prediction, label = metric.only(counts, prediction, label)
+            prediction, label = metric.apply_mask(counts, prediction, label)
         return metric.measure(prediction, label)
 
     def _select(self, selector: Selector, batch: Mapping[str, Array], found: Mapping[Any, Array]) -> Array:
@@ -58,14 +58,14 @@ class Source:
         return array
 
 
-def _lined_up(prediction: Array, label: Array, head: Head) -> tuple[Array, Array]:
+def _lined_up(prediction: Array, label: Array, info: OutputInfo) -> tuple[Array, Array]:
     """Classes last, and the label in the prediction's shape, with or without that axis, if it has such a shape."""
-    if head.transposed is not None:
-        prediction = prediction.transpose(head.transposed or None)
-    if head.class_axis != -1:
-        label = np.moveaxis(label, head.class_axis, -1) if label.shape == prediction.shape else label
-        prediction = np.moveaxis(prediction, head.class_axis, -1)
-    if head.reshaped:
+    if info.transposed is not None:
+        prediction = prediction.transpose(info.transposed or None)
+    if info.class_axis != -1:
+        label = np.moveaxis(label, info.class_axis, -1) if label.shape == prediction.shape else label
+        prediction = np.moveaxis(prediction, info.class_axis, -1)
+    if info.reshaped:
         rows = label.shape[: len(without_ones(label.shape))] or (1,)
         prediction = prediction.reshape(label.shape if label.size == prediction.size else (*rows, -1))
     if label.shape not in (prediction.shape, prediction.shape[:-1]) or label.size == prediction.size:
@@ -75,19 +75,19 @@ def _lined_up(prediction: Array, label: Array, head: Head) -> tuple[Array, Array
     return prediction, label
 
 
-def find_sources(
-    metric: Metric, heads: Mapping[str, Head], labels: tuple[str, ...], inputs: tuple[str, ...]
-) -> list[Source]:
+def resolve_inputs(
+    metric: Metric, infos: Mapping[str, OutputInfo], labels: tuple[str, ...], inputs: tuple[str, ...]
+) -> list[MetricInputs]:
     """One source for each output that a metric applies to."""
-    chosen = _outputs(metric, heads)
-    has_heads = len(heads) > 1 and (len(labels) > 1 or not metric.needs_label)
+    chosen = _outputs(metric, infos)
+    is_multi_output = len(infos) > 1 and (len(labels) > 1 or not metric.needs_label)
     sources = []
     for output in chosen:
         name = metric.name or metric.title
-        if isinstance(output, str) and (len(chosen) > 1 or (has_heads and metric.name is None)):
+        if isinstance(output, str) and (len(chosen) > 1 or (is_multi_output and metric.name is None)):
             name = f"{output}_{name}"
-        head, label = heads[output] if isinstance(output, str) else Head(), metric.label
-        if metric.needs_label and not (head.is_scored and label in (None, head.label)):
+        info, label = infos[output] if isinstance(output, str) else OutputInfo(), metric.label
+        if metric.needs_label and not (info.is_scored and label in (None, info.label)):
             if label is None and len(labels) != 1:
                 choice = f"to choose among {list(labels)}" if labels else "as this module has no labels"
                 raise BadArgument(f"{name} needs label= {choice}.", location=user_line())
@@ -95,23 +95,23 @@ def find_sources(
             if isinstance(label, str) and label not in inputs:
                 raise BadArgument(f"{name} needs the label {label!r}. {suggest(label, inputs)}", location=user_line())
             # The loss compares other things, but an ignored value of this label is padding all the same.
-            ignored = next((each.ignore_label for each in heads.values() if each.label == label), None)
-            ignored = head.ignore_label if callable(label) else ignored
-            head = replace(head, ignore_label=ignored, target=None, row_weights=None, transposed=None, reshaped=False)
-        sources.append(Source(name, output, head.label if label is None else label, head))
+            ignored = next((each.ignore_label for each in infos.values() if each.label == label), None)
+            ignored = info.ignore_label if callable(label) else ignored
+            info = replace(info, ignore_label=ignored, target=None, row_weights=None, transposed=None, reshaped=False)
+        sources.append(MetricInputs(name, output, info.label if label is None else label, info))
     return sources
 
 
-def _outputs(metric: Metric, heads: Mapping[str, Head]) -> list[str | Selector]:
-    if isinstance(metric.output, str) and metric.output not in heads:
-        message = f"there is no output named {metric.output!r}. {suggest(metric.output, heads)}"
+def _outputs(metric: Metric, infos: Mapping[str, OutputInfo]) -> list[str | Selector]:
+    if isinstance(metric.output, str) and metric.output not in infos:
+        message = f"there is no output named {metric.output!r}. {suggest(metric.output, infos)}"
         raise BadArgument(message, location=user_line())
     if metric.output is not None:
         return [metric.output]
-    if not metric.needs_label or len(heads) == 1:
-        return [*heads]
+    if not metric.needs_label or len(infos) == 1:
+        return [*infos]
     named = isinstance(metric.label, str)
-    paired = [name for name, head in heads.items() if (head.label == metric.label if named else head.is_scored)]
+    paired = [name for name, info in infos.items() if (info.label == metric.label if named else info.is_scored)]
     if not paired:
-        raise BadArgument(f"{metric.title} needs output= to choose among {list(heads)}.", location=user_line())
-    return [*([name for name in paired if metric.suits(heads[name])] or paired)]
+        raise BadArgument(f"{metric.title} needs output= to choose among {list(infos)}.", location=user_line())
+    return [*([name for name in paired if metric.applies_to(infos[name])] or paired)]

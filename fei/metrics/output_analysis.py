@@ -12,7 +12,7 @@ from fei.ops.nn.losses import KLDivergence, Loss, SigmoidCrossEntropy, SoftmaxCr
 
 
 @dataclass(frozen=True, eq=False)
-class Head:
+class OutputInfo:
     """What is known about one output. None means that the graph does not say."""
 
     from_logits: bool | None = None
@@ -32,9 +32,11 @@ class Head:
         return self.label is not None or self.target is not None
 
 
-def find_heads(outputs: Mapping[str, Symbol], loss: Symbol | None, labels: Mapping[str, Symbol]) -> dict[str, Head]:
+def analyze_outputs(
+    outputs: Mapping[str, Symbol], loss: Symbol | None, labels: Mapping[str, Symbol]
+) -> dict[str, OutputInfo]:
     """A head for every output."""
-    heads = {name: _read_output(output) for name, output in outputs.items()}
+    infos = {name: _read_output(output) for name, output in outputs.items()}
     losses = [node for node in walk([] if loss is None else [loss]) if isinstance(node.op, Loss)]
     found = {node: _labels_behind(node.inputs[1:2], labels) for node in losses}
     # A label that no built-in loss reads belongs to a hand-written one, and may be any output's true answer.
@@ -44,9 +46,9 @@ def find_heads(outputs: Mapping[str, Symbol], loss: Symbol | None, labels: Mappi
         label = found[node][0] if len(found[node]) == 1 else None
         target = None if label and labels[label] is node.inputs[1] else node.inputs[1]
         for name, output in outputs.items():
-            if not heads[name].is_scored and (found[node] or all_claimed):
-                heads[name] = _read_loss(heads[name], output, node, label, target)
-    return heads
+            if not infos[name].is_scored and (found[node] or all_claimed):
+                infos[name] = _read_loss(infos[name], output, node, label, target)
+    return infos
 
 
 def _labels_behind(symbols: Iterable[Symbol], labels: Mapping[str, Symbol]) -> list[str]:
@@ -60,15 +62,15 @@ def _unshaped(x: Symbol) -> Symbol:
     return x
 
 
-def _read_output(output: Symbol) -> Head:
+def _read_output(output: Symbol) -> OutputInfo:
     source = _unshaped(output)
     op = source.node.op
     if isinstance(op, Softmax | LogSoftmax):
-        return Head(isinstance(op, LogSoftmax), False, op.axis if source is output else -1)
-    return Head(False, True) if isinstance(op, Sigmoid) else Head()
+        return OutputInfo(isinstance(op, LogSoftmax), False, op.axis if source is output else -1)
+    return OutputInfo(False, True) if isinstance(op, Sigmoid) else OutputInfo()
 
 
-def _read_loss(head: Head, output: Symbol, loss: Node, label: str | None, target: Symbol | None) -> Head:
+def _read_loss(info: OutputInfo, output: Symbol, loss: Node, label: str | None, target: Symbol | None) -> OutputInfo:
     op, prediction = loss.op, loss.inputs[0]
     on_logits = isinstance(op, SoftmaxCrossEntropy | SigmoidCrossEntropy | KLDivergence)
     same = [_unshaped(output)]
@@ -82,13 +84,13 @@ def _read_loss(head: Head, output: Symbol, loss: Node, label: str | None, target
         transposed = tuple(source.node.op.axes or ())
     elif any(x is prediction for x in output.node.inputs[:1]) and not isinstance(output.node.op, Loss):
         # One step on from the prediction, as an argmax or a change of units is. Only the label carries over.
-        return dataclasses.replace(head, label=label, ignore_label=ignored)
+        return dataclasses.replace(info, label=label, ignore_label=ignored)
     else:
-        return head
+        return info
 
     weights = dict(zip(getattr(op, "weights", ()), loss.inputs[2:], strict=False))
-    return Head(
-        from_logits=True if on_logits and head.from_logits is None else head.from_logits,
+    return OutputInfo(
+        from_logits=True if on_logits and info.from_logits is None else info.from_logits,
         multilabel=isinstance(op, SigmoidCrossEntropy) if on_logits else None,
         label=label,
         ignore_label=ignored,

@@ -11,7 +11,7 @@ from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.graph.validation import check_number
 from fei.metrics.base import Metric
-from fei.metrics.output_analysis import Head
+from fei.metrics.output_analysis import OutputInfo
 
 # Probabilities that were normalized in float32 can be this far from where they belong.
 _ROUNDING = 1e-3
@@ -36,21 +36,21 @@ class Classifier(Metric):
         """The totals for scores, labels from 0 to 1 and a mask of those that count, all in one shape."""
         raise ShapeNotAgree(f"{self.title} needs several classes to choose among.", location=user_line())
 
-    def suits(self, head: Head) -> bool:
-        return head.multilabel is not None
+    def applies_to(self, info: OutputInfo) -> bool:
+        return info.multilabel is not None
 
-    def following(self, head: Head) -> Self:
+    def with_defaults(self, info: OutputInfo) -> Self:
         settled = object.__new__(type(self))  # This runs for every step, and dataclasses.replace is ten times slower.
         vars(settled).update(
             vars(self),
-            from_logits=head.from_logits if self.from_logits is None else self.from_logits,
-            multilabel=head.multilabel if self.multilabel is None else self.multilabel,
+            from_logits=info.from_logits if self.from_logits is None else self.from_logits,
+            multilabel=info.multilabel if self.multilabel is None else self.multilabel,
         )
         return settled
 
-    def only(self, counts: Array, prediction: Array, label: Array) -> tuple[Array, Array]:
+    def apply_mask(self, counts: Array, prediction: Array, label: Array) -> tuple[Array, Array]:
         if counts.shape != prediction.shape or prediction.dtype.kind in "iu":
-            return super().only(counts, prediction, label)
+            return super().apply_mask(counts, prediction, label)
         return prediction, np.ma.masked_array(label, ~counts)  # Leaving out single elements would lose the columns.
 
     def measure(self, prediction: Array, label: Array) -> Any:

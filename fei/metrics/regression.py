@@ -12,12 +12,12 @@ from fei.graph.core import require
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.metrics.base import METRICS, Metric
-from fei.metrics.output_analysis import Head
+from fei.metrics.output_analysis import OutputInfo
 
 
 class _Regression(Metric):
-    def suits(self, head: Head) -> bool:
-        return head.multilabel is None
+    def applies_to(self, info: OutputInfo) -> bool:
+        return info.multilabel is None
 
     def _errors(self, prediction: Array, label: Array) -> Array:
         if prediction.shape != label.shape:

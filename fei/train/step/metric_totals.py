@@ -11,8 +11,8 @@ from fei.graph.core import Symbol
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.metrics import METRICS, Metric
-from fei.metrics.inputs import Source, find_sources
-from fei.metrics.output_analysis import find_heads
+from fei.metrics.inputs import MetricInputs, resolve_inputs
+from fei.metrics.output_analysis import analyze_outputs
 from fei.runtime.inputs import Inputs
 from fei.train.step.objective import Objective
 
@@ -29,7 +29,7 @@ class Scorer:
         self.metrics: dict[str, Metric] = {}
         self.totals: dict[str, Array] = {}
         self._rows: dict[str, list[tuple[Array, ...]]] = {}  # by batch, for the metrics that keep rows
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, MetricInputs] = {}
         for each in metrics if hasattr(metrics, "__iter__") and not isinstance(metrics, str) else [metrics]:
             metric = _named(each, METRICS.find(each)) if isinstance(each, str) else each
             if not isinstance(metric, Metric):
@@ -38,17 +38,17 @@ class Scorer:
             for source in self._find_sources(metric, outputs, inputs):
                 if source.name in self.metrics or source.name == "loss":
                     raise BadArgument(f"two scores are named {source.name!r}. Use name=.", location=user_line())
-                self.metrics[source.name], self._sources[source.name] = metric.following(source.head), source
+                self.metrics[source.name], self._sources[source.name] = metric.with_defaults(source.info), source
 
-    def _find_sources(self, metric: Metric, outputs: Mapping[str, Symbol], inputs: Inputs) -> list[Source]:
+    def _find_sources(self, metric: Metric, outputs: Mapping[str, Symbol], inputs: Inputs) -> list[MetricInputs]:
         objective = self.objective
         # A selector may be a new lambda at each step, so remembering those would grow without end.
         if objective is None or callable(metric.output) or callable(metric.label):
-            heads = objective.heads if objective else find_heads(outputs, None, {})
-            return find_sources(metric, heads, inputs.labels, inputs.names)
+            heads = objective.heads if objective else analyze_outputs(outputs, None, {})
+            return resolve_inputs(metric, heads, inputs.labels, inputs.names)
         key = metric.output, metric.label, metric.name, metric.title, type(metric)
         if key not in objective.sources:
-            objective.sources[key] = find_sources(metric, objective.heads, inputs.labels, inputs.names)
+            objective.sources[key] = resolve_inputs(metric, objective.heads, inputs.labels, inputs.names)
         return objective.sources[key]
 
     def add(self, arrays: Mapping[str, Array], found: Mapping[Any, Array]) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from fei.graph.core import ConstantOp, Symbol, walk
 from fei.graph.types import Array
-from fei.metrics.inputs import Source
-from fei.metrics.output_analysis import Head, find_heads
+from fei.metrics.inputs import MetricInputs
+from fei.metrics.output_analysis import OutputInfo, analyze_outputs
 from fei.ops.base.elementwise import Identity
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Negative, Subtract
 from fei.ops.nn.losses import Loss
@@ -35,8 +35,8 @@ class Objective:
         warn_of_double_softmax(loss)
         self.loss = loss
         self.terms = _split(loss)
-        self.heads = find_heads(outputs, loss, labels)
-        self.sources: dict[object, list[Source]] = {}  # what scorers have worked out from the heads
+        self.heads = analyze_outputs(outputs, loss, labels)
+        self.sources: dict[object, list[MetricInputs]] = {}  # what scorers have worked out from the heads
 
     def write(self, step: StepBuilder, binding: Binding) -> Symbol:
         """Add the loss and its terms to a step's outputs, and give the loss. One with a shape is averaged."""
@@ -51,7 +51,7 @@ class Objective:
         for head in self.heads.values():
             for symbol in (head.target, head.row_weights):
                 if symbol is not None:
-                    step.output((Head, symbol), step[symbol])
+                    step.output((OutputInfo, symbol), step[symbol])
         return loss
 
     def measure(self, found: Mapping[Any, Array], rows: int) -> Array:
