@@ -17,8 +17,8 @@ from fei.graph.shape_inference import merge_declared, trace
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import PartialShape, TensorType, public_shape, static_shape
 from fei.init import InitializerLike, Xavier, Zeros, as_initializer, initial_value
+from fei.name_patterns import match
 from fei.runtime.inputs import Inputs
-from fei.runtime.name_patterns import match
 from fei.runtime.parameter import as_values
 
 # What each unnamed layer was called when it was first bound.

@@ -16,7 +16,8 @@ from fei.formats import checkpoint
 from fei.formats.checkpoint import Contents
 from fei.graph.serialize import from_json, to_json
 from fei.graph.types import Array
-from fei.runtime.name_patterns import Patterns, as_list, match
+from fei.name_patterns import match
+from fei.runtime.name_patterns import Patterns, as_list
 
 if TYPE_CHECKING:
     from fei.train.module import Module

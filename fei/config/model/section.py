@@ -20,7 +20,8 @@ from fei.graph.shape_inference import trace
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import Array, PartialShape, public_shape
 from fei.init import Initializer
-from fei.runtime.name_patterns import match, select
+from fei.name_patterns import match
+from fei.runtime.name_patterns import select
 
 MAX_PARAMETERS = 20_000_000_000
 KEYS = (

@@ -3,12 +3,11 @@
 import json
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import onnx
 
-from fei.errors import BadArgument, ModelFileError, suggest
+from fei.errors import BadArgument, ModelFileError
 from fei.formats.from_onnx.parameters.classify import Decision, Use, WeightFinder
 from fei.formats.from_onnx.parameters.sharing import Groups, split_aliases, split_reads, tie_copies
 from fei.formats.from_onnx.parameters.usage import Usage
@@ -19,6 +18,7 @@ from fei.formats.from_onnx.validation import numeric_outputs, refuse_huge_fills,
 from fei.formats.net import Net
 from fei.graph.core import Role
 from fei.graph.naming import user_line
+from fei.name_patterns import match_all
 
 _SHOWN = 4  # names in a warning
 
@@ -99,11 +99,5 @@ def _select(patterns: Iterable[str], names: Collection[str], argument: str) -> d
     """The names that some patterns match, and whether each was written out in full."""
     chosen: dict[str, bool] = {}
     for pattern in [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else patterns:
-        if not isinstance(pattern, str):
-            raise BadArgument(f"{argument} takes names or globs, not {pattern!r:.80}.", location=user_line())
-        found = [x for x in names if x == pattern or fnmatchcase(x, pattern) or x.startswith(f"{pattern}.")]
-        if not found:
-            message = f"{pattern!r} in {argument} matches no array of the file. {suggest(pattern, names)}"
-            raise BadArgument(message, location=user_line())
-        chosen.update({name: chosen.get(name) or name == pattern for name in found})
+        chosen |= {name: chosen.get(name) or name == pattern for name in match_all(pattern, names, argument)}
     return chosen

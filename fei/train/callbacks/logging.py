@@ -8,7 +8,8 @@ import numpy as np
 
 from fei.graph.types import Array
 from fei.graph.validation import check_int
-from fei.runtime.name_patterns import as_list, match
+from fei.name_patterns import match
+from fei.runtime.name_patterns import as_list
 from fei.train.run.context import CALLBACKS, Callback, Run
 
 
