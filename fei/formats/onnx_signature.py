@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fei.formats.from_onnx.signature import Source
+from fei.formats.from_onnx.signature import Signature
 from fei.graph.types import FLOAT32, Array
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _LARGE_CONSTANT = 256  # elements. A smaller one would save less than its cast c
 
 
 def restore_types(
-    model: onnx.ModelProto, arrays: Mapping[str, Array], source: Source, fresh: Callable[[], str]
+    model: onnx.ModelProto, arrays: Mapping[str, Array], source: Signature, fresh: Callable[[], str]
 ) -> dict[str, Array]:
     """Put casts at the graph's edges, and give the `arrays`, which are inputs for now, as they are to be stored."""
     from onnx import helper, numpy_helper
@@ -84,7 +84,7 @@ def _narrowed(array: Array, code: int) -> Array | None:
     return narrow if narrow.itemsize == 2 and np.array_equal(np.isfinite(narrow), np.isfinite(array)) else None
 
 
-def restore_declarations(model: onnx.ModelProto, source: Source) -> None:
+def restore_declarations(model: onnx.ModelProto, source: Signature) -> None:
     """The file's description, the names of its outputs' dynamic axes, and the inputs that it takes but never reads."""
     from onnx import helper
 

@@ -12,7 +12,7 @@ import numpy as np
 from fei.errors import BadArgument
 from fei.filesystem import PathLike, cannot_write, replacing
 from fei.formats import onnx_signature
-from fei.formats.from_onnx.signature import Source
+from fei.formats.from_onnx.signature import Signature
 from fei.graph.core import Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
@@ -27,7 +27,7 @@ _PAGE = 1 << 16  # so that a runtime can map each array into memory
 
 
 @dataclass
-class Exported:
+class ExportGraph:
     """A graph in which every operator can emit. A name in both `inputs` and `values` is an input with a default."""
 
     inputs: dict[str, Symbol] = field(default_factory=dict)
@@ -35,10 +35,10 @@ class Exported:
     values: dict[str, tuple[Symbol, Array]] = field(default_factory=dict)
     layers: dict[str, Symbol] = field(default_factory=dict)  # names for inner tensors, where they are free
     metadata: dict[str, str] = field(default_factory=dict)
-    source: Source = field(default_factory=Source)  # the file to take the place of
+    source: Signature = field(default_factory=Signature)  # the file to take the place of
 
 
-def write(path: PathLike, graph: Exported, external_data: bool | None = None) -> None:
+def write(path: PathLike, graph: ExportGraph, external_data: bool | None = None) -> None:
     """Write the file. With `external_data`, which large models need, the arrays go to `<path>.data`."""
     import onnx
 
@@ -59,7 +59,7 @@ def write(path: PathLike, graph: Exported, external_data: bool | None = None) ->
         draft.write_bytes(model.SerializeToString())
 
 
-def _build(graph: Exported) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def _build(graph: ExportGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """The model without its parameters, and those that it uses."""
     import onnx
 

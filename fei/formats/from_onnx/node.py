@@ -21,7 +21,7 @@ class OnnxNode(Op, kind="onnx"):
 
     In a file with a batch of 1, `batch_axes` has the batch axis of each input that is one of the file's. The others
     have `FOLLOW`, or `OPEN` if they come from one of the source's `open_inputs`. A `literal` node's stored shape is
-    never taken for a batch. The nodes at a file's edges hold its `Source`.
+    never taken for a batch. The nodes at a file's edges hold its `Signature`.
     """
 
     op_type: str

@@ -22,7 +22,7 @@ _KEEP_AXES = ("Add", "Cast", "Concat", "Div", "Dropout", "Identity", "MatMul", "
 
 
 @dataclass(frozen=True)
-class Source:
+class Signature:
     """An input or output is its ONNX type and its shape, in which a dynamic axis is a name or None."""
 
     inputs: dict[str, tuple[int, list[int | str | None] | None]] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Source:
         return json.dumps(asdict(self))
 
 
-def describe(model: onnx.ModelProto, body: Body) -> Source:
+def describe(model: onnx.ModelProto, body: Body) -> Signature:
     """The record for a model whose graph is `body`."""
     from onnx import TensorProto
 
@@ -61,7 +61,7 @@ def describe(model: onnx.ModelProto, body: Body) -> Source:
     sizes = {code: sum(math.prod(x.dims) for x in floats.values() if x.data_type == code) for code in (1, *halves)}
     usual = max(sizes, key=sizes.__getitem__)
     header = {key: getattr(model, key) for key in ("doc_string", "domain", "model_version")}
-    return Source(
+    return Signature(
         inputs,
         {value.name: _declared(value) for value in graph.output},
         _batch_axes(body, {name: shape for name, (_, shape) in inputs.items() if shape}),
@@ -72,16 +72,16 @@ def describe(model: onnx.ModelProto, body: Body) -> Source:
     )
 
 
-def source_of(nodes: Iterable[Node]) -> Source:
+def signature_of(nodes: Iterable[Node]) -> Signature:
     """The files that a graph came from, as one. Where they differ, the first wins."""
-    merged = asdict(Source())
+    merged = asdict(Signature())
     for text in dict.fromkeys(node.op.source for node in nodes if isinstance(node.op, OnnxNode) and node.op.source):
         try:
             for key, value in json.loads(text).items():
                 merged[key] = value | merged[key] if isinstance(value, dict) else merged[key] or value
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             raise ModelFileError("the graph's record of its ONNX file is damaged.") from None
-    return Source(**merged)
+    return Signature(**merged)
 
 
 def _text(text: str | bytes) -> str:

@@ -9,7 +9,7 @@ from fei.errors import ModelFileError
 from fei.formats.from_onnx.ir import Body, Step, encode
 from fei.formats.from_onnx.node import FOLLOW, MAX_OUTPUTS, OPEN, OnnxNode
 from fei.formats.from_onnx.parameters.classify import Decision, Use
-from fei.formats.from_onnx.signature import Source, describe
+from fei.formats.from_onnx.signature import Signature, describe
 from fei.formats.from_onnx.tensors import dtype_of
 from fei.formats.net import Net
 from fei.graph.core import ConstantOp, Group, Node, Op, Symbol
@@ -50,7 +50,7 @@ def make_net(
 
 
 class _Builder:
-    def __init__(self, source: str, declared: Source) -> None:
+    def __init__(self, source: str, declared: Signature) -> None:
         self.source, self.declared, self.record = source, declared, declared.to_json()
         self.axes = dict.fromkeys(declared.open_inputs, OPEN) | declared.batch_axes
         self.recorded = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 from fei.errors import BadArgument, FeiError, suggest
-from fei.formats.from_onnx.signature import Source, source_of
+from fei.formats.from_onnx.signature import Signature, signature_of
 from fei.graph.core import Symbol
 from fei.graph.naming import user_line
 from fei.graph.tracer import keep_typed
@@ -26,7 +26,7 @@ def with_dynamic_axes(
     The batch is unknown where the graph allows, and so is each axis that the model's own file has dynamic.
     The shapes in `data` stay as they are.
     """
-    needed, source = binding.needed(symbols), source_of(binding.graph.nodes)
+    needed, source = binding.needed(symbols), signature_of(binding.graph.nodes)
     shapes = {name: shape for name, shape in binding.inputs.shapes.items() if name in needed}
     for name, shape in (data or {}).items():
         if name not in binding.inputs.names:
@@ -72,7 +72,7 @@ def _changed(shapes: Mapping[str, PartialShape], changes: Changes) -> dict[str, 
     return {name: tuple(changes.get((name, i), size) for i, size in enumerate(shape)) for name, shape in shapes.items()}
 
 
-def _batch(shapes: Mapping[str, PartialShape], source: Source) -> tuple[int | None, list[Place]]:
+def _batch(shapes: Mapping[str, PartialShape], source: Signature) -> tuple[int | None, list[Place]]:
     """The batch size, and where it is. For one that the module leaves open, a file's fixed size counts."""
     places = [
         (name, axis)
@@ -90,13 +90,13 @@ def _batch(shapes: Mapping[str, PartialShape], source: Source) -> tuple[int | No
     return declared if rows is None and isinstance(declared, int) and declared else rows, places
 
 
-def _keeps_rows(own: list[Shape], other: list[Shape], rows: int, source: Source) -> bool:
+def _keeps_rows(own: list[Shape], other: list[Shape], rows: int, source: Signature) -> bool:
     """Whether another batch size leaves a file's outputs their ranks, and is not folded into a stored batch size."""
     pairs = [(old, new) for old, new in zip(own, other, strict=True) if source.inputs and old != new]
     return all(len(old) == len(new) and (source.batch_axes or new[0] != rows) for old, new in pairs)
 
 
-def _pinned_axes(shapes: Mapping[str, PartialShape], source: Source, batch: Changes) -> list[dict[Place, int]]:
+def _pinned_axes(shapes: Mapping[str, PartialShape], source: Signature, batch: Changes) -> list[dict[Place, int]]:
     """The lengths that the module fixes and its file does not: all together, and then those of each name."""
     groups: dict[object, dict[Place, int]] = {}
     for name, shape in shapes.items():

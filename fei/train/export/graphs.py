@@ -11,8 +11,8 @@ import numpy as np
 
 from fei.backend.buffers import Buffer
 from fei.errors import NoGradient
-from fei.formats.from_onnx.signature import Source, source_of
-from fei.formats.onnx_writer import Exported
+from fei.formats.from_onnx.signature import Signature, signature_of
+from fei.formats.onnx_writer import ExportGraph
 from fei.graph.core import Node, Op, Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
@@ -44,12 +44,12 @@ def _keep_layers(op: Op, inputs: Sequence[Symbol]) -> bool:
     return keep_onnx_ops(op, inputs) if inputs else op.can_emit() or not op.has("expand")
 
 
-def predictions(module: Module, data: Shapes | None) -> Exported:
+def predictions(module: Module, data: Shapes | None) -> ExportGraph:
     """The outputs in inference mode. Layers stay whole where ONNX has an operator for them."""
-    symbols, source = list(module.outputs.values()), source_of(module.binding.graph.nodes)
+    symbols, source = list(module.outputs.values()), signature_of(module.binding.graph.nodes)
     differentiates = any(node.op.watches(*node.inputs) for node in walk(symbols))
 
-    def build(shapes: Mapping[str, PartialShape]) -> Exported:
+    def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
         keep = keep_primitives if differentiates else _keep_layers
         step = record(module.binding, symbols, shapes, keep, batch_axes=source.batch_axes)
         exported = _finish(module, step, {name: step[symbol] for name, symbol in module.outputs.items()})
@@ -58,7 +58,7 @@ def predictions(module: Module, data: Shapes | None) -> Exported:
     return with_dynamic_axes(module.binding, symbols, data, build)
 
 
-def _like_source(module: Module, exported: Exported, source: Source) -> Exported:
+def _like_source(module: Module, exported: ExportGraph, source: Signature) -> ExportGraph:
     """Have an export take the place of the file that its model came from."""
     graph = module.binding.graph
     # A reader finds a batch norm's statistics by their place, which a cast from 16 bits would hide.
@@ -68,7 +68,7 @@ def _like_source(module: Module, exported: Exported, source: Source) -> Exported
     return replace(exported, source=source)
 
 
-def with_gradients(module: Module, wrt: Patterns | None, train: bool, data: Shapes | None) -> Exported:
+def with_gradients(module: Module, wrt: Patterns | None, train: bool, data: Shapes | None) -> ExportGraph:
     """The outputs, the loss and `grad/<name>`. Without a loss, each output's head is the input `head/<name>`."""
     binding, symbols = module.binding, module.steps.symbols
     variables = [
@@ -77,7 +77,7 @@ def with_gradients(module: Module, wrt: Patterns | None, train: bool, data: Shap
     chosen = binding.trained if wrt is None else select(wrt, variables, binding.graph, "wrt")
     names = [name for name in variables if name in chosen]
 
-    def build(shapes: Mapping[str, PartialShape]) -> Exported:
+    def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
         step = record(binding, symbols, shapes, keep_primitives, train)
         outputs, heads = {name: step[each] for name, each in module.outputs.items()}, {}
         xs = [step[binding.graph.variables[name].outputs[0]] for name in names]
@@ -100,13 +100,13 @@ def with_gradients(module: Module, wrt: Patterns | None, train: bool, data: Shap
     return with_dynamic_axes(binding, symbols, data, build)
 
 
-def training_step(module: Module, optimizer: Optimizer, data: Shapes | None) -> Exported:
+def training_step(module: Module, optimizer: Optimizer, data: Shapes | None) -> ExportGraph:
     """One update. Each piece of state is an input whose default is its value now, and an output `next/<name>`."""
     binding, loss = module.binding, module.loss
     if loss is None:
         raise NoGradient("this module has no loss, so it has no training step.", location=user_line())
 
-    def build(shapes: Mapping[str, PartialShape]) -> Exported:
+    def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
         step, updater = (
             record(binding, module.steps.symbols, shapes, keep_primitives, True),
             module.updater.fork(optimizer),
@@ -138,7 +138,7 @@ def _finish(
     outputs: Mapping[str, Symbol],
     state: Mapping[str, Buffer] | None = None,
     more_inputs: Mapping[str, Symbol] | None = None,
-) -> Exported:
+) -> ExportGraph:
     """Expand what the runtime lacks, and name everything. The `state` becomes inputs that have defaults."""
     binding, state = module.binding, state or {}
     graph = binding.graph
@@ -156,8 +156,8 @@ def _finish(
         "fei.preprocessing": module.preprocessing,
         "fei.untrainable": [name for name in binding.parameters if not graph.variable(name).trainable],
     }
-    inherited = {key: text for key, text in source_of(graph.nodes).metadata.items() if key != "fei.untrainable"}
-    return Exported(
+    inherited = {key: text for key, text in signature_of(graph.nodes).metadata.items() if key != "fei.untrainable"}
+    return ExportGraph(
         inputs | {name: step.read(buffer) for name, buffer in state.items()},
         {name: new[each] for name, each in outputs.items()},
         {name: (step.read(buffer), buffer.view()) for name, buffer in buffers.items()},

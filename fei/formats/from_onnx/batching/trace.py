@@ -12,7 +12,7 @@ from fei.formats.from_onnx.dispatch import blaming_step, run_step
 from fei.formats.from_onnx.ir import Step
 from fei.formats.from_onnx.node import OPEN, OnnxNode
 from fei.formats.from_onnx.shape_tensors import lengths_in
-from fei.formats.from_onnx.signature import source_of
+from fei.formats.from_onnx.signature import signature_of
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.tracer import Tracer, tracer
 from fei.graph.types import element_count
@@ -57,7 +57,7 @@ def _check_fixed_batch(node: Node, x: Symbol, stored: Symbol) -> None:
     """Refuse a Reshape to (4, -1, ...) in a file with a batch of 4, if its -1 would take up another batch's samples."""
     sizes = dims(lengths_in(stored))
     if x.ndim and isinstance(x.shape[0], int) and -1 in sizes[1:] and sizes[0] not in (0, 1, x.shape[0]):
-        source = source_of(walk(node.outputs))
+        source = signature_of(walk(node.outputs))
         for name, (_, declared) in source.inputs.items():
             fed = (y for y in walk([x]) if isinstance(y.op, Input) and y.op.name == name)
             if declared and declared[0] == sizes[0] and any(y.outputs[0].shape[:1] == x.shape[:1] for y in fed):
