@@ -47,7 +47,9 @@ def image_settings(
     return {"size": list(height_and_width(sides)), "channels": int(channels)}
 
 
-def decode(source: Path | bytes, name: object, size: list[int] | None = None, channels: int = 3) -> NDArray[np.float32]:
+def decode_image(
+    source: Path | bytes, name: object, size: list[int] | None = None, channels: int = 3
+) -> NDArray[np.float32]:
     """The image as (channels, height, width) in [0, 1]: upright, over white, and stretched to `size`."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 

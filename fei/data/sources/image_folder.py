@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fei.data.batch import Batch, Indices
 from fei.data.dataset import SOURCES, Dataset
 from fei.data.io.errors import Like, class_ids, located, reading, steps_of
-from fei.data.io.image import SUFFIXES, decode, image_settings
+from fei.data.io.image import SUFFIXES, decode_image, image_settings
 from fei.errors import DataError
 
 HELD_OUT = ("val", "valid", "validation", "test")  # what people call the folder beside "train"
@@ -97,10 +97,12 @@ class ImageFiles(Dataset):
     ) -> None:
         super().__init__(len(names))
         self._folder, self._names, self._labels = folder, names, labels
-        self._settings = image_settings(size, channels, like, lambda: decode(folder / names[0], folder / names[0]))
+        self._settings = image_settings(
+            size, channels, like, lambda: decode_image(folder / names[0], folder / names[0])
+        )
         self.row_names, self.preprocessing = names, {"source": "image_folder", **self._settings}
 
     def read(self, indices: Indices) -> Batch:
         files = [self._folder / self._names[index] for index in indices]
-        data = np.ascontiguousarray([decode(file, file, **self._settings) for file in files])
+        data = np.ascontiguousarray([decode_image(file, file, **self._settings) for file in files])
         return {"data": data} if self._labels is None else {"data": data, "label": self._labels[indices]}

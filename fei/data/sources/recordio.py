@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fei.data.batch import Batch, Indices
 from fei.data.dataset import SOURCES, Dataset
 from fei.data.io.errors import Like, located, reading, steps_of
-from fei.data.io.image import decode, image_settings
+from fei.data.io.image import decode_image, image_settings
 from fei.data.io.text import read_text
 from fei.data.validation import whole_number
 from fei.errors import DataError
@@ -151,14 +151,14 @@ class ImageRecords(Dataset):
         self._records, self._labelled, self._cuts_labels = records, labelled, label_width is not None
         first = unpack_record(records[0], self._name(0))
         self._width = first.label.size if label_width is None else whole_number("label_width", label_width, least=1)
-        self._settings = image_settings(size, channels, like, lambda: decode(first.image, self._name(0)))
+        self._settings = image_settings(size, channels, like, lambda: decode_image(first.image, self._name(0)))
         self.preprocessing = {"source": "recordio", **self._settings}
 
     def read(self, indices: Indices) -> Batch:
         images, labels = [], []
         for index in indices:
             label, _, image = unpack_record(self._records[index], self._name(index))
-            images.append(decode(image, self._name(index), **self._settings))
+            images.append(decode_image(image, self._name(index), **self._settings))
             if self._labelled:
                 labels.append(self._label(label.ravel(), index))
         return {"data": np.ascontiguousarray(images)} | ({"label": np.array(labels)} if self._labelled else {})

@@ -12,14 +12,14 @@ def spelling_key(text: str) -> str:
     return text if is_number(text) else " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
 
 
-def other_spellings(texts: Sequence[str]) -> dict[str, str]:
+def spelling_variants(texts: Sequence[str]) -> dict[str, str]:
     """The most common spelling, for each that is less so."""
     usual: dict[str, str] = {}
     found = {text: usual.setdefault(spelling_key(text), text) for text, _ in Counter(filter(None, texts)).most_common()}
     return {text: spelling for text, spelling in found.items() if text != spelling}
 
 
-def merged(texts: Sequence[str]) -> list[str]:
+def unify_spellings(texts: Sequence[str]) -> list[str]:
     """Each text under its most common spelling."""
-    others = other_spellings(texts)
+    others = spelling_variants(texts)
     return [others.get(text, text) for text in texts]

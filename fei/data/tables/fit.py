@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fei.data.tables.category_normalization import merged, other_spellings
-from fei.data.tables.missing_values import Cleaning
+from fei.data.tables.category_normalization import spelling_variants, unify_spellings
+from fei.data.tables.missing_values import CellOptions
 from fei.data.tables.number_parsing import exact_value, is_amount, read_numbers
 from fei.data.tables.table import Column, Table
 from fei.errors import BadArgument
@@ -57,7 +57,9 @@ def _is_filler(table: Table, position: int) -> bool:
     return not any(texts) or any(texts == list(map(str, range(first, first + len(texts)))) for first in (0, 1))
 
 
-def fit_features(table: Table, columns: dict[int, list[str]], categorical: set[int], cleaning: Cleaning) -> list[Steps]:
+def fit_features(
+    table: Table, columns: dict[int, list[str]], categorical: set[int], cleaning: CellOptions
+) -> list[Steps]:
     """Each feature's name, and its categories if it has any. `with_statistics` completes the numeric ones."""
     fitted: list[Steps] = []
     for position, texts in columns.items():
@@ -68,14 +70,14 @@ def fit_features(table: Table, columns: dict[int, list[str]], categorical: set[i
             fitted.append({"name": name})
             continue
         if position not in categorical:
-            texts = merged(texts) if cleaning.merge_spellings else texts
+            texts = unify_spellings(texts) if cleaning.merge_spellings else texts
             _check_categories(table, position, texts, f"Pass ignore=[{name!r}]")
         fitted.append({"name": name, "categories": _in_order(set(texts) - {""})})
     return fitted
 
 
 def fit_classes(
-    table: Table, columns: dict[int, list[str]], categorical: set[int], task: Task | None, cleaning: Cleaning
+    table: Table, columns: dict[int, list[str]], categorical: set[int], task: Task | None, cleaning: CellOptions
 ) -> list[str] | None:
     """The classes of the label, or None for regression."""
     if task not in (None, "classification", "regression"):
@@ -88,7 +90,7 @@ def fit_classes(
     if position in categorical:
         return _in_order(set(texts))
     if not _is_numeric(texts):
-        texts = merged(texts) if cleaning.merge_spellings else texts
+        texts = unify_spellings(texts) if cleaning.merge_spellings else texts
         _check_categories(table, position, texts, "Choose another label")
         return _in_order(set(texts))
 
@@ -135,7 +137,7 @@ def _check_categories(table: Table, position: int, texts: Sequence[str], fix: st
         problem = f"{len(distinct):,} different values in {len(texts):,} rows, such as {texts[row]!r:.60}"
         kind = "dates, which fei does not read as numbers" if are_dates(distinct) else "ids or amounts, not categories"
         raise table.error(row, position, f"{problem}, look like {kind}. {fix}, {keep}")
-    for text, first in other_spellings(texts).items():
+    for text, first in spelling_variants(texts).items():
         raise table.error(
             texts.index(text),
             position,

@@ -13,19 +13,19 @@ from fei.data.validation import flag
 from fei.errors import BadArgument, DataError
 
 Missing = Literal["error", "mean", "drop"] | float
-SymbolicDim = Literal["error", "ignore"]
+Unknown = Literal["error", "ignore"]
 
 _WORDS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "-NaN", "NaT", "Null", "?")
 MISSING_VALUES = sorted({spelling for word in _WORDS for spelling in (word, word.lower(), word.upper())} | {"Nan"})
 
 
 @dataclass(frozen=True)
-class Cleaning:
+class CellOptions:
     """How cells are read. `None` leaves a choice to the saved steps, or else to the default."""
 
     missing: Missing | None = None
     missing_values: Sequence[str] | None = None
-    unknown: SymbolicDim | None = None
+    unknown: Unknown | None = None
     decimal: str | None = None
     merge_spellings: bool = False
     drop_unlabelled: bool = False

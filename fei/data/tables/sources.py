@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.tables.csv_reader import read_table
+from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.dataset import TableDataset
 from fei.data.tables.fit import Steps, Task, choose_columns, fit_classes, fit_features, with_statistics
-from fei.data.tables.missing_values import Cleaning, Missing, SymbolicDim
+from fei.data.tables.missing_values import CellOptions, Missing, Unknown
 from fei.data.tables.number_parsing import decimal_marks, without_unit
 from fei.data.tables.table import Column, Table, frame_table, name_key
 from fei.data.tables.transform import read_values, saved_steps
@@ -33,7 +33,7 @@ def csv(
     missing: Missing | None = None,
     missing_values: Sequence[str | int] | None = None,
     drop_unlabelled: bool = False,
-    unknown: SymbolicDim | None = None,
+    unknown: Unknown | None = None,
     like: Dataset | Mapping[str, Any] | None = None,
     separator: str | None = None,
     decimal: Literal[".", ","] | None = None,
@@ -60,7 +60,7 @@ def csv(
     if steps is not None:
         expected += [column["name"] for column in steps["columns"]] + steps["label"]
         header = False if header is None and "positions" in steps else header
-    table = read_table(
+    table = parse_csv(
         Path(path).expanduser(),
         separator=separator,
         header=header,
@@ -69,7 +69,7 @@ def csv(
         encoding=encoding,
         expected=[name for name in expected if isinstance(name, str)],
     )
-    cleaning = Cleaning(missing, _words(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
+    cleaning = CellOptions(missing, _words(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
     if steps is None:
         dataset = _fit(table, label, task, columns, ignore, categorical, standardize, cleaning)
     else:
@@ -90,7 +90,7 @@ def data_frame(
     missing: Missing | None = None,
     missing_values: Sequence[str | int] | None = None,
     drop_unlabelled: bool = False,
-    unknown: SymbolicDim | None = None,
+    unknown: Unknown | None = None,
     like: Dataset | Mapping[str, Any] | None = None,
     decimal: Literal[".", ","] | None = None,
     batch_size: int = 32,
@@ -99,7 +99,7 @@ def data_frame(
 ) -> TableDataset:
     """A pandas or polars DataFrame, or a dict of columns, read as `csv` reads a file. The steps of either fit both."""
     table = frame_table(frame)
-    cleaning = Cleaning(missing, _words(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
+    cleaning = CellOptions(missing, _words(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
     if like is None:
         dataset = _fit(table, label, task, columns, ignore, categorical, standardize, cleaning)
     else:
@@ -115,7 +115,7 @@ def _fit(
     ignore: Columns,
     categorical: Columns,
     standardize: bool,
-    cleaning: Cleaning,
+    cleaning: CellOptions,
 ) -> TableDataset:
     chosen = None if columns is None else _listed(columns)
     features, labels = choose_columns(table, _listed(label), chosen, _listed(ignore))
@@ -145,13 +145,13 @@ def _fit(
     return TableDataset(table, values, targets, with_statistics(steps, values), refits=True)
 
 
-def _apply(table: Table, steps: Steps, label: Columns | None, ignore: Columns, cleaning: Cleaning) -> TableDataset:
+def _apply(table: Table, steps: Steps, label: Columns | None, ignore: Columns, cleaning: CellOptions) -> TableDataset:
     steps.pop("transforms", None)  # they belong to the dataset that was given them
     steps |= {
         key: value for key in ("missing", "missing_values", "unknown") if (value := getattr(cleaning, key)) is not None
     }
     asked_to_drop = cleaning.missing == "drop"
-    cleaning = Cleaning(
+    cleaning = CellOptions(
         steps["missing"], steps["missing_values"], steps["unknown"], cleaning.decimal, False, cleaning.drop_unlabelled
     )
     advice = "The model was trained with it: add it, or name the file's columns with header=[...] and skip_lines=1."

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fei.data.tables.category_normalization import spelling_key
 from fei.data.tables.fit import Steps
-from fei.data.tables.missing_values import Cleaning
+from fei.data.tables.missing_values import CellOptions
 from fei.data.tables.number_parsing import LARGEST, Notation, exact_value, read_numbers
 from fei.data.tables.table import Table
 from fei.errors import BadArgument, suggest
@@ -32,7 +32,7 @@ def read_values(
     features: Sequence[int],
     labels: Sequence[int],
     texts: Mapping[int, list[str]],
-    cleaning: Cleaning,
+    cleaning: CellOptions,
 ) -> tuple[NDArray[np.float64], NDArray[Any] | None]:
     """The features, as one number or category code for each cell and NaN for a gap, and the labels."""
     columns = dict(zip(features, steps["columns"], strict=True))

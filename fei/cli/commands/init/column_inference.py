@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fei.cli.terminal import counted
-from fei.data.tables.category_normalization import merged, other_spellings
-from fei.data.tables.csv_reader import read_table
+from fei.data.tables.category_normalization import spelling_variants, unify_spellings
+from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.fit import FEW_VALUES, MAX_CATEGORIES, Task, are_dates
-from fei.data.tables.missing_values import Cleaning
+from fei.data.tables.missing_values import CellOptions
 from fei.data.tables.number_parsing import is_amount, read_numbers
 from fei.data.tables.table import Column, Table, name_key
 
@@ -40,9 +40,9 @@ class Guess:
 def guess(path: Path, label: str | None, task: Task | None, options: dict[str, Any]) -> Guess:
     """Whatever the user has given stays as it is."""
     layout = {key: options[key] for key in _LAYOUT if key in options}
-    table = read_table(path, **layout, expected=[label] if label else [])
+    table = parse_csv(path, **layout, expected=[label] if label else [])
     words = options.get("missing_values")
-    cleaning = Cleaning(missing_values=None if words is None else [str(word) for word in words])
+    cleaning = CellOptions(missing_values=None if words is None else [str(word) for word in words])
     texts = [cleaning.texts(table, position) for position in range(len(table.header))]
     left_out = {at for each in _listed(options.get("ignore")) for at in table.matches(str(each)) or [table.find(each)]}
     usable = [at for at, name in enumerate(table.header) if at not in left_out and (name or any(texts[at]))]
@@ -144,7 +144,7 @@ def _verdict(table: Table, position: int, texts: list[str], drops_rows: bool, is
         return None
     if are_dates(distinct):
         return "ignore", "holds dates. To use them, add a column of years or days."
-    is_varied = len(set(merged(filled))) > min(MAX_CATEGORIES, max(FEW_VALUES, len(texts) / 4))
+    is_varied = len(set(unify_spellings(filled))) > min(MAX_CATEGORIES, max(FEW_VALUES, len(texts) / 4))
     # A stray word among amounts is a slip or a mark for a gap, and the reader's error says how to settle which.
     if len(words) <= 3 and len(distinct) > FEW_VALUES:
         return None
@@ -159,7 +159,7 @@ def _treat_spellings(found: Guess, table: Table, columns: dict[int, list[str]]) 
     reasons = [
         f"In {table.header[at]!r:.30}, {text!r:.30} is read as {usual!r:.30}."
         for at, texts in columns.items()
-        for text, usual in list(other_spellings(texts).items())[:1]
+        for text, usual in list(spelling_variants(texts).items())[:1]
     ]
     if reasons:
         found.choose("merge_spellings", True, " ".join([*reasons, "List a column in categorical to keep them apart."]))

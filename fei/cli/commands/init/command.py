@@ -14,7 +14,7 @@ from fei.cli.commands.init import templates
 from fei.cli.commands.init.column_inference import guess
 from fei.cli.options import TableOptions, destination, refuse_overwriting, table_options
 from fei.cli.terminal import command, counted, say, say_pairs
-from fei.data.io.image import decode
+from fei.data.io.image import decode_image
 from fei.data.sources.image_folder import HELD_OUT
 from fei.data.tables.fit import Task
 from fei.errors import BadArgument, DataError
@@ -116,7 +116,7 @@ def _images(path: Path, out: Path) -> tuple[str, Findings]:
         raise DataError(f"{train} has only the class {classes[0]!r}. Put each class's images in a subfolder.")
     shapes, is_gray = [], True
     for name in names[:: -(-len(names) // 24)]:
-        image = decode(train / name, train / name)
+        image = decode_image(train / name, train / name)
         shapes.append(image.shape[1:])
         is_gray = is_gray and bool((image == image[0]).all())
     sides = [statistics.median(lengths) for lengths in zip(*shapes, strict=True)]

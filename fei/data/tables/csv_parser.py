@@ -25,7 +25,7 @@ _TOTALS = {"total", "totals", "grandtotal", "sum", "summe", "gesamt", "totale", 
 _END = "\0"  # read_text lets no text hold this
 
 
-def read_table(
+def parse_csv(
     path: Path,
     *,
     separator: str | None = None,
