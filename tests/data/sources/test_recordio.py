@@ -10,7 +10,7 @@ from PIL import Image
 from fei import data
 from fei.errors import DataError
 
-CASES = Path(__file__).parents[3] / "shared/cases/recordio"
+CASES = Path(__file__).parents[4] / "shared/cases/recordio"
 MAGIC = struct.pack("<I", 0xCED7230A)
 
 
