@@ -25,6 +25,7 @@ from fei.ops.math.arithmetic import (
     subtract,
 )
 from fei.ops.math.exponential import exp, expm1, log, log1p, log2, log10, power, reciprocal, sqrt, square
+from fei.ops.math.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh, tanh
 from fei.ops.math.logic import (
     equal,
     greater,
@@ -40,24 +41,11 @@ from fei.ops.math.logic import (
     not_equal,
     where,
 )
-from fei.ops.math.matmul import fully_connected, matmul
-from fei.ops.math.reduction import all, any, logsumexp, max, mean, min, norm, std, sum, var
+from fei.ops.math.matmul import matmul
+from fei.ops.math.reduction import all, any, logsumexp, max, mean, min, sum
 from fei.ops.math.special import erf
-from fei.ops.math.trigonometric import (
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    cos,
-    cosh,
-    sin,
-    sinh,
-    tan,
-    tanh,
-)
+from fei.ops.math.statistics import norm, std, var
+from fei.ops.math.trigonometric import arccos, arcsin, arctan, arctan2, cos, sin, tan
 from fei.ops.nn.activation import (
     elu,
     gelu,
@@ -75,6 +63,8 @@ from fei.ops.nn.activation import (
 )
 from fei.ops.nn.attention import attention, multi_head_attention
 from fei.ops.nn.convolution import conv_transpose, convolution
+from fei.ops.nn.embedding import embedding, one_hot
+from fei.ops.nn.linear import fully_connected
 from fei.ops.nn.losses import (
     huber_loss,
     kl_divergence,
@@ -92,23 +82,13 @@ from fei.ops.nn.pooling import (
     global_max_pool,
     max_pool,
 )
+from fei.ops.nn.random import dropout, normal, uniform
 from fei.ops.nn.resize import resize
 from fei.ops.nn.rnn import gru, lstm, rnn
-from fei.ops.tensor.creation import (
-    arange,
-    dropout,
-    full,
-    full_like,
-    normal,
-    ones,
-    ones_like,
-    uniform,
-    zeros,
-    zeros_like,
-)
+from fei.ops.tensor.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
 from fei.ops.tensor.cumulative import cumsum, prod
 from fei.ops.tensor.einsum import einsum
-from fei.ops.tensor.gather_scatter import embedding, one_hot, take, take_along_axis
+from fei.ops.tensor.gather_scatter import take, take_along_axis
 from fei.ops.tensor.indexing import at, index
 from fei.ops.tensor.manipulation import (
     expand_dims,

@@ -42,5 +42,5 @@ def test_gradients_see_the_same_noise_in_the_shape_of_the_batch(path):
 
 
 def test_normal_is_finite_at_both_ends_of_the_noise(monkeypatch):
-    monkeypatch.setattr("fei.ops.tensor.creation.hash_uniform", lambda *_: sym.constant([0, 1 - 2**-24], dtype="float32"))
+    monkeypatch.setattr("fei.ops.nn.random.hash_uniform", lambda *_: sym.constant([0, 1 - 2**-24], dtype="float32"))
     assert np.isfinite(draws({"z": sym.normal(2)})[0]["z"]).all()

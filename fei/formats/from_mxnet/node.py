@@ -13,7 +13,7 @@ from fei.graph.core import Op, Symbol, require
 from fei.graph.types import Shape, agree, one_axis
 from fei.ops.base.reshape import Transpose
 from fei.ops.base.size import length
-from fei.ops.math.matmul import check_parameters
+from fei.ops.base.variables import check_parameters
 
 _MAX_OUTPUTS = 100_000
 

@@ -15,8 +15,9 @@ from fei.ops.base.elementwise import Cast, cast
 from fei.ops.base.reshape import Reshape, reshape
 from fei.ops.base.size import DimSize, Size
 from fei.ops.math.arithmetic import Add, FloorDivide, Maximum, Minimum, Mod, Multiply
+from fei.ops.tensor.dims import as_length, never_negative
 from fei.ops.tensor.gather_scatter import GatherRows
-from fei.ops.tensor.slicing import Concatenate, as_length, concatenate, never_negative
+from fei.ops.tensor.slicing import Concatenate, concatenate
 
 _LONGEST = 24  # enough for a pair of pads on every axis
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fei import init as initializers
-from fei.errors import BadInitValue, FeiError
+from fei.errors import BadInitValue, FeiError, ShapeNotAgree
 from fei.graph.core import ConstantOp, Group, Op, Operand, Role, Symbol, as_constant_array, function, require
 from fei.graph.graph import as_outputs
 from fei.graph.naming import Label, new_label, reuse, user_line
-from fei.graph.types import as_dtype, as_shape
+from fei.graph.types import agree, as_dtype, as_shape
 from fei.graph.variable import Variable
 
 
@@ -89,3 +89,10 @@ def layer(
 
 def _create(op: Variable, label: Label) -> Symbol:
     return reuse((label, op.slot), lambda: op.apply(label=label)[0])
+
+
+def check_parameters(op: Op, inputs: Sequence[Symbol]) -> None:
+    """Hold a layer's parameters to the shapes that it would have given them."""
+    for slot, actual, wanted in zip(op.slots, inputs, op.infer_inputs(*inputs), strict=False):
+        if slot is not None and wanted is not None and not agree(actual.shape, wanted):
+            raise ShapeNotAgree(f"its {slot.name} would need the shape {tuple(wanted)}")

@@ -4,28 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from fei.errors import ShapeNotAgree
-from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
+from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import differ
-from fei.graph.types import Array, Shape, TensorType, agree, broadcast_shapes
-from fei.graph.validation import check_int
+from fei.graph.types import Array, TensorType, broadcast_shapes
 from fei.ops.base.reshape import Transpose, reshape
 from fei.ops.base.size import length, lengths, product
-from fei.ops.base.variables import layer
-
-XAVIER = '["xavier", {}]'
-BIAS = Slot("bias", Role.BIAS)
 
 
 def _swapped(axes: Sequence[Any], swap: bool = True) -> tuple[Any, ...]:
     return (*axes[:-2], axes[-1], axes[-2]) if swap else tuple(axes)
-
-
-def check_parameters(op: Op, inputs: Sequence[Symbol]) -> None:
-    """Hold a layer's parameters to the shapes that it would have given them."""
-    for slot, actual, wanted in zip(op.slots, inputs, op.infer_inputs(*inputs), strict=False):
-        if slot is not None and wanted is not None and not agree(actual.shape, wanted):
-            raise ShapeNotAgree(f"its {slot.name} would need the shape {tuple(wanted)}")
 
 
 class Gemm(Op):
@@ -92,37 +80,7 @@ class MatMul(Op, kind="matmul"):
         return reshape(result, [*stack, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
 
 
-class FullyConnected(Op, kind="fully_connected"):
-    units: int
-    operands = "float"
-    slots = (None, Slot("weight", Role.WEIGHT, XAVIER), BIAS)
-
-    def infer_inputs(self, x: Symbol | None, *parameters: Symbol | None) -> list[Shape | None]:
-        if x is not None and x.ndim == 0:
-            raise ShapeNotAgree("it has no axis of features")
-        return [None, None if x is None else (self.units, x.shape[-1]), (self.units,)]
-
-    def expand(self, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
-        check_parameters(self, [x, weight] if bias is None else [x, weight, bias])
-        y = x @ weight.T
-        return y if bias is None else y + bias
-
-    def can_emit(self, *inputs: Symbol) -> bool:
-        return inputs[0].ndim == 2
-
-    def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
-        return onnx.node("Gemm", *inputs, transB=1)
-
-
 @function
 def matmul(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
     """a @ b, with NumPy's rules for vectors and stacks."""
     return MatMul()(a, b, name=name)
-
-
-@function
-def fully_connected(
-    x: Operand, units: int, *, bias: bool | Operand = True, weight: Operand | None = None, name: str | None = None
-) -> Symbol:
-    """x @ weight.T + bias, on the last axis. `weight` is (units, in)."""
-    return layer(FullyConnected(check_int(units, "units", 1)), [x], [weight, bias], name)[0]

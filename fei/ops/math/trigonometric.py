@@ -9,7 +9,7 @@ from fei.graph.types import FLOAT32, FLOAT64
 from fei.ops.base.elementwise import Elementwise, cast, stop_gradient
 from fei.ops.math.arithmetic import floor, maximum, minimum, round
 from fei.ops.math.composite import Composite, polynomial, with_sign_of
-from fei.ops.math.exponential import exp, expm1, log, log1p, sqrt
+from fei.ops.math.exponential import sqrt
 from fei.ops.math.logic import where
 
 # Chebyshev fits of (arctan(r) - r) / r ** 3 in r * r, for |r| up to tan(pi / 8).
@@ -116,101 +116,6 @@ def arctan2(y: Operand, x: Operand, *, name: str | None = None) -> Symbol:
     return Arctan2()(y, x, name=name)
 
 
-# From here on, exp(-x) is lost beside exp(x), and 1 beside x * x.
-_FAR, _HUGE = 20, 2.0**28
-
-
-def _half_exp(size: Symbol) -> Symbol:
-    """exp(size) / 2, which is still finite just after exp(size) overflows."""
-    root = exp(size * 0.5)
-    return root * 0.5 * root
-
-
-class Sinh(Composite, kind="sinh"):
-    numpy = np.sinh
-
-    def expand(self, x: Symbol) -> Symbol:
-        size = abs(x)
-        u = expm1(size)
-        return with_sign_of(x, where(size < _FAR, (u + u / (u + 1)) * 0.5, _half_exp(size)))
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * cosh(x)
-
-
-class Cosh(Composite, kind="cosh"):
-    numpy = np.cosh
-
-    def expand(self, x: Symbol) -> Symbol:
-        size = abs(x)
-        return where(size < _FAR, (exp(size) + 1 / exp(size)) * 0.5, _half_exp(size))
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * sinh(x)
-
-
-class Arcsinh(Composite, kind="arcsinh"):
-    numpy = np.arcsinh
-
-    def expand(self, x: Symbol) -> Symbol:
-        size = abs(x)
-        near = log1p(size + x * x / (1 + sqrt(1 + x * x)))
-        return with_sign_of(x, where(size < _HUGE, near, log(size) + math.log(2)))
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / where(abs(x) < _HUGE, sqrt(1 + x * x), abs(x))
-
-
-class Arccosh(Composite, kind="arccosh"):
-    numpy = np.arccosh
-
-    def expand(self, x: Symbol) -> Symbol:
-        return where(x < _HUGE, log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1)), log(x) + math.log(2))
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / (sqrt(x - 1) * sqrt(x + 1))
-
-
-class Arctanh(Composite, kind="arctanh"):
-    numpy = np.arctanh
-
-    def expand(self, x: Symbol) -> Symbol:
-        return with_sign_of(x, 0.5 * log1p(2 * abs(x) / (1 - abs(x))))
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / ((1 - x) * (1 + x))
-
-
-@function
-def sinh(x: Operand, *, name: str | None = None) -> Symbol:
-    """The hyperbolic sine."""
-    return Sinh()(x, name=name)
-
-
-@function
-def cosh(x: Operand, *, name: str | None = None) -> Symbol:
-    """The hyperbolic cosine."""
-    return Cosh()(x, name=name)
-
-
-@function
-def arcsinh(x: Operand, *, name: str | None = None) -> Symbol:
-    """The inverse of sinh."""
-    return Arcsinh()(x, name=name)
-
-
-@function
-def arccosh(x: Operand, *, name: str | None = None) -> Symbol:
-    """The inverse of cosh, for x from 1 up."""
-    return Arccosh()(x, name=name)
-
-
-@function
-def arctanh(x: Operand, *, name: str | None = None) -> Symbol:
-    """The inverse of tanh, for x from -1 to 1."""
-    return Arctanh()(x, name=name)
-
-
 # Pieces that add up to pi. All but the last have 24 bits, so that their products with whole numbers are exact.
 _PI = (3.141592502593994, 1.5099578831723193e-07, 1.078060505991553e-14, 6.564006831615826e-22, 2.5413117520279757e-29)
 
@@ -270,13 +175,6 @@ class Tan(Composite, kind="tan"):
         return head * (1 + y * y)
 
 
-class Tanh(Elementwise, kind="tanh"):
-    onnx, numpy = "Tanh", np.tanh
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * (1 - y * y)
-
-
 @function
 def sin(x: Operand, *, name: str | None = None) -> Symbol:
     """The sine of radians."""
@@ -293,9 +191,3 @@ def cos(x: Operand, *, name: str | None = None) -> Symbol:
 def tan(x: Operand, *, name: str | None = None) -> Symbol:
     """The tangent of radians."""
     return Tan()(x, name=name)
-
-
-@function
-def tanh(x: Operand, *, name: str | None = None) -> Symbol:
-    """The hyperbolic tangent."""
-    return Tanh()(x, name=name)

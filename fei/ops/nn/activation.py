@@ -11,12 +11,11 @@ from fei.graph.types import Array, Shape, TensorType, one_axis
 from fei.graph.validation import check_int, check_number
 from fei.ops.base.elementwise import Elementwise, ShapePreserving
 from fei.ops.base.reshape import along
-from fei.ops.base.variables import layer
+from fei.ops.base.variables import check_parameters, layer
 from fei.ops.math import reduction
 from fei.ops.math.arithmetic import clip, maximum
 from fei.ops.math.exponential import exp, expm1, log, log1p
 from fei.ops.math.logic import where
-from fei.ops.math.matmul import check_parameters
 from fei.ops.math.special import NormalCdf, normal_density
 
 # The cubic inside GELU's tanh approximation, doubled.

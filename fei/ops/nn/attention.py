@@ -13,10 +13,11 @@ from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape, transpose
 from fei.ops.base.size import length, lengths
-from fei.ops.base.variables import layer
+from fei.ops.base.variables import check_parameters, layer
 from fei.ops.math.logic import where
-from fei.ops.math.matmul import XAVIER, Gemm, check_parameters
+from fei.ops.math.matmul import Gemm
 from fei.ops.nn.activation import softmax
+from fei.ops.nn.linear import XAVIER
 from fei.ops.tensor.creation import Iota
 
 

@@ -10,8 +10,8 @@ from fei.graph.types import FLOAT64, Shape, TensorType
 from fei.graph.validation import check_int, check_ints
 from fei.ops.base.reshape import along, reshape, transpose
 from fei.ops.base.size import length, lengths, product
-from fei.ops.base.variables import layer
-from fei.ops.math.matmul import BIAS, check_parameters
+from fei.ops.base.variables import check_parameters, layer
+from fei.ops.nn.linear import BIAS
 from fei.ops.nn.window import Padding, PaddingLike, PerAxis, Window, as_padding, per_axis
 from fei.ops.tensor.slicing import concatenate, flip_axis, interleave_zeros, pad_axes, slice_axis
 

@@ -12,9 +12,8 @@ from fei.graph.validation import check_int, check_ints, check_number
 from fei.graph.variable import Input
 from fei.ops.base.reshape import along, filled_like, reshape
 from fei.ops.base.size import length, lengths, product
-from fei.ops.base.variables import layer
+from fei.ops.base.variables import check_parameters, layer
 from fei.ops.math.exponential import sqrt
-from fei.ops.math.matmul import check_parameters
 from fei.ops.math.reduction import mean
 
 ONES = '["one", {}]'

@@ -15,10 +15,9 @@ from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import Transpose, broadcast_to, filled_like, reshape, transpose
 from fei.ops.base.size import length, lengths
-from fei.ops.base.variables import layer
+from fei.ops.base.variables import check_parameters, layer
+from fei.ops.math.hyperbolic import tanh
 from fei.ops.math.logic import where
-from fei.ops.math.matmul import check_parameters
-from fei.ops.math.trigonometric import tanh
 from fei.ops.nn.activation import relu, sigmoid
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows

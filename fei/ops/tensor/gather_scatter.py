@@ -9,16 +9,12 @@ from fei.graph.core import ConstantOp, Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import Dim
 from fei.graph.tracer import tracer
-from fei.graph.types import INT64, Array, Shape, TensorType, broadcast_shapes, one_axis
+from fei.graph.types import INT64, Array, TensorType, broadcast_shapes, one_axis
 from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import Rearrangement, broadcast_to, filled_like, reshape
 from fei.ops.base.size import DimSize, dim_of, length, lengths, product
-from fei.ops.base.variables import layer
 from fei.ops.math.logic import where
-from fei.ops.math.matmul import check_parameters
-from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.slicing import as_length
 
 
 class GatherRows(Rearrangement):
@@ -122,7 +118,6 @@ def _scatter_add(onnx: Emitter, shape: str, ids: Symbol | str, values: Symbol | 
     return onnx.node("ScatterElements", zeros, ids, values, axis=axis, reduction="add")
 
 
-IDS = Slot("ids", Role.INDEX)
 INDICES = Slot("indices", Role.INDEX)
 
 
@@ -196,28 +191,6 @@ def _yields(dim: Dim, other: Dim) -> bool:
     return dim == 1 or (other != 1 and isinstance(other, int))
 
 
-class OneHot(Op, kind="one_hot"):
-    slots = (IDS,)
-
-    def expand(self, ids: Symbol, count: Symbol) -> Symbol:
-        column = reshape(checked_ids(ids, as_length(count), wrap=False), [*lengths(ids), 1])
-        return cast(column == Iota()(count), tracer().float_type)
-
-
-class Embedding(Op, kind="embedding"):
-    count: int
-    size: int
-    operands, promoted = "float", slice(1, None)
-    slots = (IDS, Slot("weight", Role.WEIGHT, '["normal", {"sigma": 1.0}]'))
-
-    def infer_inputs(self, ids: Symbol | None, weight: Symbol | None) -> list[Shape | None]:
-        return [None, (self.count, self.size)]
-
-    def expand(self, ids: Symbol, weight: Symbol) -> Symbol:
-        check_parameters(self, [ids, weight])
-        return gather_rows(weight, checked_ids(ids, self.count, wrap=False), 0)
-
-
 @function
 def take(x: Operand, indices: Operand, axis: int | None = None, *, name: str | None = None) -> Symbol:
     """The slices of x at `indices` along an axis, or its elements in flat order. Negative ones count from the end."""
@@ -228,15 +201,3 @@ def take(x: Operand, indices: Operand, axis: int | None = None, *, name: str | N
 def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1, *, name: str | None = None) -> Symbol:
     """The element of x at each index along an axis. `indices` has as many axes as x, and the others broadcast."""
     return TakeAlongAxis(None if axis is None else check_int(axis, "axis"))(x, indices, name=name)
-
-
-@function
-def one_hot(ids: Operand, count: DimSize, *, name: str | None = None) -> Symbol:
-    """A new last axis of `count` floats, with 1 at each id and 0 elsewhere."""
-    return OneHot()(ids, count if isinstance(count, Symbol) else check_int(count, "count", 1), name=name)
-
-
-@function
-def embedding(ids: Operand, count: int, size: int, *, weight: Operand | None = None, name: str | None = None) -> Symbol:
-    """The row of `weight` for each id. `weight` is (count, size), and starts as standard normal."""
-    return layer(Embedding(check_int(count, "count", 1), check_int(size, "size", 1)), [ids], [weight], name)[0]

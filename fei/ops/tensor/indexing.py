@@ -16,8 +16,9 @@ from fei.ops.base.reshape import broadcast_to, inverse, reshape, transpose
 from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math.arithmetic import maximum
 from fei.ops.math.logic import Comparison, where
+from fei.ops.tensor.dims import as_length, larger, never_negative, smaller, steps_between
 from fei.ops.tensor.gather_scatter import INDICES, LastUse, ScatterRows, checked_ids, gather_rows
-from fei.ops.tensor.slicing import as_length, larger, never_negative, slice_axis, smaller, steps_between, unslice_axis
+from fei.ops.tensor.slicing import slice_axis, unslice_axis
 
 Item: TypeAlias = Any  # an int, a slice, a symbol, None or Ellipsis
 

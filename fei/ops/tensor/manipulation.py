@@ -13,9 +13,10 @@ from fei.graph.types import agree, one_axis, some_axes
 from fei.graph.validation import check_int, check_ints
 from fei.ops.base.reshape import broadcast_to, reshape, transpose
 from fei.ops.base.size import DimSize, as_lengths, length, lengths
+from fei.ops.tensor.dims import as_length
 from fei.ops.tensor.gather_scatter import flat_or_axis, gather_rows
 from fei.ops.tensor.indexing import slice_range
-from fei.ops.tensor.slicing import as_length, concatenate, flip_axis, slice_axis, split_axis
+from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis, split_axis
 
 
 class Squeeze(Op, kind="squeeze"):

@@ -14,9 +14,10 @@ from fei.ops.base.size import DimSize, as_lengths, length, lengths
 from fei.ops.math.arithmetic import is_number, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.dims import as_length, larger
 from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.indexing import index
-from fei.ops.tensor.slicing import as_length, concatenate, larger, pad_axes
+from fei.ops.tensor.slicing import concatenate, pad_axes
 
 Mode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 

@@ -9,54 +9,12 @@ import numpy as np
 from fei.errors import ShapeNotAgree
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.symbolic_dim import Dim, SymbolicDim, differ, simpler
-from fei.graph.tracer import tracer
+from fei.graph.symbolic_dim import Dim, differ, simpler
 from fei.graph.types import Array, Shape, TensorType, one_axis
 from fei.graph.validation import check_int
 from fei.ops.base.reshape import Rearrangement, filled_like, reshape
 from fei.ops.base.size import DimSize, dim_of, length, lengths
-from fei.ops.math.arithmetic import maximum, minimum
-
-
-def as_length(x: DimSize) -> DimSize:
-    """For rules: a scalar that decides a shape, as an int where it is known."""
-    if isinstance(x, int):
-        return x
-    dim = dim_of(x)
-    # Only a graph that is about to run is checked, and by then every size is a number.
-    if tracer().checked and not isinstance(dim, int):
-        raise ShapeNotAgree("a length or a bound cannot depend on a batch's values; use sym.size, or sym.take")
-    return dim if isinstance(dim, int) else x
-
-
-def never_negative(x: DimSize) -> bool:
-    """Whether a whole number is certainly 0 or more."""
-    dim = (None if x.value is None else x.value.item()) if isinstance(x, Symbol) else x
-    if not isinstance(dim, SymbolicDim):
-        return dim is not None and dim >= 0
-    lowest = 0
-    for names, factor in dim.terms.items():
-        if names and (factor < 0 or any("//" in name or name.startswith("?") for name in names)):
-            return False
-        # An input is never empty, but a length that was computed may be 0.
-        lowest += factor * all(name == "N" or name.endswith("]") for name in names)
-    return lowest >= 0
-
-
-def larger(a: DimSize, b: DimSize) -> DimSize:
-    """For rules: the larger of two lengths."""
-    return a if never_negative(a - b) else b if never_negative(b - a) else maximum(a, b)
-
-
-def smaller(a: DimSize, b: DimSize) -> DimSize:
-    """For rules: the smaller of two lengths."""
-    return b if never_negative(a - b) else a if never_negative(b - a) else minimum(a, b)
-
-
-def steps_between(start: DimSize, stop: DimSize, step: int) -> DimSize:
-    """For rules: the length of range(start, stop, step)."""
-    distance = larger(stop - start if step > 0 else start - stop, 0)
-    return distance if abs(step) == 1 else (distance + (abs(step) - 1)) // abs(step)
+from fei.ops.tensor.dims import larger
 
 
 def _with_length(shape: Shape, axis: int, dim: Dim) -> Shape:

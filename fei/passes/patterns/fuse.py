@@ -15,10 +15,10 @@ from fei.graph.tracer import Tracer, keep_primitives
 from fei.graph.types import FLOAT32, DType, element_count
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Subtract
 from fei.ops.math.exponential import FloatPower, Sqrt
+from fei.ops.math.hyperbolic import Tanh
 from fei.ops.math.matmul import Gemm
 from fei.ops.math.reduction import ReduceSum
 from fei.ops.math.special import Erf
-from fei.ops.math.trigonometric import Tanh
 from fei.ops.nn.activation import Gelu
 from fei.ops.nn.attention import AttentionBase
 from fei.ops.nn.normalization import Standardize

@@ -20,7 +20,7 @@ from fei.graph.tracer import Tracer, keep_onnx_ops, keep_primitives
 from fei.graph.types import FLOAT32, INT64, PartialShape, TensorType
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import filled_like
-from fei.ops.tensor.creation import HashUniform
+from fei.ops.nn.random import HashUniform
 from fei.optim import Optimizer
 from fei.passes.autodiff import gradients
 from fei.runtime.export_trace import Shapes, record

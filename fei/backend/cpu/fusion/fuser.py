@@ -24,7 +24,7 @@ from fei.ops.math.arithmetic import Add
 from fei.ops.math.logic import Comparison, Greater, Where
 from fei.ops.math.reduction import ReduceMax, ReduceSum
 from fei.ops.nn.activation import Relu
-from fei.ops.tensor.creation import HashUniform
+from fei.ops.nn.random import HashUniform
 from fei.ops.tensor.slicing import Slice, SplitAxis
 
 _VIEWS = (Reshape, Transpose, BroadcastTo, Slice, SplitAxis)

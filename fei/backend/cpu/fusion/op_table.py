@@ -1,7 +1,7 @@
 """The C for each elementwise operator, on a `vec` of floats or an `ivec` of booleans."""
 
 from fei.graph.core import Op
-from fei.ops.math import arithmetic, exponential, logic, special, trigonometric
+from fei.ops.math import arithmetic, exponential, hyperbolic, logic, special, trigonometric
 from fei.ops.nn import activation
 
 TO_FLOAT = "truth({0})"
@@ -40,7 +40,7 @@ COSTLY: dict[type[Op], str] = {
     exponential.Log: "vlog({0})",
     trigonometric.Sin: "vsin({0})",
     trigonometric.Cos: "vcos({0})",
-    trigonometric.Tanh: "vtanh({0})",
+    hyperbolic.Tanh: "vtanh({0})",
     special.Erf: "verf({0})",
     activation.Sigmoid: "vsigmoid({0})",
 }

@@ -11,10 +11,11 @@ from fei.graph.tracer import tracer
 from fei.graph.types import element_count, one_axis, some_axes
 from fei.ops.base.reshape import along, filled_like
 from fei.ops.base.size import length, lengths, product
-from fei.ops.math.matmul import FullyConnected
+from fei.ops.nn.embedding import IDS
+from fei.ops.nn.linear import FullyConnected
 from fei.ops.nn.normalization import BETA, GAMMA, ApplyStatistics, BatchNorm, Standardize
-from fei.ops.tensor.creation import Iota, hash_uniform
-from fei.ops.tensor.gather_scatter import IDS
+from fei.ops.nn.random import hash_uniform
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.slicing import pad_axes, slice_axis
 
 _NORM = (None, GAMMA, BETA)

@@ -11,8 +11,9 @@ from fei.graph.symbolic_dim import Dim
 from fei.graph.tracer import tracer
 from fei.graph.types import element_count
 from fei.ops.base.size import length, lengths
+from fei.ops.nn.random import hash_uniform
 from fei.ops.nn.rnn import Gru, Lstm, Recurrent, Rnn
-from fei.ops.tensor.creation import Iota, hash_uniform
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.slicing import slice_axis, split_axis
 
 _LENGTHS = Slot("sequence_length", Role.INDEX)

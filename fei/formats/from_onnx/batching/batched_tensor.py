@@ -12,7 +12,8 @@ from fei.graph.types import Shape, TensorType
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape, transpose
 from fei.ops.base.size import DimSize, dim_of, lengths, product
-from fei.ops.tensor.slicing import as_length, concatenate, slice_axis, split_axis
+from fei.ops.tensor.dims import as_length
+from fei.ops.tensor.slicing import concatenate, slice_axis, split_axis
 
 
 class UnknownRows(Op):

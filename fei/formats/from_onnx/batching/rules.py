@@ -24,7 +24,7 @@ from fei.graph.types import one_axis, some_axes
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
 from fei.ops.base.size import DimSize, length, lengths, product
-from fei.ops.tensor.slicing import as_length
+from fei.ops.tensor.dims import as_length
 
 Value: TypeAlias = Rows | Symbol  # a symbol is the same for every sample
 Values: TypeAlias = Sequence[Value | None]

@@ -13,8 +13,8 @@ from fei.ops.base.reshape import along, reshape
 from fei.ops.base.size import length, lengths, product
 from fei.ops.math.arithmetic import clip, maximum, minimum
 from fei.ops.math.exponential import exp, expm1, log1p
+from fei.ops.math.hyperbolic import tanh
 from fei.ops.math.logic import where
-from fei.ops.math.trigonometric import tanh
 from fei.ops.nn.activation import (
     elu,
     gelu,

@@ -13,23 +13,23 @@ from fei.graph.core import Symbol
 from fei.graph.types import FLOAT64, INT64
 from fei.ops.base.elementwise import cast
 from fei.ops.base.size import dim_of
-from fei.ops.math import arithmetic, exponential, trigonometric
+from fei.ops.math import arithmetic, exponential, hyperbolic, trigonometric
 from fei.ops.math.arithmetic import clip
 from fei.ops.math.exponential import reciprocal
 from fei.ops.math.logic import where
 from fei.ops.math.special import erf
-from fei.ops.tensor.slicing import larger, smaller
+from fei.ops.tensor.dims import larger, smaller
 
 _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
     "Acos": trigonometric.arccos,
-    "Acosh": trigonometric.arccosh,
+    "Acosh": hyperbolic.arccosh,
     "Asin": trigonometric.arcsin,
-    "Asinh": trigonometric.arcsinh,
+    "Asinh": hyperbolic.arcsinh,
     "Atan": trigonometric.arctan,
-    "Atanh": trigonometric.arctanh,
+    "Atanh": hyperbolic.arctanh,
     "Ceil": arithmetic.ceil,
     "Cos": trigonometric.cos,
-    "Cosh": trigonometric.cosh,
+    "Cosh": hyperbolic.cosh,
     "Erf": erf,
     "Exp": exponential.exp,
     "Expm1": exponential.expm1,
@@ -40,10 +40,10 @@ _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
     "Reciprocal": reciprocal,
     "Round": arithmetic.round,
     "Sin": trigonometric.sin,
-    "Sinh": trigonometric.sinh,
+    "Sinh": hyperbolic.sinh,
     "Sqrt": exponential.sqrt,
     "Tan": trigonometric.tan,
-    "Tanh": trigonometric.tanh,
+    "Tanh": hyperbolic.tanh,
 }
 _FOLDS = {"Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 

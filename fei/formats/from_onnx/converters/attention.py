@@ -9,8 +9,8 @@ from fei.graph.types import BOOL, static_shape
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
 from fei.ops.base.size import DimSize, length, lengths
+from fei.ops.math.hyperbolic import tanh
 from fei.ops.math.logic import where
-from fei.ops.math.trigonometric import tanh
 from fei.ops.nn.activation import softmax
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take

@@ -12,7 +12,8 @@ from fei.ops.base.reshape import reshape
 from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.nn.convolution import Convolution, ConvTranspose
 from fei.ops.nn.window import Window
-from fei.ops.tensor.slicing import larger, pad_axes, slice_axis, unslice_axis
+from fei.ops.tensor.dims import larger
+from fei.ops.tensor.slicing import pad_axes, slice_axis, unslice_axis
 
 Pads = Sequence[tuple[DimSize, DimSize]]
 

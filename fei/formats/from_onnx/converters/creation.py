@@ -13,9 +13,10 @@ from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.math.arithmetic import ceil, maximum
 from fei.ops.nn.activation import softmax
-from fei.ops.tensor.creation import Iota, hash_uniform, normal, uniform
+from fei.ops.nn.random import hash_uniform, normal, uniform
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.cumulative import cumsum
-from fei.ops.tensor.slicing import as_length, steps_between
+from fei.ops.tensor.dims import as_length, steps_between
 
 _LISTED = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 

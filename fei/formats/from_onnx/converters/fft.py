@@ -11,9 +11,10 @@ from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.math.logic import where
 from fei.ops.math.trigonometric import cos, sin
 from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.dims import as_length, smaller
 from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.manipulation import moveaxis, stack
-from fei.ops.tensor.slicing import as_length, slice_axis, smaller
+from fei.ops.tensor.slicing import slice_axis
 
 # A longer transform would need a matrix of hundreds of megabytes.
 _LONGEST = 4096

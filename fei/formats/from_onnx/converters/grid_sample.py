@@ -15,9 +15,10 @@ from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.resize import Resize
 from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.dims import larger
 from fei.ops.tensor.gather_scatter import take_along_axis
 from fei.ops.tensor.manipulation import stack, swapaxes
-from fei.ops.tensor.slicing import larger, slice_axis
+from fei.ops.tensor.slicing import slice_axis
 
 
 @converts("GridSample")

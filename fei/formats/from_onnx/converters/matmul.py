@@ -8,8 +8,8 @@ from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import lengths
 from fei.ops.math.logic import where
-from fei.ops.math.matmul import FullyConnected
-from fei.ops.tensor.creation import Dropout, hash_uniform
+from fei.ops.nn.linear import FullyConnected
+from fei.ops.nn.random import Dropout, hash_uniform
 from fei.ops.tensor.manipulation import swapaxes
 
 

@@ -10,7 +10,8 @@ from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import length
 from fei.ops.math.exponential import power, sqrt
 from fei.ops.math.logic import where
-from fei.ops.math.reduction import mean, norm, std
+from fei.ops.math.reduction import mean
+from fei.ops.math.statistics import norm, std
 from fei.ops.nn.normalization import (
     ApplyStatistics,
     BatchNorm,

@@ -10,7 +10,7 @@ from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import lengths, product
 from fei.ops.math.logic import where
-from fei.ops.math.reduction import norm
+from fei.ops.math.statistics import norm
 from fei.ops.nn.pooling import (
     AvgPool,
     MaxPool,

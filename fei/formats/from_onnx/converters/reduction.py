@@ -18,9 +18,10 @@ from fei.ops.math import reduction
 from fei.ops.math.exponential import log, sqrt
 from fei.ops.math.logic import where
 from fei.ops.tensor.cumulative import Cumsum, prod
+from fei.ops.tensor.dims import smaller
 from fei.ops.tensor.einsum import einsum
 from fei.ops.tensor.gather_scatter import take_along_axis
-from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis, smaller
+from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis
 from fei.ops.tensor.sorting import argmax, argmin, top_k
 
 Axes = tuple[int, ...]

@@ -17,8 +17,8 @@ from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.resize import COORDINATES, Resize
 from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.dims import as_length
 from fei.ops.tensor.gather_scatter import gather_rows
-from fei.ops.tensor.slicing import as_length
 
 
 class Target(NamedTuple):

@@ -11,8 +11,8 @@ from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape, transpose
 from fei.ops.base.size import length, lengths
 from fei.ops.math.arithmetic import clip
+from fei.ops.math.hyperbolic import tanh
 from fei.ops.math.logic import where
-from fei.ops.math.trigonometric import tanh
 from fei.ops.nn.rnn import RNNScan
 from fei.ops.tensor.manipulation import stack
 from fei.ops.tensor.slicing import concatenate, split_axis

@@ -13,8 +13,9 @@ from fei.ops.base.size import DimSize, dim_of, length
 from fei.ops.math.logic import where
 from fei.ops.tensor import padding
 from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.dims import larger
 from fei.ops.tensor.indexing import slice_range
-from fei.ops.tensor.slicing import larger, slice_axis, split_axis
+from fei.ops.tensor.slicing import slice_axis, split_axis
 
 _OPEN_END = 2**31 - 1  # exporters write the largest int32 or int64
 

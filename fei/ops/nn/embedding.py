@@ -1,0 +1,49 @@
+"""Vector representations of integer ids: the embedding layer and one-hot encoding."""
+
+from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
+from fei.graph.tracer import tracer
+from fei.graph.types import Shape
+from fei.graph.validation import check_int
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import DimSize, lengths
+from fei.ops.base.variables import check_parameters, layer
+from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.dims import as_length
+from fei.ops.tensor.gather_scatter import checked_ids, gather_rows
+
+IDS = Slot("ids", Role.INDEX)
+
+
+class OneHot(Op, kind="one_hot"):
+    slots = (IDS,)
+
+    def expand(self, ids: Symbol, count: Symbol) -> Symbol:
+        column = reshape(checked_ids(ids, as_length(count), wrap=False), [*lengths(ids), 1])
+        return cast(column == Iota()(count), tracer().float_type)
+
+
+class Embedding(Op, kind="embedding"):
+    count: int
+    size: int
+    operands, promoted = "float", slice(1, None)
+    slots = (IDS, Slot("weight", Role.WEIGHT, '["normal", {"sigma": 1.0}]'))
+
+    def infer_inputs(self, ids: Symbol | None, weight: Symbol | None) -> list[Shape | None]:
+        return [None, (self.count, self.size)]
+
+    def expand(self, ids: Symbol, weight: Symbol) -> Symbol:
+        check_parameters(self, [ids, weight])
+        return gather_rows(weight, checked_ids(ids, self.count, wrap=False), 0)
+
+
+@function
+def one_hot(ids: Operand, count: DimSize, *, name: str | None = None) -> Symbol:
+    """A new last axis of `count` floats, with 1 at each id and 0 elsewhere."""
+    return OneHot()(ids, count if isinstance(count, Symbol) else check_int(count, "count", 1), name=name)
+
+
+@function
+def embedding(ids: Operand, count: int, size: int, *, weight: Operand | None = None, name: str | None = None) -> Symbol:
+    """The row of `weight` for each id. `weight` is (count, size), and starts as standard normal."""
+    return layer(Embedding(check_int(count, "count", 1), check_int(size, "size", 1)), [ids], [weight], name)[0]

@@ -1,0 +1,114 @@
+"""Random tensors and dropout, from a counter-based random number generator."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fei.graph.core import ConstantOp, Op, Operand, Symbol, function, require
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.tracer import tracer
+from fei.graph.types import FLOAT32, TensorType
+from fei.graph.validation import check_number
+from fei.ops.base.elementwise import ShapePreserving, cast
+from fei.ops.base.reshape import broadcast_to
+from fei.ops.base.size import DimSize, as_lengths, dim_of, lengths
+from fei.ops.math.exponential import log, sqrt
+from fei.ops.math.logic import where
+from fei.ops.math.trigonometric import cos
+from fei.ops.tensor.dims import as_length
+
+# Odd multipliers that mix well: the golden ratio, and two from Chris Wellons's search for integer hashes.
+HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
+
+
+class HashUniform(Op):
+    """Uniform float32 in [0, 1): a hash of the run's key, the salt and each element's position.
+
+    The runtime's random operators restart with every session, so a resumed run could not repeat them.
+    """
+
+    salt: int
+
+    def infer(self, key: Symbol, *sizes: Symbol) -> TensorType:
+        return TensorType(tuple(dim_of(each) for each in sizes), FLOAT32)
+
+    def emit(self, onnx: Emitter, key: Symbol, *sizes: Symbol) -> str:
+        def apply(op_type: str, x: str, operand: int, **attributes: Any) -> str:
+            return onnx.node(op_type, x, np.array(operand, np.uint32), **attributes)
+
+        def fold(x: str, bits: int) -> str:
+            return onnx.node("BitwiseXor", x, apply("BitShift", x, bits, direction="RIGHT"))
+
+        first, second = (apply("BitwiseXor", onnx.node("Gather", key, np.array(i)), self.salt) for i in (0, 1))
+        if all(isinstance(each.node.op, ConstantOp) for each in sizes):  # ReduceProd would leave a GPU for the CPU
+            count = onnx.name(np.array([each.value for each in sizes], np.int64).prod())
+        else:
+            count = onnx.node("ReduceProd", [1, *sizes], keepdims=0)
+        x = onnx.node("Cast", onnx.node("Range", np.array(0), count, np.array(1)), to=np.dtype("uint32"))
+        x = onnx.node("Add", apply("Mul", x, HASH_MULTIPLIERS[0]), first)
+        x = onnx.node("BitwiseXor", apply("Mul", fold(x, 16), HASH_MULTIPLIERS[1]), second)
+        x = apply("Mul", fold(x, 15), HASH_MULTIPLIERS[2])
+        x = onnx.node("Cast", apply("BitShift", x, 8, direction="RIGHT"), to=FLOAT32)
+        return onnx.node("Reshape", onnx.node("Mul", x, np.array(2**-24, FLOAT32)), sizes, allowzero=1)
+
+
+def hash_uniform(shape: Sequence[DimSize], stream: int = 0) -> Symbol:
+    """For rules: noise of the layer's own. A layer that needs several draws numbers them."""
+    context = tracer()
+    return HashUniform(zlib.crc32(f"{stream} {context.layer}".encode(errors="surrogatepass")))(context.key, *shape)
+
+
+class RandomUniform(Op, kind="uniform"):
+    operands, promoted = "float", slice(2)
+
+    def expand(self, low: Symbol, high: Symbol, *sizes: Symbol) -> Symbol:
+        shape = [as_length(each) for each in sizes]
+        return broadcast_to(low + (high - low) * cast(hash_uniform(shape), low.dtype), shape)
+
+
+class RandomNormal(Op, kind="normal"):
+    operands, promoted = "float", slice(2)
+
+    def expand(self, mean: Symbol, std: Symbol, *sizes: Symbol) -> Symbol:
+        shape = [as_length(each) for each in sizes]
+        # The Box-Muller transform. Noise can be 0 but never 1, so the logarithm is finite.
+        standard = sqrt(-2 * log(1 - hash_uniform(shape))) * cos(2 * math.pi * hash_uniform(shape, 1))
+        return broadcast_to(mean + std * cast(standard, mean.dtype), shape)
+
+
+@function
+def uniform(
+    shape: DimSize | Sequence[DimSize], low: Operand = 0.0, high: Operand = 1.0, *, name: str | None = None
+) -> Symbol:
+    """Noise spread evenly from `low` to `high`. It follows the seed, and is fresh at each run, in training or not."""
+    return RandomUniform()(low, high, *as_lengths(shape, "a shape"), name=name)
+
+
+@function
+def normal(
+    shape: DimSize | Sequence[DimSize], mean: Operand = 0.0, std: Operand = 1.0, *, name: str | None = None
+) -> Symbol:
+    """Gaussian noise. It follows the seed, and is fresh at each run, in training or not."""
+    if isinstance(std, int | float):
+        check_number(std, "std", 0)
+    return RandomNormal()(mean, std, *as_lengths(shape, "a shape"), name=name)
+
+
+class Dropout(ShapePreserving, kind="dropout"):
+    rate: float
+    operands = "float"
+
+    def expand(self, x: Symbol) -> Symbol:
+        if not tracer().train or self.rate == 0:
+            return x
+        return where(hash_uniform(lengths(x)) >= self.rate, x * (1 / (1 - self.rate)), 0)
+
+
+@function
+def dropout(x: Operand, rate: float, *, name: str | None = None) -> Symbol:
+    """In training, set a share `rate` of the elements to 0 and scale up the rest. Otherwise x."""
+    require(check_number(rate, "rate", 0, 1) < 1, "rate must be below 1, or nothing would be left.")
+    return Dropout(float(rate))(x, name=name)
