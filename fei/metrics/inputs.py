@@ -11,7 +11,7 @@ from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.metrics.base import Metric, Selector
 from fei.metrics.output_analysis import OutputInfo
-from fei.ops.nn.losses import without_ones
+from fei.ops.nn.losses import strip_trailing_ones
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class MetricInputs:
         counts = None if info.row_weights is None else found[OutputInfo, info.row_weights] != 0
         ignored = info.ignore_label if metric.ignore_label is None else metric.ignore_label
         if counts is not None:
-            counts = counts.reshape(label.shape[: max(len(without_ones(counts.shape)), 1)])
+            counts = counts.reshape(label.shape[: max(len(strip_trailing_ones(counts.shape)), 1)])
         if ignored is not None:
             wanted = label != ignored
             counts = wanted if counts is None else (wanted.T & counts.T).T  # broadcast from the first axis
@@ -66,11 +66,11 @@ def _lined_up(prediction: Array, label: Array, info: OutputInfo) -> tuple[Array,
         label = np.moveaxis(label, info.class_axis, -1) if label.shape == prediction.shape else label
         prediction = np.moveaxis(prediction, info.class_axis, -1)
     if info.reshaped:
-        rows = label.shape[: len(without_ones(label.shape))] or (1,)
+        rows = label.shape[: len(strip_trailing_ones(label.shape))] or (1,)
         prediction = prediction.reshape(label.shape if label.size == prediction.size else (*rows, -1))
     if label.shape not in (prediction.shape, prediction.shape[:-1]) or label.size == prediction.size:
         for shape in (prediction.shape, prediction.shape[:-1]):
-            if without_ones(label.shape) == without_ones(shape):
+            if strip_trailing_ones(label.shape) == strip_trailing_ones(shape):
                 return prediction, label.reshape(shape)
     return prediction, label
 

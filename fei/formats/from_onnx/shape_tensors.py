@@ -15,7 +15,7 @@ from fei.ops.base.elementwise import Cast, cast
 from fei.ops.base.reshape import Reshape, reshape
 from fei.ops.base.size import DimSize, Size
 from fei.ops.math.arithmetic import Add, FloorDivide, Maximum, Minimum, Mod, Multiply
-from fei.ops.tensor.dims import as_length, never_negative
+from fei.ops.tensor.dims import as_length, is_nonnegative
 from fei.ops.tensor.gather_scatter import GatherRows
 from fei.ops.tensor.slicing import Concatenate, concatenate
 
@@ -94,8 +94,8 @@ def each_element(scalar_rule: Callable[..., DimSize], rule: Callable[..., Symbol
 
 
 def at_least_zero(x: DimSize, depth: int = 8) -> bool:
-    """`never_negative`, which also looks at how the scalar was computed."""
-    if never_negative(x):
+    """`is_nonnegative`, which also looks at how the scalar was computed."""
+    if is_nonnegative(x):
         return True
     if isinstance(x, int) or not depth:
         return False

@@ -67,7 +67,7 @@ def given(**weights: Operand | None) -> tuple[tuple[str, ...], list[Operand]]:
     return tuple(present), list(present.values())
 
 
-def without_ones(shape: Shape) -> Shape:
+def strip_trailing_ones(shape: Shape) -> Shape:
     """A shape less its trailing axes of length 1, so that (N,) and (N, 1) compare equal."""
     while shape and shape[-1] == 1:
         shape = shape[:-1]
@@ -76,7 +76,7 @@ def without_ones(shape: Shape) -> Shape:
 
 def in_shape_of(target: Symbol, prediction: Symbol) -> Symbol:
     """Never broadcast: (N,) against (N, 1) would compare every row with every other."""
-    if not agree(without_ones(target.shape), without_ones(prediction.shape)):
+    if not agree(strip_trailing_ones(target.shape), strip_trailing_ones(prediction.shape)):
         raise ShapeNotAgree("the target must have the prediction's shape")
     return reshape(target, lengths(prediction))
 
@@ -85,7 +85,7 @@ def row_weights_of(weights: dict[str, Symbol], prediction: Symbol, rank: int) ->
     """The row weights, if any, lined up with the prediction's leading axes, of which they may have up to `rank`."""
     if (rows := weights.get("row_weights")) is None:
         return None
-    used = max(len(without_ones(rows.shape)), min(rank, 1))
+    used = max(len(strip_trailing_ones(rows.shape)), min(rank, 1))
     if used > rank or not agree((*rows.shape, 1)[:used], prediction.shape[:used]):
         shapes = " or ".join(str(prediction.shape[:count]) for count in range(min(rank, 1), rank + 1))
         raise ShapeNotAgree(f"row_weights needs the shape {shapes}")
@@ -164,7 +164,7 @@ class SoftmaxCrossEntropy(Weighted, Loss, kind="softmax_cross_entropy"):
             raise ShapeNotAgree(f"class_weights needs one number for each of the {logits.shape[-1]} classes")
         surprise = weighted(-log_softmax(logits), classes)
 
-        if agree(without_ones(labels.shape), without_ones(logits.shape[:-1])):
+        if agree(strip_trailing_ones(labels.shape), strip_trailing_ones(logits.shape[:-1])):
             target, rows = self.one_hot(reshape(labels, shape), logits, rows)
             # Choosing, where multiplying by a one-hot would turn a logit of -inf into NaN.
             losses = where(target, surprise, 0)

@@ -86,7 +86,7 @@ class Loop(Op):
         return {"lstm": 4, "gru": 3}.get(self.cell, 1)
 
     @property
-    def kept_blocks(self) -> int:
+    def saved_blocks(self) -> int:
         """In the gates."""
         return 4 if self.blocks > 1 else 1
 
@@ -101,7 +101,7 @@ class FusedRNN(Loop):
     def infer(self, xs: Symbol, weight: Symbol, bias: Symbol, running: Symbol, *first: Symbol) -> Types:
         shape, n = first[0].shape, self.state_count
         state, history = TensorType(shape, xs.dtype), TensorType((xs.shape[0], *shape), xs.dtype)
-        gates = TensorType((*xs.shape[:2], shape[1] * self.kept_blocks), xs.dtype)
+        gates = TensorType((*xs.shape[:2], shape[1] * self.saved_blocks), xs.dtype)
         return history, *[state] * n, gates, *[history] * n
 
     def expand(self, xs: Symbol, weight: Symbol, bias: Symbol, running: Symbol, *first: Symbol) -> Outputs:

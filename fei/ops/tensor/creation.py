@@ -14,7 +14,7 @@ from fei.graph.validation import check_number
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, filled_like
 from fei.ops.base.size import DimSize, as_lengths, dim_of, lengths
-from fei.ops.tensor.dims import as_length, steps_between
+from fei.ops.tensor.dims import as_length, range_length
 
 
 class Iota(Op):
@@ -35,7 +35,7 @@ class Arange(Op, kind="arange"):
     count: int | None = None  # set for a range of floats, whose length must not depend on the graph's precision
 
     def expand(self, start: Symbol, stop: Symbol) -> Symbol:
-        count = steps_between(as_length(start), as_length(stop), int(self.step)) if self.count is None else self.count
+        count = range_length(as_length(start), as_length(stop), int(self.step)) if self.count is None else self.count
         return Iota()(count) * self.step + start
 
 

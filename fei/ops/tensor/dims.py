@@ -19,7 +19,7 @@ def as_length(x: DimSize) -> DimSize:
     return dim if isinstance(dim, int) else x
 
 
-def never_negative(x: DimSize) -> bool:
+def is_nonnegative(x: DimSize) -> bool:
     """Whether a whole number is certainly 0 or more."""
     dim = (None if x.value is None else x.value.item()) if isinstance(x, Symbol) else x
     if not isinstance(dim, SymbolicDim):
@@ -33,17 +33,17 @@ def never_negative(x: DimSize) -> bool:
     return lowest >= 0
 
 
-def larger(a: DimSize, b: DimSize) -> DimSize:
+def max_dim(a: DimSize, b: DimSize) -> DimSize:
     """For rules: the larger of two lengths."""
-    return a if never_negative(a - b) else b if never_negative(b - a) else maximum(a, b)
+    return a if is_nonnegative(a - b) else b if is_nonnegative(b - a) else maximum(a, b)
 
 
-def smaller(a: DimSize, b: DimSize) -> DimSize:
+def min_dim(a: DimSize, b: DimSize) -> DimSize:
     """For rules: the smaller of two lengths."""
-    return b if never_negative(a - b) else a if never_negative(b - a) else minimum(a, b)
+    return b if is_nonnegative(a - b) else a if is_nonnegative(b - a) else minimum(a, b)
 
 
-def steps_between(start: DimSize, stop: DimSize, step: int) -> DimSize:
+def range_length(start: DimSize, stop: DimSize, step: int) -> DimSize:
     """For rules: the length of range(start, stop, step)."""
-    distance = larger(stop - start if step > 0 else start - stop, 0)
+    distance = max_dim(stop - start if step > 0 else start - stop, 0)
     return distance if abs(step) == 1 else (distance + (abs(step) - 1)) // abs(step)

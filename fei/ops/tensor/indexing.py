@@ -16,7 +16,7 @@ from fei.ops.base.reshape import broadcast_to, inverse, reshape, transpose
 from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math.arithmetic import maximum
 from fei.ops.math.logic import Comparison, where
-from fei.ops.tensor.dims import as_length, larger, never_negative, smaller, steps_between
+from fei.ops.tensor.dims import as_length, is_nonnegative, max_dim, min_dim, range_length
 from fei.ops.tensor.gather_scatter import INDICES, LastUse, ScatterRows, checked_ids, gather_rows
 from fei.ops.tensor.slicing import slice_axis, unslice_axis
 
@@ -107,14 +107,14 @@ def slice_range(item: slice, size: DimSize) -> tuple[DimSize, DimSize, int]:
         bound = as_length(bound)
         if isinstance(bound, int) and abs(bound) > _ENDLESS:
             return high if bound > 0 else low
-        if never_negative(bound):
-            return smaller(bound, high)
-        if never_negative(-1 - bound):
-            return larger(bound + size, low)
-        return where(bound < 0, larger(bound + size, low), smaller(bound, high))
+        if is_nonnegative(bound):
+            return min_dim(bound, high)
+        if is_nonnegative(-1 - bound):
+            return max_dim(bound + size, low)
+        return where(bound < 0, max_dim(bound + size, low), min_dim(bound, high))
 
     start, stop = clipped(item.start, low if step > 0 else high), clipped(item.stop, high if step > 0 else low)
-    return larger(start, 0), steps_between(start, stop, step), step
+    return max_dim(start, 0), range_length(start, stop, step), step
 
 
 class Selection:
@@ -157,7 +157,7 @@ class Selection:
             if isinstance(size, int) and not -size <= item < size:
                 raise ShapeNotAgree(f"the index {item} is out of range for axis {axis}, whose length is {size}")
             # Out of range in an export, -1 gives an empty slice and so an error, where -2 would wrap round again.
-            self.ranges[axis] = (larger(item + size, -1) if item < 0 else item, 1, 1)
+            self.ranges[axis] = (max_dim(item + size, -1) if item < 0 else item, 1, 1)
         elif is_mask(item):
             if not agree(item.shape, wanted := self.x.shape[axis : axis + item.ndim]):
                 raise ShapeNotAgree(f"the mask would need the shape {wanted}")

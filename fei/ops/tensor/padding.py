@@ -14,7 +14,7 @@ from fei.ops.base.size import DimSize, as_lengths, length, lengths
 from fei.ops.math.arithmetic import is_number, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.dims import as_length, larger
+from fei.ops.tensor.dims import as_length, max_dim
 from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.indexing import index
 from fei.ops.tensor.slicing import concatenate, pad_axes
@@ -54,7 +54,7 @@ class Padded(Op, kind="pad"):
             return minimum(maximum(places, 0), size - 1)
         if self.mode == "wrap":
             return places % size
-        period = larger(2 * size - 2, 1)
+        period = max_dim(2 * size - 2, 1)
         return minimum(places % period, period - places % period)
 
 

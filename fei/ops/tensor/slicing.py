@@ -14,7 +14,7 @@ from fei.graph.types import Array, Shape, TensorType, one_axis
 from fei.graph.validation import check_int
 from fei.ops.base.reshape import Rearrangement, filled_like, reshape
 from fei.ops.base.size import DimSize, dim_of, length, lengths
-from fei.ops.tensor.dims import larger
+from fei.ops.tensor.dims import max_dim
 
 
 def _with_length(shape: Shape, axis: int, dim: Dim) -> Shape:
@@ -182,4 +182,4 @@ def interleave_zeros(x: Symbol, axis: int, step: int) -> Symbol:
     shape = lengths(x)
     before, count, after = shape[:axis], shape[axis], shape[axis + 1 :]
     padded = pad_axes(reshape(x, [*before, count, 1, *after]), {axis + 1: (0, step - 1)})
-    return slice_axis(reshape(padded, [*before, count * step, *after]), axis, 0, larger((count - 1) * step + 1, 0))
+    return slice_axis(reshape(padded, [*before, count * step, *after]), axis, 0, max_dim((count - 1) * step + 1, 0))

@@ -19,7 +19,7 @@ class _Shapes:
         self.settings = (_CELLS.index(op.cell), steps, rows, hidden)
         self.weight, self.bias = (op.blocks * hidden, hidden), (op.blocks * hidden,)
         self.running, self.state, self.history = (steps, rows), (rows, hidden), (steps, rows, hidden)
-        self.xs, self.gates = (steps, rows, op.blocks * hidden), (steps, rows, op.kept_blocks * hidden)
+        self.xs, self.gates = (steps, rows, op.blocks * hidden), (steps, rows, op.saved_blocks * hidden)
 
 
 @kernel_for(FusedRNN)

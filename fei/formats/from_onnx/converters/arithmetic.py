@@ -18,7 +18,7 @@ from fei.ops.math.arithmetic import clip
 from fei.ops.math.exponential import reciprocal
 from fei.ops.math.logic import where
 from fei.ops.math.special import erf
-from fei.ops.tensor.dims import larger, smaller
+from fei.ops.tensor.dims import max_dim, min_dim
 
 _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
     "Acos": trigonometric.arccos,
@@ -98,7 +98,7 @@ def mean(call: Call, *inputs: Symbol) -> Symbol:
 def extreme(call: Call, *inputs: Symbol) -> Symbol:
     if inputs[0].dtype == np.uint64:
         return cast(extreme(call, *map(ordered, inputs)) + np.iinfo(INT64).min, np.uint64)
-    rules = (larger, arithmetic.maximum) if call.op_type == "Max" else (smaller, arithmetic.minimum)
+    rules = (max_dim, arithmetic.maximum) if call.op_type == "Max" else (min_dim, arithmetic.minimum)
     return narrowed(functools.reduce(lambda a, b: each_element(*rules, a, b), inputs), inputs[0])
 
 

@@ -12,7 +12,7 @@ from fei.ops.base.reshape import reshape
 from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.nn.convolution import Convolution, ConvTranspose
 from fei.ops.nn.window import Window
-from fei.ops.tensor.dims import larger
+from fei.ops.tensor.dims import max_dim
 from fei.ops.tensor.slicing import pad_axes, slice_axis, unslice_axis
 
 Pads = Sequence[tuple[DimSize, DimSize]]
@@ -35,7 +35,7 @@ def padding(call: Call, window: Window, x: Symbol) -> Pads:
     if not _keeps_size(call):
         return window.pads
     totals = [
-        larger((size - 1) // stride * stride + span - size, 0) if stride > 1 else span - 1
+        max_dim((size - 1) // stride * stride + span - size, 0) if stride > 1 else span - 1
         for size, stride, span in zip(lengths(x)[2:], window.strides, window.spans, strict=True)
     ]
     return [_halves(call, total) for total in totals]

@@ -16,7 +16,7 @@ from fei.ops.nn.activation import softmax
 from fei.ops.nn.random import hash_uniform, normal, uniform
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.cumulative import cumsum
-from fei.ops.tensor.dims import as_length, steps_between
+from fei.ops.tensor.dims import as_length, range_length
 
 _LISTED = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 
@@ -85,7 +85,7 @@ def arange(call: Call, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
     if isinstance(step, int) and step == 0:
         raise BadArgument("its step cannot be 0")
     if first is not None and last is not None and isinstance(step, int):
-        count = steps_between(first, last, step)
+        count = range_length(first, last, step)
     else:
         count = as_length(maximum(cast(ceil(cast(limit - start, FLOAT64) / cast(delta, FLOAT64)), INT64), 0))
     return cast(Iota()(count) * delta + start, start.dtype)

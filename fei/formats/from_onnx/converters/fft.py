@@ -11,7 +11,7 @@ from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.math.logic import where
 from fei.ops.math.trigonometric import cos, sin
 from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.dims import as_length, smaller
+from fei.ops.tensor.dims import as_length, min_dim
 from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.manipulation import moveaxis, stack
 from fei.ops.tensor.slicing import slice_axis
@@ -30,7 +30,7 @@ def _transform(x: Symbol, size: DimSize, inverse: bool, onesided: bool) -> Symbo
     if isinstance(size, int) and size > _LONGEST:
         raise Unconverted(f"a transform of more than {_LONGEST} points")
     parts, half = length(x, -1), size // 2 + 1
-    given = smaller(length(x, -2), half if inverse and onesided else size)
+    given = min_dim(length(x, -2), half if inverse and onesided else size)
     results = half if onesided and not inverse else size
     rows = reshape(Iota()(given), (given, 1))
     # One turn is worked out in float64, and the matrix looks its entries up.

@@ -15,7 +15,7 @@ from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.resize import Resize
 from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.dims import larger
+from fei.ops.tensor.dims import max_dim
 from fei.ops.tensor.gather_scatter import take_along_axis
 from fei.ops.tensor.manipulation import stack, swapaxes
 from fei.ops.tensor.slicing import slice_axis
@@ -59,7 +59,7 @@ def _inside(call: Call, place: Symbol, weight: Symbol, size: DimSize, stride: Di
     if mode == "zeros":
         weight = where((place >= 0) & (place < size), weight, 0)
     elif mode == "reflection":
-        period = larger(2 * size - 2, 1) if call.get("align_corners") else 2 * size
+        period = max_dim(2 * size - 2, 1) if call.get("align_corners") else 2 * size
         place = minimum(place % period, period - place % period - (0 if call.get("align_corners") else 1))
     return minimum(maximum(place, 0), size - 1) * stride, weight
 

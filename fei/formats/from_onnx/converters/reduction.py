@@ -18,7 +18,7 @@ from fei.ops.math import reduction
 from fei.ops.math.exponential import log, sqrt
 from fei.ops.math.logic import where
 from fei.ops.tensor.cumulative import Cumsum, prod
-from fei.ops.tensor.dims import smaller
+from fei.ops.tensor.dims import min_dim
 from fei.ops.tensor.einsum import einsum
 from fei.ops.tensor.gather_scatter import take_along_axis
 from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis
@@ -131,7 +131,7 @@ def running_product(call: Call, x: Symbol, along: Symbol) -> Symbol:
     size, result = length(x, axis), _shifted(x, axis, 1, reverse, 1) if call.get("exclusive") else x
     # Each round doubles how far back the products reach. It never divides, so zeros have the right gradient.
     for power in range((size - 1).bit_length() if isinstance(size, int) else 31):
-        result = result * _shifted(result, axis, smaller(2**power, size), reverse, 1)
+        result = result * _shifted(result, axis, min_dim(2**power, size), reverse, 1)
     return narrowed(result, x)
 
 

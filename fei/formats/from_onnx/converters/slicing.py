@@ -13,7 +13,7 @@ from fei.ops.base.size import DimSize, dim_of, length
 from fei.ops.math.logic import where
 from fei.ops.tensor import padding
 from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.dims import larger
+from fei.ops.tensor.dims import max_dim
 from fei.ops.tensor.indexing import slice_range
 from fei.ops.tensor.slicing import slice_axis, split_axis
 
@@ -46,7 +46,7 @@ def _slice_one(x: Symbol, axis: int, start: DimSize, end: DimSize, step: int) ->
     size = length(x, axis)
     if step < 0 and not at_least_zero(start):
         # Going backwards from before the front, ONNX still takes the first element, where Python takes none.
-        wrapped = larger(start + size, 0)
+        wrapped = max_dim(start + size, 0)
         start = wrapped if isinstance(start, int) else where(start < 0, wrapped, start)
     is_open = isinstance(end, int) and (end if step > 0 else -end) >= _OPEN_END
     first, count, _ = slice_range(slice(start, None if is_open else end, step), size)
@@ -87,7 +87,7 @@ def pad(
     value = call.get("value", 0) if fill is None or 0 in fill.shape else reshape(fill, ())
     pairs = {axis: (amounts[i], amounts[i + len(chosen)]) for i, axis in enumerate(chosen)}
     widths = [
-        [each if at_least_zero(each) else larger(each, 0) for each in pairs.get(i, (0, 0))] for i in range(x.ndim)
+        [each if at_least_zero(each) else max_dim(each, 0) for each in pairs.get(i, (0, 0))] for i in range(x.ndim)
     ]
     if not widths:
         return x
@@ -99,7 +99,7 @@ def pad(
 
 def _cropped(x: Symbol, pads: dict[int, tuple[DimSize, DimSize]]) -> Symbol:
     for axis, pair in pads.items():
-        front, back = (0 if at_least_zero(each) else larger(-each, 0) for each in pair)
+        front, back = (0 if at_least_zero(each) else max_dim(-each, 0) for each in pair)
         count = length(x, axis) - front - back
         if isinstance(count, int) and count < 0:
             raise ShapeNotAgree(f"the negative pads remove more than all of axis {axis}")
