@@ -13,7 +13,7 @@ import fei
 from fei.backend.device import usable_cores
 from fei.errors import BackendError
 from tests.train import ranks
-from tests.train.test_parallel import assert_same
+from tests.train.distributed.test_data_parallel import assert_same
 
 ROOT = Path(__file__).parents[2]
 
