@@ -1,8 +1,13 @@
 """Objects that watch or steer `fit_dataset`."""
 
-from fei.train.callbacks.logging import LearningRate, Monitor, Throughput
-from fei.train.callbacks.monitored import Checkpoint, EarlyStopping, ReduceOnPlateau
-from fei.train.run.context import CALLBACKS, Callback, Run
+from fei.train.callbacks.base import CALLBACKS, Callback
+from fei.train.callbacks.checkpoint import Checkpoint
+from fei.train.callbacks.early_stopping import EarlyStopping
+from fei.train.callbacks.learning_rate import LearningRate
+from fei.train.callbacks.monitor import Monitor
+from fei.train.callbacks.reduce_on_plateau import ReduceOnPlateau
+from fei.train.callbacks.throughput import Throughput
+from fei.train.run.context import Run
 
 __all__ = [
     "CALLBACKS",

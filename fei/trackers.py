@@ -17,8 +17,8 @@ from fei.errors import BadArgument, CannotWrite
 from fei.filesystem import PathLike, cannot_write
 from fei.graph.core import require
 from fei.terminal_text import printable
+from fei.train.callbacks.base import CALLBACKS
 from fei.train.callbacks.tracker import TRACKERS, Outcome, Tracker
-from fei.train.run.context import CALLBACKS
 from fei.train.run.run_dir import append_line
 
 __all__ = ["TRACKERS", "JsonLines", "MLflow", "TensorBoard", "Tracker"]

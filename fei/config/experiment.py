@@ -13,8 +13,9 @@ from fei.filesystem import PathLike
 from fei.graph.naming import located
 from fei.metrics import Metric
 from fei.optim import Optimizer
+from fei.train.callbacks.base import Callback
 from fei.train.module import Module
-from fei.train.run.context import Callback, Run
+from fei.train.run.context import Run
 from fei.train.run.history import History
 
 CONFIG = "config.yaml"  # the copy in a run's folder

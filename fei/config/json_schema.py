@@ -15,8 +15,8 @@ from fei.metrics import METRICS
 from fei.optim import OPTIMIZERS
 from fei.optim.schedules import SCHEDULES
 from fei.registry import Registry, mentions, parameters_of
+from fei.train.callbacks.base import CALLBACKS
 from fei.train.callbacks.tracker import TRACKERS
-from fei.train.run.context import CALLBACKS
 
 Schema = dict[str, Any]
 

@@ -9,8 +9,8 @@ from fei.config.syntax.node import Entry
 from fei.metrics import METRICS
 from fei.optim import OPTIMIZERS
 from fei.registry import Registry
+from fei.train.callbacks.base import CALLBACKS, Callback
 from fei.train.callbacks.tracker import TRACKERS
-from fei.train.run.context import CALLBACKS, Callback
 
 KEYS = ("optimizer", "epochs", "metrics", "callbacks", "trackers", "context", "threads", "cuda_graphs", "seed")
 

@@ -22,12 +22,13 @@ from fei.graph.validation import check_int
 from fei.optim import Optimizer
 from fei.train import checkpointing
 from fei.train.batches import MakeBinding, every_row, order_of, warn_if_replayed
-from fei.train.callbacks.monitored import Checkpoint
+from fei.train.callbacks.base import CALLBACKS, Callback
+from fei.train.callbacks.checkpoint import Checkpoint
 from fei.train.callbacks.tracker import Tracker
-from fei.train.distributed.communicator import Communicator, join
+from fei.train.distributed.communicator import Communicator, init_communicator
 from fei.train.distributed.sharding import own_batches
 from fei.train.run import run_dir as folders
-from fei.train.run.context import CALLBACKS, Callback, Run
+from fei.train.run.context import Run
 from fei.train.run.history import RECENT, History, plotting
 from fei.train.run.signals import Interruptions
 from fei.train.step.divergence import diverged
@@ -58,13 +59,13 @@ class Loop:
         """Train up to the end of epoch number `epochs`."""
         from fei.train.run.progress import Display
 
-        epochs, hooked, world = check_int(epochs, "epochs", 1), _as_callbacks(callbacks), join()
+        epochs, hooked, world = check_int(epochs, "epochs", 1), _as_callbacks(callbacks), init_communicator()
         require(not isinstance(resume, str | os.PathLike), "resume is True or False. Give the folder as run_dir.")
         require(run_dir is not None or not resume or world.rank, "resume needs the run_dir that holds the run.")
         hooked = [each for each in hooked if world.rank == 0 or not isinstance(each, Tracker)]
         display = Display(epochs, progress and world.rank == 0)
         self.metrics = list(self.metrics) if isinstance(self.metrics, Iterator) else self.metrics
-        with Interruptions() as signals, world.all_or_none(), contextlib.ExitStack() as stack:
+        with Interruptions() as signals, world.abort_on_error(), contextlib.ExitStack() as stack:
             self.module.steps.world, world.is_leaving = world, False
             stack.callback(setattr, self.module.steps, "world", Communicator())
             scorer = self.module.steps.scorer(self.metrics)

@@ -18,7 +18,7 @@ from fei.config.experiment import CONFIG
 from fei.errors import BadArgument, UnknownShape
 from fei.filesystem import write_text
 from fei.formats.checkpoint import LATEST
-from fei.train.distributed.communicator import join
+from fei.train.distributed.communicator import init_communicator
 from fei.train.run.run_dir import METRICS
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML, TOML or JSON file, such as `fei init` writes.")]
@@ -43,8 +43,8 @@ def train(
     """
     overrides = overrides or []
     refuse_data(config)
-    world = join()  # first, so that ranks that cannot reach each other never touch the folder
-    with world.all_or_none():
+    world = init_communicator()  # first, so that ranks that cannot reach each other never touch the folder
+    with world.abort_on_error():
         experiment = load_config(config, overrides)
         if world.rank:
             experiment.run(out or _RUNS, resume=resume)  # only rank 0 uses a folder

@@ -8,7 +8,8 @@ from typing import Any, Literal, SupportsFloat
 
 from fei.errors import BadArgument
 from fei.registry import Registry
-from fei.train.run.context import Callback, Run
+from fei.train.callbacks.base import Callback
+from fei.train.run.context import Run
 
 Outcome = Literal["finished", "interrupted", "failed"]
 

@@ -48,7 +48,7 @@ class Communicator:
         """What rank 0 passed."""
         return contents
 
-    def all_or_none(self) -> contextlib.AbstractContextManager[None]:
+    def abort_on_error(self) -> contextlib.AbstractContextManager[None]:
         """An exception inside ends every rank, which would otherwise wait for this one for ever."""
         return contextlib.nullcontext()
 
@@ -112,7 +112,7 @@ class MpiCommunicator(Communicator):
         return data
 
     @contextlib.contextmanager
-    def all_or_none(self) -> Iterator[None]:
+    def abort_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -136,7 +136,7 @@ class MpiCommunicator(Communicator):
         os._exit(1)  # MPICH's Abort may return before the launcher has acted on it
 
 
-def join() -> Communicator:
+def init_communicator() -> Communicator:
     """The processes that this one was started with."""
     expected = launcher.size()
     if expected == 1:

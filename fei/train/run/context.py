@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from fei.formats import checkpoint
 from fei.formats.checkpoint import Contents
 from fei.graph.naming import user_line
 from fei.graph.types import Array
-from fei.registry import Registry
 from fei.train import checkpointing
 from fei.train.distributed.sharding import row_count
 from fei.train.run import run_dir as folders
@@ -28,38 +27,15 @@ from fei.train.step.metric_totals import Scorer
 if TYPE_CHECKING:
     from fei.train.module import Module
 
-CALLBACKS: Registry[Callback] = Registry("callback", homes=("fei.callbacks", "fei.trackers"))
 
+class RunHooks(Protocol):
+    """The part of `Callback` that a run calls."""
 
-class Callback:
-    """Something that watches or steers `fit_dataset`. Define the hooks that you need."""
+    order: ClassVar[int]
 
-    # Lower goes first, so that trackers see every score, and a checkpoint every callback's state.
-    order: ClassVar[int] = 0
-
-    def on_start(self, run: Run) -> None:
-        """Before the first batch. `run.memory(self)` already holds what a resumed run had saved."""
-
-    def on_epoch_start(self, run: Run) -> None:
-        """Before an epoch's first batch, or the first after resuming."""
-
-    def on_batch_start(self, run: Run) -> None:
-        """Before the step on `run.inputs`."""
-
-    def on_batch_end(self, run: Run) -> None:
-        """After that step."""
-
-    def on_validation_end(self, run: Run) -> None:
-        """After the validation data is scored, if there is any."""
-
-    def on_epoch_end(self, run: Run) -> None:
-        """`run.scores` is now the epoch's entry in the history, and may be added to."""
-
-    def on_log(self, run: Run, key: str, value: float) -> None:
-        """After anyone calls `run.log`."""
-
-    def on_end(self, run: Run) -> None:
-        """After the last epoch, an interruption or an error."""
+    def on_start(self, run: Run) -> None: ...
+    def on_log(self, run: Run, key: str, value: float) -> None: ...
+    def on_end(self, run: Run) -> None: ...
 
 
 class Run:
@@ -69,7 +45,7 @@ class Run:
     """
 
     def __init__(
-        self, module: Module, epochs: int, callbacks: Iterable[Callback], scorer: Scorer, folder: Path | None
+        self, module: Module, epochs: int, callbacks: Iterable[RunHooks], scorer: Scorer, folder: Path | None
     ) -> None:
         self.module, self.epochs, self.scorer, self.folder = module, epochs, scorer, folder
         self.callbacks = sorted(callbacks, key=lambda callback: callback.order)
@@ -136,7 +112,7 @@ class Run:
         """End training after the current batch or epoch."""
         self.stopped = True
 
-    def memory(self, callback: Callback) -> dict[str, Any]:
+    def memory(self, callback: RunHooks) -> dict[str, Any]:
         """A dict for a callback's state. It starts empty in each new run, and checkpoints save it as JSON."""
         return self.memories.setdefault(self._keys[id(callback)], {})
 

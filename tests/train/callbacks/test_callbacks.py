@@ -129,7 +129,7 @@ def test_monitor_changes_no_result(tmp_path):
 
 def test_throughput_counts_rows(module, monkeypatch):
     ticks = iter(range(100))
-    monkeypatch.setattr("fei.train.callbacks.logging.time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
+    monkeypatch.setattr("fei.train.callbacks.throughput.time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
     assert [each["rows_per_second"] for each in fit(module, None, Throughput(), epochs=2)] == [4, 4]
 
 

@@ -1,6 +1,5 @@
-"""Callbacks that record figures, and change nothing."""
+"""Logs statistics of activations and gradients."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,43 +9,8 @@ from fei.graph.types import Array
 from fei.graph.validation import check_int
 from fei.name_patterns import match
 from fei.runtime.name_patterns import as_list
-from fei.train.run.context import CALLBACKS, Callback, Run
-
-
-@CALLBACKS.register("learning_rate")
-@dataclass
-class LearningRate(Callback):
-    """Adds "lr" to each epoch's scores, and logs it `every` so many steps."""
-
-    every: int | None = None
-
-    def __post_init__(self) -> None:
-        self.every = None if self.every is None else check_int(self.every, "every", 1)
-
-    def on_batch_end(self, run: Run) -> None:
-        if self.every and run.step % self.every == 0:
-            run.log("lr", run.module.last_lr or 0)
-
-    def on_epoch_end(self, run: Run) -> None:
-        run.scores["lr"] = run.module.last_lr or 0
-
-
-@CALLBACKS.register("throughput")
-@dataclass
-class Throughput(Callback):
-    """Adds "rows_per_second" to each epoch's scores. It counts loading and training, but not validation."""
-
-    def on_epoch_start(self, run: Run) -> None:
-        self._last = time.perf_counter()
-
-    def on_batch_end(self, run: Run) -> None:
-        memory, now = run.memory(self), time.perf_counter()
-        memory["rows"] = memory.get("rows", 0) + run.rows
-        memory["seconds"], self._last = memory.get("seconds", 0) + now - self._last, now
-
-    def on_epoch_end(self, run: Run) -> None:
-        memory = run.memory(self)
-        run.scores["rows_per_second"] = memory.pop("rows", 0) / memory.pop("seconds", 1)
+from fei.train.callbacks.base import CALLBACKS, Callback
+from fei.train.run.context import Run
 
 
 @CALLBACKS.register("monitor")

@@ -1,0 +1,75 @@
+"""Saves the latest and the best checkpoints of a run."""
+
+import bisect
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fei.errors import Diverged
+from fei.filesystem import duplicate
+from fei.formats.checkpoint import LATEST
+from fei.graph.core import require
+from fei.graph.validation import check_int
+from fei.train.callbacks.base import CALLBACKS, MonitoredCallback
+from fei.train.run.context import Run
+from fei.train.run.history import RECENT
+from fei.train.run.run_dir import BEST, numbered, numbered_name
+from fei.train.step.divergence import RATE_HINT
+
+
+@CALLBACKS.register("checkpoint")
+@dataclass(kw_only=True)
+class Checkpoint(MonitoredCallback):
+    """Writes last.fei to the run's folder after each epoch, and `every` so many steps. `run_dir` alone gives one.
+
+    With `best`, best.fei is the epoch with the best score. With `keep`, that many of the latest stay as step-N.fei.
+    """
+
+    order = 2
+    best: bool = True
+    keep: int = 0
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.keep = check_int(self.keep, "keep", 0)
+        self.every = None if self.every is None else check_int(self.every, "every", 1)
+        self._kept: list[Path] = []
+
+    def on_start(self, run: Run) -> None:
+        require(run.folder or run.rank, "a Checkpoint callback needs a run_dir to write to.")
+        run.memory(self).setdefault("not_finite", _not_finite(run))
+        self._kept = numbered(run.folder) if run.folder else []
+
+    def on_batch_end(self, run: Run) -> None:
+        if self.every and run.step % self.every == 0:
+            self.save(run)
+
+    def on_epoch_end(self, run: Run) -> None:
+        self.save(run, is_best=self.best and self.epochs_since_best(run) == 0)
+
+    def save(self, run: Run, is_best: bool = False) -> None:
+        """Write the checkpoints that are due, unless the last update has ruined the weights."""
+        if ruined := [name for name in _not_finite(run) if name not in run.memory(self)["not_finite"]]:
+            message = f"{ruined[0]} holds NaN or infinity after step {run.step}, so no checkpoint was written."
+            raise Diverged(f"{message} {RATE_HINT}")
+        folder = run.folder or Path()
+        # last.fei comes last: if the process dies before it, the resumed run writes the others again.
+        first, *others = [*[BEST] * is_best, *[numbered_name(run.step)] * bool(self.keep), LATEST]
+        run._save(folder / first, earlier=max(0, len(run.history) - RECENT))
+        if run.rank:
+            return
+        for name in others:
+            duplicate(folder / first, folder / name)
+        if self.keep:
+            newest = folder / numbered_name(run.step)
+            start, end = bisect.bisect_left(self._kept, newest), bisect.bisect_right(self._kept, newest)
+            self._kept[start:end] = [newest]
+            while len(self._kept) > self.keep:
+                self._kept.pop(0).unlink(missing_ok=True)
+
+
+def _not_finite(run: Run) -> list[str]:
+    parameters = run.module.binding.parameters
+    return [name for name, each in parameters.items() if not np.isfinite(each.buffer.view()).all()]
