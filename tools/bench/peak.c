@@ -1,5 +1,5 @@
 /* Independent multiply-adds in registers: all that one core can do. Returns the operations done. */
-#include "vector.h"
+#include "simd/vector.h"
 
 enum { CHAINS = 12 };
 

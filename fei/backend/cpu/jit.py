@@ -27,10 +27,27 @@ from fei.backend.device import usable_cores
 from fei.errors import BackendError
 from fei.filesystem import cache_root, is_private
 
-SOURCES = Path(__file__).parent / "c"
-PRELUDE = '#include "call.h"\n#include "vector.h"\n#include "functions.h"\n'
+SOURCES = Path(__file__).parent / "csrc"
+PRELUDE = '#include "runtime/kernel_abi.h"\n#include "simd/vector.h"\n#include "simd/math.h"\n'
 FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pipe")
 CACHE_BYTES = 256 << 20
+# The hand-written kernels in each file. A file is compiled only when a model uses one of its kernels.
+KERNEL_FILES = {
+    "all_finite.c": ("finite_probe",),
+    "attention/attention.c": ("attend", "attend_back"),
+    "conv/conv.c": ("conv_forward", "conv_input_grad", "conv_weight_grad"),
+    "conv/depthwise.c": ("depthwise_forward", "depthwise_input_grad", "depthwise_weight_grad"),
+    "conv/pool.c": ("pool_max", "pool_max_grad", "pool_sum", "pool_sum_grad"),
+    "fused/batch_tiling.c": ("chain",),
+    "fused/loops.c": ("loops",),
+    "gather_scatter.c": ("rows_gather", "rows_scatter"),
+    "gemm/matmul.c": ("matmul", "matmul_swapped"),
+    "rnn.c": ("recur_forward", "recur_backward"),
+    "transpose.c": ("transpose",),
+    "winograd/winograd3.c": ("winograd_forward", "winograd_input_grad", "winograd_weight_grad"),
+    "winograd/winograd5.c": ("winograd5_forward", "winograd5_input_grad", "winograd5_weight_grad", "winograd5_scatter"),
+}
+_FILE_OF = {function: file for file, functions in KERNEL_FILES.items() for function in functions}
 _REGISTER = "RegisterCustomOps"
 _KERNELS_PER_PROCESS = 4  # fewer do not repay the start of another compiler
 
@@ -81,15 +98,10 @@ def runtime_path() -> bytes:
 def addresses(kernels: Iterable[Kernel]) -> dict[str, int]:
     """The address of each kernel's function, valid until the process ends. Compiles those that are missing."""
     texts = dict(address for kernel in kernels for address in functions_of(kernel))
-    sources = {name: text or _library_source(name) for name, text in texts.items()}
+    sources = {name: text or SOURCES / _FILE_OF[name] for name, text in texts.items()}
     with _lock:
         loaded = _current_compiler().load(sources)
     return {function: loaded[function].address for function in sources}
-
-
-def _library_source(function: str) -> Path:
-    """A hand-written function lives in the file named by its first word, so a model builds only what it uses."""
-    return SOURCES / f"{function.partition('_')[0]}.c"
 
 
 @dataclass(frozen=True)
@@ -165,13 +177,13 @@ class _Compiler:
         self.runtime_error: str | None = None
         # The file's size and date stand for its version, which would take a process to ask for.
         program = Path(command[0]).stat()
-        headers = [path.read_bytes() for path in sorted(SOURCES.glob("*.h"))]
+        headers = [path.read_bytes() for path in sorted(SOURCES.rglob("*.h"))]
         self.identity = _hash(repr((command, program.st_size, program.st_mtime_ns, _cpu(), headers)).encode())
 
     def runtime_path(self) -> str:
         if self.runtime_error is None:
             try:
-                return str(self.load({_REGISTER: SOURCES / "runtime.c"})[_REGISTER].library)
+                return str(self.load({_REGISTER: SOURCES / "runtime/ort_custom_op.c"})[_REGISTER].library)
             except BackendError as error:
                 self.runtime_error = error.message
         raise BackendError(self.runtime_error)
@@ -217,7 +229,7 @@ class _Compiler:
         self.cache.trim()
 
     def _compile(self, unit: list[str | Path], folder: Path) -> Path:
-        text = "\n".join(f'#include "{source.name}"' if isinstance(source, Path) else source for source in unit)
+        text = "\n".join(f'#include "{x.relative_to(SOURCES)}"' if isinstance(x, Path) else x for x in unit)
         if isinstance(unit[0], str):
             text = PRELUDE + text
         folder.mkdir(mode=0o700, exist_ok=True)  # a forked child removes it when it exits

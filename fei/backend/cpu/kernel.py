@@ -70,7 +70,7 @@ def functions_of(kernel: Kernel) -> list[Address]:
 
 
 def describe_call(kernel: Kernel, addresses: Mapping[str, int], threads: int, input_bytes: Sequence[int]) -> Array:
-    """All that `c/runtime.c` needs to know about a node, as one vector.
+    """All that `csrc/runtime/ort_custom_op.c` needs to know about a node, as one vector.
 
     A run fails unless each input has its number of `input_bytes`, where that is not 0.
     """

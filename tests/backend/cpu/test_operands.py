@@ -53,7 +53,7 @@ def test_each_operand_that_is_too_short_is_refused(op, shapes):
         if shape:
             short = (
                 (*shape[:-1], shape[-1] - 1)
-                if position in (3, 4) and op.kind.startswith("Att")
+                if position in (3, 4) and isinstance(op, FusedAttention | AttentionGrad)
                 else (2 - (shape[0] == 2), *shape[1:])
             )
             with pytest.raises(ShapeNotAgree, match="the kernel"):

@@ -1,4 +1,4 @@
-"""Writes a chain as one call of `c/chain.c`: a kernel for each link, and a place for each of its operands."""
+"""Emits a batch-tiled group as one call of `csrc/fused/batch_tiling.c`, with a location for every operand."""
 
 import dataclasses
 from collections.abc import Container
@@ -8,7 +8,7 @@ from fei.backend.cpu.fusion.expr import Tensor
 from fei.backend.cpu.fusion.schedule import Call, Chain, Link, pruned
 from fei.backend.cpu.kernel import Kernel, Setting, entry
 
-_INPUT, _OUTPUT, _LOCAL = range(3)  # as in c/chain.c
+_INPUT, _OUTPUT, _LOCAL = range(3)  # as in csrc/fused/batch_tiling.c
 _LINE = 16  # floats in a cache line
 
 

@@ -14,12 +14,12 @@ from fei.backend.cpu.fusion.schedule import MAX_OPERANDS, Assignment, Loop
 from fei.backend.cpu.kernel import Kernel
 from fei.errors import BackendError
 
-_PLACES = {"input": 0, "noise": 1, "output": 2, "update": 3, "sum": 4, "max": 5}  # as in c/loops.c
+_PLACES = {"input": 0, "noise": 1, "output": 2, "update": 3, "sum": 4, "max": 5}  # as in csrc/fused/loops.c
 _GIVEN = ("input", "noise", "update")
 _STARTS = {"sum": "0", "max": "-__builtin_inff()"}
 _COMBINE = {"sum": "{0} + {1}", "max": "vmax({0}, {1})"}
 
-_TEMPLATE = """#include "loops.h"
+_TEMPLATE = """#include "fused/loops.h"
 void NAME(const Tile *tile) {{
   const int64_t rows = tile->rows, columns = tile->columns;
   {setup}

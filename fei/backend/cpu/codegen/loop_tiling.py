@@ -1,4 +1,4 @@
-"""How a loop is cut into tiles and shared among threads. `c/loops.c` carries it out."""
+"""How a loop is cut into tiles and shared among threads. `csrc/fused/loops.c` carries it out."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from fei.backend.cpu.fusion.expr import Sizes
 
 # The elements in a tile. Along a row, also how many are summed before they join a running total.
 _TILE = 8192
-_WIDEST = 1024  # as in c/loops.c
+_WIDEST = 1024  # as in csrc/fused/loops.c
 _SUMMED_ROWS = 64  # likewise down a column
 _SHORT_ROW = 128
 _WIDEST_VECTOR = 16

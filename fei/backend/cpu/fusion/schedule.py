@@ -12,7 +12,7 @@ from fei.graph.core import Node, Symbol
 
 Reducer: TypeAlias = Literal["sum", "max"]
 
-# A loop's reads and writes must fit MAX_OPERANDS in c/loops.h, and run best when they fit the registers.
+# A loop's reads and writes must fit MAX_OPERANDS in csrc/fused/loops.h, and run best when they fit the registers.
 MAX_OPERANDS = 40
 _MERGED_OPERANDS = 16
 _MERGED_FORMULAS = 120

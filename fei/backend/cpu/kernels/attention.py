@@ -1,4 +1,4 @@
-"""Chooses the kernels in `c/attend.c`."""
+"""Chooses the kernels in `csrc/attention/attention.c`."""
 
 import math
 from functools import partial

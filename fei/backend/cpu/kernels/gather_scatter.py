@@ -1,4 +1,4 @@
-"""Chooses the kernels in `c/rows.c`, which look slices up by id and add them back."""
+"""Chooses the kernels in `csrc/gather_scatter.c`, which look slices up by id and add them back."""
 
 from math import prod
 

@@ -182,7 +182,7 @@ def _pool(function: str, x: Shape, kernel: Shape, strides: Shape, pads: Pads, di
 
 
 def _slide(x: Shape, kernel: Shape, strides: Shape, pads: Pads, dilations: Shape) -> tuple[Shape, Shape]:
-    """The arrays that `Window` in `c/window.h` starts with, and the result's shape without its channels."""
+    """The arrays that `Window` in `csrc/conv/window.h` starts with, and the result's shape without its channels."""
     _require(1 <= len(x) - 2 <= 3, f"images of shape {x} do not have one to three spatial axes")
     spatial = (x[1:-1], kernel, strides, pads, dilations)
     _require(len(set(map(len, spatial))) == 1, f"a window of {kernel} does not fit images of shape {x}")
@@ -201,7 +201,7 @@ def _slide(x: Shape, kernel: Shape, strides: Shape, pads: Pads, dilations: Shape
 
 
 def _finish(bias: bool = False, bounds: Bounds = UNBOUNDED) -> Shape:
-    """The settings for what follows a sum: whether it has a bias, and `Bounds` as in `c/copy.h`."""
+    """The settings for what follows a sum: whether it has a bias, and `Bounds` as in `csrc/simd/copy.h`."""
     return bias, bounds != UNBOUNDED, *struct.unpack("q", struct.pack("ff", *bounds))
 
 

@@ -1,4 +1,4 @@
-"""Chooses the kernels in `c/recur.c`, which each run a whole loop over time."""
+"""Chooses the kernels in `csrc/rnn.c`, which each run a whole loop over time."""
 
 from collections.abc import Sequence
 

@@ -1,0 +1,174 @@
+/* Convolutions in which each filter sees one channel, and their gradients. The lanes of a vector are filters, and the
+   weights are packed as a row for each tap. With several filters a channel, the channels are first repeated. */
+#include "conv/depthwise_microkernel.h"
+#include "runtime/work_stealing.h"
+
+enum {
+  CACHED_BYTES = 4 << 20, /* in smaller images, prefetching in each of a window's patches costs more than it saves */
+  CHUNK_FLOATS = 8192,    /* of the target: a chunk of segments is worked on while the next is prefetched */
+  SUMMED_SEGMENTS = 64,   /* the weight gradient loses fewer digits if it is summed in pieces */
+};
+
+typedef struct {
+  Lines lines;
+  int64_t filters, taps, repeats, tasks, chunk, chunks;
+  const float *source;
+  float *target, *bias, *packed, *repeated;
+  int64_t *row_tables;
+  Queue *queue;
+} Depthwise;
+
+/* Takes the scratch memory, with `sets` arrays the size of the weights. The target is not empty. */
+static bool start(Call *call, Depthwise *d, bool backward, int64_t sets) {
+  const Window *w = (const Window *)call->settings;
+  *d = (Depthwise){new_lines(w, backward), w->filters, volume(w->kernel), w->filters / w->channels};
+  Lines *l = &d->lines;
+  d->tasks = task_count(call, volume(w->output) * divide_up(w->filters, LANES) * d->taps);
+  const int64_t packed_size = sets * apart(d->taps * w->filters), bias_size = round_up(w->filters, LINE);
+  const int64_t repeated_size = d->repeats > 1 ? volume(w->input) * w->filters : 0;
+  const Scratch scratch = get_scratch(call, segment_table_size(l) + d->tasks * row_table_size(w),
+                                      bias_size + packed_size + repeated_size);
+  if (!scratch.floats) return false;
+  l->segments = (Segment *)scratch.tables, d->row_tables = scratch.tables + segment_table_size(l);
+  d->bias = scratch.floats, d->packed = d->bias + bias_size, d->repeated = d->packed + packed_size;
+  d->source = call->in[0];
+  list_segments(l);
+  const int64_t segments = line_count(l) * l->count, line_floats = l->target[WIDTH] * w->filters;
+  d->chunk = clamp(CHUNK_FLOATS * l->count / line_floats, 1, least(SUMMED_SEGMENTS, divide_up(segments, 4 * d->tasks)));
+  if (d->chunk > l->count || (line_floats <= 4 * CHUNK_FLOATS && line_count(l) >= 4 * d->tasks))
+    d->chunk = round_up(d->chunk, l->count); /* whole lines */
+  d->chunks = divide_up(segments, d->chunk);
+  return true;
+}
+
+static void repeat_task(const void *data, int64_t task, int64_t tasks) {
+  const Depthwise *d = data;
+  FOR_SHARE(i, volume(d->lines.w->input) * d->lines.w->channels, task, tasks)
+    for (int64_t r = 0; r < d->repeats; r++) d->repeated[i * d->repeats + r] = d->source[i];
+}
+
+static void repeat_channels(Call *call, Depthwise *d) {
+  if (d->repeats == 1) return;
+  call->parallel(call, repeat_task, d, d->tasks);
+  d->source = d->repeated;
+}
+
+/* Chunks go through both images at an even pace, so these are roughly where the one after `chunk` starts. The source
+   is needed half a window earlier. */
+static Cursors cursors_after(const Depthwise *d, int64_t chunk) {
+  const Lines *l = &d->lines;
+  const Window *w = l->w;
+  const int64_t pixel = d->filters * sizeof(float), lead = divide_up(reach(w, 2), 2) * l->source[WIDTH] * pixel;
+  const double source = volume(l->source) * pixel, target = volume(l->target) * pixel;
+  const double done = (chunk + 1.0) * d->chunk / (line_count(l) * l->count);
+  const int64_t patches = divide_up(w->kernel[1] * w->kernel[2], SIDE) * divide_up(w->kernel[WIDTH], SIDE);
+  if (patches > 1 && source + target < CACHED_BYTES) return (Cursors){0};
+  const double turns = volume(l->target) * divide_up(d->filters, LANES) * patches;
+  return (Cursors){(uintptr_t)d->source + (int64_t)(source * done) + lead,
+                   (uintptr_t)d->target + (int64_t)(target * done), source / turns + 0.9, target / turns + 0.9};
+}
+
+static void run_segment(const Depthwise *d, Patch *p, const Segment *segment, const Row *rows, const Row *end,
+                        float *weights, bool gradient) {
+  const Lines *l = &d->lines;
+  p->pixels = segment->pixels, p->start = d->bias, p->start_step = 0;
+  for (p->rows = rows; p->rows < end; p->rows += p->height) {
+    p->height = least(end - p->rows, SIDE);
+    for (int64_t tap = 0; tap < segment->taps; tap += SIDE) {
+      p->width = least(segment->taps - tap, SIDE);
+      p->source = d->source + segment->source + tap * l->tap_step;
+      p->weights = weights + segment->weights + tap * l->weight_step;
+      run_patch(p, gradient);
+      p->start = p->target, p->start_step = l->target_step;
+    }
+  }
+  if (gradient) return;
+  if (p->start == d->bias) copy_matrix(p->target, l->target_step, d->bias, 0, p->pixels, d->filters); /* all padding */
+  clip_row(p->target, p->pixels * d->filters, bounds_if(&l->w->bounds, true));
+}
+
+static void run_chunk(const Depthwise *d, int64_t chunk, int64_t task, float *weights, bool gradient) {
+  const Lines *l = &d->lines;
+  Row *rows = (Row *)(d->row_tables + task * row_table_size(l->w));
+  Patch patch = {.lines = l, .cursors = cursors_after(d, chunk)};
+  int64_t line = chunk * d->chunk / l->count, index = chunk * d->chunk % l->count;
+  for (int64_t left = d->chunk; left && line < line_count(l); line++, index = 0) {
+    const Row *end = list_rows(l, line, rows);
+    for (; left && index < l->count; left--, index++) {
+      patch.target = d->target + line * l->target[WIDTH] * d->filters + l->segments[index].target;
+      run_segment(d, &patch, l->segments + index, rows, end, weights, gradient);
+    }
+  }
+}
+
+/* The forward pass, and the input gradient. */
+
+static void filter_task(const void *data, int64_t task, int64_t tasks) {
+  const Depthwise *d = data;
+  FOR_QUEUE(chunk, d->queue, task, tasks) run_chunk(d, chunk, task, d->packed, false);
+}
+
+static void filter_image(Call *call, Depthwise *d, float *target) {
+  Queue queue = {d->chunks};
+  d->queue = &queue, d->target = target;
+  if (d->lines.w->bias) copy(d->bias, call->in[2], d->filters);
+  else clear(d->bias, d->filters);
+  transpose_matrix(d->packed, d->filters, call->in[1], d->taps, d->filters, d->taps);
+  call->parallel(call, filter_task, d, d->tasks);
+}
+
+void depthwise_forward(Call *call) {
+  const Window *w = (const Window *)call->settings;
+  Depthwise d;
+  if (!volume(w->output) || !start(call, &d, false, 1)) return;
+  repeat_channels(call, &d);
+  filter_image(call, &d, call->out[0]);
+}
+
+static void fold_task(const void *data, int64_t task, int64_t tasks) {
+  const Depthwise *d = data;
+  FOR_SHARE(i, volume(d->lines.w->input) * d->lines.w->channels, task, tasks) {
+    float sum = 0;
+    for (int64_t r = 0; r < d->repeats; r++) sum += d->repeated[i * d->repeats + r];
+    d->target[i] = sum;
+  }
+}
+
+void depthwise_input_grad(Call *call) {
+  const Window *w = (const Window *)call->settings;
+  Depthwise d;
+  if (!volume(w->input) || !start(call, &d, true, 1)) return;
+  filter_image(call, &d, d.repeats > 1 ? d.repeated : call->out[0]);
+  d.target = call->out[0];
+  if (d.repeats > 1) call->parallel(call, fold_task, &d, d.tasks);
+}
+
+/* The weight gradient: each task has its own sums, which are added in order. */
+
+static void sum_task(const void *data, int64_t task, int64_t tasks) {
+  const Depthwise *d = data;
+  const int64_t size = d->taps * d->filters, end = share(d->chunks, task + 1, tasks);
+  float *totals = d->packed + 2 * task * apart(size), *piece = totals + apart(size);
+  clear(totals, size);
+  for (int64_t chunk = share(d->chunks, task, tasks); chunk < end;) {
+    clear(piece, size);
+    for (const int64_t last = least(chunk + divide_up(SUMMED_SEGMENTS, d->chunk), end); chunk < last; chunk++)
+      run_chunk(d, chunk, task, piece, true);
+    add_to(totals, piece, size);
+  }
+}
+
+void depthwise_weight_grad(Call *call) {
+  const Window *w = (const Window *)call->settings;
+  const int64_t size = volume(w->kernel) * w->filters;
+  Depthwise d;
+  if (!volume(w->output)) {
+    clear(call->out[0], size);
+  } else if (start(call, &d, false, 2 * call->threads)) {
+    repeat_channels(call, &d);
+    d.target = (float *)call->in[1];
+    call->parallel(call, sum_task, &d, d.tasks);
+    for (int64_t task = 1; task < d.tasks; task++) add_to(d.packed, d.packed + 2 * task * apart(size), size);
+    transpose_matrix(call->out[0], d.taps, d.packed, w->filters, d.taps, w->filters);
+  }
+}

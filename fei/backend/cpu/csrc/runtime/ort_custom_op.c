@@ -1,0 +1,224 @@
+/* The custom op fei.Kernel, which calls the C function whose address its node carries.
+
+   The ONNX Runtime wheel ships no headers, and none are needed: its C API is a table of functions that only grows at
+   its end. Each function returns a status, which is NULL on success. */
+#include <stdlib.h>
+
+#include "runtime/kernel_abi.h"
+
+enum { API_VERSION = 18, OP_VERSION = 17, FAIL = 1, VARIADIC = 2, DEFAULT_MEMORY = 0, ALIGNMENT = 64 };
+
+enum { /* slots in OrtApi */
+  CREATE_STATUS = 0, CREATE_DOMAIN = 26, DOMAIN_ADD = 27, ADD_DOMAIN = 28, TENSOR_DATA = 51, GET_INT = 86,
+  GET_INPUT = 90, GET_OUTPUT = 91, RELEASE_ALLOCATOR = 132, ELEMENT_TYPE = 60, ELEMENT_COUNT = 64, GET_SHAPE = 65,
+  RELEASE_SHAPE = 99, PARALLEL_FOR = 274, GET_ALLOCATOR = 278,
+};
+
+typedef struct OrtStatus *Status;
+typedef struct Allocator Allocator;
+struct Allocator { /* the start of OrtAllocator */
+  uint32_t version;
+  void *(*allocate)(Allocator *self, size_t bytes);
+  void (*release)(Allocator *self, void *memory);
+};
+
+static void **api;
+#define API(slot, ...) ((Status(*)(__VA_ARGS__))api[slot])
+#define TRY(expression)            \
+  do {                             \
+    Status failure = (expression); \
+    if (failure) return failure;   \
+  } while (0)
+
+static Status out_of_memory(void) { return API(CREATE_STATUS, int, const char *)(FAIL, "a kernel ran out of memory"); }
+
+/* Arithmetic on denormals can be a hundred times slower, and decaying optimizer state is full of them. */
+#if defined(__x86_64__)
+enum { FLUSH_DENORMALS = 0x8040 };
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((uint32_t)mode); }
+#elif defined(__aarch64__)
+enum { FLUSH_DENORMALS = 1 << 24 };
+static uint64_t float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+enum { FLUSH_DENORMALS = 0 };
+static uint64_t float_mode(void) { return 0; }
+static void set_float_mode(uint64_t mode) { (void)mode; }
+#endif
+
+/* One node of a graph, read once when its session is made. */
+typedef struct {
+  int64_t address, inputs, outputs, threads;
+  const int64_t *settings;
+  const int64_t *input_bytes; /* for each input what it must hold, or 0 if that is certain */
+  const int64_t *shapes; /* for each output its rank, then its sizes */
+  Allocator *arena;
+} Node;
+
+/* One run of a node. Kernels see only the first member. */
+typedef struct {
+  Call call;
+  void *context, *memory;
+  Allocator *arena;
+  uint64_t callers_mode;
+  Status status;
+} Run;
+
+typedef struct {
+  Task *task;
+  const void *data;
+  int64_t count;
+} Job;
+
+/* Scratch is not an output of the node, because the runtime keeps an output that nothing reads until the run ends. */
+static void *scratch(Call *call, size_t bytes) {
+  Run *run = (Run *)call;
+  set_float_mode(run->callers_mode); /* the arena may throw, past the line that restores the mode */
+  run->memory = run->arena->allocate(run->arena, bytes + ALIGNMENT);
+  set_float_mode(run->callers_mode | FLUSH_DENORMALS);
+  if (!run->memory) {
+    run->status = out_of_memory();
+    return NULL;
+  }
+  return (char *)run->memory + -(uintptr_t)run->memory % ALIGNMENT;
+}
+
+static void run_task(void *data, size_t index) {
+  const Job *job = data;
+  uint64_t mode = float_mode();
+  set_float_mode(mode | FLUSH_DENORMALS);
+  job->task(job->data, (int64_t)index, job->count);
+  set_float_mode(mode);
+}
+
+static void parallel(Call *call, Task *task, const void *data, int64_t count) {
+  Run *run = (Run *)call;
+  if (run->status || count < 1) return;
+  if (count == 1) {
+    task(data, 0, 1);
+    return;
+  }
+  Job job = {task, data, count};
+  run->status = API(PARALLEL_FOR, void *, void (*)(void *, size_t), size_t, size_t, void *)(
+      run->context, run_task, (size_t)count, 0, &job);
+}
+
+static Status input_bytes(void *context, int64_t index, size_t *bytes) {
+  static const int sizes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8}; /* by ONNX's number for the type */
+  void *value, *shape;
+  unsigned type;
+  TRY(API(GET_INPUT, void *, size_t, void **)(context, index, &value));
+  TRY(API(GET_SHAPE, void *, void **)(value, &shape));
+  Status status = API(ELEMENT_TYPE, void *, unsigned *)(shape, &type);
+  if (!status) status = API(ELEMENT_COUNT, void *, size_t *)(shape, bytes);
+  ((void (*)(void *))api[RELEASE_SHAPE])(shape);
+  if (!status) *bytes *= type < sizeof sizes / sizeof *sizes ? sizes[type] : 0;
+  return status;
+}
+
+static Status confirm_size(const Node *node, void *context, int64_t index) {
+  size_t bytes;
+  TRY(input_bytes(context, index, &bytes));
+  if (bytes == (size_t)node->input_bytes[index]) return NULL;
+  return API(CREATE_STATUS, int, const char *)(FAIL, "an operator's result does not have the shape inferred for it");
+}
+
+typedef void Kernel(Call *call);
+#ifdef __SANITIZE_ADDRESS__
+#include "runtime/asan_shadow.h"
+#else
+static void call_kernel(const Node *node, Run *run) { ((Kernel *)(uintptr_t)node->address)(&run->call); }
+#endif
+
+static Status compute(void *kernel, void *context) {
+  const Node *node = kernel;
+  void *in[node->inputs], *value;
+  float *out[node->outputs];
+  for (int64_t i = 0; i < node->inputs; i++) {
+    if (node->input_bytes[i]) TRY(confirm_size(node, context, i));
+    TRY(API(GET_INPUT, void *, size_t, void **)(context, i, &value));
+    TRY(API(TENSOR_DATA, void *, void **)(value, &in[i]));
+  }
+  const int64_t *shape = node->shapes;
+  for (int64_t i = 0; i < node->outputs; i++, shape += 1 + shape[0]) {
+    TRY(API(GET_OUTPUT, void *, size_t, const int64_t *, size_t, void **)(context, i, shape + 1, shape[0], &value));
+    TRY(API(TENSOR_DATA, void *, float **)(value, &out[i]));
+  }
+  Run run = {
+      .call = {node->settings, (const void *const *)in, out, node->inputs, node->outputs, node->threads, scratch,
+               parallel},
+      .context = context,
+      .arena = node->arena,
+      .callers_mode = float_mode(),
+  };
+  set_float_mode(run.callers_mode | FLUSH_DENORMALS);
+  call_kernel(node, &run);
+  set_float_mode(run.callers_mode);
+  if (run.memory) run.arena->release(run.arena, run.memory);
+  return run.status;
+}
+
+static Status read_node(void *info, Node *node) {
+  int64_t address;
+  TRY(API(GET_INT, void *, const char *, int64_t *)(info, "call", &address));
+  const int64_t *numbers = (const int64_t *)(uintptr_t)address; /* see describe_call in kernel.py */
+  node->address = numbers[0], node->inputs = numbers[1], node->outputs = numbers[2], node->threads = numbers[3];
+  node->settings = numbers + 5;
+  node->input_bytes = node->settings + numbers[4];
+  node->shapes = node->input_bytes + node->inputs;
+  return API(GET_ALLOCATOR, void *, int, Allocator **)(info, DEFAULT_MEMORY, &node->arena);
+}
+
+static void destroy(void *kernel) {
+  Node *node = kernel;
+  if (!node) return;
+  if (node->arena) ((void (*)(Allocator *))api[RELEASE_ALLOCATOR])(node->arena);
+  free(node);
+}
+
+static Status create(void *op, void *table, void *info, void **kernel) {
+  (void)op, (void)table;
+  Node *node = calloc(1, sizeof(Node));
+  Status status = node ? read_node(info, node) : out_of_memory();
+  if (status) destroy(node);
+  *kernel = status ? NULL : node;
+  return status;
+}
+
+static const char *name(void) { return "Kernel"; }
+static size_t zero(void) { return 0; }
+static size_t one(void) { return 1; }
+static size_t variadic(void) { return VARIADIC; }
+
+/* OrtCustomOp: variadic inputs of any type, variadic float outputs. */
+static const struct {
+  uint32_t version;
+  void *methods[21];
+} op = {OP_VERSION, {
+  NULL, name, zero,     /* CreateKernel, GetName, GetExecutionProviderType */
+  zero, one, one, one,  /* input type and count, output type and count */
+  NULL, destroy,        /* KernelCompute, KernelDestroy */
+  variadic, variadic,   /* input and output characteristic */
+  zero,                 /* input memory type */
+  one, zero, one, one,  /* minimum arity and homogeneity of inputs, then of outputs */
+  create, compute,      /* CreateKernelV2, KernelComputeV2 */
+  NULL, one, NULL,      /* InferOutputShapeFn, GetStartVersion, GetEndVersion */
+}};
+
+/* Called for each session, with the GIL held. They all share one domain, which must outlive them. */
+Status RegisterCustomOps(void *options, void **base) {
+  static void *domain;
+  if (!domain) {
+    void *made;
+    api = ((void **(*)(uint32_t))base[0])(API_VERSION);
+    TRY(API(CREATE_DOMAIN, const char *, void **)("fei", &made));
+    TRY(API(DOMAIN_ADD, void *, const void *)(made, &op));
+    domain = made;
+  }
+  return API(ADD_DOMAIN, void *, void *)(options, domain);
+}
