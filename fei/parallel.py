@@ -21,7 +21,7 @@ __all__ = ["Replica", "forward", "gather", "gradients", "rank", "reduce", "repli
 
 def replicate(module: Module, contexts: Sequence[str], *, threads: int | None = None) -> list[Replica]:
     """A replica on each device. They always see the module's present parameters."""
-    return [Replica(module.steps, device, i) for i, device in enumerate(Device.several(contexts, threads))]
+    return [Replica(module.steps, device, i) for i, device in enumerate(Device.from_contexts(contexts, threads))]
 
 
 def scatter(batch: Mapping[str, ArrayLike], count: int) -> list[dict[str, Array]]:

@@ -33,7 +33,7 @@ class Buffer(abc.ABC):
         """A copy that the caller owns."""
         return self.view().copy()
 
-    def another(self, values: ArrayLike | None = None) -> "Buffer":
+    def new_like(self, values: ArrayLike | None = None) -> "Buffer":
         """A new buffer of the same type, in the same place."""
         return allocate(static_shape(self.type.shape), self.type.dtype, values, self.gpu)
 
@@ -56,7 +56,7 @@ class HostBuffer(Buffer):
             self.write(values)
 
     @classmethod
-    def side_by_side(cls, types: Mapping[str, TensorType]) -> tuple[Array, dict[str, Buffer]]:
+    def packed(cls, types: Mapping[str, TensorType]) -> tuple[Array, dict[str, Buffer]]:
         """One vector, and buffers of its dtype that lie in it."""
         dtype, shapes = next(iter(types.values())).dtype, [static_shape(each.shape) for each in types.values()]
         starts = np.cumsum([0, *(-(-math.prod(shape) // 16) * 16 for shape in shapes)])  # each on a cache line

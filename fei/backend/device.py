@@ -41,7 +41,9 @@ class Device:
         return cls(usable_cores() if threads is None else check_int(threads, "threads", 1), gpu)
 
     @classmethod
-    def several(cls, context: str | Sequence[str], threads: int | None = None, graphs: bool = False) -> list["Device"]:
+    def from_contexts(
+        cls, context: str | Sequence[str], threads: int | None = None, graphs: bool = False
+    ) -> list["Device"]:
         """The devices for one context or a list. They share the cores, or the `threads`, among them."""
         contexts = [context] if isinstance(context, str) or not isinstance(context, Sequence) else context
         if not contexts:

@@ -42,7 +42,7 @@ class Parameter:
     def gradient_buffer(self) -> Buffer:
         """The memory for the gradient, allocated on first use."""
         if self._gradient is None:
-            self._gradient = self.buffer.another()
+            self._gradient = self.buffer.new_like()
         return self._gradient
 
     @property

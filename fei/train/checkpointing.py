@@ -132,7 +132,7 @@ def restore(module: Module, contents: Contents, params: Mapping[str, Array]) -> 
         slots = [(name, slot) for name, slot in state["slots"]]
         if slots != list(updater.slots):
             binding.forget_steps()  # they are bound to the slots that are replaced here
-            updater.slots = {(name, slot): binding.parameters[name].buffer.another() for name, slot in slots}
+            updater.slots = {(name, slot): binding.parameters[name].buffer.new_like() for name, slot in slots}
         for (name, slot), buffer in updater.slots.items():
             buffer.write(contents.arrays[f"slot/{slot}/{name}"])
         is_summing = bool(gradients) and gradients.keys() == binding.trained.keys()

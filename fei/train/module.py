@@ -68,7 +68,7 @@ class Module:
             raise BadArgument("an output cannot be named 'loss' unless it is the loss.", location=user_line())
         if share is not None and not isinstance(share, Module):
             raise BadArgument(f"share must be another Module, not {share!r:.80}.", location=user_line())
-        devices = Device.several(context, threads, cuda_graphs)
+        devices = Device.from_contexts(context, threads, cuda_graphs)
         self.binding: Binding = Binding(
             [*self.outputs.values(), *([] if loss is None else [loss])],
             data=data,

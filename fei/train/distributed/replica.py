@@ -32,7 +32,7 @@ class Packed:
         self.buffers: dict[str, Buffer] = {}
         for dtype in sorted({each.dtype for each in types.values()}):
             chosen = {name: each for name, each in types.items() if each.dtype == dtype}
-            vector, buffers = HostBuffer.side_by_side(chosen)
+            vector, buffers = HostBuffer.packed(chosen)
             self.vectors.append(vector)
             self.buffers |= buffers
 

@@ -112,7 +112,7 @@ class Updater:
 
     def _slot(self, name: str, slot: str, start: float) -> Buffer:
         if (name, slot) not in self.slots:
-            self.slots[name, slot] = self.binding.trained[name].buffer.another(start or None)
+            self.slots[name, slot] = self.binding.trained[name].buffer.new_like(start or None)
         return self.slots[name, slot]
 
     def _finish(self, skip: Collection[str]) -> None:
