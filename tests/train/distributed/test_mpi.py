@@ -15,7 +15,7 @@ from fei.errors import BackendError
 from tests.train import ranks
 from tests.train.distributed.test_data_parallel import assert_same
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(autouse=True)

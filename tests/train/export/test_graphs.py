@@ -149,7 +149,7 @@ def test_a_training_step_goes_on_without_fei(tmp_path):
     module.fit_and_eval(rows, optimizer)
     module.export_training_step(tmp_path / "step.onnx", optimizer)
     np.savez(tmp_path / "rows.npz", **rows)
-    script = Path(__file__).parents[2] / "examples" / "train_without_fei.py"
+    script = Path(__file__).parents[3] / "examples" / "train_without_fei.py"
     without_fei = f"import runpy, sys; sys.modules['fei'] = None; runpy.run_path({str(script)!r}, run_name='__main__')"
     subprocess.run([sys.executable, "-c", without_fei, "step.onnx", "rows.npz"], cwd=tmp_path, check=True)
     module.fit_dataset(fei.data.ArrayDataset(rows, batch_size=32), optimizer=optimizer, epochs=10, progress=False)
