@@ -27,9 +27,9 @@ from onnx.backend.test.case.test_case import TestCase
 
 import fei
 from fei.formats.from_onnx import dispatch as dispatch  # which fills CONVERTERS
-from fei.formats.from_onnx.control_flow import CONTROL
-from fei.formats.from_onnx.converter import CONVERTERS
-from fei.formats.from_onnx.schemas import has_body
+from fei.formats.from_onnx.converters.control_flow import CONTROL
+from fei.formats.from_onnx.converters.registry import CONVERTERS
+from fei.formats.from_onnx.reader.schemas import has_body
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-operators.md"
 PASS, REFUSED, WRONG = "pass", "refused", "WRONG"

@@ -14,9 +14,9 @@ import fei
 from fei import sym
 from fei.formats.from_mxnet import node as mxnet
 from fei.formats.from_onnx import dispatch
-from tests.formats.from_mxnet.test_mxnet_operators import CASES
-from tests.formats.from_onnx import test_converters_layers as layers
-from tests.formats.from_onnx.test_converters_layers import case, floats, ints
+from tests.formats.from_mxnet.test_converters import CASES
+from tests.formats.from_onnx.converters import test_layers as layers
+from tests.formats.from_onnx.converters.test_layers import case, floats, ints
 from tests.ops import test_table
 
 X, IDS = (2, 4, 3, 6), np.array([[1, 0, 1], [0, 1, 1]])

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from fei import sym
 from fei.errors import BadArgument, FeiError, ModelFileError
-from fei.formats.from_mxnet.converter import is_hint
+from fei.formats.from_mxnet.converters.registry import is_hint
 from fei.formats.from_mxnet.loss_heads import HEAD_INPUTS, split_head
 from fei.formats.from_mxnet.node import MXNetOp
 from fei.formats.from_mxnet.params_file import parse_params
 from fei.formats.from_mxnet.symbol_file import Entry, Reference, parse_symbol
 from fei.formats.from_mxnet.upgrade import upgrade
 from fei.formats.from_mxnet.variables import Variables
+from fei.formats.git_lfs import refuse_lfs_pointer
 from fei.formats.net import Net
 from fei.formats.unsupported import Unsupported
-from fei.formats.validation import refuse_lfs_pointer
 from fei.graph.core import Symbol
 from fei.graph.naming import user_line
 

@@ -8,7 +8,15 @@ from typing import Any
 from fei import sym
 from fei.errors import ShapeNotAgree
 from fei.formats.from_mxnet import converters  # noqa: F401 (registers the converters)
-from fei.formats.from_mxnet.converter import CONVERTERS, Attributes, Converter, Settings, Shapes, Slots, settings_of
+from fei.formats.from_mxnet.converters.registry import (
+    CONVERTERS,
+    Attributes,
+    Converter,
+    Settings,
+    Shapes,
+    Slots,
+    settings_of,
+)
 from fei.graph.core import Op, Symbol, require
 from fei.graph.types import Shape, agree, one_axis
 from fei.ops.base.reshape import Transpose

@@ -8,7 +8,7 @@ from typing import Any
 
 from fei import init, sym
 from fei.errors import FeiError, ModelFileError
-from fei.formats.from_mxnet.converter import stand_in
+from fei.formats.from_mxnet.converters.registry import stand_in
 from fei.formats.from_mxnet.loss_heads import HEAD_INPUTS
 from fei.formats.from_mxnet.node import MXNetOp
 from fei.formats.from_mxnet.params_file import DTYPES

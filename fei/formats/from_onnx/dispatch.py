@@ -6,11 +6,11 @@ from typing import Any
 
 from fei.errors import FeiError, ModelFileError
 from fei.formats.from_onnx import converters  # noqa: F401  (they fill CONVERTERS)
-from fei.formats.from_onnx.control_flow import CONTROL
-from fei.formats.from_onnx.converter import CONVERTERS, Call, Unconverted
+from fei.formats.from_onnx.converters.control_flow import CONTROL
+from fei.formats.from_onnx.converters.passthrough import run_opaque, why_not_opaque
+from fei.formats.from_onnx.converters.registry import CONVERTERS, Call, Unconverted
 from fei.formats.from_onnx.ir import Body, Step
-from fei.formats.from_onnx.passthrough import run_opaque, why_not_opaque
-from fei.formats.from_onnx.schemas import body_of
+from fei.formats.from_onnx.reader.schemas import body_of
 from fei.graph.core import Symbol, lift
 from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import FLOAT32

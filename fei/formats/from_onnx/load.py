@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from fei.errors import BadArgument, ModelFileError
 from fei.filesystem import PathLike
 from fei.formats.from_onnx import node as node  # saved graphs need its operator, even if no file is ever loaded
+from fei.formats.git_lfs import refuse_lfs_pointer
 from fei.formats.net import Net
-from fei.formats.validation import refuse_lfs_pointer
 from fei.graph.naming import user_line
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def load_onnx(
     """
     import onnx
 
-    from fei.formats.from_onnx.build import build
+    from fei.formats.from_onnx.pipeline import build
 
     if not isinstance(path, str | os.PathLike | onnx.ModelProto):
         raise BadArgument(f"load_onnx takes a path or a ModelProto, not {path!r:.80}.", location=user_line())

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from fei.errors import ModelFileError
-from fei.formats.from_onnx.input_roles import SLOTS
 from fei.formats.from_onnx.ir import Step, decode
+from fei.formats.from_onnx.parameters.input_roles import SLOTS
 from fei.graph.core import Op, Slot, Symbol, require
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from fei.errors import ModelFileError
 from fei.formats.from_onnx.ir import Body, Step, encode
 from fei.formats.from_onnx.node import FOLLOW, MAX_OUTPUTS, OPEN, OnnxNode
 from fei.formats.from_onnx.parameters.classify import Decision, Use
+from fei.formats.from_onnx.reader.tensors import dtype_of
 from fei.formats.from_onnx.signature import Signature, describe
-from fei.formats.from_onnx.tensors import dtype_of
 from fei.formats.net import Net
 from fei.graph.core import ConstantOp, Group, Node, Op, Symbol
 from fei.graph.naming import Label

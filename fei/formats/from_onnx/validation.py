@@ -8,12 +8,12 @@ import onnx
 
 from fei.errors import ModelFileError
 from fei.formats.from_onnx import dispatch as dispatch  # which fills CONVERTERS
-from fei.formats.from_onnx.control_flow import CONTROL
-from fei.formats.from_onnx.converter import CONVERTERS
+from fei.formats.from_onnx.converters.control_flow import CONTROL
+from fei.formats.from_onnx.converters.passthrough import why_not_opaque
+from fei.formats.from_onnx.converters.registry import CONVERTERS
 from fei.formats.from_onnx.ir import Body, Step, with_nested
-from fei.formats.from_onnx.low_precision import why_too_narrow
-from fei.formats.from_onnx.passthrough import why_not_opaque
-from fei.formats.from_onnx.schemas import has_body, schema_of
+from fei.formats.from_onnx.reader.low_precision import why_too_narrow
+from fei.formats.from_onnx.reader.schemas import has_body, schema_of
 from fei.formats.unsupported import Unsupported
 from fei.graph.types import Array
 

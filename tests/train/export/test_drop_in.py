@@ -12,7 +12,7 @@ import fei
 from fei import sym
 from fei.cli.app import app
 from fei.errors import BadInput
-from tests.formats.from_onnx.test_batch_of_one import exported, module_of, session
+from tests.formats.from_onnx.batching.test_batch_of_one import exported, module_of, session
 
 RNG = np.random.default_rng(0)
 METADATA = {"names": "{0: 'é'}\nb", "license": "MIT"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from fei import sym
 from fei.errors import ShapeNotAgree
-from fei.formats.from_mxnet.converter import Ints, Settings, Shapes, Slots, converts
+from fei.formats.from_mxnet.converters.registry import Ints, Settings, Shapes, Slots, converts
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.size import DimSize, length, lengths

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from fei import sym
-from fei.formats.from_mxnet.converter import converts, own_dtype, stand_in
+from fei.formats.from_mxnet.converters.registry import converts, own_dtype, stand_in
 from fei.graph.core import Symbol
 from fei.graph.types import agree
 from fei.ops.base.reshape import along

@@ -4,8 +4,8 @@ from typing import Literal
 
 from fei import sym
 from fei.errors import ShapeNotAgree
-from fei.formats.from_mxnet.converter import Ints, Settings, Shapes, converts
 from fei.formats.from_mxnet.converters.elementwise import ACTIVATIONS, DTypeName
+from fei.formats.from_mxnet.converters.registry import Ints, Settings, Shapes, converts
 from fei.graph.core import Role, Slot, Symbol
 from fei.graph.tracer import tracer
 from fei.graph.types import element_count, one_axis, some_axes

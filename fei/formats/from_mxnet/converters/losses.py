@@ -6,8 +6,8 @@ A head's converter does not give its prediction. `heads.py` builds that, and the
 from typing import Literal
 
 from fei import sym
-from fei.formats.from_mxnet.converter import converts
 from fei.formats.from_mxnet.converters.layers import as_rows, whole_ids
+from fei.formats.from_mxnet.converters.registry import converts
 from fei.graph.core import Role, Slot, Symbol
 from fei.graph.types import agree
 from fei.ops.base.size import length, lengths, product

@@ -4,8 +4,8 @@ import math
 from typing import Any, Literal
 
 from fei import sym
-from fei.formats.from_mxnet.converter import Settings, Shapes, Slots, converts
 from fei.formats.from_mxnet.converters.layers import whole_ids
+from fei.formats.from_mxnet.converters.registry import Settings, Shapes, Slots, converts
 from fei.graph.core import Role, Slot, Symbol, require
 from fei.graph.symbolic_dim import Dim
 from fei.graph.tracer import tracer

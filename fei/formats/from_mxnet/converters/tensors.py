@@ -5,9 +5,9 @@ from typing import Literal
 
 from fei import sym
 from fei.errors import ShapeNotAgree
-from fei.formats.from_mxnet.converter import Ints, converts, own_dtype, stand_in
 from fei.formats.from_mxnet.converters.elementwise import DTypeName
 from fei.formats.from_mxnet.converters.layers import clipped, whole_ids
+from fei.formats.from_mxnet.converters.registry import Ints, converts, own_dtype, stand_in
 from fei.graph.core import Symbol
 from fei.graph.tracer import tracer
 from fei.graph.types import one_axis, some_axes

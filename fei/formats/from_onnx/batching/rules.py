@@ -13,11 +13,11 @@ import numpy as np
 
 from fei.errors import ShapeNotAgree
 from fei.formats.from_onnx.batching.batched_tensor import Rows, dims
-from fei.formats.from_onnx.converter import known
+from fei.formats.from_onnx.converters.registry import known
 from fei.formats.from_onnx.converters.sequences import Packed
+from fei.formats.from_onnx.converters.shape_tensors import elements, lengths_in, vector
 from fei.formats.from_onnx.dispatch import run_step
 from fei.formats.from_onnx.ir import Step
-from fei.formats.from_onnx.shape_tensors import elements, lengths_in, vector
 from fei.graph.core import Symbol, lift
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import one_axis, some_axes

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 from fei.errors import ShapeNotAgree
 from fei.formats.from_onnx.batching.batched_tensor import Rows, dims
 from fei.formats.from_onnx.batching.rules import Value, run_rows
+from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.formats.from_onnx.dispatch import blaming_step, run_step
 from fei.formats.from_onnx.ir import Step
 from fei.formats.from_onnx.node import OPEN, OnnxNode
-from fei.formats.from_onnx.shape_tensors import lengths_in
 from fei.formats.from_onnx.signature import signature_of
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.tracer import Tracer, tracer

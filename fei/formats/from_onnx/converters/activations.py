@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.legacy import aligned
 from fei.formats.from_onnx.converters.matmul import scaled
+from fei.formats.from_onnx.converters.registry import Call, converts
 from fei.graph.core import Symbol
 from fei.graph.types import one_axis
 from fei.ops.base.elementwise import cast

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fei.formats.from_onnx.converter import Call, Unconverted, converts
 from fei.formats.from_onnx.converters.legacy import aligned
-from fei.formats.from_onnx.shape_tensors import at_least_zero, each_element
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.shape_tensors import at_least_zero, each_element
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT64, INT64
 from fei.ops.base.elementwise import cast

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fei.formats.from_onnx.converter import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
 from fei.graph.core import Symbol
 from fei.graph.types import BOOL, static_shape
 from fei.ops.base.elementwise import cast

@@ -1,8 +1,8 @@
 """The fused operators that ONNX Runtime's optimizer writes into transformer files."""
 
-from fei.formats.from_onnx.converter import CONVERTERS, Call, Unconverted, converts
 from fei.formats.from_onnx.converters.attention import by_head, joined_heads
 from fei.formats.from_onnx.converters.matmul import scaled, swapped
+from fei.formats.from_onnx.converters.registry import CONVERTERS, Call, Unconverted, converts
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.elementwise import cast

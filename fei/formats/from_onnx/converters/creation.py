@@ -4,8 +4,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from fei.errors import BadArgument
-from fei.formats.from_onnx.converter import Call, Unconverted, converts
-from fei.formats.from_onnx.shape_tensors import lengths_in
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.graph.core import ConstantOp, Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, Array, DType
 from fei.ops.base.elementwise import Cast, cast

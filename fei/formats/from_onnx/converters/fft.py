@@ -2,7 +2,7 @@
 
 import math
 
-from fei.formats.from_onnx.converter import Call, Unconverted, converts, known
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts, known
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, one_axis
 from fei.ops.base.elementwise import cast

@@ -3,9 +3,9 @@
 import numpy as np
 
 from fei.errors import ShapeNotAgree
-from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.arithmetic import narrowed
-from fei.formats.from_onnx.shape_tensors import elements, is_symbolic, lengths_in, vector
+from fei.formats.from_onnx.converters.registry import Call, converts
+from fei.formats.from_onnx.converters.shape_tensors import elements, is_symbolic, lengths_in, vector
 from fei.graph.core import Symbol, lift
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, Array, is_static, one_axis, static_shape

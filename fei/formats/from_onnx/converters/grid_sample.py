@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from fei.formats.from_onnx.converter import Call, Unconverted, converts
-from fei.formats.from_onnx.shape_tensors import lengths_in
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.graph.core import Symbol
 from fei.graph.types import INT64
 from fei.ops.base.elementwise import cast, stop_gradient

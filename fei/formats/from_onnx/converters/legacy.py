@@ -1,6 +1,6 @@
 """Broadcasting before opset 7, which aligns an operand at an axis and not at the end."""
 
-from fei.formats.from_onnx.converter import Call
+from fei.formats.from_onnx.converters.registry import Call
 from fei.graph.core import Symbol
 from fei.graph.types import one_axis
 from fei.ops.base.reshape import reshape

@@ -4,10 +4,10 @@ import operator
 
 import numpy as np
 
-from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.arithmetic import narrowed, ordered
 from fei.formats.from_onnx.converters.legacy import aligned
-from fei.formats.from_onnx.shape_tensors import at_least_zero, each_element
+from fei.formats.from_onnx.converters.registry import Call, converts
+from fei.formats.from_onnx.converters.shape_tensors import at_least_zero, each_element
 from fei.graph.core import Symbol, lift
 from fei.graph.types import BOOL
 from fei.ops.base.size import dim_of

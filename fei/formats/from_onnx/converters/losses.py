@@ -1,7 +1,7 @@
 """The two losses for classes. The classes are axis 1."""
 
-from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.activations import precise_log_softmax
+from fei.formats.from_onnx.converters.registry import Call, converts
 from fei.graph.core import Symbol
 from fei.graph.types import INT64
 from fei.ops.base.elementwise import cast

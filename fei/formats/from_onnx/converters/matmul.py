@@ -1,6 +1,6 @@
 """Matrix products, and dropout."""
 
-from fei.formats.from_onnx.converter import Call, converts
+from fei.formats.from_onnx.converters.registry import Call, converts
 from fei.graph.core import Symbol
 from fei.graph.tracer import tracer
 from fei.graph.types import BOOL

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fei.formats.from_onnx.converter import Call, converts
-from fei.formats.from_onnx.passthrough import run_call
+from fei.formats.from_onnx.converters.passthrough import run_call
+from fei.formats.from_onnx.converters.registry import Call, converts
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32
 from fei.ops.base.elementwise import cast

@@ -1,6 +1,6 @@
 """Normalization."""
 
-from fei.formats.from_onnx.converter import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
 from fei.graph.core import Symbol
 from fei.graph.tracer import tracer
 from fei.graph.types import FLOAT32, one_axis, some_axes

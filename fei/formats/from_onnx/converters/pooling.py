@@ -2,8 +2,8 @@
 
 import math
 
-from fei.formats.from_onnx.converter import Call, Unconverted, converts
-from fei.formats.from_onnx.converters.convolutions import Pads, fixed, padding, unpadded, window_of
+from fei.formats.from_onnx.converters.convolution import Pads, fixed, padding, unpadded, window_of
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32, INT64
 from fei.ops.base.elementwise import cast, stop_gradient

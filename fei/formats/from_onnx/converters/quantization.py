@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fei.formats.from_onnx.converter import CONVERTERS, Call, Unconverted, converts
-from fei.formats.from_onnx.passthrough import run_call
+from fei.formats.from_onnx.converters.passthrough import run_call
+from fei.formats.from_onnx.converters.registry import CONVERTERS, Call, Unconverted, converts
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32, one_axis
 from fei.ops.base.elementwise import StraightThrough, cast, stop_gradient

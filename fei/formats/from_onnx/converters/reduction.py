@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fei.formats.from_onnx.converter import Call, converts, known
 from fei.formats.from_onnx.converters.arithmetic import narrowed, ordered, require_signed_range, truncated_quotient
+from fei.formats.from_onnx.converters.registry import Call, converts, known
 from fei.formats.from_onnx.converters.reshape import listed_axes
-from fei.formats.from_onnx.shape_tensors import lengths_in
+from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, FLOAT64, INT64, TensorType, one_axis, some_axes

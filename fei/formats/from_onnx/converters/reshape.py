@@ -1,8 +1,8 @@
 """Reading shapes, and giving the same elements another one."""
 
 from fei.errors import BadArgument, ShapeNotAgree
-from fei.formats.from_onnx.converter import Call, converts, known
-from fei.formats.from_onnx.shape_tensors import lengths_in, vector
+from fei.formats.from_onnx.converters.registry import Call, converts, known
+from fei.formats.from_onnx.converters.shape_tensors import lengths_in, vector
 from fei.graph.core import Symbol, lift
 from fei.graph.types import one_axis
 from fei.ops.base import reshape as shaping

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fei.formats.from_onnx.converter import Call, Unconverted, converts, known
-from fei.formats.from_onnx.shape_tensors import elements, lengths_in
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts, known
+from fei.formats.from_onnx.converters.shape_tensors import elements, lengths_in
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, one_axis
 from fei.ops.base.elementwise import cast, stop_gradient

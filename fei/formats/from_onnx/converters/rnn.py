@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fei.formats.from_onnx.converter import CONVERTERS, Call, Unconverted, converts
+from fei.formats.from_onnx.converters.registry import CONVERTERS, Call, Unconverted, converts
 from fei.graph.core import Symbol, lift
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, static_shape

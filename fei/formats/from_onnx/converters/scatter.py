@@ -1,9 +1,9 @@
 """Writing into a copy of a tensor at indices. Each scatter is first recast as writing rows of a matrix."""
 
 from fei.errors import BadArgument, ShapeNotAgree
-from fei.formats.from_onnx.converter import Call, converts
 from fei.formats.from_onnx.converters.arithmetic import narrowed
 from fei.formats.from_onnx.converters.gather import coordinate_count, merged_ids, require_within, wrapped_ids
+from fei.formats.from_onnx.converters.registry import Call, converts
 from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import TensorType, agree, one_axis

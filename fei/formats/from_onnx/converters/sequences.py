@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 from fei.errors import ShapeNotAgree
-from fei.formats.from_onnx.converter import Call, converts, known, sizes
+from fei.formats.from_onnx.converters.registry import Call, converts, known, sizes
 from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, TensorType, one_axis, static_shape

@@ -1,9 +1,16 @@
 """Cutting, joining and padding."""
 
 from fei.errors import BadArgument, ShapeNotAgree
-from fei.formats.from_onnx.converter import Call, converts, known
 from fei.formats.from_onnx.converters.arithmetic import narrowed
-from fei.formats.from_onnx.shape_tensors import at_least_zero, elements, is_symbolic, join, lengths_in, vector
+from fei.formats.from_onnx.converters.registry import Call, converts, known
+from fei.formats.from_onnx.converters.shape_tensors import (
+    at_least_zero,
+    elements,
+    is_symbolic,
+    join,
+    lengths_in,
+    vector,
+)
 from fei.graph.core import Symbol, lift
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import one_axis, some_axes

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fei.formats.from_onnx.input_roles import UNTRAINED
 from fei.formats.from_onnx.ir import Step
 from fei.formats.from_onnx.parameters import names
+from fei.formats.from_onnx.parameters.input_roles import UNTRAINED
 from fei.formats.from_onnx.parameters.usage import MOVES, Read, Usage
 from fei.graph.core import Role
 from fei.graph.types import Array

@@ -13,7 +13,7 @@ from fei.formats.from_onnx.ir import Body, Step
 from fei.formats.from_onnx.parameters import names
 from fei.formats.from_onnx.parameters.classify import is_uniform
 from fei.formats.from_onnx.parameters.usage import Read, Usage
-from fei.formats.from_onnx.reader import sorted_body, unused_name
+from fei.formats.from_onnx.reader.graph import sorted_body, unused_name
 from fei.graph.core import Role
 from fei.graph.types import Array
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from fei.formats.from_onnx.input_roles import SETTINGS, SLOTS
 from fei.formats.from_onnx.ir import Body, Step, with_nested
+from fei.formats.from_onnx.parameters.input_roles import SETTINGS, SLOTS
 from fei.graph.core import Role
 
 # The operators that pass on the elements of their first input.

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Literal
 
 from fei import sym
-from fei.formats.from_mxnet.converter import Ints, converts, stand_in
 from fei.formats.from_mxnet.converters.elementwise import DTypeName, in_dtype_of
+from fei.formats.from_mxnet.converters.registry import Ints, converts, stand_in
 from fei.formats.from_mxnet.converters.tensors import at_least_1d
 from fei.graph.core import Symbol
 from fei.graph.types import some_axes, static_shape

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from fei.errors import ModelFileError
-from fei.formats.validation import refuse_lfs_pointer
+from fei.formats.git_lfs import refuse_lfs_pointer
 from fei.graph.types import FLOAT32, FLOAT64, Array, DType
 
 # A few bytes can describe any number of zeros, so all sparse tensors together may only grow this far.

@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
 from fei.formats.from_onnx.ir import Body, Step
-from fei.formats.from_onnx.reader import Reader, sorted_body
-from fei.formats.from_onnx.tensors import Tensors
+from fei.formats.from_onnx.reader.graph import Reader, sorted_body
+from fei.formats.from_onnx.reader.tensors import Tensors
 from fei.graph.core import Symbol
 
 

@@ -12,8 +12,8 @@ from onnx import AttributeProto, TensorProto
 
 from fei.errors import ModelFileError
 from fei.formats.from_onnx.ir import Body, Step
-from fei.formats.from_onnx.low_precision import NARROW, with_narrow_types_stated
-from fei.formats.from_onnx.tensors import Tensors
+from fei.formats.from_onnx.reader.low_precision import NARROW, with_narrow_types_stated
+from fei.formats.from_onnx.reader.tensors import Tensors
 from fei.graph.types import Array
 
 # Functions that each call the next twice describe a graph far larger than their file.

@@ -6,10 +6,10 @@ import onnx
 from onnx import helper, numpy_helper, version_converter
 
 from fei.errors import ModelFileError
-from fei.formats.from_onnx.converter import Call
+from fei.formats.from_onnx.converters.registry import Call
 from fei.formats.from_onnx.ir import Step
-from fei.formats.from_onnx.schemas import as_proto, schema_of, type_of
-from fei.formats.from_onnx.tensors import dtype_of
+from fei.formats.from_onnx.reader.schemas import as_proto, schema_of, type_of
+from fei.formats.from_onnx.reader.tensors import dtype_of
 from fei.graph.core import Op, Symbol
 from fei.graph.onnx.emitter import IR_VERSION, OPSET, Emitter
 from fei.graph.symbolic_dim import Dim, SymbolicDim

@@ -11,9 +11,9 @@ from fei.errors import BadArgument, ModelFileError
 from fei.formats.from_onnx.parameters.classify import Decision, Use, WeightFinder
 from fei.formats.from_onnx.parameters.sharing import Groups, split_aliases, split_reads, tie_copies
 from fei.formats.from_onnx.parameters.usage import Usage
-from fei.formats.from_onnx.reader import Reader, opsets_of
+from fei.formats.from_onnx.reader.graph import Reader, opsets_of
+from fei.formats.from_onnx.reader.tensors import Tensors
 from fei.formats.from_onnx.symbol_builder import make_net
-from fei.formats.from_onnx.tensors import Tensors
 from fei.formats.from_onnx.validation import numeric_outputs, refuse_huge_fills, stand_ins
 from fei.formats.net import Net
 from fei.graph.core import Role

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from fei.formats.from_onnx.converter import Call, Unconverted, converts, known
-from fei.formats.from_onnx.shape_tensors import lengths_in
+from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts, known
+from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.reshape import reshape

@@ -1,0 +1,1 @@
+"""Parses ONNX protobufs into the plain values of `ir`, checking them as untrusted input."""
