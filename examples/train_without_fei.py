@@ -17,7 +17,7 @@ def train(step_path: str, rows_path: str, epochs: int = 10, batch_size: int = 32
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # it would warn that each weight can be overridden, which is the point
     session = onnxruntime.InferenceSession(step_path, options, providers=["CPUExecutionProvider"])
-    names = [each.name for each in session.get_outputs() if each.name.startswith("next/")]
+    names = [output.name for output in session.get_outputs() if output.name.startswith("next/")]
     rows = dict(np.load(rows_path))
     count = len(next(iter(rows.values())))
 

@@ -107,7 +107,7 @@ class BackendError(FeiError):
 def suggest(name: object, choices: Iterable[str], limit: int = 12) -> str:
     """A sentence that gives the nearest valid name, or else lists some."""
     names = list(choices)
-    completions = [each for each in names if len(str(name)) > 2 and each.startswith(str(name))]
+    completions = [choice for choice in names if len(str(name)) > 2 and choice.startswith(str(name))]
     if nearest := completions if len(completions) == 1 else difflib.get_close_matches(str(name), names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     if not names:

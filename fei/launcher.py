@@ -1,4 +1,4 @@
-"""What mpiexec or srun says about this process. Reading it needs no MPI."""
+"""Reads the rank and the job's size from the environment of mpiexec or srun, without loading MPI."""
 
 import atexit
 import contextlib
@@ -53,9 +53,9 @@ def local_rank() -> int:
 
 @contextlib.contextmanager
 def waiting_for_others() -> Iterator[None]:
-    """Ends this process if the block takes too long. Starting MPI waits for ever for a rank that never does.
+    """Kill this process if the block takes too long, since MPI_Init waits for ever for a rank that never calls it.
 
-    It holds Python's lock meanwhile, so it takes another process to watch it.
+    MPI_Init holds the GIL, so the watchdog is a separate process.
     """
     seconds = _first_number("FEI_MPI_WAIT", default=120)
     message = (
@@ -71,13 +71,13 @@ def waiting_for_others() -> Iterator[None]:
 
 
 def _first_number(*names: str, default: int) -> int:
-    """Slurm writes four tasks on each of two machines as "4(x2)"."""
+    """The first of some variables that holds a number. Slurm writes four tasks on each of two machines as 4(x2)."""
     texts = (os.environ.get(name, "").replace("(", ",").partition(",")[0] for name in names)
     return next((int(text) for text in texts if text.isdecimal()), default)
 
 
 def _die_loudly_after_an_error() -> None:
-    """A launcher ends the job for a rank that is killed, but not for one that merely fails before MPI has started."""
+    """Exit by a signal, since a launcher does not end the job for a rank that fails before MPI has started."""
     if isinstance(getattr(sys, "last_value", None), Exception):
         sys.stdout.flush()
         time.sleep(GRACE_SECONDS)

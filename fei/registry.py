@@ -1,4 +1,4 @@
-"""Names for the things that configs and saved files refer to, and a checked way to build them."""
+"""Registries: constructors by name, for configs and saved files, with validation of their arguments."""
 
 import functools
 import importlib
@@ -89,13 +89,13 @@ def parameters_of(constructor: Callable[..., Any]) -> Mapping[str, inspect.Param
     except (NameError, TypeError):
         hints = {}
     parameters = inspect.signature(constructor).parameters
-    return {key: each.replace(annotation=hints.get(key, Any)) for key, each in parameters.items()}
+    return {key: param.replace(annotation=hints.get(key, Any)) for key, param in parameters.items()}
 
 
 def mentions(annotation: object, kind: object) -> bool:
     """Whether a type occurs anywhere in an annotation, as `int` does in `list[int] | None`."""
     return kind in (annotation, typing.get_origin(annotation)) or any(
-        mentions(each, kind) for each in typing.get_args(annotation)
+        mentions(argument, kind) for argument in typing.get_args(annotation)
     )
 
 

@@ -1,14 +1,14 @@
-"""Keeps users' text from acting as anything else."""
+"""Escapes users' text for the terminal."""
 
 import sys
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey or hide. Line breaks stay."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    """Escape control and invisible characters. Line breaks stay."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def encodable(text: str, encoding: str | None = None) -> str:
-    """Spell out the characters that an encoding lacks. By default it is that of the standard output."""
+    """Escape the characters that an encoding lacks. By default it is that of the standard output."""
     encoding = encoding or getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

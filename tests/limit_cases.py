@@ -110,8 +110,8 @@ def load_onnx(nodes, functions=(), **arrays):
 def nested_functions(depth, calls):
     def function(level):
         op, domain = (f"F{level - 1}", "own") if level else ("Relu", "")
-        names = ["x", *(f"t{each}" for each in range(calls - 1)), "y"]
-        nodes = [node(op, [names[each]], [names[each + 1]], domain=domain) for each in range(calls)]
+        names = ["x", *(f"t{level}" for level in range(calls - 1)), "y"]
+        nodes = [node(op, [names[level]], [names[level + 1]], domain=domain) for level in range(calls)]
         return helper.make_function("own", f"F{level}", ["x"], ["y"], nodes, [helper.make_opsetid("", 21)])
 
     load_onnx([node(f"F{depth - 1}", domain="own")], [function(level) for level in range(depth)])

@@ -21,7 +21,7 @@ def test_the_recorded_lists_are_current(tool, file):
 
 
 def test_every_public_name_has_a_docstring():
-    assert [name for name, each in public_objects() if not inspect.getdoc(each)] == []
+    assert [name for name, obj in public_objects() if not inspect.getdoc(obj)] == []
 
 
 def test_importing_fei_loads_no_slow_library():

@@ -46,15 +46,15 @@ def public_objects() -> Iterator[tuple[str, Any]]:
     for prefix, module in list(found.items()):
         if isinstance(module, types.ModuleType):
             found |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
-    classes = {each for each in found.values() if inspect.isclass(each)}
-    for name, each in sorted(found.items()):
-        yield name, each
-        if inspect.isclass(each):
-            own = [base for base in each.__mro__ if base is each or base not in classes]
+    classes = {obj for obj in found.values() if inspect.isclass(obj)}
+    for name, obj in sorted(found.items()):
+        yield name, obj
+        if inspect.isclass(obj):
+            own = [base for base in obj.__mro__ if base is obj or base not in classes]
             members = {key for base in own if base.__module__.startswith("fei.") for key in vars(base)}
-            inherited = {key for base in each.__mro__ if base not in own for key in vars(base)}
-            for key in sorted(members - inherited - INTERNAL.get(each.__name__, set())):
-                member = getattr(each, key, None)
+            inherited = {key for base in obj.__mro__ if base not in own for key in vars(base)}
+            for key in sorted(members - inherited - INTERNAL.get(obj.__name__, set())):
+                member = getattr(obj, key, None)
                 if not key.startswith("_") and (inspect.isroutine(member) or isinstance(member, property)):
                     yield f"{name}.{key}", member
 
@@ -67,18 +67,20 @@ def signature(function: Callable[..., Any]) -> str:
 
 def lines() -> Iterator[str]:
     """The whole list."""
-    for name, each in public_objects():
-        is_made = inspect.isclass(each) and inspect.isfunction(each.__init__) and not issubclass(each, enum.Enum)
-        yield name + (signature(each) if inspect.isroutine(each) or is_made else "")
+    for name, obj in public_objects():
+        is_made = inspect.isclass(obj) and inspect.isfunction(obj.__init__) and not issubclass(obj, enum.Enum)
+        yield name + (signature(obj) if inspect.isroutine(obj) or is_made else "")
     for registry in REGISTRIES:
-        for name, each in sorted(registry.items()):
-            if each.__module__.startswith("fei."):
-                yield f"{registry.kind} {name}{signature(each)}"
-    yield from (f"layer {name}" for name, each in sorted(FUNCTIONS.items()) if each.__module__.startswith("fei."))
+        for name, constructor in sorted(registry.items()):
+            if constructor.__module__.startswith("fei."):
+                yield f"{registry.kind} {name}{signature(constructor)}"
+    yield from (
+        f"layer {name}" for name, constructor in sorted(FUNCTIONS.items()) if constructor.__module__.startswith("fei.")
+    )
     commands: Any = typer.main.get_command(app)
     for name, command in sorted(commands.commands.items()):
-        for each in command.params:
-            yield f"command {name} {'/'.join(each.opts + each.secondary_opts)}{' (required)' * each.required}"
+        for option in command.params:
+            yield f"command {name} {'/'.join(option.opts + option.secondary_opts)}{' (required)' * option.required}"
 
 
 if __name__ == "__main__":

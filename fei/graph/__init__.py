@@ -1,4 +1,4 @@
-"""The immutable graph: symbols, the operator record, names, tracing and the saved form."""
+"""The immutable graph IR: symbols, operators, naming, shape inference, tracing and serialization."""
 
 from fei.graph import introspection, serialize
 from fei.graph.graph_methods import GRAPH_FUNCTIONS

@@ -28,10 +28,10 @@ _serials = itertools.count()
 
 
 class Node:
-    """One use of an operator. Nodes have identity, and never change.
+    """One application of an operator to some symbols. Nodes are immutable, and compare by identity.
 
-    A node that the user made has a `label`. A node that a tracer made has typed outputs instead, and an
-    `origin`, which is the user's node that it helps to compute, in the `phase` "forward", "backward" or "update".
+    A node that the user made has a `label`. A traced node has typed outputs instead, and an `origin`: the user's node
+    that it was derived from, in the `phase` "forward", "backward" or "update".
     """
 
     __slots__ = ("inputs", "label", "location", "op", "origin", "outputs", "phase", "serial")
@@ -53,11 +53,11 @@ class Node:
         self.location: str | None = origin.location if origin else location
         self.origin, self.phase = origin, phase
         self.serial = next(_serials)
-        self.outputs = tuple([Symbol(self, i, each) for i, each in enumerate(types or [None] * op.output_count)])
+        self.outputs = tuple([Symbol(self, i, typed) for i, typed in enumerate(types or [None] * op.output_count)])
 
 
 def walk(symbols: Iterable[Symbol]) -> list[Node]:
-    """Every node that some symbols depend on, in creation order, which puts inputs before their users."""
+    """Every node that some symbols depend on, in creation order, which is a topological order."""
     found = {symbol.node for symbol in symbols}
     stack = list(found)
     while stack:
@@ -78,7 +78,13 @@ def _binary(function: str) -> tuple[Callable[[Symbol, Operand], Symbol], Callabl
 
 
 class Symbol(GraphMethods["Group"]):
-    """One immutable tensor expression."""
+    """An immutable tensor expression: one output of a node. It supports NumPy's operators and indexing.
+
+    Example:
+        >>> y = sym.fully_connected(sym.variable("x"), 3, name="fc") * 2
+        >>> y.list_arguments()
+        ['x', 'fc.weight', 'fc.bias']
+    """
 
     __slots__ = ("_type", "index", "node")
     __array_ufunc__ = None  # so that `array * symbol` comes here instead of looping over the array
@@ -103,7 +109,7 @@ class Symbol(GraphMethods["Group"]):
 
     @property
     def shape(self) -> Shape:
-        """See `type`. `sym.size` gives a length that is resolved at bind."""
+        """See `type`. For a dimension that is only known at bind, use `sym.size`."""
         return (self._type or self._infer_type()).shape
 
     @property
@@ -293,12 +299,12 @@ class Role(enum.Enum):
     WEIGHT = enum.auto()  # takes the default initializer
     BIAS = enum.auto()  # and a normalization's scale: not decayed
     STATISTIC = enum.auto()  # auxiliary: updated by the forward pass
-    INDEX = enum.auto()  # whole numbers from the batch
-    TARGET = enum.auto()  # other answers from the batch
+    INDEX = enum.auto()  # integer indices from the batch
+    TARGET = enum.auto()  # other labels from the batch
 
 
 class Slot(NamedTuple):
-    """An input with a role. `init` is the layer's default initializer, as `__init__` text."""
+    """The specification of a layer's input: its name, its role, and its default initializer as `__init__` text."""
 
     name: str
     role: Role
@@ -307,12 +313,12 @@ class Slot(NamedTuple):
 
 @dataclass_transform(frozen_default=True)
 class Op:
-    """An operator. `class Scale(Op, kind="scale")` is a frozen dataclass of settings, registered by its kind.
+    """The base class of operators. `class Scale(Op, kind="scale")` is a frozen dataclass of attributes.
 
-    It needs either `expand`, or else `infer`, `emit` and usually `gradient`. With both, each pass takes the
-    form that suits it. Rules run at bind, on symbols whose `shape` and `dtype` are known, and an operator
-    with several outputs returns and receives tuples. A rule that raises gives only its reason: the tracer
-    adds the layer, the shapes and the user's line.
+    `kind` registers it for serialization. An operator defines either `expand`, a decomposition into other operators, or
+    `infer`, `emit` and usually `gradient`. With both, each pass uses the form that suits it. Rules run at bind, on
+    symbols whose `shape` and `dtype` are known. An operator with several outputs returns and receives tuples. A rule
+    that raises gives only its reason: the tracer adds the layer, the shapes and the user's line.
     """
 
     kind: ClassVar[str]
@@ -322,7 +328,7 @@ class Op:
     emits_float64: ClassVar[bool] = True
     evaluates_unknowns: ClassVar[bool] = False  # `evaluate` is also right for arrays of `SymbolicDim` lengths
     rearranges: ClassVar[bool] = False  # the output only holds elements of the first input
-    mergeable: ClassVar[bool] = True  # equal uses on the same inputs may become one
+    mergeable: ClassVar[bool] = True  # allows common subexpression elimination
 
     def __init_subclass__(cls, kind: str | None = None, eq: bool = True) -> None:
         # Making a dataclass takes a millisecond, and most operators add no field to the one that they extend.
@@ -340,7 +346,7 @@ class Op:
 
     def apply(self, *inputs: Operand, name: str | None = None, label: Label | None = None) -> tuple[Symbol, ...]:
         """Apply the operator, and give all its outputs."""
-        symbols = [each if isinstance(each, Symbol) else lift(each) for each in inputs]
+        symbols = [x if isinstance(x, Symbol) else lift(x) for x in inputs]
         if tracer := ACTIVE_TRACER.get():
             return tracer.apply(self, symbols)
         return Node(self, symbols, label=label or new_label(self.kind, name), location=user_line()).outputs
@@ -366,14 +372,14 @@ class Op:
         return self.kind
 
     def settings(self) -> dict[str, Any]:
-        """The fields that differ from their defaults, as JSON values."""
+        """The attributes that differ from their defaults, as JSON values."""
         values = dataclasses.asdict(self)  # type: ignore[call-overload]
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        return {each.name: values[each.name] for each in fields if getattr(self, each.name) != each.default}
+        return {field.name: values[field.name] for field in fields if getattr(self, field.name) != field.default}
 
     def text_settings(self) -> dict[str, str]:
-        """The same as text, as attributes are."""
-        return {key: each if isinstance(each, str) else json.dumps(each) for key, each in self.settings().items()}
+        """The same attributes as text."""
+        return {key: value if isinstance(value, str) else json.dumps(value) for key, value in self.settings().items()}
 
     def accepts(self, count: int) -> bool:
         """Whether the rules take this many inputs."""
@@ -400,7 +406,7 @@ class Op:
         return None
 
     def expand(self, *inputs: Any, **_: Any) -> Symbol | tuple[Symbol, ...]:
-        """The output in terms of other operators."""
+        """The decomposition: the output in terms of other operators."""
         raise NotImplementedError
 
     def emit(self, *emitter_and_inputs: Any, **_: Any) -> str | Sequence[str]:
@@ -408,18 +414,19 @@ class Op:
         raise NotImplementedError
 
     def gradient(self, *head_output_and_inputs: Any, **_: Any) -> Symbol | Sequence[Symbol | None] | None:
-        """`gradient(head, output, *inputs)` gives the gradients of the leading inputs, with None for zero.
+        """The vector-Jacobian product (VJP): `gradient(cotangent, output, *inputs)`.
 
-        A gradient may keep the output's shape: broadcasting is undone by the caller.
+        It returns the cotangents of the leading inputs, with None for zero. One may keep the output's shape, since the
+        caller undoes broadcasting.
         """
         raise NotImplementedError
 
     def evaluate(self, *arrays: Any, **_: Any) -> Any:
-        """The output computed by NumPy, for folding constants, or None to leave it."""
+        """The output computed by NumPy, for constant folding, or None if it cannot be folded."""
         return None
 
     def simplify(self, *inputs: Any, **_: Any) -> Symbol | None:
-        """A cheaper symbol with the same value, if there is one."""
+        """An algebraic simplification: a cheaper symbol with the same value, if there is one."""
         return None
 
     def watches(self, *inputs: Symbol) -> Sequence[Symbol]:
@@ -432,11 +439,11 @@ class Op:
 
     def can_emit(self, *inputs: Symbol) -> bool:
         """Whether the runtime can compute what `emit` would give for these inputs."""
-        return self.has("emit") and (self.emits_float64 or all(each.dtype != FLOAT64 for each in inputs))
+        return self.has("emit") and (self.emits_float64 or all(x.dtype != FLOAT64 for x in inputs))
 
 
 class ConstantOp(Op, kind="constant", eq=False):
-    """A value that never changes. A `weak` float takes the dtype of whatever it is combined with."""
+    """A constant tensor. A `weak` float takes the dtype of whatever it is combined with, as in JAX."""
 
     value: Array
     weak: bool = False
@@ -461,15 +468,15 @@ def as_constant_array(value: object) -> Array:
     return array
 
 
-_whole_number = functools.lru_cache(1024)(as_constant_array)
+_cached_int_array = functools.lru_cache(1024)(as_constant_array)
 
 
 def lift(value: Operand) -> Symbol:
-    """A symbol as it is, and anything else as a constant."""
+    """Convert a number or an array to a constant symbol. A symbol is returned as it is."""
     if isinstance(value, Symbol):
         return value
-    if type(value) is int and (active := ACTIVE_TRACER.get()):  # a length, of which rules make thousands
-        return active.constant(_whole_number(value))
+    if type(value) is int and (active := ACTIVE_TRACER.get()):  # a dimension size, of which rules make thousands
+        return active.constant(_cached_int_array(value))
     if isinstance(value, Group):
         message = f"expected one symbol, not a group. Choose one by name, as in outputs[{next(iter(value), '')!r}]."
         raise BadArgument(message, location=user_line())
@@ -478,6 +485,6 @@ def lift(value: Operand) -> Symbol:
 
 
 def require(condition: object, message: str) -> None:
-    """Refuse a bad setting, at the line that gave it."""
+    """Raise `BadArgument` at the user's line unless a condition holds."""
     if not condition:
         raise BadArgument(message, location=None if ACTIVE_TRACER.get() else user_line())

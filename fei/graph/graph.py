@@ -1,4 +1,4 @@
-"""The nodes behind some outputs, with the names and roles that only the whole graph can settle."""
+"""The whole graph behind some outputs, with unique names and the role of each variable."""
 
 import contextlib
 from collections import Counter
@@ -19,7 +19,7 @@ def as_outputs(outputs: Outputs) -> dict[str, Symbol]:
     if isinstance(outputs, Symbol):
         return dict(outputs._outputs())
     is_named = isinstance(outputs, Mapping) and len(outputs) > 0
-    if is_named and all(isinstance(name, str) and isinstance(each, Symbol) for name, each in outputs.items()):
+    if is_named and all(isinstance(name, str) and isinstance(symbol, Symbol) for name, symbol in outputs.items()):
         return dict(outputs)
     raise BadArgument(
         f"outputs must be a symbol or a mapping of names to symbols, not {outputs!r:.80}.", location=user_line()
@@ -27,7 +27,10 @@ def as_outputs(outputs: Outputs) -> dict[str, Symbol]:
 
 
 class Graph:
-    """`variables` are in creation order. `slots` says what each is first used for, where an operator says."""
+    """The nodes that some symbols depend on, in topological order, with a unique name for each.
+
+    `variables` are in creation order. `slots` gives each variable's first use by a layer.
+    """
 
     def __init__(self, symbols: Iterable[Symbol]) -> None:
         self.outputs = list(symbols)
@@ -48,7 +51,7 @@ class Graph:
         return self.names[symbol.node] + (f":{symbol.index}" if symbol.index else "")
 
     def variable(self, name: str) -> Variable:
-        """The settings of a variable."""
+        """The operator of a variable, which holds its attributes."""
         return cast(Variable, self.variables[name].op)
 
     def declared_shape(self, name: str) -> PartialShape | None:
@@ -63,7 +66,7 @@ class Graph:
 
     @contextlib.contextmanager
     def blaming(self, name: str) -> Iterator[None]:
-        """Point errors at the line that made a variable."""
+        """Give errors raised inside the location of a variable's definition."""
         try:
             yield
         except FeiError as error:
@@ -79,7 +82,7 @@ class Graph:
         return self.role(name) is Role.STATISTIC
 
     def float_type(self) -> DType:
-        """The dtype of variables that declare none: float64 as soon as one variable asks for it."""
+        """The dtype of variables that declare none: float64 if any variable declares it, and otherwise float32."""
         declared = (self.declared_dtype(name) for name in self.variables)
         return FLOAT64 if any(dtype is not None and dtype == FLOAT64 for dtype in declared) else FLOAT32
 
@@ -100,7 +103,7 @@ def _name_nodes(nodes: list[Node]) -> dict[Node, str]:
 
     owners: dict[str, Node] = {}
     copies: Counter[str] = Counter()
-    # Variables and the user's own names choose first, so that only the others ever need a number.
+    # Variables and explicit names are assigned first, so that only generated names ever get a suffix.
     for node in sorted(nodes, key=lambda node: (not isinstance(node.op, Variable), labels[node].automatic)):
         name = wanted = stems[labels[node]] + node.op.suffix
         if (other := owners.get(name)) is not None:

@@ -31,7 +31,7 @@ def _index_positions(op: Op) -> set[int]:
 
 
 def integer_uses(graph: Graph) -> tuple[set[str], set[str]]:
-    """The variables whose integers matter before anything converts them, and those from which indices are computed."""
+    """The variables that must stay integers if given so, and those from which indices are computed."""
     exact, indices, watched = set(graph.outputs), set[Symbol](), set[Symbol]()
     for node in reversed(graph.nodes):
         op, ids = node.op, [node.inputs[i] for i in _index_positions(node.op) if i < len(node.inputs)]
@@ -51,8 +51,8 @@ def integer_uses(graph: Graph) -> tuple[set[str], set[str]]:
     }
 
 
-class Integers:
-    """Follows such inputs through a trace. `symbols` are the user's symbols that hold them, or results of them."""
+class IntegerTracker:
+    """Tracks undeclared integer inputs through a trace. `symbols` are the user's symbols that are still integers."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
@@ -63,13 +63,13 @@ class Integers:
         op, tracer = node.op, self.tracer
         if self.symbols.isdisjoint(node.inputs):
             return tracer.apply(op, inputs)
-        own = {i for i, x in enumerate(node.inputs) if x in self.symbols and inputs[i].dtype.kind == "i"}
-        own -= _index_positions(op)
+        integers = {i for i, x in enumerate(node.inputs) if x in self.symbols and inputs[i].dtype.kind == "i"}
+        integers -= _index_positions(op)
         if not _keeps_integers(op, node.inputs, [x.dtype.kind == "f" for x in inputs]):
-            return tracer.apply(op, [x.astype(tracer.float_type) if i in own else x for i, x in enumerate(inputs)])
-        if own and op.kind != "cast":
+            return tracer.apply(op, [x.astype(tracer.float_type) if i in integers else x for i, x in enumerate(inputs)])
+        if integers and op.kind != "cast":
             self.symbols.update(node.outputs)
-        if own and op.kind in _MULTIPLYING and tracer.checked:
+        if integers and op.kind in _MULTIPLYING and tracer.checked:
             (wide,) = tracer.apply(op, [x.astype(FLOAT64) for x in inputs])
             advice = "Give the input as floats, or declare its dtype as int64 to let it wrap round"
             tracer.check(abs(wide) > 2.0**63, wide, f"{tracer.layer} gives {{}}, which overflows int64. {advice}")

@@ -1,4 +1,4 @@
-"""What is recorded when the user creates a node: its scope, its name, and the line that made it."""
+"""Names, scopes, weight sharing, and the user's source line for each node."""
 
 import contextlib
 import functools
@@ -27,10 +27,10 @@ _blocks: ContextVar[tuple["_BlockCall", ...]] = ContextVar("blocks", default=())
 
 @dataclass(frozen=True, eq=False)
 class Label:
-    """A layer and the variables it creates hold the same label, so their names stay in step.
+    """The naming record that a layer shares with the variables that it creates.
 
-    `name` includes the scope. Without one, the layer is numbered when its graph is known; saving then
-    pins that name, and marks it `automatic`. `note` says why an imported array does not train, and is not saved.
+    `name` includes the scope. Without one, the layer is numbered when its graph is known; saving then pins that name,
+    and marks it `automatic`. `note` says why an imported array does not train, and is not saved.
     """
 
     kind: str
@@ -60,7 +60,14 @@ def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 @contextlib.contextmanager
 def scope(name: str) -> Iterator[None]:
-    """Prefix the names of everything created inside with `name` and a dot."""
+    """Prefix the names of everything created inside with `name` and a dot.
+
+    Example:
+        >>> with sym.scope("encoder"):
+        ...     y = sym.fully_connected(sym.variable("x"), 4, name="fc")
+        >>> y.name
+        'encoder.fc'
+    """
     if not (isinstance(name, str) and name):
         raise BadArgument(f"the name of a scope must be some text, not {name!r:.80}.", location=user_line())
     with _setting(_scope, f"{_scope.get()}{name}."):
@@ -69,13 +76,21 @@ def scope(name: str) -> Iterator[None]:
 
 @dataclass
 class _BlockCall:
+    """One call of a `shared` function. `made` holds what its first call created."""
+
     made: dict[Hashable, Any]
     scope: str
     counts: Counter[Hashable] = field(default_factory=Counter)
 
 
 def shared(block: Callable[P, T]) -> Callable[P, T]:
-    """Make a function of symbols use the same parameters each time it is called."""
+    """Make a function of symbols use the same parameters each time it is called.
+
+    Example:
+        >>> tower = sym.shared(lambda x: sym.fully_connected(x, 4, bias=False, name="fc"))
+        >>> (tower(sym.variable("a")) - tower(sym.variable("b"))).list_arguments()
+        ['a', 'fc.weight', 'b']
+    """
     made: dict[Hashable, Any] = {}
 
     @functools.wraps(block)
@@ -87,7 +102,7 @@ def shared(block: Callable[P, T]) -> Callable[P, T]:
 
 
 def reuse(key: Hashable, make: Callable[[], T]) -> T:
-    """Inside a shared block, what the block's first call made at this point. Anywhere else, a new thing."""
+    """Call `make`, or inside a shared block return what the block's first call made at this point."""
     places = []
     for call in reversed(_blocks.get()):
         place = (_scope.get().removeprefix(call.scope), key)
@@ -101,7 +116,7 @@ def reuse(key: Hashable, make: Callable[[], T]) -> T:
 
 
 def located(location: str) -> contextlib.AbstractContextManager[None]:
-    """Blame `location`, such as a line of a config, for the nodes created inside."""
+    """Attribute the nodes created inside to `location`, such as a line of a config."""
     return _setting(_location, location)
 
 
@@ -119,6 +134,6 @@ def user_line() -> str | None:
 
 
 def _is_inside(code: CodeType) -> bool:
-    """fei also runs by way of its context managers, and of the constructors that dataclasses write."""
+    """Whether a frame is fei's, which includes its context managers and its dataclasses' generated constructors."""
     is_written = (code.co_filename, code.co_name) == ("<string>", "__init__")
     return is_written or code.co_filename.startswith((_PACKAGE, contextlib.__file__))

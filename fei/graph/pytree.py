@@ -1,4 +1,4 @@
-"""Nested tuples, lists, dicts and dataclasses, taken apart into leaves and put back together."""
+"""Pytrees: nested tuples, lists, dicts and dataclasses, flattened to leaves and rebuilt."""
 
 import copy
 import dataclasses
@@ -19,10 +19,10 @@ def flatten(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
 
 
 def structure(tree: Any) -> Hashable:
-    """Equal for trees that differ only in their leaves."""
+    """A key that is equal for trees that differ only in their leaves."""
     if (parts := _parts(tree)) is None:
         return tree is None
-    return id(type(tree)), tuple((key, structure(each)) for key, each in parts.items())
+    return id(type(tree)), tuple((key, structure(child)) for key, child in parts.items())
 
 
 def _parts(tree: Any) -> Mapping[Any, Any] | None:
@@ -38,13 +38,13 @@ def _parts(tree: Any) -> Mapping[Any, Any] | None:
 def _map(tree: Any, change: Callable[[Any], Any]) -> Any:
     if (parts := _parts(tree)) is None:
         return None if tree is None else change(tree)
-    changed = {key: _map(each, change) for key, each in parts.items()}
+    changed = {key: _map(child, change) for key, child in parts.items()}
     if isinstance(tree, Mapping):
         return changed
     if isinstance(tree, tuple | list):
         return type(tree)(*changed.values()) if hasattr(tree, "_fields") else type(tree)(changed.values())
     # Not through __init__, whose checks may expect numbers where there are now symbols.
     result = copy.copy(tree)
-    for key, each in changed.items():
-        object.__setattr__(result, key, each)
+    for key, value in changed.items():
+        object.__setattr__(result, key, value)
     return result

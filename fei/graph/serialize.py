@@ -18,7 +18,7 @@ _MAX_EXTRA_OUTPUTS = 500_000  # besides each node's first, since a few bytes can
 
 
 def to_json(outputs: Outputs) -> str:
-    """One node to a line, so that saved graphs can be read and compared."""
+    """Serialize a graph, with one node on each line so that saved graphs can be compared."""
     named = as_outputs(outputs)
     graph = Graph(named.values())
     positions = {node: position for position, node in enumerate(graph.nodes)}
@@ -36,7 +36,7 @@ def to_json(outputs: Outputs) -> str:
             "automatic": node.label.automatic,
             "scope": node.label.scope,
             "settings": _encode(node.op),
-            "inputs": [refer(each) for each in node.inputs],
+            "inputs": [refer(x) for x in node.inputs],
         }
         lines.append(json.dumps({key: value for key, value in entry.items() if value}))
     head = {
@@ -76,7 +76,7 @@ def _decode_graph(saved: dict[str, Any]) -> Symbol | Group:
 
     for entry in saved["nodes"]:
         op = _decode(entry["op"], entry.get("settings", {}))
-        inputs = [find(*each) for each in entry.get("inputs", ())]
+        inputs = [find(*reference) for reference in entry.get("inputs", ())]
         if not op.accepts(len(inputs)):
             raise ValueError(f"{op.kind} cannot take {len(inputs)} inputs")
         if (extra_outputs := extra_outputs + op.output_count - 1) > _MAX_EXTRA_OUTPUTS:
@@ -84,7 +84,7 @@ def _decode_graph(saved: dict[str, Any]) -> Symbol | Group:
         name, automatic = str(entry["name"]), bool(entry.get("automatic"))
         label = labels.setdefault((name, automatic), Label(op.kind, str(entry.get("scope", "")), name, automatic))
         nodes.append(Node(op, inputs, label=label))
-    outputs = as_outputs({name: find(*each) for name, each in saved["outputs"].items()})
+    outputs = as_outputs({name: find(*reference) for name, reference in saved["outputs"].items()})
     return Group(outputs) if saved["group"] else next(iter(outputs.values()))
 
 

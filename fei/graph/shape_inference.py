@@ -1,11 +1,11 @@
-"""Traces the user's graph, solving for the shapes of its variables on the way."""
+"""Shape inference: traces the user's graph, and solves for the shapes of its variables on the way."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from fei.errors import FeiError, GraphError, ShapeNotAgree, UnknownShape
 from fei.graph.core import ConstantOp, Node, Role, Symbol, walk
 from fei.graph.graph import Graph
-from fei.graph.integer_inputs import Integers
+from fei.graph.integer_inputs import IntegerTracker
 from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import INT64, DType, PartialShape, Shape, TensorType, agree
@@ -54,6 +54,8 @@ def merge_declared(graph: Graph, name: str, shape: PartialShape) -> PartialShape
 
 
 class _Solver:
+    """Propagates shapes forward, and from layers back to their parameters, until nothing changes."""
+
     def __init__(
         self,
         graph: Graph,
@@ -65,7 +67,7 @@ class _Solver:
         self.graph, self.nodes, self.tracer, self.dtypes, self.supply = graph, nodes, tracer, dtypes, supply
         self.traced: dict[Symbol, Symbol] = {}
         self.partial: dict[Node, Sequence[Dim | None]] = {}
-        self.integers = Integers(tracer)
+        self.integers = IntegerTracker(tracer)
         self.watched = {symbol for node in nodes for symbol in node.op.watches(*node.inputs)}
 
     def solve(self, shapes: Mapping[str, PartialShape], optional: Container[str]) -> None:
@@ -97,7 +99,7 @@ class _Solver:
                 )
 
     def fall_back(self, unknown: list[Node]) -> bool:
-        """With no layer left to ask, take a variable's own word: its shape with gaps, or that of its value."""
+        """If inference stalls, use a variable's declared shape, or the shape of its initial value."""
         for node in unknown:
             variable = self.graph.variable(self.graph.names[node])
             declared = self.graph.declared_shape(self.graph.names[node])
@@ -107,7 +109,7 @@ class _Solver:
         return False
 
     def suggest(self, node: Node, shape: Sequence[Dim | None]) -> None:
-        """Combine what is known of a variable's shape. A conflict is left for the layer itself to report."""
+        """Merge a partial shape into what is known of a variable's. The layer itself reports a conflict."""
         known = self.partial.setdefault(node, shape)
         if len(known) == len(shape):
             known = self.partial[node] = [b if a is None else a for a, b in zip(known, shape, strict=True)]
@@ -138,7 +140,7 @@ class _Solver:
                 if not self.is_ready(node):
                     return False
             self.tracer.origin, self.tracer.layer = node, self.graph.names[node]
-            outputs = self.integers.apply(node, [self.traced[each] for each in node.inputs])
+            outputs = self.integers.apply(node, [self.traced[x] for x in node.inputs])
         except FeiError as error:
             if error.location:
                 raise
@@ -152,10 +154,10 @@ class _Solver:
         return True
 
     def infer_back(self, symbol: Symbol, shape: Shape) -> None:
-        """Follow a wanted shape back to a variable, as through the transpose of a tied weight."""
+        """Propagate a required shape back to a variable, as through the transpose of a tied weight."""
         path = []
         while not isinstance(symbol.node.op, Variable):
-            missing = [each for each in symbol.node.inputs if each not in self.traced]
+            missing = [x for x in symbol.node.inputs if x not in self.traced]
             earlier = symbol.node.op.infer_back(shape, *self.known(symbol.node)) if len(missing) == 1 else None
             if earlier is None:
                 return
@@ -166,16 +168,16 @@ class _Solver:
             self.advance(node)
 
     def known(self, node: Node) -> list[Symbol | None]:
-        return [self.traced.get(each) for each in node.inputs]
+        return [self.traced.get(x) for x in node.inputs]
 
     def is_ready(self, node: Node) -> bool:
-        return all(each in self.traced for each in node.inputs)
+        return all(x in self.traced for x in node.inputs)
 
     def explain(self, node: Node, reason: str) -> str:
         shown = [
-            f"{self.graph.name(each)} {self.traced[each].shape}"
-            for each in node.inputs
-            if each in self.traced and (not isinstance(each.node.op, ConstantOp) or self.traced[each].ndim)
+            f"{self.graph.name(x)} {self.traced[x].shape}"
+            for x in node.inputs
+            if x in self.traced and (not isinstance(x.node.op, ConstantOp) or self.traced[x].ndim)
         ]
         listed = " and ".join(filter(None, [", ".join(shown[:-1][:7]), *shown[-1:]]))
         return f"cannot compute {self.graph.names[node]}{listed and ' from '}{listed}: {reason.rstrip('.')}."

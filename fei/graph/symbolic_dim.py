@@ -1,4 +1,4 @@
-"""Lengths that are not known until a batch arrives."""
+"""Symbolic dimensions: sizes that are not known until a batch arrives."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Monomial: TypeAlias = tuple[str, ...]
 
 
 class SymbolicDim:
-    """A polynomial in named lengths, so that reshaping (N, T, 64) to (N * T, -1) still knows the 64."""
+    """A polynomial in named sizes, so that reshaping (N, T, 64) to (N * T, -1) still infers the 64."""
 
     __slots__ = ("terms",)
 
@@ -74,7 +74,7 @@ def _collect(terms: Mapping[Monomial, int]) -> Dim:
 
 
 def _divide(top: Dim, bottom: Dim) -> Dim:
-    """The exact quotient where there is one, or else a new named length."""
+    """The exact quotient if there is one, and otherwise a new named size."""
     if top == bottom:
         return 1
     opaque = SymbolicDim(f"({top})//({bottom})")
@@ -99,10 +99,10 @@ def _longest(dim: Dim) -> Dim:
 
 
 def differ(a: Dim, b: Dim) -> bool:
-    """Whether two lengths are certainly not equal."""
+    """Whether two sizes are certainly not equal."""
     return isinstance(a, int) and isinstance(b, int) and a != b
 
 
 def simpler(a: Dim, b: Dim) -> Dim:
-    """The more useful way to write two lengths that must be equal."""
+    """The shorter of two expressions for sizes that must be equal."""
     return min(a, b, key=lambda dim: len(repr(dim)) if isinstance(dim, SymbolicDim) else 0)

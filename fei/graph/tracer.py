@@ -1,4 +1,4 @@
-"""Builds typed graphs. While a tracer is active, applying an operator expands, checks and simplifies it at once."""
+"""The tracer, which builds typed graphs by decomposing, checking and folding each operator as it is applied."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ _FOLD_LIMIT = 4096
 
 
 def keep_typed(op: Op, inputs: Sequence[Symbol]) -> bool:
-    """Expand only as far as it takes to learn the types."""
+    """Decompose only as far as it takes to infer the types."""
     return op.has("infer")
 
 
 def keep_primitives(op: Op, inputs: Sequence[Symbol]) -> bool:
-    """Expand down to the operators that have gradient rules."""
+    """Decompose down to the primitives, which have gradient rules."""
     return op.is_primitive(*inputs)
 
 
 def keep_onnx_ops(op: Op, inputs: Sequence[Symbol]) -> bool:
-    """Expand down to the operators that plain ONNX can run."""
+    """Decompose down to the operators that plain ONNX can run."""
     if op.can_emit(*inputs) or not inputs:
         return True
     if not op.has("expand"):
@@ -42,7 +42,7 @@ def keep_onnx_ops(op: Op, inputs: Sequence[Symbol]) -> bool:
 
 
 class Check(NamedTuple):
-    """A condition on a batch's values. `message` has a {} for the first of `values` where `bad` is true."""
+    """A run-time assertion on a batch. `message` has a {} for the first of `values` where `bad` is true."""
 
     bad: Symbol
     values: Symbol
@@ -51,7 +51,10 @@ class Check(NamedTuple):
 
 
 class Tracer:
-    """The context that rules run in, and the record of their side effects."""
+    """The context in which operator rules run. It collects their side effects: checks and running statistics.
+
+    `keep` says which operators stay whole, and the others are decomposed.
+    """
 
     def __init__(
         self, keep: Keep = keep_primitives, *, train: bool = False, float_type: DType = FLOAT32, checked: bool = False
@@ -67,7 +70,7 @@ class Tracer:
         self.origin: Node | None = None  # the user's node that is being traced
         self.layer = ""  # and its name
         self.phase = "forward"
-        self._known: dict[Hashable, tuple[Symbol, ...]] = {}
+        self._cse_cache: dict[Hashable, tuple[Symbol, ...]] = {}
         self.key = self.input("key", TensorType((2,), np.dtype("uint32")))
 
     @contextlib.contextmanager
@@ -84,66 +87,66 @@ class Tracer:
         return Node(Input(name, type), (), types=[type]).outputs[0]
 
     def constant(self, value: Array, weak: bool = False) -> Symbol:
-        """A constant. Small equal ones are merged."""
+        """A constant symbol. Small equal constants are deduplicated."""
         key = (value.dtype, value.shape, weak, value.tobytes() if value.size <= _FOLD_LIMIT else id(value))
-        if key not in self._known:
+        if key not in self._cse_cache:
             op = ConstantOp(value, weak)
-            self._known[key] = Node(op, (), types=[op.infer()]).outputs
-        return self._known[key][0]
+            self._cse_cache[key] = Node(op, (), types=[op.infer()]).outputs
+        return self._cse_cache[key][0]
 
     def check(self, bad: Symbol, values: Symbol, message: str) -> None:
         """Make a run fail, with nothing updated, if `bad` is true anywhere."""
         self.checks.append(Check(bad, values, message, self.origin.location if self.origin else None))
 
     def apply(self, op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...]:
-        """The typed outputs of an operator on typed inputs."""
+        """Apply an operator: type promotion, constant folding, decomposition, then common subexpression elimination."""
         if isinstance(op, ConstantOp):
             return (self.constant(op.value, op.weak),)
         inputs = list(inputs)
-        if op.operands != "any" and not _need_no_promotion(inputs, op.operands):
+        if op.operands != "any" and not _are_all_float32(inputs, op.operands):
             inputs[op.promoted] = self._promote(inputs[op.promoted], op.operands)
         values = self._evaluate(op, inputs)
         if values and all(value.dtype != object for value in values):
             weak = op.operands != "any" and any(map(_is_weak, inputs))
             return tuple(self.constant(value, weak and value.dtype.kind == "f") for value in values)
 
-        inputs = [self.resolve_weak(each) for each in inputs]
+        inputs = [self.resolve_weak(x) for x in inputs]
         if not self.keep(op, inputs):
             return as_tuple(op.expand(*inputs))
         key = (type(op), op, *map(id, inputs))
-        if not op.mergeable or (outputs := self._known.get(key)) is None:
-            outputs = self._known[key] = self._build(op, inputs, values)
+        if not op.mergeable or (outputs := self._cse_cache.get(key)) is None:
+            outputs = self._cse_cache[key] = self._build(op, inputs, values)
         return outputs
 
     def resolve_weak(self, x: Symbol) -> Symbol:
-        """Give a weak constant that has met no other float the graph's own precision."""
+        """Give a weakly typed constant the graph's float dtype."""
         return self._cast(x, self.float_type) if _is_weak(x) else x
 
     def _build(self, op: Op, inputs: list[Symbol], values: tuple[Array, ...]) -> tuple[Symbol, ...]:
         if op.has("infer"):
             types = as_tuple(op.infer(*inputs))
         else:
-            types = tuple(TensorType(each.shape, each.dtype) for each in as_tuple(op.expand(*inputs)))
+            types = tuple(TensorType(x.shape, x.dtype) for x in as_tuple(op.expand(*inputs)))
         if (simpler := op.simplify(*inputs)) is not None:
             return (simpler,)
         if values:
-            types = tuple(each._replace(value=value) for each, value in zip(types, values, strict=True))
+            types = tuple(typed._replace(value=value) for typed, value in zip(types, values, strict=True))
         return Node(op, inputs, types=types, origin=self.origin, phase=self.phase).outputs
 
     def _promote(self, inputs: list[Symbol], sort: str) -> list[Symbol]:
-        """Floats win over integers without widening, and a weak float takes any other float's precision."""
-        dtypes = {each.dtype for each in inputs}
+        """Type promotion: integers convert to the floats' dtype, and a weak float takes any other float's."""
+        dtypes = {x.dtype for x in inputs}
         if sort == "bool":
             dtype = BOOL
-        elif floats := [each.dtype for each in inputs if each.dtype.kind == "f" and not _is_weak(each)]:
+        elif floats := [x.dtype for x in inputs if x.dtype.kind == "f" and not _is_weak(x)]:
             dtype = max(floats)
-        elif sort == "float" or any(each.kind == "f" for each in dtypes):
-            if all(isinstance(each.node.op, ConstantOp) for each in inputs):
-                return [self.constant(np.asarray(each.value, FLOAT64), weak=True) for each in inputs]
+        elif sort == "float" or any(dtype.kind == "f" for dtype in dtypes):
+            if all(isinstance(x.node.op, ConstantOp) for x in inputs):
+                return [self.constant(np.asarray(x.value, FLOAT64), weak=True) for x in inputs]
             dtype = self.float_type
         else:
             dtype = BOOL if sort == "same" and dtypes == {BOOL} else INT64
-        return [self._cast(each, dtype) for each in inputs]
+        return [self._cast(x, dtype) for x in inputs]
 
     def _cast(self, x: Symbol, dtype: DType) -> Symbol:
         if isinstance(x.node.op, ConstantOp):
@@ -152,21 +155,21 @@ class Tracer:
         return x if x.dtype == dtype else x.astype(dtype)
 
     def _evaluate(self, op: Op, inputs: list[Symbol]) -> tuple[Array, ...]:
-        """The outputs' values, if they follow from what is known before a run."""
+        """Constant folding: the outputs' values, if all inputs are known."""
         arrays = []
-        for each in inputs:
-            if each.value is None:
+        for x in inputs:
+            if x.value is None:
                 return ()
-            arrays.append(each.value)
+            arrays.append(x.value)
         if not op.has("evaluate"):
             return ()
-        has_unknowns = any(array.dtype == object for array in arrays)
+        has_symbolic_dims = any(array.dtype == object for array in arrays)
         types = as_tuple(op.infer(*inputs))
-        if has_unknowns and not (op.evaluates_unknowns and all(each.dtype.kind == "i" for each in types)):
+        if has_symbolic_dims and not (op.evaluates_unknowns and all(typed.dtype.kind == "i" for typed in types)):
             return ()
-        if not all(is_static(each.shape) for each in types):  # even an empty one, such as (N, 0)
+        if not all(is_static(typed.shape) for typed in types):  # even an empty one, such as (N, 0)
             return ()
-        size = sum(math.prod(static_shape(each.shape)) for each in types)
+        size = sum(math.prod(static_shape(typed.shape)) for typed in types)
         if size > max(_FOLD_LIMIT, sum(array.size for array in arrays)):
             return ()
         with np.errstate(all="ignore"):
@@ -174,7 +177,7 @@ class Tracer:
             if results is None:
                 return ()
             results = results if op.output_count > 1 or isinstance(results, tuple) else (results,)
-            return tuple(_as_value(result, each.dtype) for result, each in zip(results, types, strict=True))
+            return tuple(_as_value(result, typed.dtype) for result, typed in zip(results, types, strict=True))
 
     def retrace(
         self, symbols: Iterable[Symbol], rewrite: Callable[[Node, list[Symbol]], Sequence[Symbol] | None] | None = None
@@ -184,7 +187,7 @@ class Tracer:
         with self.active():
             for node in walk(symbols):
                 self.origin, self.phase = node.origin, node.phase
-                inputs = [new[each] for each in node.inputs]
+                inputs = [new[x] for x in node.inputs]
                 try:
                     outputs = rewrite(node, inputs) if rewrite else None
                     if outputs is None:
@@ -211,13 +214,13 @@ def _is_weak(x: Symbol) -> bool:
     return isinstance(x.node.op, ConstantOp) and x.node.op.weak
 
 
-def _need_no_promotion(inputs: list[Symbol], sort: str) -> bool:
-    """The usual case, which is worth a shortcut."""
-    return sort != "bool" and all(each.dtype is FLOAT32 and not _is_weak(each) for each in inputs)
+def _are_all_float32(inputs: list[Symbol], sort: str) -> bool:
+    """The usual case, in which type promotion can be skipped."""
+    return sort != "bool" and all(x.dtype is FLOAT32 and not _is_weak(x) for x in inputs)
 
 
 def _as_value(result: Any, dtype: DType) -> Array:
     array = np.asarray(result, order="C")
-    if array.dtype == object and any(isinstance(each, SymbolicDim) for each in array.flat):
+    if array.dtype == object and any(isinstance(element, SymbolicDim) for element in array.flat):
         return array
     return array.astype(dtype, copy=False)

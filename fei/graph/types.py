@@ -1,4 +1,4 @@
-"""What is known about a tensor before it has values."""
+"""Tensor types: shapes, dtypes, and the checks on them."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ FLOAT32, FLOAT64, INT64, BOOL = map(np.dtype, ("float32", "float64", "int64", "b
 
 
 class TensorType(NamedTuple):
-    """`value` is set for constants, and for sizes, whose elements may be `SymbolicDim`."""
+    """A tensor's shape and dtype. `value` is set for constants, and for sizes, whose elements may be symbolic."""
 
     shape: Shape
     dtype: DType
@@ -40,7 +40,7 @@ def as_dtype(dtype: DTypeLike, owner: str) -> DType:
 
 
 def as_shape(shape: Any, owner: str) -> PartialShape:
-    """A shape as the user wrote it, checked. None stands for a length that is not known yet."""
+    """Validate a user's shape. None stands for a size that is not known yet."""
     try:
         lengths = (shape,) if isinstance(shape, int | np.integer | str | bytes) else tuple(shape)
         checked = tuple(None if length is None else operator.index(length) for length in lengths)
@@ -52,24 +52,24 @@ def as_shape(shape: Any, owner: str) -> PartialShape:
 
 
 def public_shape(shape: Shape) -> PartialShape:
-    """A shape as users see it."""
+    """A shape with None for each symbolic size."""
     return tuple(None if isinstance(dim, SymbolicDim) else dim for dim in shape)
 
 
 def is_static(shape: Shape) -> bool:
-    """Whether all lengths are known."""
+    """Whether all sizes are known."""
     return SymbolicDim not in map(type, shape)
 
 
 def static_shape(shape: Shape) -> tuple[int, ...]:
-    """A shape whose lengths must all be known by now."""
+    """Check that all sizes are known, and return the shape."""
     if not is_static(shape):
         raise ShapeNotAgree(f"the lengths in {shape} must be known in advance")
     return cast("tuple[int, ...]", shape)
 
 
 def element_count(shape: Iterable[Dim]) -> Dim:
-    """The product of some lengths."""
+    """The product of some sizes."""
     return math.prod(shape)
 
 
@@ -81,7 +81,7 @@ def agree(a: Sequence[Dim | None], b: Sequence[Dim | None]) -> bool:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """NumPy's broadcasting. A length that is not known is taken to be other than 1."""
+    """NumPy's broadcasting rule. A symbolic size is assumed not to be 1."""
     if len(distinct := set(filter(None, shapes))) < 2:
         return distinct.pop() if distinct else ()
     rank = max(map(len, shapes))
@@ -98,14 +98,14 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def one_axis(axis: int, rank: int) -> int:
-    """An axis counted from the front."""
+    """Normalize an axis to be non-negative."""
     if not -rank <= axis < rank:
         raise ShapeNotAgree(f"there is no axis {axis} among {rank}")
     return axis % rank
 
 
 def some_axes(axis: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    """NumPy's `axis` argument as distinct axes counted from the front."""
+    """Normalize NumPy's `axis` argument to distinct, non-negative axes."""
     if axis is None:
         return tuple(range(rank))
     axes = _from_the_front((axis,) if isinstance(axis, int) else tuple(axis), rank)
@@ -116,4 +116,4 @@ def some_axes(axis: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
 
 @functools.lru_cache(1024)  # every transpose and reduction asks several times
 def _from_the_front(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    return tuple(int(one_axis(each, rank)) for each in axes)
+    return tuple(int(one_axis(axis, rank)) for axis in axes)

@@ -1,4 +1,4 @@
-"""Checks for the numbers that users give as settings."""
+"""Validation of numeric arguments."""
 
 import math
 import operator
@@ -11,7 +11,7 @@ from fei.graph.naming import user_line
 
 
 def check_int(value: Any, what: str, minimum: int | None = None) -> int:
-    """A whole number."""
+    """Return an integer argument, or raise `BadArgument`."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and (minimum is None or value >= minimum):
         return operator.index(value)
     bound = "" if minimum is None else f" that is {minimum} or more"
@@ -19,14 +19,14 @@ def check_int(value: Any, what: str, minimum: int | None = None) -> int:
 
 
 def check_ints(value: Any, what: str, minimum: int | None = None) -> int | tuple[int, ...]:
-    """One whole number or several."""
+    """The same for one integer or a sequence of them."""
     if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim):
-        return tuple(check_int(each, what, minimum) for each in value)
+        return tuple(check_int(item, what, minimum) for item in value)
     return check_int(value, what, minimum)
 
 
 def check_number(value: Any, what: str, minimum: float = -math.inf, maximum: float = math.inf) -> float:
-    """A finite number within bounds."""
+    """Return a finite number within bounds, or raise `BadArgument`."""
     is_number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
     if is_number and math.isfinite(value) and minimum <= value <= maximum:
         return float(value)

@@ -1,4 +1,4 @@
-"""Where values enter a graph: the user's variables, and the inputs that a tracer puts in their place."""
+"""The leaves of a graph: the user's variables, and the inputs that replace them in a trace."""
 
 import ast
 import json
@@ -62,7 +62,7 @@ class Variable(Op, kind="variable", eq=False):
         raise BadArgument(f"{key.strip('_')} of {name} must be a number that is 0 or more, not {text!r:.80}.")
 
     def literal_shape(self) -> tuple[int, ...] | None:
-        """The shape of the starting value, if that is written out as numbers."""
+        """The shape of the initial value, if that is written out as numbers."""
         try:
             values = np.array(json.loads(self.attrs["__init__"]))
         except (KeyError, ValueError, RecursionError):
@@ -81,7 +81,7 @@ class Input(Op, eq=False):
 
 
 class IdentityBarrier(Op):
-    """A copy with an identity of its own, so that a gradient can be taken with respect to just this use."""
+    """An identity that is never merged, so that a gradient can be taken with respect to one use of a tensor."""
 
     mergeable = False
 
@@ -91,5 +91,5 @@ class IdentityBarrier(Op):
     def expand(self, x: Symbol) -> Symbol:
         return x
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent

@@ -1,1 +1,1 @@
-"""Transformations of whole graphs."""
+"""Graph transformations: automatic differentiation and pattern fusion."""

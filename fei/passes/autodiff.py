@@ -18,37 +18,40 @@ _ZERO_GRADIENT = (StopGradient, Size, Floor, Ceil, Round, Sign, FloorDivide)
 _GIVES_INTEGERS = "gives whole numbers, and so has no gradient"
 
 
-def gradients(heads: Mapping[Symbol, Symbol], wrt: Sequence[Symbol]) -> list[Symbol]:
-    """The gradient of the sum of every output times its head. What the outputs do not depend on gets zeros."""
-    nodes = walk(heads)
+def gradients(cotangents: Mapping[Symbol, Symbol], wrt: Sequence[Symbol]) -> list[Symbol]:
+    """The vector-Jacobian product: the gradient of sum(output * cotangent) for each of `wrt`.
+
+    An input that the outputs do not depend on gets zeros.
+    """
+    nodes = walk(cotangents)
     active = _active(nodes, wrt)
     severed = _severed(nodes, active)
-    totals: dict[Symbol, Symbol] = {}
+    accumulated: dict[Symbol, Symbol] = {}
 
     def accumulate(x: Symbol, gradient: Symbol) -> None:
         if x in severed and x.dtype.kind == "f":
             raise _no_gradient(severed[x], _GIVES_INTEGERS)
         if x in active:
-            totals[x] = totals[x] + gradient if x in totals else gradient
+            accumulated[x] = accumulated[x] + gradient if x in accumulated else gradient
 
-    for output, head in heads.items():
-        accumulate(output, head)
+    for output, cotangent in cotangents.items():
+        accumulate(output, cotangent)
     context = tracer()
     caller, context.phase = (context.origin, context.phase), "backward"
     for node in reversed(nodes):
-        incoming = [totals.get(output) for output in node.outputs]
-        if all(head is None for head in incoming) or not any(x in active for x in node.inputs):
+        output_cotangents = [accumulated.get(output) for output in node.outputs]
+        if all(cotangent is None for cotangent in output_cotangents) or not any(x in active for x in node.inputs):
             continue
         context.origin = node.origin
-        for x, gradient in zip(node.inputs, _apply_rule(node, incoming, active), strict=False):
+        for x, gradient in zip(node.inputs, _vjp(node, output_cotangents, active), strict=False):
             if gradient is not None:
-                accumulate(x, _fit(gradient, x, node) if x in active else gradient)
+                accumulate(x, _unbroadcast(gradient, x, node) if x in active else gradient)
     context.origin, context.phase = caller
 
-    if missing := [x for x in wrt if x not in totals]:
-        _refuse_if_blocked(nodes, heads, missing)
+    if missing := [x for x in wrt if x not in accumulated]:
+        _check_reachable(nodes, cotangents, missing)
     context.has_gradients = True
-    return [totals[x] if x in totals else filled_like(x, 0) for x in wrt]
+    return [accumulated[x] if x in accumulated else filled_like(x, 0) for x in wrt]
 
 
 def _active(nodes: list[Node], wrt: Sequence[Symbol]) -> set[Symbol]:
@@ -90,30 +93,31 @@ def _converts(node: Node, source: Node) -> bool:
     return isinstance(node.op, Cast) and node.origin is not source.origin
 
 
-def _apply_rule(node: Node, heads: list[Symbol | None], active: set[Symbol]) -> Sequence[Symbol | None]:
+def _vjp(node: Node, cotangents: list[Symbol | None], active: set[Symbol]) -> Sequence[Symbol | None]:
+    """The cotangents of one node's inputs."""
     if not node.op.has("gradient"):
         if node.op.has("expand"):
-            return _through_expansion(node, heads, active)
+            return _vjp_of_expansion(node, cotangents, active)
         raise _no_gradient(node, "has no gradient rule")
     if len(node.outputs) == 1:
-        return as_tuple(node.op.gradient(heads[0], node.outputs[0], *node.inputs))
-    return as_tuple(node.op.gradient(heads, node.outputs, *node.inputs))
+        return as_tuple(node.op.gradient(cotangents[0], node.outputs[0], *node.inputs))
+    return as_tuple(node.op.gradient(cotangents, node.outputs, *node.inputs))
 
 
-def _through_expansion(node: Node, heads: list[Symbol | None], active: set[Symbol]) -> list[Symbol | None]:
-    """For an operator that was kept whole for a kernel's sake. The marks keep f(x, x) from counting x twice."""
+def _vjp_of_expansion(node: Node, cotangents: list[Symbol | None], active: set[Symbol]) -> list[Symbol | None]:
+    """Differentiate an operator through its decomposition. The barriers keep f(x, x) from counting x twice."""
     marks = {i: IdentityBarrier()(x) for i, x in enumerate(node.inputs) if x in active}
     seeds: dict[Symbol, Symbol] = {}
     outputs = as_tuple(node.op.expand(*(marks.get(i, x) for i, x in enumerate(node.inputs))))
-    for output, head in zip(outputs, heads, strict=True):
-        if head is not None:
-            seeds[output] = seeds[output] + head if output in seeds else head
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        if cotangent is not None:
+            seeds[output] = seeds[output] + cotangent if output in seeds else cotangent
     found = dict(zip(marks, gradients(seeds, list(marks.values())), strict=True))
     return [found.get(i) for i in range(len(node.inputs))]
 
 
-def _fit(gradient: Symbol, x: Symbol, node: Node) -> Symbol:
-    """Undo broadcasting, once for all rules."""
+def _unbroadcast(gradient: Symbol, x: Symbol, node: Node) -> Symbol:
+    """Sum a gradient over the broadcast axes, and give it the dtype of x."""
     extra = gradient.ndim - x.ndim
     if extra < 0 or not agree(gradient.shape[extra:], [None if dim == 1 else dim for dim in x.shape]):
         raise ShapeNotAgree(
@@ -123,11 +127,11 @@ def _fit(gradient: Symbol, x: Symbol, node: Node) -> Symbol:
     return cast(sum_to(gradient, x), x.dtype if x.dtype.kind == "f" else tracer().float_type)
 
 
-def _refuse_if_blocked(nodes: list[Node], heads: Mapping[Symbol, Symbol], missing: list[Symbol]) -> None:
-    """An input that reaches the outputs only as a mask or an index would get a zero that misleads."""
+def _check_reachable(nodes: list[Node], cotangents: Mapping[Symbol, Symbol], missing: list[Symbol]) -> None:
+    """Raise for an input that reaches the outputs only as a mask or an index, since its zero gradient would mislead."""
     if tracer().has_gradients:
-        return  # the masks in a gradient are steps too, and their zeros are the right second derivative
-    blame: dict[Symbol, Node | None] = dict.fromkeys(heads)
+        return  # a gradient's own masks are piecewise constant, so zero is the right second derivative
+    blame: dict[Symbol, Node | None] = dict.fromkeys(cotangents)
     for node in reversed(nodes):
         reached = [output for output in node.outputs if output in blame]
         if reached and not isinstance(node.op, StopGradient | Size):

@@ -1,4 +1,4 @@
-"""Gradients as parts of the user's graph. They are nodes like any other until binding gives them shapes."""
+"""`sym.grad` and `sym.custom_gradient`: gradients as nodes of the user's graph, which expand at bind."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ Tree = TypeVar("Tree")
 
 
 class Grad(Op, kind="grad"):
-    """The inputs are y, then `count` symbols to differentiate with respect to, then the head if there is one."""
+    """The VJP as an operator. Its inputs are y, `count` symbols to differentiate with respect to, and any cotangent."""
 
     count: int
 
@@ -31,36 +31,43 @@ class Grad(Op, kind="grad"):
         return inputs[1 : 1 + self.count]
 
     def infer(self, y: Symbol, *rest: Symbol) -> tuple[TensorType, ...]:
-        wrt, head = rest[: self.count], rest[self.count :]
-        if any(each.dtype.kind != "f" for each in (y, *wrt)):
+        wrt, cotangent = rest[: self.count], rest[self.count :]
+        if any(x.dtype.kind != "f" for x in (y, *wrt)):
             raise NoGradient("whole numbers and booleans have no gradient")
-        if not head and any(dim != 1 for dim in y.shape):
+        if not cotangent and any(dim != 1 for dim in y.shape):
             raise NoGradient("the output is not a scalar, so its gradient needs a head; or take its sum")
-        if head and head[0].ndim and not agree(head[0].shape, y.shape):
+        if cotangent and cotangent[0].ndim and not agree(cotangent[0].shape, y.shape):
             raise ShapeNotAgree("the head must have the output's shape")
-        return tuple(TensorType(each.shape, each.dtype) for each in wrt)
+        return tuple(TensorType(x.shape, x.dtype) for x in wrt)
 
     def expand(self, y: Symbol, *rest: Symbol) -> tuple[Symbol, ...]:
         self.infer(y, *rest)
-        wrt, head = rest[: self.count], rest[self.count :]
-        seed = broadcast_to(cast(head[0], y.dtype), lengths(y)) if head else filled_like(y, 1)
+        wrt, cotangent = rest[: self.count], rest[self.count :]
+        seed = broadcast_to(cast(cotangent[0], y.dtype), lengths(y)) if cotangent else filled_like(y, 1)
         return tuple(gradients({y: seed}, wrt))
 
 
 def grad(y: Symbol, wrt: Tree, head: Operand | None = None, *, name: str | None = None) -> Tree:
-    """The gradient of sum(y * head) for each symbol in `wrt`, in its structure. A scalar y needs no head.
+    """The gradient of sum(y * head) for each symbol in `wrt`, in its structure. It can be differentiated again.
 
-    `wrt` is a symbol, or tuples, lists, dicts and dataclasses of them. The results can be differentiated again.
+    Args:
+        y: The symbol to differentiate.
+        wrt: A symbol, or tuples, lists, dicts and dataclasses of symbols.
+        head: The cotangent, of the shape of y. A scalar y needs none.
+
+    Example:
+        >>> float(fei.evaluate(lambda x: sym.grad(x**3, x))(2.0))
+        12.0
     """
     leaves, rebuild = flatten(wrt)
-    require(all(isinstance(each, Symbol) for each in leaves), f"wrt must hold only symbols, not {wrt!r:.80}.")
+    require(all(isinstance(leaf, Symbol) for leaf in leaves), f"wrt must hold only symbols, not {wrt!r:.80}.")
     results = Grad(len(leaves)).apply(y, *leaves, *([] if head is None else [head]), name=name) if leaves else ()
     tree: Tree = rebuild(results)
     return tree
 
 
-class Argument(StopGradient, kind="custom_argument"):
-    """Stands for an argument inside a function that has its own gradient rule."""
+class ArgumentPlaceholder(StopGradient, kind="custom_argument"):
+    """Stands for an argument inside a function with a custom VJP."""
 
     mergeable = False
 
@@ -68,55 +75,62 @@ class Argument(StopGradient, kind="custom_argument"):
         return None
 
 
-class Head(Argument, kind="custom_head"):
-    """Stands for the head inside that rule."""
+class CotangentPlaceholder(ArgumentPlaceholder, kind="custom_head"):
+    """Stands for the cotangent inside a custom VJP."""
 
 
 class CustomGradient(Op, kind="custom_gradient"):
-    """The inputs are the result, its `Head`, each `Argument`, each real argument, and each gradient.
+    """A result with a custom VJP, which is stored as ordinary nodes so that it can be saved.
 
-    The rule is thus ordinary nodes of the same graph, which is how it can be saved.
+    The inputs are the result, the cotangent's placeholder, then for the arguments: their placeholders, themselves,
+    and their gradients.
     """
 
-    def infer(self, result: Symbol, head: Symbol, *rest: Symbol) -> TensorType:
+    def infer(self, result: Symbol, cotangent: Symbol, *rest: Symbol) -> TensorType:
         return TensorType(result.shape, result.dtype)
 
-    def expand(self, result: Symbol, head: Symbol, *rest: Symbol) -> Symbol:
+    def expand(self, result: Symbol, cotangent: Symbol, *rest: Symbol) -> Symbol:
         return result
 
-    def gradient(self, head: Symbol, y: Symbol, result: Symbol, stand_in: Symbol, *rest: Symbol) -> list[Symbol | None]:
+    def gradient(
+        self, cotangent: Symbol, y: Symbol, result: Symbol, placeholder: Symbol, *rest: Symbol
+    ) -> list[Symbol | None]:
         count = len(rest) // 3
         inside, arguments, rule = rest[:count], rest[count : 2 * count], rest[2 * count :]
         # With the real arguments in place, the rule can itself be differentiated.
-        new = {stand_in: head, **dict(zip(inside, arguments, strict=True))}
+        new = {placeholder: cotangent, **dict(zip(inside, arguments, strict=True))}
         for node in walk(rule):
-            if node.outputs[0] not in new and any(each in new for each in node.inputs):
+            if node.outputs[0] not in new and any(x in new for x in node.inputs):
                 new.update(zip(node.outputs, node.op.apply(*(new.get(x, x) for x in node.inputs)), strict=True))
-        # The result passes the head on too, for any weights that the function uses besides its arguments.
-        return [head, None, *[None] * count, *(new.get(each, each) for each in rule)]
+        # The result passes the cotangent on too, for any weights that the function uses besides its arguments.
+        return [cotangent, None, *[None] * count, *(new.get(gradient, gradient) for gradient in rule)]
 
 
 def custom_gradient(function: Callable[..., tuple[Symbol, Callable[[Symbol], Any]]]) -> Callable[..., Symbol]:
-    """A decorator for a function of symbols that returns its result and its own gradient rule.
+    """Decorate a function of symbols that returns its result and its own gradient rule (VJP).
 
-    The rule takes the head, and returns one gradient for each positional argument, with None for zero:
+    The rule takes the cotangent, and returns one gradient for each positional argument, with None for zero.
 
-        @sym.custom_gradient
-        def straight_through_round(x):
-            return sym.round(x), lambda head: head
+    Example:
+        >>> @sym.custom_gradient
+        ... def straight_through_round(x):
+        ...     return sym.round(x), lambda cotangent: cotangent
+        >>> value, (gradient,) = fei.value_and_grad(straight_through_round)(1.7)
+        >>> float(value), float(gradient)
+        (2.0, 1.0)
     """
 
     @functools.wraps(function)
     def apply(*arguments: Operand, **settings: Any) -> Symbol:
-        real = [lift(each) for each in arguments]
-        inside = [Argument()(each) for each in real]
+        real = [lift(argument) for argument in arguments]
+        inside = [ArgumentPlaceholder()(x) for x in real]
         returned = function(*inside, **settings)
         is_pair = isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])
         require(is_pair and isinstance(returned[0], Symbol), "a custom gradient must return (a symbol, its rule).")
-        head = Head()(returned[0])
-        rule = as_tuple(returned[1](head))
+        cotangent = CotangentPlaceholder()(returned[0])
+        rule = as_tuple(returned[1](cotangent))
         require(len(rule) == len(real), f"the rule gave {len(rule)} gradients for {len(real)} arguments.")
-        filled = [ZerosLike()(x) if each is None else each for x, each in zip(inside, rule, strict=True)]
-        return CustomGradient()(returned[0], head, *inside, *real, *filled)
+        filled = [ZerosLike()(x) if gradient is None else gradient for x, gradient in zip(inside, rule, strict=True)]
+        return CustomGradient()(returned[0], cotangent, *inside, *real, *filled)
 
     return apply

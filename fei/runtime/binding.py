@@ -1,4 +1,4 @@
-"""A graph with its parameters, and the compiled steps that run on them."""
+"""A graph bound to its parameters, with a cache of compiled steps."""
 
 import contextlib
 import gc
@@ -19,7 +19,7 @@ from fei.errors import BadArgument
 from fei.graph.core import Node, Role, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.shape_inference import trace
-from fei.graph.types import Array, TensorType, static_shape
+from fei.graph.types import Array, DType, PartialShape, TensorType, static_shape
 from fei.graph.validation import check_int
 from fei.graph.variable import Variable
 from fei.init import InitializerLike
@@ -29,12 +29,15 @@ from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Kind, Parameter
 from fei.runtime.step_builder import CompiledStep, StepBuilder
 
-# Each step is for one set of input shapes. Steps share their working memory, but each holds a pool of threads.
+# A step is compiled for each set of input shapes. Steps share their working memory, but each holds a pool of threads.
 MAX_STEPS = 64
 
 
 class Binding:
-    """What an executor and a module have in common. `parameters` leaves out the inputs."""
+    """A graph, the buffers of its parameters, and its compiled steps. Executors and modules each hold one.
+
+    `parameters` leaves out the inputs, and `trained` are those that get gradients.
+    """
 
     def __init__(
         self,
@@ -58,12 +61,12 @@ class Binding:
         self.inputs = Inputs(graph, data, labels)
         self.device: Device = device
         self.seed = check_int(seed, "seed", 0)
-        self.replica = 0  # each draws noise of its own
-        self.draws = {"train": 0, "eval": 0}  # apart, so that a prediction never changes what training does next
+        self.replica = 0  # each replica has its own random numbers
+        self.draws = {"train": 0, "eval": 0}  # separate, so that predicting never changes training's random numbers
         names = dict.fromkeys(name for name in graph.variables if name not in self.inputs.names)
         self.fixed = select(fixed, names, graph, "fixed") | {n for n in names if not graph.variable(n).trainable}
         self.freeze_statistics = freeze_statistics
-        self.shared: dict[str, Buffer] = share._lend(graph, names) if share else {}
+        self.shared: dict[str, Buffer] = share._shared_buffers(graph, names) if share else {}
         buffers = create_buffers(
             graph,
             self.inputs,
@@ -75,25 +78,25 @@ class Binding:
             gpu=device.gpu,
         )
         self.parameters = {
-            name: Parameter(name, self._kind(name, each, trainable), each) for name, each in buffers.items()
+            name: Parameter(name, self._kind(name, buffer, trainable), buffer) for name, buffer in buffers.items()
         }
-        self.trained = {name: each for name, each in self.parameters.items() if each.kind is Kind.GRADIENT}
+        self.trained = {name: param for name, param in self.parameters.items() if param.kind is Kind.GRADIENT}
         self.lock: threading.RLock = share.lock if share else forking.lock()
         self._frozen = {node for node in graph.nodes if freeze_statistics and self._is_frozen(node)}
         self._key = HostBuffer((2,), np.dtype("uint32"))
         self._steps: OrderedDict[Hashable, CompiledStep] = OrderedDict()
 
-    def _lend(self, graph: Graph, names: Iterable[str]) -> dict[str, Buffer]:
-        """The buffers for another graph's variables: the very same ones, or those that the user named alike."""
-        lent = {}
+    def _shared_buffers(self, graph: Graph, names: Iterable[str]) -> dict[str, Buffer]:
+        """The buffers to share with another graph: those of the same variables, or of the same explicit names."""
+        shared = {}
         for name in names:
             node = graph.variables[name]
-            mine = self.graph.names.get(node)
-            if mine is None and name in self.parameters and node.outputs[0].name:
-                mine = self.graph.variables[name].outputs[0].name
-            if mine in self.parameters:
-                lent[name] = self.parameters[mine].buffer
-        return lent
+            own_name = self.graph.names.get(node)
+            if own_name is None and name in self.parameters and node.outputs[0].name:
+                own_name = self.graph.variables[name].outputs[0].name
+            if own_name in self.parameters:
+                shared[name] = self.parameters[own_name].buffer
+        return shared
 
     def _kind(self, name: str, buffer: Buffer, trainable: bool) -> Kind:
         if self.graph.is_auxiliary(name):
@@ -108,7 +111,7 @@ class Binding:
 
         def variables(is_statistic: bool) -> set[str]:
             nodes = walk(x for role, x in roles if (role is Role.STATISTIC) == is_statistic)
-            return {self.graph.names[each] for each in nodes if isinstance(each.op, Variable)}
+            return {self.graph.names[source] for source in nodes if isinstance(source.op, Variable)}
 
         return (variables(is_statistic=False) or variables(is_statistic=True)) <= self.fixed
 
@@ -122,37 +125,46 @@ class Binding:
         return tuple(name for name in self.inputs.names if self.graph.variables[name] in nodes)
 
     def new_step_builder(self, train: bool) -> StepBuilder:
-        """An empty step."""
-        recording = StepBuilder(self._key, train=train, float_type=self.inputs.float_type)
-        recording.tracer.frozen = self._frozen
-        return recording
+        """A builder for a step on these parameters."""
+        builder = StepBuilder(self._key, train=train, float_type=self.inputs.float_type)
+        builder.tracer.frozen = self._frozen
+        return builder
 
     def key_for(self, mode: str, draw: int) -> tuple[int, ...]:
-        """What one run's noise is a hash of."""
+        """The key of the counter-based random number generator for one run."""
         text = f"{self.seed} {mode} {draw}" + f" {self.replica}" * bool(self.replica)
         return struct.unpack("<2I", hashlib.blake2b(text.encode(), digest_size=8).digest())
 
     def record(self, symbols: Iterable[Symbol], arrays: Mapping[str, Array], *, train: bool) -> StepBuilder:
-        """Trace some of the graph's symbols for inputs like `arrays`."""
-        recording = self.new_step_builder(train)
+        """Start a step by tracing some of the graph's symbols, for inputs like `arrays`."""
+        builder = self.new_step_builder(train)
+        shapes, dtypes = {k: x.shape for k, x in arrays.items()}, {k: x.dtype for k, x in arrays.items()}
+        self.trace(builder, symbols, shapes, dtypes, builder.tracer.input)
+        return builder
+
+    def trace(
+        self,
+        builder: StepBuilder,
+        symbols: Iterable[Symbol],
+        shapes: Mapping[str, PartialShape],
+        dtypes: Mapping[str, DType],
+        make_input: Callable[[str, TensorType], Symbol],
+    ) -> None:
+        """Trace some symbols into a step. Parameters read their buffers, and inputs come from `make_input`."""
 
         def supply(name: str, type: TensorType) -> Symbol:
             if name in self.trained:
-                recording.program.trained.add(recording.read(self.trained[name].buffer, name))
-            if name in self.parameters:
-                return recording.read(self.parameters[name].buffer, name)
-            return recording.tracer.input(name, type)
+                builder.program.trained.add(builder.read(self.trained[name].buffer, name))
+            return builder.read(self.parameters[name].buffer, name) if name in types else make_input(name, type)
 
-        types = {name: each.buffer.type for name, each in self.parameters.items()}
-        types |= {name: TensorType(array.shape, array.dtype) for name, array in arrays.items()}
-        shapes = {name: static_shape(each.shape) for name, each in types.items()}
-        dtypes = {name: each.dtype for name, each in types.items()}
-        recording.traced = trace(self.graph, symbols, recording.tracer, shapes, dtypes=dtypes, supply=supply)
-        return recording
+        types = {name: param.buffer.type for name, param in self.parameters.items()}
+        shapes = {**{name: static_shape(type.shape) for name, type in types.items()}, **shapes}
+        dtypes = {**{name: type.dtype for name, type in types.items()}, **dtypes}
+        builder.traced = trace(self.graph, symbols, builder.tracer, shapes, dtypes=dtypes, supply=supply)
 
     def run(
         self,
-        purpose: Hashable,
+        cache_key: Hashable,
         symbols: Iterable[Symbol],
         arrays: Mapping[str, Array],
         write: Callable[[StepBuilder], None],
@@ -160,20 +172,22 @@ class Binding:
         train: bool = False,
         draw: int | None = None,
     ) -> tuple[dict[Any, Array], bool]:
-        """Run a step, which `write` finishes after `symbols` are traced. `purpose` tells it from other steps.
+        """Run a step, and return its outputs and whether its guard passed.
 
-        Each run that passes gets new noise, unless `draw` repeats that of an earlier one.
+        On a cache miss, `symbols` are traced, `write` adds the outputs and updates, and the step is compiled. Steps
+        are cached by `cache_key`, the mode and the inputs' types. Each run that passes advances the random number
+        generator, unless `draw` repeats an earlier run's.
         """
-        key = (purpose, train, *[(array.shape, array.dtype) for array in arrays.values()])
+        key = (cache_key, train, *[(array.shape, array.dtype) for array in arrays.values()])
         mode = "train" if train else "eval"
         with self.lock:
             if (step := self._steps.get(key)) is None:
-                with _collector_paused():
-                    recording = self.record(symbols, arrays, train=train)
-                    with recording.tracer.active():
-                        write(recording)
-                        step = self._steps[key] = recording.compile(self.device)
-                    del recording  # so that the very next collection frees the traced graph
+                with _gc_paused():
+                    builder = self.record(symbols, arrays, train=train)
+                    with builder.tracer.active():
+                        write(builder)
+                        step = self._steps[key] = builder.compile(self.device)
+                    del builder  # so that the very next collection frees the traced graph
                 if len(self._steps) > MAX_STEPS:
                     self._steps.popitem(last=False)
             self._steps.move_to_end(key)
@@ -190,13 +204,13 @@ class Binding:
         return next(reversed(self._steps.values()))
 
     def forget_steps(self) -> None:
-        """Drop the compiled steps, and with them their hold on any buffers."""
+        """Clear the cache of compiled steps, which releases their buffers."""
         self._steps.clear()
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing makes many small objects that all stay alive, which the collector would search again and again."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would repeatedly scan the many live objects that tracing makes."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -20,7 +20,7 @@ from fei.runtime.parameter import Parameter, Placeholder
 from fei.runtime.step_builder import StepBuilder
 
 
-class _Pass(NamedTuple):
+class _ForwardPass(NamedTuple):
     """What `backward` needs to repeat the last forward pass."""
 
     arrays: dict[str, Array]
@@ -30,7 +30,7 @@ class _Pass(NamedTuple):
 
 
 class Executor:
-    """A graph with values. `fei.bind` makes one. `parameters` holds every variable, the inputs included."""
+    """A bound graph that runs forward and backward. `fei.bind` makes one. `parameters` holds every variable."""
 
     def __init__(self, outputs: Outputs, binding: Binding, input_grads: Patterns = ()) -> None:
         self._outputs = as_outputs(outputs)
@@ -39,12 +39,20 @@ class Executor:
         chosen = select(input_grads, self._placeholders, binding.graph, "input_grads")
         self._input_grads = [name for name in self._placeholders if name in chosen]
         binding.inputs.exact -= chosen  # only floats have gradients
-        self._last: _Pass | None = None
-        everything = {**binding.parameters, **self._placeholders}
-        self.parameters: Mapping[str, Parameter] = {name: everything[name] for name in binding.graph.variables}
+        self._last: _ForwardPass | None = None
+        variables = {**binding.parameters, **self._placeholders}
+        self.parameters: Mapping[str, Parameter] = {name: variables[name] for name in binding.graph.variables}
 
     def forward(self, inputs: Any = None, train: bool = False) -> dict[str, Array]:
-        """The outputs by name. `train=True` uses dropout and updates the running statistics, once."""
+        """Compute the outputs.
+
+        Args:
+            inputs: A batch: arrays by name, or a tuple in the order of `data` then `labels`.
+            train: Apply dropout, and update the running statistics once.
+
+        Returns:
+            The outputs by name.
+        """
         binding, self._last = self._binding, None
         prepared = binding.inputs.prepare({} if inputs is None else inputs, binding.inputs.names)
         arrays = {name: array.copy() for name, array in prepared.items()}  # the caller may reuse theirs before backward
@@ -55,17 +63,25 @@ class Executor:
                 step.output(name, step[symbol])
             step.update_statistics()
 
-        found, _ = binding.run("forward", self._outputs.values(), arrays, write, train=bool(train))
-        self._last = _Pass(arrays, bool(train), draw, {name: TensorType(x.shape, x.dtype) for name, x in found.items()})
+        results, _ = binding.run("forward", self._outputs.values(), arrays, write, train=bool(train))
+        self._last = _ForwardPass(
+            arrays, bool(train), draw, {name: TensorType(x.shape, x.dtype) for name, x in results.items()}
+        )
         for name, array in arrays.items():
             self._placeholders[name].last_value = array
-        return {name: found[name] for name in self._outputs}
+        return {name: results[name] for name in self._outputs}
 
     def backward(self, heads: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
-        """The gradient of sum(output * head) at the last forward pass, for the gradient parameters and `input_grads`.
+        """Compute the gradient of sum(output * head) at the last forward pass.
 
-        An output without a head adds nothing. With no `heads` at all, each scalar output gets 1. The forward pass
-        is computed again, with the same noise, so that forward alone never has to keep its activations.
+        The forward pass is recomputed with the same random numbers, so `forward` keeps no activations.
+
+        Args:
+            heads: The cotangent of each output, by name and of its shape. An output without one adds nothing.
+                By default each scalar output gets 1.
+
+        Returns:
+            The gradients by name, of the parameters that train and of `input_grads`.
         """
         binding, last = self._binding, self._last
         if last is None:
@@ -92,18 +108,18 @@ class Executor:
                     step.output(name, gradient)
 
         arrays = last.arrays | {feeds[name]: head for name, head in given.items()}
-        found, _ = binding.run(
+        results, _ = binding.run(
             ("backward", *given), self._outputs.values(), arrays, write, train=last.train, draw=last.draw
         )
         for name in self._input_grads:
-            self._placeholders[name].last_gradient = found[name].copy()
-        return {name: each.gradient_buffer.read() for name, each in binding.trained.items()} | found
+            self._placeholders[name].last_gradient = results[name].copy()
+        return {name: param.gradient_buffer.read() for name, param in binding.trained.items()} | results
 
     def _check_heads(self, heads: Any, types: Mapping[str, TensorType]) -> dict[str, Array]:
         if heads is None:
-            heads = {name: 1 for name, each in types.items() if each.shape == () and each.dtype.kind == "f"}
+            heads = {name: 1 for name, typed in types.items() if typed.shape == () and typed.dtype.kind == "f"}
             if not heads:
-                shapes = ", ".join(f"{name} {each.shape}" for name, each in types.items())
+                shapes = ", ".join(f"{name} {typed.shape}" for name, typed in types.items())
                 raise NoGradient(f"no output is a scalar ({shapes}), so backward needs heads.", location=user_line())
         if not isinstance(heads, Mapping):
             raise BadArgument(f"heads must map the names of outputs, {list(types)}, to arrays.", location=user_line())
@@ -139,12 +155,31 @@ def bind(
     freeze_statistics: bool = True,
     threads: int | None = None,
 ) -> Executor:
-    """Give a graph values. The variables in `data` and `labels` are inputs, and all others are parameters.
+    """Bind a graph to values. The variables in `data` and `labels` are inputs, and all others are parameters.
 
-    The shapes in `data` size the parameters. A starting value comes from the first of: `params`; the variable's own
-    `__init__`; `initializers`, by name or glob; `default_initializer`, for weights; the layer's default.
-    `fixed` takes names, globs and symbols, and a symbol fixes everything upstream of it. A batch norm whose
-    parameters are all fixed uses its running statistics, unless `freeze_statistics` is false.
+    An initial value comes from the first of `params`, the variable's own `__init__`, `initializers`,
+    `default_initializer` and the layer's default.
+
+    Args:
+        outputs: A symbol, or symbols by name.
+        data: The inputs' shapes by name, with None for a size that varies. They determine the parameters' shapes.
+        labels: The labels' names, or their shapes by name.
+        params: Initial values by name.
+        initializers: Initializers by name or glob.
+        default_initializer: The initializer of the remaining weights.
+        fixed: The parameters to freeze: names, globs, or symbols, which freeze everything upstream of them.
+        input_grads: The inputs whose gradients `backward` also returns.
+        trainable: False freezes every parameter.
+        context: The device: "cpu", "cuda", "cuda:1" or "auto".
+        seed: Seeds the initializers and the random operators.
+        freeze_statistics: Whether a batch norm whose parameters are all frozen keeps its running statistics.
+        threads: The number of CPU threads. By default, all usable cores.
+
+    Example:
+        >>> y = sym.sum(sym.variable("w", shape=(2,), init=[1, 2]) * sym.variable("x"))
+        >>> executor = fei.bind({"y": y}, data={"x": (2,)})
+        >>> float(executor.forward({"x": [3, 4]})["y"]), executor.backward()["w"].tolist()
+        (11.0, [3.0, 4.0])
     """
     binding = Binding(
         as_outputs(outputs).values(),

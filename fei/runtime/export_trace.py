@@ -1,14 +1,13 @@
-"""Traces a binding for export, where lengths may stay unknown."""
+"""Traces a binding for export, with symbolic dimensions."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from fei.graph.core import Symbol
-from fei.graph.shape_inference import trace
 from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.tracer import Keep
-from fei.graph.types import PartialShape, TensorType, static_shape
+from fei.graph.types import PartialShape, TensorType
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
 
@@ -23,9 +22,9 @@ def record(
     train: bool = False,
     batch_axes: Mapping[str, int] | None = None,
 ) -> StepBuilder:
-    """As `Binding.record`, with no checks on values, since a file has no way to raise them.
+    """Start a step with symbolic input dimensions, and with no run-time checks, which a file cannot raise.
 
-    Unknown lengths at `batch_axes` are named N. By default that is axis 0 of the first input.
+    The dimensions at `batch_axes` are named N. By default that is axis 0 of the first input.
     """
     step = binding.new_step_builder(train)
     step.tracer.keep, step.tracer.checked = keep, False
@@ -33,20 +32,15 @@ def record(
     batch = batch_axes or dict.fromkeys(list(shapes)[:1], 0)
     batch = {} if any("N" in names for names in declared.values()) else batch
 
-    def supply(name: str, type: TensorType) -> Symbol:
-        if name in binding.parameters:
-            return step.read(binding.parameters[name].buffer, name)
+    def make_input(name: str, type: TensorType) -> Symbol:
         if name not in shapes:
             return step.tracer.input(name, type)
-        # Two inputs share a length only where their source names it alike, since sharing lets the tracer simplify.
+        # Two inputs share a dimension only if their file names it alike, since sharing lets the tracer simplify.
         known = declared[name]
         names = ["N" if axis == batch.get(name) else f"{name}_{axis}" for axis in range(len(type.shape))]
         names = [own or usual for own, usual in zip(known, names, strict=True)] if len(known) == len(names) else names
         dims = [dim if isinstance(dim, int) else SymbolicDim(axis) for dim, axis in zip(type.shape, names, strict=True)]
         return step.tracer.input(name, TensorType(tuple(dims), type.dtype))
 
-    types = {name: each.buffer.type for name, each in binding.parameters.items()}
-    sizes = {**shapes, **{name: static_shape(each.shape) for name, each in types.items()}}
-    dtypes = {name: each.dtype for name, each in types.items()}
-    step.traced = trace(binding.graph, symbols, step.tracer, sizes, dtypes=dtypes, supply=supply)
+    binding.trace(step, symbols, shapes, {}, make_input)
     return step

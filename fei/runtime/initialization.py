@@ -1,4 +1,4 @@
-"""Sizes a graph's parameters, and gives each its starting value."""
+"""Infers the shapes of a graph's parameters, and initializes them."""
 
 import re
 import warnings
@@ -56,8 +56,13 @@ def create_buffers(
     known = {name: value.shape for name, value in given.items()}
     known |= {name: static_shape(buffer.type.shape) for name, buffer in shared.items()}
     for name in names:
-        is_answer = graph.role(name) in (Role.INDEX, Role.TARGET)
-        if is_answer and name not in known and name not in chosen and "__init__" not in graph.variable(name).attrs:
+        is_label_or_index = graph.role(name) in (Role.INDEX, Role.TARGET)
+        if (
+            is_label_or_index
+            and name not in known
+            and name not in chosen
+            and "__init__" not in graph.variable(name).attrs
+        ):
             message = f"{name} looks like an input. List it in `data` or `labels`, or give it a starting value."
             raise UnknownShape(message, location=graph.variables[name].location)
     types = _solve(graph, inputs, {name: merge_declared(graph, name, shape) for name, shape in known.items()})
@@ -85,7 +90,7 @@ def create_buffers(
 
 
 def _warn_if_renumbered(graph: Graph, names: Collection[str], params: Collection[str]) -> None:
-    """Unnamed layers are numbered within their graph, so in a graph with more or fewer, a name means another layer."""
+    """Warn if `params` has another number of unnamed layers, so that a generated name may mean another layer."""
     families: dict[str, dict[str, Label]] = defaultdict(dict)
     for name in names:
         node = graph.variables[name]
@@ -93,11 +98,11 @@ def _warn_if_renumbered(graph: Graph, names: Collection[str], params: Collection
             families[node.label.scope + node.label.kind][name.removesuffix(node.op.suffix)] = node.label
     for prefix, own in families.items():
         pattern = re.compile(rf"{re.escape(prefix)}\d+(?=\.)")
-        theirs = {found[0] for name in params if (found := pattern.match(str(name)))}
-        doubtful = [layer for layer, label in own.items() if layer in theirs and _FIRST_NAMES.get(label) != layer]
-        if doubtful and theirs != own.keys():
+        given_layers = {found[0] for name in params if (found := pattern.match(str(name)))}
+        doubtful = [layer for layer, label in own.items() if layer in given_layers and _FIRST_NAMES.get(label) != layer]
+        if doubtful and given_layers != own.keys():
             warnings.warn(
-                f"params at {user_line()} has {len(theirs)} unnamed {prefix} layers and this graph has {len(own)}, so "
+                f"params at {user_line()} has {len(given_layers)} unnamed {prefix} layers and this graph has {len(own)}, so "
                 f"{doubtful[0]} may get the values of another layer: each graph numbers its own from 0. "
                 "Give the layers names, or use share= for layers that both graphs have.",
                 stacklevel=1,
@@ -108,7 +113,7 @@ def _warn_if_renumbered(graph: Graph, names: Collection[str], params: Collection
 
 
 def _solve(graph: Graph, inputs: Inputs, known: Mapping[str, PartialShape]) -> dict[str, TensorType]:
-    """A label's shape may stay open until a batch arrives, as it does in a hand-written loss."""
+    """The type of each variable. A label's shape may stay unknown until a batch arrives."""
     tracer = Tracer(keep_typed, float_type=inputs.float_type)
     everything = [node.outputs[0] for node in graph.nodes]
     traced = trace(graph, everything, tracer, {**inputs.shapes, **known}, optional=inputs.labels)

@@ -1,4 +1,4 @@
-"""The inputs of a bound graph, and the checks that a batch goes through."""
+"""The inputs of a bound graph, and the validation and conversion of a batch."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -18,7 +18,10 @@ InputShapes: TypeAlias = Mapping[str, Sequence[int | None] | None] | Iterable[st
 
 
 class Inputs:
-    """`shapes` are those given at bind. They size the parameters, and later batches may differ from them."""
+    """The declared data and label inputs of a graph.
+
+    `shapes` are those given at bind. They determine the parameters' shapes, and later batches may differ from them.
+    """
 
     def __init__(self, graph: Graph, data: InputShapes, labels: InputShapes) -> None:
         self.shapes: dict[str, PartialShape] = {}
@@ -30,7 +33,7 @@ class Inputs:
         self.float_type = graph.float_type()
         self._dtypes = {name: graph.declared_dtype(name) for name in self.names}
         self.exact, _ = integer_uses(graph)  # these stay integers if they are given so
-        # An open first axis is the best sign of rows, and a length of 1, as in a shared mask, the worst.
+        # The likeliest batched inputs come first: a dynamic axis 0 suggests a batch, and a size of 1 a shared mask.
         ranks: dict[PartialShape, int] = {(None,): 0, (1,): 2}
         self.rows_first = sorted(self.names, key=lambda name: ranks.get(self.shapes.get(name, ())[:1], 1))
         self._ids = {name for name in self.names if graph.role(name) is Role.INDEX}
@@ -70,7 +73,7 @@ class Inputs:
         """The needed inputs, as contiguous arrays of the dtypes that the graph takes."""
         if type(batch) is np.ndarray and len(needed) == 1:  # the usual case in a prediction
             (name,) = needed
-            return self._refuse_empty({name: self._convert(name, batch)})
+            return self._check_not_empty({name: self._convert(name, batch)})
         named = self.by_name(batch, needed)
         extra = [name for name in named if name not in self._dtypes]
         missing = [name for name in needed if name not in named]
@@ -80,10 +83,10 @@ class Inputs:
             raise BadInput(
                 f"expected the inputs {list(needed)}, but got {list(named)}: {problem}", location=user_line()
             )
-        return self._refuse_empty({name: self._convert(name, named[name]) for name in needed})
+        return self._check_not_empty({name: self._convert(name, named[name]) for name in needed})
 
-    def _refuse_empty(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        """An input may be empty beside data that is not, as a key-value cache is at first."""
+    def _check_not_empty(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Reject an empty batch. One input may be empty if other data is not, as a key-value cache is at first."""
         for name, array in arrays.items():
             if not array.size and (name in self.labels or not any(x.size for k, x in arrays.items() if k in self.data)):
                 raise BadInput(f"{name} is empty: its shape is {array.shape}.", location=user_line())
@@ -92,7 +95,7 @@ class Inputs:
     def _convert(self, name: str, value: Any) -> Array:
         try:
             array = np.asarray(value)
-            if array.dtype.kind == "O" and all(isinstance(each, int | float | np.number) for each in array.flat):
+            if array.dtype.kind == "O" and all(isinstance(element, int | float | np.number) for element in array.flat):
                 array = np.array(array.tolist())
         except (ValueError, TypeError) as error:
             raise BadInput(f"{name} is not a rectangular array of numbers: {error}", location=user_line()) from None
@@ -101,8 +104,8 @@ class Inputs:
             raise BadInput(f"{name} must hold numbers, not {array.dtype}: {value!r:.80}", location=user_line())
         dtype = self._dtypes[name]
         if dtype is None:
-            is_whole = (kind != "f" and name in self._ids) or (kind in "iu" and name in self.exact)
-            dtype = INT64 if is_whole else self.float_type
+            is_integer = (kind != "f" and name in self._ids) or (kind in "iu" and name in self.exact)
+            dtype = INT64 if is_integer else self.float_type
         if dtype.kind != "f" and array.dtype != dtype and not np.can_cast(array.dtype, dtype):
             _check_fits(name, array, dtype)
         return np.asarray(array, dtype, order="C")

@@ -23,7 +23,7 @@ def select(patterns: Patterns, names: Collection[str], graph: Graph, argument: s
     """Those of `names` that some patterns choose. A symbol chooses everything upstream of it."""
     chosen: set[str] = set()
     listed = [patterns] if isinstance(patterns, Group) else as_list(patterns)
-    for pattern in (x for each in listed for x in (each.values() if isinstance(each, Group) else [each])):
+    for pattern in (x for item in listed for x in (item.values() if isinstance(item, Group) else [item])):
         if not isinstance(pattern, Symbol):
             if _is_bare_tensor(pattern, names, graph):
                 message = f"{pattern!r} in {argument} is a tensor. For all that leads to it, pass its symbol:"

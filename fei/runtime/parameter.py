@@ -1,4 +1,4 @@
-"""The tensors that a bound graph holds."""
+"""The parameters and placeholders of a bound graph."""
 
 import enum
 
@@ -60,7 +60,7 @@ class Parameter:
         return None if self.kind is not Kind.GRADIENT else self.gradient_buffer.read()
 
     def checked(self, values: ArrayLike) -> Array:
-        """A new value, if it fits."""
+        """Convert a new value to the parameter's dtype, and check its shape."""
         array = as_values(values, self.name, self.buffer.type.dtype)
         if array.shape != self.buffer.type.shape:
             raise ShapeNotAgree(

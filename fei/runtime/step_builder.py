@@ -1,4 +1,4 @@
-"""A step while it is being written down, and once it is compiled."""
+"""Builds a step's program and compiles it."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping
@@ -20,7 +20,7 @@ from fei.passes.patterns.fuse import PatternFuser
 
 
 class StepBuilder:
-    """Collects a step's outputs and state changes. Use it while its tracer is active."""
+    """Collects a step's outputs and state updates into a `Program`. Use it while its tracer is active."""
 
     def __init__(self, key: Buffer, *, train: bool, float_type: DType) -> None:
         self.tracer = PatternFuser(train=train, float_type=float_type, checked=True)
@@ -36,7 +36,7 @@ class StepBuilder:
         return self.tracer.resolve_weak(self.traced[symbol])
 
     def read(self, buffer: Buffer, name: str = "state") -> Symbol:
-        """What a buffer holds when a run starts."""
+        """The symbol for a buffer's value at the start of a run."""
         if buffer not in self._symbols:
             self._symbols[buffer] = self.tracer.input(name, buffer.type)
             self.state[self._symbols[buffer]] = buffer
@@ -48,7 +48,7 @@ class StepBuilder:
         self.program.updates[self.read(buffer)] = cast(value, buffer.type.dtype)
 
     def update_statistics(self) -> None:
-        """Keep the running statistics that the traced layers computed. Those fed with the batch have no buffer."""
+        """Commit the running statistics that the traced layers computed, except those fed with the batch."""
         self.program.updates.update({old: new for old, new in self.tracer.updates.items() if old in self.state})
 
     def store(self, buffer: Buffer, value: Symbol) -> None:
@@ -62,12 +62,12 @@ class StepBuilder:
         self.program.outputs[key] = self.tracer.resolve_weak(value)
 
     def require(self, condition: Symbol) -> None:
-        """Update nothing unless a scalar condition holds."""
+        """Add a scalar condition to the guard: if it is false, the run updates nothing."""
         self._conditions.append(condition)
 
     def compile(self, device: Device) -> "CompiledStep":
-        """Finish the step."""
-        conditions = [*self._conditions, *(cast(each.bad, FLOAT32).sum() == 0 for each in self.tracer.checks)]
+        """Combine the conditions into the guard, and compile the program for a device."""
+        conditions = [*self._conditions, *(cast(check.bad, FLOAT32).sum() == 0 for check in self.tracer.checks)]
         if conditions:
             guard = conditions[0]
             for condition in conditions[1:]:
@@ -77,13 +77,13 @@ class StepBuilder:
 
 
 class CompiledStep:
-    """Runs a recording, and explains a failed check."""
+    """A compiled program for one set of shapes. It turns a failed run-time check into an error."""
 
-    def __init__(self, recording: StepBuilder, device: Device) -> None:
+    def __init__(self, builder: StepBuilder, device: Device) -> None:
         self._compile = CpuStep if device.gpu is None else GpuStep
-        self.step = self._compile(recording.program, recording.state, recording.stores, device)
-        self._state, self._checks, self._device = recording.state, recording.tracer.checks, device
-        self.is_random = recording.tracer.key in self.step.reads
+        self.step = self._compile(builder.program, builder.state, builder.stores, device)
+        self._state, self._checks, self._device = builder.state, builder.tracer.checks, device
+        self.is_random = builder.tracer.key in self.step.reads
 
     def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
         """The outputs, and whether the step's own conditions held. A batch that fails a layer's check raises."""
@@ -94,7 +94,7 @@ class CompiledStep:
         return outputs, passed
 
     def _explain(self, check: Check, arrays: Mapping[str, Array]) -> None:
-        """Finding the culprit takes a program of its own, so that a run that passes pays for one count alone."""
+        """Raise if a check failed. A separate program finds the value, so a passing run pays only for one count."""
         program = Program({"bad": check.bad, "values": check.values})
         found, _ = self._compile(program, self._state, {}, dataclasses.replace(self._device, graphs=False)).run(arrays)
         if found["bad"].any():

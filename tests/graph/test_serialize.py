@@ -22,7 +22,7 @@ def test_a_round_trip_keeps_text_attributes_and_results():
     assert loaded.to_json() == saved.to_json()
     assert loaded.attr_dict() == saved.attr_dict()
     x = np.random.default_rng(0).normal(size=(2, 1, 4, 4))
-    np.testing.assert_equal(*(fei.bind(each, data={"body.x_in": x.shape}).forward(x) for each in (saved, loaded)))
+    np.testing.assert_equal(*(fei.bind(graph, data={"body.x_in": x.shape}).forward(x) for graph in (saved, loaded)))
 
 
 def test_saving_pins_names():

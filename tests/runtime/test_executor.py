@@ -19,7 +19,7 @@ def normalized():
 
 
 def of_kind(executor, kind):
-    return {name for name, each in executor.parameters.items() if each.kind == kind}
+    return {name for name, param in executor.parameters.items() if param.kind == kind}
 
 
 def test_forward_and_backward_at_any_shape(path):
@@ -88,7 +88,7 @@ def test_kinds():
     assert of_kind(executor, "fixed") == {"scale"}
     assert of_kind(executor, "auxiliary") == {"bn.running_mean", "bn.running_var"}
     assert len(of_kind(executor, "gradient")) == 6
-    assert all(each.grad is None for each in fei.bind(y, data={"x": (5, 3)}, trainable=False).parameters.values())
+    assert all(param.grad is None for param in fei.bind(y, data={"x": (5, 3)}, trainable=False).parameters.values())
 
 
 def test_fixed_takes_names_globs_and_symbols():

@@ -110,4 +110,6 @@ def transformer(net: Layers, ids: jax.Array) -> jax.Array:
     return net.standardize("norm", x, (2,)) @ net.params["tokens.weight"]
 
 
-NETWORKS = {"wide": mlp} | {each.__name__: each for each in (mlp, lenet, resnet20, mobilenet, lstm, transformer)}
+NETWORKS = {"wide": mlp} | {
+    network.__name__: network for network in (mlp, lenet, resnet20, mobilenet, lstm, transformer)
+}

@@ -35,13 +35,13 @@ def step_seconds(ranks: int) -> float:
 def report() -> None:
     """Print the measured speed-up, and the estimates."""
     pairs = [(step_seconds(1), step_seconds(2)) for _ in range(ROUNDS)]
-    one, two = (statistics.median(each) * 1e3 for each in zip(*pairs, strict=True))
+    one, two = (statistics.median(column) * 1e3 for column in zip(*pairs, strict=True))
     ratios = sorted(first / second for first, second in pairs)
     spread = f"{statistics.median(ratios):.2f}× (from {ratios[0]:.2f} to {ratios[-1]:.2f})"
     print(f"a step takes {one:.0f} ms on one rank and {two:.0f} ms on two: {spread}")
 
     module, optimizer = build(WORKLOAD, threads=1)
-    size, (data, labels) = sum(each.nbytes for each in module.get_params().values()), next(WORKLOAD.batches())
+    size, (data, labels) = sum(array.nbytes for array in module.get_params().values()), next(WORKLOAD.batches())
 
     def compute(rows: int) -> float:
         batch = (data[:rows], labels[:rows])

@@ -14,7 +14,7 @@ from bench.workloads import WORKLOADS, Array
 
 def repeated(name: str, times: int) -> tuple[Array, ...]:
     """A multiple of a workload's batch."""
-    return tuple(np.concatenate([each] * times) for each in next(WORKLOADS[name].batches()))
+    return tuple(np.concatenate([array] * times) for array in next(WORKLOADS[name].batches()))
 
 
 def time_growth(name: str) -> float:

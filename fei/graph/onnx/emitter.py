@@ -1,4 +1,4 @@
-"""The small builder that `emit` rules write ONNX nodes with."""
+"""The builder with which `emit` rules write ONNX nodes."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ IR_VERSION = 10
 
 
 class Emitter:
-    """An input to a node is a symbol, a tensor's name, or an array. A list of sizes becomes one int64 vector.
+    """Builds an ONNX graph node by node.
 
-    A `portable` graph is for others to read, so it leaves out what only works round ONNX Runtime's rounding.
+    An input to a node is a symbol, a tensor's name, or an array. A list of sizes becomes one int64 vector. A `portable`
+    graph is for export, so it leaves out the workarounds for ONNX Runtime's rounding.
     """
 
     def __init__(self, reserved: Iterable[str] = (), portable: bool = False) -> None:
@@ -50,7 +51,7 @@ class Emitter:
 
     def node_with_outputs(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[str]:
         """Add a node that has several outputs."""
-        names, outputs = [self.name(each) for each in inputs], [self.fresh() for _ in range(count)]
+        names, outputs = [self.name(x) for x in inputs], [self.fresh() for _ in range(count)]
         self.nodes.append(protos.make_node(op_type, names, outputs, f"{op_type}_{outputs[0]}", attributes))
         return outputs
 
@@ -59,21 +60,21 @@ class Emitter:
         if not isinstance(node.op, Input | ConstantOp):
             first = len(self.nodes)
             self.names.update(zip(node.outputs, as_tuple(node.op.emit(self, *node.inputs)), strict=True))
-            self.sources.update((each.name, node) for each in self.nodes[first:])
+            self.sources.update((proto.name, node) for proto in self.nodes[first:])
 
     def lengths(self, x: Symbol) -> list[int | str]:
-        """A shape, as numbers where it is known. Arithmetic on `Shape` would leave a GPU for the CPU."""
+        """A shape, with constants for static sizes, because ONNX Runtime runs shape arithmetic on the CPU."""
         return [
             dim if isinstance(dim, int) else self.node("Gather", self.node("Shape", x), np.array(axis))
             for axis, dim in enumerate(x.shape)
         ]
 
     def count(self, x: Symbol) -> int | str:
-        """The number of elements, likewise."""
+        """The number of elements, as a constant if the shape is static."""
         return math.prod(static_shape(x.shape)) if is_static(x.shape) else self.node("Size", x)
 
     def name(self, value: Symbol | str | Array | Sequence[Symbol | str | int]) -> str:
-        """The tensor that holds a value."""
+        """The name of the ONNX tensor that holds a value."""
         if isinstance(value, str):
             return value
         if isinstance(value, list | tuple):
@@ -97,17 +98,19 @@ class Emitter:
 
     def _vector(self, sizes: Sequence[Symbol | str | int]) -> str:
         known = [
-            each.node.op.value.item() if isinstance(each, Symbol) and isinstance(each.node.op, ConstantOp) else each
-            for each in sizes
+            size.node.op.value.item() if isinstance(size, Symbol) and isinstance(size.node.op, ConstantOp) else size
+            for size in sizes
         ]
-        if not any(isinstance(each, Symbol | str) for each in known):
+        if not any(isinstance(size, Symbol | str) for size in known):
             return self._constant(np.array(known, np.int64))
-        parts = [self.node("Unsqueeze", each, [0]) if isinstance(each, Symbol | str) else [each] for each in known]
+        parts = [self.node("Unsqueeze", size, [0]) if isinstance(size, Symbol | str) else [size] for size in known]
         return self.node("Concat", *parts, axis=0)
 
     def model(self, outputs: Mapping[str, TensorType]) -> onnx.ModelProto:
         """The finished model."""
-        model: onnx.ModelProto = protos.messages().ModelProto(ir_version=IR_VERSION, producer_name="fei")
+        from onnx import ModelProto, numpy_helper
+
+        model = ModelProto(ir_version=IR_VERSION, producer_name="fei")
         for domain, version in ({"": OPSET} | {node.domain: 1 for node in self.nodes if node.domain}).items():
             model.opset_import.add(domain=domain, version=version)
         graph = model.graph
@@ -115,5 +118,5 @@ class Emitter:
         graph.node.extend(self.nodes)
         graph.input.extend(protos.declare(name, symbol.type) for name, symbol in self.inputs.items())
         graph.output.extend(protos.declare(name, type) for name, type in outputs.items())
-        graph.initializer.extend(protos.make_tensor(name, array) for name, array in self.initializers.items())
+        graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in self.initializers.items())
         return model

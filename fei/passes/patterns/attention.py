@@ -1,4 +1,4 @@
-"""Finds attention that is spelled out as two products around a softmax."""
+"""Matches attention that is decomposed into two matmuls around a softmax."""
 
 from fei.graph.core import Symbol, lift
 from fei.graph.types import FLOAT32, is_static
@@ -9,7 +9,7 @@ from fei.ops.math.logic import Equal, LogicalNot, Where
 from fei.ops.math.matmul import Gemm
 from fei.ops.nn.activation import Softmax
 from fei.ops.nn.attention import FusedAttention, swap_heads
-from fei.passes.patterns.matching import either_way, inputs_of, number_in, without_scale
+from fei.passes.patterns.matching import commuted_inputs, inputs_of, scalar_value, without_scale
 
 
 def as_attention(y: Symbol) -> Symbol | None:
@@ -22,24 +22,24 @@ def as_attention(y: Symbol) -> Symbol | None:
     if not isinstance(softmax := weights.node.op, Softmax) or softmax.axis not in (-1, weights.ndim - 1):
         return None
     (scores,) = weights.node.inputs
-    for masked, bias in [(scores, None), *either_way(scores, Add)]:
+    for masked, bias in [(scores, None), *commuted_inputs(scores, Add)]:
         scaled, mask, fill = _without_mask(masked)
         scale, product = without_scale(scaled)
         if not isinstance(inner := product.node.op, Gemm) or inner.transpose_a or product.shape != guarded.shape:
             continue
-        (for_q, q), (for_k, k) = map(without_scale, product.node.inputs)
+        (q_scale, q), (k_scale, k) = map(without_scale, product.node.inputs)
         if not all(x.shape[:-2] == y.shape[:-2] and is_static(x.shape) and 0 not in x.shape for x in (q, k, v)):
             continue
         stacks = (q, k if inner.transpose_b else _swapped(k), _swapped(v) if op.transpose_b else v)
-        attend = FusedAttention(scale * for_q * for_k, fill=fill, nan_to_zero=weights is not guarded)
-        overlays = (lift(True) if mask is None else _overlay(mask, y), lift(0) if bias is None else _overlay(bias, y))
-        return reshape(swap_heads(attend(*(swap_heads(_with_heads(x)) for x in stacks), *overlays)), lengths(y))
+        attend = FusedAttention(scale * q_scale * k_scale, fill=fill, nan_to_zero=weights is not guarded)
+        mask_and_bias = (lift(True) if mask is None else _as_4d(mask, y), lift(0) if bias is None else _as_4d(bias, y))
+        return reshape(swap_heads(attend(*(swap_heads(_with_heads(x)) for x in stacks), *mask_and_bias)), lengths(y))
     return None
 
 
 def _without_nan_guard(y: Symbol) -> Symbol:
     """The x of where(isnan(x), 0, x), or else y."""
-    if (parts := inputs_of(y, Where)) and number_in(parts[1]) == 0:
+    if (parts := inputs_of(y, Where)) and scalar_value(parts[1]) == 0:
         sides = [side for negated in inputs_of(parts[0], LogicalNot) for side in inputs_of(negated, Equal)]
         if sides and all(side is parts[2] for side in sides):
             return parts[2]
@@ -50,20 +50,20 @@ def _without_mask(y: Symbol) -> tuple[Symbol, Symbol | None, float | None]:
     """The scores, mask and fill of where(mask, scores, fill), or else y alone."""
     if parts := inputs_of(y, Where):
         condition, yes, no = parts
-        if (fill := number_in(_unrepeated(no))) is not None:
+        if (fill := scalar_value(_before_broadcast(no))) is not None:
             return yes, condition, fill
-        if (fill := number_in(_unrepeated(yes))) is not None:
+        if (fill := scalar_value(_before_broadcast(yes))) is not None:
             return no, ~condition, fill
     return y, None, None
 
 
-def _unrepeated(x: Symbol) -> Symbol:
+def _before_broadcast(x: Symbol) -> Symbol:
     return x.node.inputs[0] if inputs_of(x, BroadcastTo) else x
 
 
-def _overlay(x: Symbol, y: Symbol) -> Symbol:
-    """A mask or a bias for the attention that gives y, with four axes."""
-    x = _unrepeated(x)
+def _as_4d(x: Symbol, y: Symbol) -> Symbol:
+    """A mask or a bias with four axes, for the attention that gives y."""
+    x = _before_broadcast(x)
     return _with_heads(reshape(x, [1] * (y.ndim - x.ndim) + lengths(x)))
 
 

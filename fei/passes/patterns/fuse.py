@@ -1,7 +1,7 @@
-"""Finds attention, layer norm and GELU where they are spelled out in small operators, as exporters write them.
+"""Pattern fusion: replaces decomposed attention, layer norm and GELU, as exporters write them, with fused operators.
 
-Whole, they have cheaper gradients and better kernels. Each rule looks back from the last node of its pattern, and gives
-a symbol of equal value. The nodes that it passes over stay in the graph for whatever else uses them.
+The fused operators have cheaper gradients and faster kernels. Each rule matches backward from the last node of its
+pattern, and returns a symbol of equal value. The matched nodes stay in the graph if anything else uses them.
 """
 
 import math
@@ -23,7 +23,7 @@ from fei.ops.nn.activation import Gelu
 from fei.ops.nn.attention import AttentionBase
 from fei.ops.nn.normalization import Standardize
 from fei.passes.patterns.attention import as_attention
-from fei.passes.patterns.matching import either_way, inputs_of, number_in, without_scale
+from fei.passes.patterns.matching import commuted_inputs, inputs_of, scalar_value, without_scale
 
 # For each GELU, the function inside it, and the coefficients of that function's argument as a polynomial in x.
 _GELUS = {
@@ -33,7 +33,7 @@ _GELUS = {
 
 
 class PatternFuser(Tracer):
-    """The tracer of a step, which works before differentiation."""
+    """A tracer that fuses each pattern as its last node is applied, before differentiation."""
 
     def __init__(self, *, train: bool = False, float_type: DType = FLOAT32, checked: bool = False) -> None:
         super().__init__(_keep, train=train, float_type=float_type, checked=checked)
@@ -60,11 +60,17 @@ def _keep(op: Op, inputs: Sequence[Symbol]) -> bool:
 def _as_standardized(y: Symbol) -> Symbol | None:
     """d / sqrt(mean(d * d) + eps), where d = x - mean(x)."""
     for centred, square in _over_root(y):
-        for variance, eps in either_way(square, Add):
-            if (number := number_in(eps)) is None or not (parts := inputs_of(centred, Subtract)):
+        for variance, eps in commuted_inputs(square, Add):
+            if (number := scalar_value(eps)) is None or not (parts := inputs_of(centred, Subtract)):
                 continue
             x, centre, spread = parts[0], _mean(parts[1]), _mean(variance)
-            if centre and spread and centre[0] is x and centre[1] == spread[1] and _is(spread[0], centred, [0, 0, 1]):
+            if (
+                centre
+                and spread
+                and centre[0] is x
+                and centre[1] == spread[1]
+                and _is_polynomial(spread[0], centred, [0, 0, 1])
+            ):
                 return Standardize(centre[1], number)(x)
     return None
 
@@ -74,10 +80,10 @@ def _over_root(y: Symbol) -> list[tuple[Symbol, Symbol]]:
     if parts := inputs_of(y, Divide):
         return [(parts[0], square) for square in inputs_of(parts[1], Sqrt)]
     found = []
-    for a, factor in either_way(y, Multiply):
-        if (parts := inputs_of(factor, Divide)) and number_in(parts[0]) == 1:
+    for a, factor in commuted_inputs(y, Multiply):
+        if (parts := inputs_of(factor, Divide)) and scalar_value(parts[0]) == 1:
             found += [(a, square) for square in inputs_of(parts[1], Sqrt)]
-        elif (parts := inputs_of(factor, FloatPower)) and number_in(parts[1]) == -0.5:
+        elif (parts := inputs_of(factor, FloatPower)) and scalar_value(parts[1]) == -0.5:
             found.append((a, parts[0]))
     return found
 
@@ -86,7 +92,7 @@ def _mean(y: Symbol) -> tuple[Symbol, tuple[int, ...]] | None:
     """What y is the mean of, and over which axes, if it keeps them."""
     if (parts := inputs_of(y, Divide)) and isinstance(op := parts[0].node.op, ReduceSum) and op.keepdims:
         (x,) = parts[0].node.inputs
-        if op.axes(x) and number_in(parts[1]) == element_count(x.shape[axis] for axis in op.axes(x)):
+        if op.axes(x) and scalar_value(parts[1]) == element_count(x.shape[axis] for axis in op.axes(x)):
             return x, op.axes(x)
     return None
 
@@ -94,18 +100,18 @@ def _mean(y: Symbol) -> tuple[Symbol, tuple[int, ...]] | None:
 def _as_gelu(y: Symbol) -> Symbol | None:
     """x * (1 + f(polynomial in x)) / 2, with the half in any place."""
     outer, product = without_scale(y)
-    for left, right in either_way(product, Multiply):
+    for left, right in commuted_inputs(product, Multiply):
         (first, x), (second, gate) = without_scale(left), without_scale(right)
-        for one, curve in either_way(gate, Add):
-            if number_in(one) == 1 and outer * first * second == 0.5:
+        for one, curve in commuted_inputs(gate, Add):
+            if scalar_value(one) == 1 and outer * first * second == 0.5:
                 for approximate, (kind, coefficients) in _GELUS.items():
-                    if any(_is(argument, x, coefficients) for argument in inputs_of(curve, kind)):
+                    if any(_is_polynomial(argument, x, coefficients) for argument in inputs_of(curve, kind)):
                         return Gelu(approximate)(x)
     return None
 
 
-def _is(y: Symbol, x: Symbol, coefficients: Sequence[float]) -> bool:
-    """Whether y is a given polynomial in x, as nearly as its precision can say."""
+def _is_polynomial(y: Symbol, x: Symbol, coefficients: Sequence[float]) -> bool:
+    """Whether y is a given polynomial in x, to the precision of its dtype."""
     found = _polynomial(y, x, depth=6)
     if found is None or len(found.coef) != len(coefficients):
         return False
@@ -115,17 +121,17 @@ def _is(y: Symbol, x: Symbol, coefficients: Sequence[float]) -> bool:
 def _polynomial(y: Symbol, x: Symbol, depth: int) -> Polynomial | None:
     if y is x:
         return Polynomial([0, 1])
-    if (number := number_in(y)) is not None:
+    if (number := scalar_value(y)) is not None:
         return Polynomial([number]) if math.isfinite(number) else None
     kind = type(y.node.op)
     if not depth or kind not in (Add, Multiply, Divide, FloatPower):
         return None
-    a, b = (_polynomial(each, x, depth - 1) for each in y.node.inputs)
+    a, b = (_polynomial(operand, x, depth - 1) for operand in y.node.inputs)
     if a is None or b is None or a.degree() + b.degree() > 6:
         return None
     if kind in (Add, Multiply):
         return a + b if kind is Add else a * b
-    number = number_in(y.node.inputs[1])
+    number = scalar_value(y.node.inputs[1])
     if kind is Divide:
         return a / number if number else None
     return a ** int(number) if number in (2, 3) else None

@@ -40,13 +40,22 @@ def attend(scores):
 # The operator that each should become, if any.
 CASES = {
     "scaled scores": ("FusedAttention", attend(lambda q, k, v: q @ t(k) / 1.7)),
-    "scaled inputs": ("FusedAttention", attend(lambda q, k, v: (q * 0.6) @ (0.6 * t(k)) + np.where(PADDING, 0, LOWEST))),
-    "keys swapped in three axes": ("FusedAttention", attend(lambda q, k, v: q @ t(k.reshape((6, 5, 4))).reshape((2, 3, 4, 5)))),
+    "scaled inputs": (
+        "FusedAttention",
+        attend(lambda q, k, v: (q * 0.6) @ (0.6 * t(k)) + np.where(PADDING, 0, LOWEST)),
+    ),
+    "keys swapped in three axes": (
+        "FusedAttention",
+        attend(lambda q, k, v: q @ t(k.reshape((6, 5, 4))).reshape((2, 3, 4, 5))),
+    ),
     "trained bias": ("FusedAttention", attend(lambda q, k, v: v.sum((0, 1)) @ t(k).sum((0, 1)) + q @ t(k))),
     "selected": ("FusedAttention", attend(lambda q, k, v: sym.where(EARLIER, q @ t(k), -np.inf) + ~PADDING * -2.0)),
     "filled": ("FusedAttention", attend(lambda q, k, v: sym.where(~PADDING, -1e9, q @ t(k) * 0.5))),
     "guarded": ("FusedAttention", lambda q, k, v: guarded(sym.softmax(q @ t(k) + np.where(EARLIER, 0, -np.inf))) @ v),
-    "three axes": ("FusedAttention", lambda q, k, v: sym.softmax(q[0] @ t(k[0]) + PADDING[0, 0] * 2.0) @ t(t(v[1]) * 2)),
+    "three axes": (
+        "FusedAttention",
+        lambda q, k, v: sym.softmax(q[0] @ t(k[0]) + PADDING[0, 0] * 2.0) @ t(t(v[1]) * 2),
+    ),
     "softmax over queries": (None, lambda q, k, v: sym.softmax(q @ t(k), 2) @ v),
     "transposed weights": (None, lambda q, k, v: t(sym.softmax(q @ t(k))) @ v),
     "shared keys": (None, attend(lambda q, k, v: q @ t(k[:, :1]))),
