@@ -33,7 +33,7 @@ def main(steps: int = 1000) -> float:
     optimizer, random = fei.optim.Adam(1e-2), np.random.default_rng(0)
     for step in range(1, steps + 1):
         x = random.uniform(-3, 3, (64, 1))
-        result = module.fit({"x": x, "y": np.sin(2 * x)})  # forward and backward
+        result = module.forward_backward({"x": x, "y": np.sin(2 * x)})  # forward and backward
         module.update(optimizer)
         if step % 100 == 0:
             print(f"step {step}  loss {result['loss']:.5f}")

@@ -55,7 +55,7 @@ def main() -> None:
 
     started = time.perf_counter()
     module = classifier(path, len(CLASSES))
-    module.fit_and_eval(next(iter(train)), optimizer)
+    module.train_step(next(iter(train)), optimizer)
     print(f"loaded, and took the first step, in {time.perf_counter() - started:.1f} s")
 
     module.fit_dataset(train, [encode(tokenizer, UNSEEN)], optimizer=optimizer, metrics=["accuracy"], epochs=3)

@@ -43,8 +43,8 @@ def main(steps: int = 2000, folder: str = "runs/gan") -> np.ndarray:
             random = np.random.default_rng(step)
             for _ in range(3):
                 batch = {"noise": random.normal(size=(BATCH, NOISE)), "real": random.normal(CENTRE, SPREAD, (BATCH, 2))}
-                scores = session["critic"].fit_and_eval(batch, fei.optim.Adam(5e-3, betas=(0.5, 0.9)))
-            session["generator"].fit_and_eval({"noise": batch["noise"]}, fei.optim.Adam(1e-3, betas=(0.5, 0.9)))
+                scores = session["critic"].train_step(batch, fei.optim.Adam(5e-3, betas=(0.5, 0.9)))
+            session["generator"].train_step({"noise": batch["noise"]}, fei.optim.Adam(1e-3, betas=(0.5, 0.9)))
             session.log("distance", -scores["loss"], step)
             if step % 500 == 0 or step == steps:
                 session.save()

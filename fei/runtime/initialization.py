@@ -98,11 +98,11 @@ def _warn_if_renumbered(graph: Graph, names: Collection[str], params: Collection
             families[node.label.scope + node.label.kind][name.removesuffix(node.op.suffix)] = node.label
     for prefix, own in families.items():
         pattern = re.compile(rf"{re.escape(prefix)}\d+(?=\.)")
-        given_layers = {found[0] for name in params if (found := pattern.match(str(name)))}
-        doubtful = [layer for layer, label in own.items() if layer in given_layers and _FIRST_NAMES.get(label) != layer]
-        if doubtful and given_layers != own.keys():
+        given = {found[0] for name in params if (found := pattern.match(str(name)))}
+        doubtful = [layer for layer, label in own.items() if layer in given and _FIRST_NAMES.get(label) != layer]
+        if doubtful and given != own.keys():
             warnings.warn(
-                f"params at {user_line()} has {len(given_layers)} unnamed {prefix} layers and this graph has {len(own)}, so "
+                f"params at {user_line()} has {len(given)} unnamed {prefix} layers and this graph has {len(own)}, so "
                 f"{doubtful[0]} may get the values of another layer: each graph numbers its own from 0. "
                 "Give the layers names, or use share= for layers that both graphs have.",
                 stacklevel=1,

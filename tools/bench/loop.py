@@ -22,7 +22,7 @@ def report() -> None:
         seconds_of(
             lambda: module.fit_dataset(dataset, optimizer=optimizer, epochs=1, metrics=["accuracy"], progress=False)
         )
-        / seconds_of(lambda: [module.fit_and_eval(batch, optimizer) for batch in batches])
+        / seconds_of(lambda: [module.train_step(batch, optimizer) for batch in batches])
         for _ in range(21)
     ]
     print(f"lenet: fit_dataset, with shuffling and accuracy, takes {statistics.median(ratios):.3f}× the bare steps")

@@ -36,7 +36,7 @@ def with_fei() -> Callable[[], Step]:
 
         def step(ids: Array, labels: Array) -> float:
             inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-            return module.fit_and_eval(inputs | {"label": labels}, optimizer)["loss"]
+            return module.train_step(inputs | {"label": labels}, optimizer)["loss"]
 
         return step
 

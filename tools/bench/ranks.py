@@ -45,7 +45,7 @@ def report() -> None:
 
     def compute(rows: int) -> float:
         batch = (data[:rows], labels[:rows])
-        return statistics.median(seconds_of(lambda: module.fit_and_eval(batch, optimizer)) for _ in range(7))
+        return statistics.median(seconds_of(lambda: module.train_step(batch, optimizer)) for _ in range(7))
 
     whole = compute(64)
     print(f"estimates, for a message of {size / 1e6:.2f} MB:")

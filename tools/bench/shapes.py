@@ -22,7 +22,7 @@ def time_growth(name: str) -> float:
     (module, optimizer), batches = build(WORKLOADS[name]), [repeated(name, times) for times in (1, 10)]
 
     def step(batch: tuple[Array, ...]) -> float:
-        return statistics.median(seconds_of(partial(module.fit_and_eval, batch, optimizer)) for _ in range(3))
+        return statistics.median(seconds_of(partial(module.train_step, batch, optimizer)) for _ in range(3))
 
     return statistics.median(step(batches[1]) / step(batches[0]) for _ in range(11))
 
@@ -31,15 +31,15 @@ def scaled(name: str, times: int) -> tuple[int, float]:
     """At a multiple of the batch: the memory that training adds, and the seconds that one row fewer costs."""
     (module, optimizer), before = build(WORKLOADS[name]), peak_memory()
     batch = repeated(name, times)
-    step = statistics.median(seconds_of(lambda: module.fit_and_eval(batch, optimizer)) for _ in range(7))
+    step = statistics.median(seconds_of(lambda: module.train_step(batch, optimizer)) for _ in range(7))
     memory = peak_memory() - before
-    return memory, seconds_of(lambda: module.fit_and_eval(tuple(x[1:] for x in batch), optimizer)) - step
+    return memory, seconds_of(lambda: module.train_step(tuple(x[1:] for x in batch), optimizer)) - step
 
 
 def over_lengths(name: str, lengths: range) -> tuple[int, float]:
     """The peak memory after training on each length, and the slowest first step after the very first."""
     (module, optimizer), ids = build(WORKLOADS[name]), np.random.default_rng(0).integers(96, size=(32, 64))
-    times = [seconds_of(partial(module.fit_and_eval, (ids[:, :n], ids[:, :n]), optimizer)) for n in lengths]
+    times = [seconds_of(partial(module.train_step, (ids[:, :n], ids[:, :n]), optimizer)) for n in lengths]
     return peak_memory(), max(times[1:], default=0)
 
 

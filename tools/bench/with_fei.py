@@ -44,11 +44,11 @@ def build(
 
 
 def make_step(workload: Workload, weights: Weights) -> Step:
-    """One call of `fit_and_eval`."""
+    """One call of `train_step`."""
     module, optimizer = build(workload, weights)
 
     def step(data: Array, labels: Array) -> float:
-        return float(module.fit_and_eval({"data": data, "label": labels}, optimizer)["loss"])
+        return float(module.train_step({"data": data, "label": labels}, optimizer)["loss"])
 
     return step
 
