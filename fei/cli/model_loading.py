@@ -14,7 +14,7 @@ from fei.config.model.pretrained import is_foreign, load_start
 from fei.config.model.section import build_model
 from fei.config.overrides import apply_override
 from fei.config.plan import Plan
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.data import TRANSFORMS, Dataset
 from fei.errors import BadArgument, CheckpointError, suggest
 from fei.formats import checkpoint

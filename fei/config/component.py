@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, get_args
 from numpy.typing import ArrayLike
 from pydantic import PydanticUserError
 
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.errors import suggest
 from fei.init import INITIALIZERS, Initializer, as_initializer
 from fei.optim.schedules import SCHEDULES, Schedule

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fei.config.component import Component
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.data import SOURCES, TRANSFORMS, Dataset
 from fei.data.io.download import cache_folder
 from fei.data.sources.mnist import FASHION_MNIST, MNIST

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fei.config.loader import write_config
 from fei.config.model.section import Model
 from fei.config.plan import Plan
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.data import Dataset
 from fei.filesystem import PathLike
 from fei.graph.naming import located

@@ -11,8 +11,8 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from fei.config.overrides import apply_override
+from fei.config.syntax.entry import Entry
 from fei.config.syntax.json_toml import read_json, read_toml
-from fei.config.syntax.node import Entry
 from fei.config.syntax.yaml import read_yaml
 from fei.data.io.text import as_text
 from fei.errors import ConfigError

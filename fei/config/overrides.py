@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from fei.config.syntax.node import MAX_DEPTH, Entry
+from fei.config.syntax.entry import MAX_DEPTH, Entry
 from fei.config.syntax.yaml import read_yaml
 from fei.config.train_section import KEYS as TRAIN_KEYS
 from fei.errors import ConfigError

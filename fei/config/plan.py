@@ -9,7 +9,7 @@ from fei.config.loader import read_config
 from fei.config.model.losses import task_of
 from fei.config.model.section import KEYS, Model, build_model, read_shapes
 from fei.config.overrides import full_key
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.config.train_section import TrainSection
 from fei.data import Dataset
 from fei.errors import FeiError

@@ -5,7 +5,7 @@ from typing import Any
 from fei import callbacks, trackers, zoo  # noqa: F401 (importing them fills their registries)
 from fei.backend.device import CONTEXT
 from fei.config.component import Component
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.metrics import METRICS
 from fei.optim import OPTIMIZERS
 from fei.registry import Registry

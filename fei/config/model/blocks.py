@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
-from fei.config.syntax.node import MAX_VALUES, Entry
+from fei.config.syntax.entry import MAX_VALUES, Entry
 from fei.errors import suggest
 
 MAX_LAYERS = 10_000

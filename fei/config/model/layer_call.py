@@ -6,7 +6,7 @@ from inspect import Parameter
 from typing import Any, get_args, get_origin
 
 from fei.config.component import Component, takes_arrays
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.graph.core import FUNCTIONS, Symbol
 from fei.graph.naming import scope
 from fei.registry import mentions, parameters_of

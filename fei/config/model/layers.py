@@ -12,7 +12,7 @@ from typing import Any
 from fei.config.component import name_and_arguments
 from fei.config.model.blocks import Block, Library, substituted
 from fei.config.model.layer_call import Call
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.errors import suggest
 from fei.graph.core import FUNCTIONS, Group, Symbol
 from fei.graph.naming import scope, shared

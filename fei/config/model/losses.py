@@ -9,7 +9,7 @@ from fei.config.component import name_and_arguments
 from fei.config.model.blocks import substituted
 from fei.config.model.layer_call import Call
 from fei.config.model.layers import Scope
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.graph.core import Symbol
 
 OPTIONS = ("name", "inputs", "weight")

@@ -11,7 +11,7 @@ from fei.config.model.blocks import Count, Library
 from fei.config.model.layers import Scope
 from fei.config.model.losses import build_loss, own_layers
 from fei.config.model.pretrained import load_start
-from fei.config.syntax.node import Entry
+from fei.config.syntax.entry import Entry
 from fei.errors import ConfigError
 from fei.formats.net import Net
 from fei.graph.core import Group, Symbol

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fei.config.syntax.node import MAX_DEPTH, TOO_DEEP, Entry, check_size, check_text, checked
+from fei.config.syntax.entry import MAX_DEPTH, TOO_DEEP, Entry, check_size, check_text, checked
 from fei.errors import ConfigError
 
 Place = tuple[str | int, ...]  # the keys and item numbers that lead to a value

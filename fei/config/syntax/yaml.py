@@ -11,7 +11,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import Scanner
 
-from fei.config.syntax.node import MAX_DEPTH, TOO_DEEP, Entry, Scalar, check_size, check_text, checked
+from fei.config.syntax.entry import MAX_DEPTH, TOO_DEEP, Entry, Scalar, check_size, check_text, checked
 from fei.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"

@@ -9,7 +9,7 @@ from fei import sym
 from fei.config import check_config, load_config, load_data, read_model, schema
 from fei.graph.core import FUNCTIONS
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+CONFIGS = Path(__file__).parents[3] / "configs"
 TOWERS = """\
 data:
   train: {npz: {path: pairs.npz}}
