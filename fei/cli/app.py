@@ -13,13 +13,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import fei
-from fei.cli.commands import doctor, eval
-from fei.cli.commands import draw as viewing
-from fei.cli.commands import export as exporting
-from fei.cli.commands import predict as predicting
-from fei.cli.commands import profile as profiling
-from fei.cli.commands import train as training
-from fei.cli.commands.init import command as starting
+from fei.cli.commands import check, doctor, draw, eval, export, predict, profile, summary, train
+from fei.cli.commands.init.command import init
 from fei.cli.terminal import COMMAND_LINE, complain, note
 from fei.config.overrides import full_key
 from fei.errors import FeiError
@@ -28,15 +23,15 @@ from fei.graph.naming import located
 INTERRUPTED, CLOSED_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 _COMMANDS: list[tuple[str, Callable[..., None], str]] = [
-    ("init", starting.init, "flowers.csv --label species"),
-    ("check", training.check, "flowers.yaml"),
-    ("train", training.train, "flowers.yaml train.epochs=3 --out runs/first"),
+    ("init", init, "flowers.csv --label species"),
+    ("check", check.check, "flowers.yaml"),
+    ("train", train.train, "flowers.yaml train.epochs=3 --out runs/first"),
     ("eval", eval.evaluate, "runs/first test.csv --best"),
-    ("predict", predicting.predict, "runs/first new.csv -o answers.csv"),
-    ("summary", viewing.summary, "runs/first"),
-    ("draw", viewing.draw, "flowers.yaml -o net.svg --direction LR"),
-    ("export", exporting.export, "runs/first -o model.onnx"),
-    ("profile", profiling.profile, "flowers.yaml data.batch_size=256"),
+    ("predict", predict.predict, "runs/first new.csv -o answers.csv"),
+    ("summary", summary.summary, "runs/first"),
+    ("draw", draw.draw, "flowers.yaml -o net.svg --direction LR"),
+    ("export", export.export, "runs/first -o model.onnx"),
+    ("profile", profile.profile, "flowers.yaml data.batch_size=256"),
     ("doctor", doctor.doctor, ""),
 ]
 # Typer has no public name for this class, which is click's or its own copy's, by version.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fei import zoo
+from fei.cli.options import named_shape
 from fei.cli.terminal import COMMAND_LINE, command, note
 from fei.config import Model, read_model
 from fei.config.experiment import CONFIG
@@ -128,3 +129,30 @@ def with_transforms(dataset: Dataset, steps: Mapping[str, Any]) -> Dataset:
     """Every row in order, after the transforms that the model was trained with."""
     transforms = [TRANSFORMS.build(*entry) for saved in steps.get("transforms", []) for entry in saved.items()]
     return dataset.transform(*transforms).in_order()
+
+
+def graph_arguments(model: Model, shapes: Sequence[str] = (), with_loss: bool = False) -> dict[str, Any]:
+    """What `fei.draw` and `fei.summary` take, with the shapes from `--input` in place of the model's own."""
+    outputs = dict(model.outputs)
+    if with_loss and model.loss is not None and not any(each is model.loss for each in outputs.values()):
+        outputs["loss"] = model.loss
+    data, labels = dict(model.data), dict(model.settings["labels"])
+    for written in shapes:
+        name, shape = named_shape(written, list(data), list(labels))
+        (labels if name in labels else data)[name] = shape
+        if len(shape) == 3 and shape[0] in (1, 3) and shape[1] is not None and shape[1] == shape[2]:
+            note(f"The first axis is the batch. For images, write {name}=N,{','.join(map(str, shape))}.")
+    # Without the loss, its labels and any parameters of its own are not in the graph.
+    known = {*(graph := group(outputs)).list_arguments(), *graph.list_auxiliary_states()}
+    return {
+        "model": outputs,
+        "data": {name: shape for name, shape in data.items() if name in known},
+        "labels": {name: shape for name, shape in labels.items() if name in known},
+        "params": {name: values for name, values in (model.params or {}).items() if name in known},
+        "fixed": model.fixed if with_loss else _without_loss_only(model, known),
+    }
+
+
+def _without_loss_only(model: Model, known: set[str]) -> list[str]:
+    gone = set() if model.loss is None else set(model.loss.list_arguments()) - known
+    return [each for each in model.fixed if each not in gone]

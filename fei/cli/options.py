@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,9 +9,19 @@ import typer
 
 from fei.config.syntax.yaml import read_yaml
 from fei.data import SOURCES
-from fei.errors import BadArgument, suggest
+from fei.errors import BadArgument, BadShapeValue, suggest
 from fei.filesystem import cannot_write
 
+ModelPath = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", help="A config, run, checkpoint, ONNX or MXNet file, or a name: resnet18."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=SHAPE", help="An input's shape, as in data=1,3,224,224. N is any length."),
+]
+Weights = Annotated[bool, typer.Option("--weights", help="Show each parameter too.")]
+Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML, TOML or JSON file, such as `fei init` writes.")]
 Trained = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a checkpoint.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's best epoch, not its last.")]
 Overrides = Annotated[
@@ -60,3 +71,14 @@ def destination(out: Path) -> Path:
     except OSError as error:
         raise cannot_write(out, error) from None
     return out.resolve() if out.is_symlink() else out
+
+
+def named_shape(written: str, data: list[str], labels: list[str]) -> tuple[str, tuple[int | None, ...]]:
+    name, _, text = written.rpartition("=")
+    name = name or (data[0] if len(data) == 1 else "")
+    if name not in data + labels:
+        raise BadShapeValue(f"--input {written:.80} names no input of the model. {suggest(name, data + labels)}")
+    lengths = re.split(r"\s*[,x×]\s*", text.strip("()[], "))
+    if not all(re.fullmatch(r"[1-9][0-9]{0,9}|N|T|None|\?|-1", each) for each in lengths):
+        raise BadShapeValue(f"--input {written:.80} is not a shape. Write it as {name}=1,3,224,224, with N for any.")
+    return name, tuple(int(each) if each.isdecimal() else None for each in lengths)

@@ -52,3 +52,9 @@ def command(*words: object) -> str:
 def counted(count: int, noun: str) -> str:
     """As in "1 row" and "1,200 rows"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    """The first few of some names."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(f"{name:.30}" for name in names[:limit]) + more

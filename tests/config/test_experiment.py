@@ -6,7 +6,7 @@ import pytest
 
 import fei
 from fei import sym
-from fei.config import load_config
+from fei.config import check_config, load_config, load_data, read_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -141,3 +141,29 @@ def test_arrays_and_dtypes_reach_a_layer_as_written(write_config):
 
 def test_a_count_may_be_written_with_a_point(write_config):
     assert load_config(write_config(), ["train.epochs=2e1"]).epochs == 20
+
+
+def test_a_sorted_table_trains_on_every_class_and_is_scored_with_its_saved_steps(tmp_path):
+    table = tmp_path / "t.csv"
+    table.write_text("x,label\n" + "".join(f"{row},{3 + row // 10 * 2}\n" for row in range(50)))
+    changes = [f"data.train.csv.path={table}", "data.batch_size=50", "model.inputs=[x]", "model.labels=[y]"]
+    experiment = load_config(CONFIGS / "table.yaml", changes)
+    assert set(next(experiment.train.batches())["y"]) == set(range(5))
+    steps = experiment.train.preprocessing
+    table.write_text(table.read_text() + "999,3\n")
+    assert load_data(CONFIGS / "table.yaml", changes, like=steps).val.preprocessing == steps
+
+
+@pytest.mark.parametrize("name", ["digits", "lenet", "mlp", "resnet20", "table", "char_lstm", "gpt"])
+def test_the_examples_pass_the_check_with_no_download(name, monkeypatch, tmp_path):
+    monkeypatch.setenv("FEI_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("fei.data.sources.mnist.download", lambda *_: pytest.fail("downloaded"))
+    model, notes = check_config(CONFIGS / f"{name}.yaml")
+    assert (list(model.data), model.labels) == (["data"], ("label",))
+    assert name == "lenet" or bool(notes) == (name != "digits")  # a system package may hold lenet's data
+
+
+def test_the_gpt_example_takes_its_vocabulary_from_the_text(tmp_path):
+    (tmp_path / "a.txt").write_text("abcde" * 300)
+    model = read_model(CONFIGS / "gpt.yaml", [f"data.train.text.path={tmp_path / 'a.txt'}"])
+    assert model.outputs.infer_shape(data=(2, 9)).outputs == {"logits": (2, 9, 5)}

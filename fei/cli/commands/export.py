@@ -6,11 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from fei.cli.commands.draw import Shapes, named_shape
-from fei.cli.commands.init.templates import listing
 from fei.cli.model_loading import checkpoint_of
-from fei.cli.options import Best, Trained, destination, refuse_overwriting
-from fei.cli.terminal import say, say_pairs
+from fei.cli.options import Best, Shapes, Trained, destination, named_shape, refuse_overwriting
+from fei.cli.terminal import listing, say, say_pairs
 from fei.config.model.pretrained import is_foreign, load_start
 from fei.errors import ModelFileError, UnknownShape
 from fei.train.module import Module

@@ -1,4 +1,4 @@
-"""`fei train` and `fei check`."""
+"""`fei train`."""
 
 import contextlib
 import itertools
@@ -8,20 +8,16 @@ from typing import Annotated
 
 import typer
 
-from fei import viz
-from fei.cli.commands.draw import graph_arguments
 from fei.cli.model_loading import refuse_data
-from fei.cli.options import Overrides
+from fei.cli.options import Config, Overrides
 from fei.cli.terminal import command, note, say
-from fei.config import Experiment, check_config, load_config
+from fei.config import Experiment, load_config
 from fei.config.experiment import CONFIG
-from fei.errors import BadArgument, UnknownShape
+from fei.errors import BadArgument
 from fei.filesystem import write_text
 from fei.formats.checkpoint import LATEST
 from fei.train.distributed.communicator import init_communicator
 from fei.train.run.run_dir import METRICS
-
-Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML, TOML or JSON file, such as `fei init` writes.")]
 
 _RUNS = Path("runs")
 _ORIGIN = ".origin"  # which config a numbered run came from, since several may share a name
@@ -65,22 +61,6 @@ def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path
         raise
     say(f"{folder} holds the model after epoch {len(history)}, and {METRICS}")
     say(f"Next: {command('predict', folder, 'FILE', '-o', 'predictions.csv')}")
-
-
-def check(config: Config, overrides: Overrides = None) -> None:
-    """Find a config's mistakes without training."""
-    refuse_data(config)
-    model, notes = check_config(config, overrides or ())
-    size, training = "", []
-    with contextlib.suppress(UnknownShape):  # the notes say why
-        table = viz.summary(**graph_arguments(model))
-        size, training = f": a model of {table.parameters:,} parameters", table.training_notes()
-        size += f", of which {table.trainable:,} train" * bool(training)
-    say(f"{config} is valid{size}.")
-    for heading, text in training:
-        say(f"{heading}: {text}")
-    for each in notes:
-        say(f"note: {each}")
 
 
 def _latest_folder(config: Path) -> Path | None:

@@ -1,12 +1,16 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
+from PIL import Image
 
 import fei
 
+PAGE = Path(__file__).parents[3] / "docs" / "data.md"
 FINE_TUNE = """\
 data: {{train: {{csv: {{path: "{folder}/flowers.csv", label: species, ignore: [id]}}}}}}
 model:
@@ -50,3 +54,27 @@ def test_an_mxnet_graph_needs_its_shape(cli):
     assert "--input" in cli("summary", "m-symbol.json").err
     assert "42" in cli("summary", "m-symbol.json", "--input", "data=N,5").out
     assert "no .params file" in cli("export", "m-symbol.json", "--input", "data=N,5").err
+
+
+def test_an_export_says_how_to_call_it(cli, flowers):
+    lines = cli("export", flowers / "run").out.splitlines()
+    assert lines[1:4] == ["input    data: N×3", "output   fc: N×3", "classes  iris, rose, Æble"]
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_manuals_recipe_for_exported_image_models_matches_predict(cli, write_images, channels):
+    write_images(Path("pets"))
+    assert cli("init", "pets").code == 0
+    changes = ["train.epochs=1", f"data.train.image_folder.channels={channels}"]
+    assert cli("train", "pets.yaml", *changes, "--out", "run").code == 0
+    assert cli("export", "run").code == 0
+    [recipe] = re.findall(r"^```py\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (13, 21, 4), np.uint8))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    for mode, format in [("RGBA", "PNG"), ("P", "PNG"), ("L", "JPEG"), ("CMYK", "JPEG")]:
+        noise.convert(mode).save("photo.jpg", format, exif=turned)
+        exec(recipe, found := {})
+        [row] = cli("predict", "run", "photo.jpg").rows
+        expected = [float(row[f"probability_{name}"]) for name in found["steps"]["classes"]]
+        np.testing.assert_allclose(found["probabilities"], expected, atol=1e-5)

@@ -117,3 +117,12 @@ def test_images_from_a_split_folder_to_predictions(cli, write_images):
     expected = [(f"{name}/{number}.png", name) for name in ("'=light", "dark") for number in range(3)]
     assert [(row["file"], row["prediction"]) for row in rows] == expected
     assert "would be lost" in cli("predict", "run", "pets/test", "-o", "pets/test/dark/0.png").err
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_split_folder_is_not_taken_for_classes(cli, write_images):
+    write_images(Path("pets/train"))
+    write_images(Path("pets/val"))
+    Path("pets/train/dark/photo.HEIC").touch()
+    assert "such as dark/photo.HEIC" in cli("init", "pets").err
+    assert "split into parts" in cli("check", "pets.yaml", "data.train.image_folder.path=pets").err

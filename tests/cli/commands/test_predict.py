@@ -146,3 +146,12 @@ def test_a_closed_pipe_ends_it_quietly(flowers):
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=120)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_best_takes_the_other_checkpoint(cli, flowers):
+    shutil.copytree(flowers / "run", "run")
+    module = fei.Module.load("run")
+    module.set_params({name: 0 * values for name, values in module.get_params().items()})
+    module.save("run/best.fei")
+    rows = cli("predict", "run", flowers / "flowers.csv", "--best").rows
+    assert {row["probability_iris"] for row in rows} == {"0.33333334"}

@@ -1,15 +1,11 @@
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import fei
 from fei import sym
-from fei.config import check_config, load_config, load_data, read_model, schema
+from fei.config import check_config, load_config, read_model
 from fei.graph.core import FUNCTIONS
 
-CONFIGS = Path(__file__).parents[3] / "configs"
 TOWERS = """\
 data:
   train: {npz: {path: pairs.npz}}
@@ -124,23 +120,6 @@ def test_a_mistake_in_a_graph_is_reported_at_its_line(towers, old, new, line, me
     assert caught.value.location.startswith(f"{towers}:{line} ")
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "line", "message"),
-    [
-        ("a.toml", "[[model.layers]]\nabs = {}\n[[model.layers]]\n[model.layers.elu]\nalpa = 1e-3", 5, "'alpha'"),
-        ("a.toml", "[model]\nlayers = [ # ]\n  'relu',\n  {'rellu' = {}},\n]", 4, "'relu'"),
-        ("a.toml", "[model]\nloss = 'a'\nloss = 'b'\n", 3, "given twice"),
-        ("a.json", '{"model": {\n\t"layers": ["relu", // one\n{"elu": {\n"alpa": 1e-3}},]}}', 4, "'alpha'"),
-        ("a.json", '{"model": 1.5,\n"model": 2}', 2, "given twice"),
-    ],
-)
-def test_toml_and_json_know_their_lines(tmp_path, name, text, line, message):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(fei.FeiError, match=message) as caught:
-        read_model(tmp_path / name)
-    assert caught.value.location.startswith(f"{tmp_path / name}:{line} ")
-
-
 def test_a_saved_model_is_cut_fixed_and_given_a_fresh_head(write_config, tmp_path):
     path = write_config("units: 10", "units: 10, name: head")
     old = load_config(path, ["model.default_initializer=0.5"]).module
@@ -150,37 +129,6 @@ def test_a_saved_model_is_cut_fixed_and_given_a_fresh_head(write_config, tmp_pat
     model = read_model(path, changes)
     assert set(model.fixed) == set(model.params) == {"hidden.weight", "hidden.bias"}
     np.testing.assert_equal(load_config(path, changes).module.get_params()["hidden.weight"], np.full((16, 64), 0.5))
-
-
-def test_a_sorted_table_trains_on_every_class_and_is_scored_with_its_saved_steps(tmp_path):
-    table = tmp_path / "t.csv"
-    table.write_text("x,label\n" + "".join(f"{row},{3 + row // 10 * 2}\n" for row in range(50)))
-    changes = [f"data.train.csv.path={table}", "data.batch_size=50", "model.inputs=[x]", "model.labels=[y]"]
-    experiment = load_config(CONFIGS / "table.yaml", changes)
-    assert set(next(experiment.train.batches())["y"]) == set(range(5))
-    steps = experiment.train.preprocessing
-    table.write_text(table.read_text() + "999,3\n")
-    assert load_data(CONFIGS / "table.yaml", changes, like=steps).val.preprocessing == steps
-
-
-@pytest.mark.parametrize("name", ["digits", "lenet", "mlp", "resnet20", "table", "char_lstm", "gpt"])
-def test_the_examples_pass_the_check_with_no_download(name, monkeypatch, tmp_path):
-    monkeypatch.setenv("FEI_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("fei.data.sources.mnist.download", lambda *_: pytest.fail("downloaded"))
-    model, notes = check_config(CONFIGS / f"{name}.yaml")
-    assert (list(model.data), model.labels) == (["data"], ("label",))
-    assert name == "lenet" or bool(notes) == (name != "digits")  # a system package may hold lenet's data
-
-
-def test_the_gpt_example_takes_its_vocabulary_from_the_text(tmp_path):
-    (tmp_path / "a.txt").write_text("abcde" * 300)
-    model = read_model(CONFIGS / "gpt.yaml", [f"data.train.text.path={tmp_path / 'a.txt'}"])
-    assert model.outputs.infer_shape(data=(2, 9)).outputs == {"logits": (2, 9, 5)}
-
-
-def test_the_schema_is_current():
-    saved = json.loads((CONFIGS / "schema.json").read_text())
-    assert saved == schema(built_in_only=True), "Run: python -m fei.config > configs/schema.json"
 
 
 def test_own_layers_networks_and_trackers_run(write_config, monkeypatch, tmp_path):

@@ -13,7 +13,7 @@ from fei import data
 from fei.cli.commands.init import templates
 from fei.cli.commands.init.column_inference import guess
 from fei.cli.options import TableOptions, destination, refuse_overwriting, table_options
-from fei.cli.terminal import command, counted, say, say_pairs
+from fei.cli.terminal import command, counted, listing, say, say_pairs
 from fei.data.io.image import decode_image
 from fei.data.sources.image_folder import HELD_OUT
 from fei.data.tables.fit import Task
@@ -83,13 +83,11 @@ def _table(
         raise DataError(f"{steps['label'][0]!r} has one value in all of {path}. Choose another column with --label.")
 
     names = [column["name"] for column in steps["columns"]]
-    findings = [
-        ("data", f"{counted(dataset.rows, 'row')}, {counted(len(names), 'feature')}: {templates.listing(names)}")
-    ]
+    findings = [("data", f"{counted(dataset.rows, 'row')}, {counted(len(names), 'feature')}: {listing(names)}")]
     for key in ("label", "task", "missing"):
         if key in found.arguments:
             findings.append((key, "\n".join([str(found.arguments[key]), *found.reasons.get(key, [])])))
-    findings += [("classes", templates.listing(classes))] if classes else []
+    findings += [("classes", listing(classes))] if classes else []
     titles = {
         "ignore": "ignore",
         "categorical": "categorical",
@@ -124,7 +122,7 @@ def _images(path: Path, out: Path) -> tuple[str, Findings]:
 
     findings = [
         ("data", f"{counted(dataset.rows, 'image')}, read as {size[0]}×{size[1]} in {'gray' if is_gray else 'colour'}"),
-        ("classes", templates.listing(classes)),
+        ("classes", listing(classes)),
         *([("val", str(val))] if val else []),
     ]
     paths = _relative(train, out), None if val is None else _relative(val, out)

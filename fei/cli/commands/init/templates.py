@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from fei.cli.commands.init.column_inference import Guess
+from fei.cli.terminal import listing
 from fei.terminal_text import printable
 
 BATCH_SIZE = 32
@@ -90,12 +91,6 @@ def value(given: object) -> str:
     if isinstance(given, str) and _PLAIN.fullmatch(given):
         return given
     return json.dumps(given, ensure_ascii=not str(given).isprintable())
-
-
-def listing(names: Sequence[str], limit: int = 8) -> str:
-    """The first few of some names."""
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(f"{name:.30}" for name in names[:limit]) + more
 
 
 def _classifier(classes: Sequence[str]) -> list[str]:
