@@ -1,10 +1,12 @@
 """From a file's bytes to its text."""
 
-import json
+import sys
+import warnings
 from pathlib import Path
 
 from fei.errors import BadArgument, DataError
 
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "le", "be"))]
 _BINARY_FORMATS = {
     b"PK\x03\x04": "an Excel workbook (.xlsx) or another zip file",
     b"\xd0\xcf\x11\xe0": "an Excel workbook (.xls)",
@@ -15,15 +17,19 @@ _BINARY_FORMATS = {
 }
 
 
-def as_text(content: bytes, encoding: str | None = None) -> str:
-    """The text, with every line ending as "\\n". Without `encoding` it is UTF-8, -16 or -32, or else Windows-1252."""
-    detected = json.detect_encoding(content)  # by the byte-order mark or the zeros in the first character
-    try:
-        text = content.decode(encoding or detected)
-    except UnicodeDecodeError:
-        if encoding or detected != "utf-8":
-            raise
-        text = content.decode("cp1252")
+def as_text(content: bytes, encoding: str | None = None, name: object = "the file") -> str:
+    """Decode bytes strictly, and turn every line ending into "\\n".
+
+    Without `encoding`, chardet chooses among UTF-8, UTF-16, UTF-32 and Windows-1252. Nearly any bytes are valid
+    Windows-1252, so that choice is a guess and gives a warning.
+    """
+    import chardet
+
+    guess = encoding or chardet.detect(content, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
+    text = content.decode(guess or "utf-8")  # chardet names no encoding for text with many control characters
+    if not encoding and guess == "Windows-1252":
+        advice = "If that is wrong, save it as UTF-8, or pass encoding= to csv or text."
+        warnings.warn(f"{name} is not Unicode, so it is read as Windows-1252. {advice}", stacklevel=2)
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -37,7 +43,7 @@ def read_text(path: Path, encoding: str | None = None, kind: str = "plain text")
         if content.startswith(signature):
             raise DataError(f"{path} is {found}. Save it as {kind}.")
     try:
-        if "\0" not in (text := as_text(content, encoding)):
+        if "\0" not in (text := as_text(content, encoding, path)):
             return text
         line = text.count("\n", 0, text.index("\0")) + 1
         clue = f"line {line} holds a zero byte"
