@@ -1,4 +1,4 @@
-"""The `fei` command: one file for each job, and `app`, which joins them and turns errors into exit codes."""
+"""The `fei` command line. `app` registers the modules of `commands`, and turns errors into exit codes."""
 
 from fei.cli.app import main
 

@@ -1,4 +1,4 @@
-"""Joins the commands, and decides how the program ends."""
+"""The Typer application: registers the commands, and maps errors to exit codes."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ import typer
 import fei
 from fei.cli.commands import check, doctor, draw, eval, export, predict, profile, summary, train
 from fei.cli.commands.init.command import init
-from fei.cli.terminal import COMMAND_LINE, complain, note
+from fei.cli.terminal import COMMAND_LINE, note, print_error
 from fei.config.overrides import full_key
 from fei.errors import FeiError
 from fei.graph.naming import located
@@ -27,7 +27,7 @@ _COMMANDS: list[tuple[str, Callable[..., None], str]] = [
     ("check", check.check, "flowers.yaml"),
     ("train", train.train, "flowers.yaml train.epochs=3 --out runs/first"),
     ("eval", eval.evaluate, "runs/first test.csv --best"),
-    ("predict", predict.predict, "runs/first new.csv -o answers.csv"),
+    ("predict", predict.predict, "runs/first new.csv -o predictions.csv"),
     ("summary", summary.summary, "runs/first"),
     ("draw", draw.draw, "flowers.yaml -o net.svg --direction LR"),
     ("export", export.export, "runs/first -o model.onnx"),
@@ -61,17 +61,17 @@ def _options(
     """Train, draw and use neural networks, with no Python to write."""
 
 
-def _ending_quietly(command: Callable[..., None]) -> Callable[..., None]:
-    """A reader such as `head` that has seen enough is no failure. Typer would report one."""
+def _handle_broken_pipe(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command to exit silently on a closed pipe, as with `| head`. Typer would report a failure."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         try:
-            with located(COMMAND_LINE):  # or else the line of Typer that called the command is blamed
+            with located(COMMAND_LINE):  # otherwise errors would point at a line inside Typer
                 command(**arguments)
             sys.stdout.flush()
         except (BrokenPipeError, SystemExit) as error:
-            # The progress display meets a closed pipe first, and exits by itself.
+            # Rich, which draws the progress display, turns a closed pipe into SystemExit.
             if isinstance(error, SystemExit) and not isinstance(error.__context__, BrokenPipeError):
                 raise
             _discard_output()
@@ -81,34 +81,34 @@ def _ending_quietly(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _discard_output() -> None:
-    """Python flushes once more as it exits, and would complain again."""
+    """Redirect stdout to the null device, so that the flush at exit does not fail again."""
     with contextlib.suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 for _name, _command, _example in _COMMANDS:
-    app.command(_name, epilog=f"Example: fei {_name} {_example}")(_ending_quietly(_command))
+    app.command(_name, epilog=f"Example: fei {_name} {_example}")(_handle_broken_pipe(_command))
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run a command and exit: with 1 and a message for a user's mistake, and with 2 for wrong usage."""
-    if sys.getfilesystemencoding() == "ascii" and arguments is None and _is_the_program():
+    """Run a command and exit. The code is 1 for an error in the user's input, and 2 for wrong usage."""
+    if sys.getfilesystemencoding() == "ascii" and arguments is None and _is_entry_point():
         _restart_in_utf8_mode()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name in another script must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")  # an unencodable name must not abort a run
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: print_error(f"warning: {message}")
         sys.exit(_run(arguments))
 
 
-def _is_the_program() -> bool:
+def _is_entry_point() -> bool:
     """Whether this process is `fei` or `python -m fei`, and not a user's script, which must not run twice."""
     return Path(sys.argv[0]).parts[-2:] == ("fei", "__main__.py") or Path(sys.argv[0]).name == "fei"
 
 
 def _restart_in_utf8_mode() -> NoReturn:
-    """In the C locale, Python can neither decode non-ASCII arguments nor open such paths from a config."""
-    os.environ.setdefault("PYTHONIOENCODING", "ascii")  # what the terminal can show stays the same
+    """Re-execute with `-X utf8`. In the C locale, Python cannot decode non-ASCII arguments or open such paths."""
+    os.environ.setdefault("PYTHONIOENCODING", "ascii")  # keeps the terminal's encoding
     os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
@@ -124,11 +124,11 @@ def _run(arguments: Sequence[str] | None) -> int:
             note(f"A config's settings are changed as in {override}=VALUE.")
         return 2
     except FeiError as error:
-        complain(f"{type(error).__name__}: {error.message if error.location == COMMAND_LINE else error}")
+        print_error(f"{type(error).__name__}: {error.message if error.location == COMMAND_LINE else error}")
     except MemoryError as error:
-        complain(f"MemoryError: the model or a batch is too large for this machine. {error}")
+        print_error(f"MemoryError: the model or a batch is too large for this machine. {error}")
     except OSError as error:
-        complain(f"{type(error).__name__}: {error}")
+        print_error(f"{type(error).__name__}: {error}")
         if error.filename is None:  # a full disk behind the standard output
             _discard_output()
     return 1

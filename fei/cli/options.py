@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""Arguments and options that several commands share, with their parsing and checks."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -32,21 +32,30 @@ TableOptions = Annotated[
     typer.Argument(metavar="KEY=VALUE", help="How to read a CSV file, as in missing=mean or decimal=','."),
 ]
 
-_TEXTS = ("separator", "decimal", "encoding")
-_READING = (*_TEXTS, "header", "skip_lines", "skip_last", "missing", "missing_values", "drop_unlabelled", "unknown")
+_STRING_OPTIONS = ("separator", "decimal", "encoding")
+_CSV_OPTIONS = (
+    *_STRING_OPTIONS,
+    "header",
+    "skip_lines",
+    "skip_last",
+    "missing",
+    "missing_values",
+    "drop_unlabelled",
+    "unknown",
+)
 
 
 def table_options(written: Sequence[str] | None, also: Sequence[str] = ()) -> dict[str, Any]:
-    """Arguments of `fei.data.csv`, written as its error messages ask for them."""
+    """Parse KEY=VALUE options into arguments of `fei.data.csv`. `also` lists further allowed keys."""
     options: dict[str, Any] = {}
-    for each in written or ():
-        key, equals, text = each.partition("=")
+    for option in written or ():
+        key, equals, text = option.partition("=")
         if not equals:
-            raise BadArgument(f"expected an option such as missing=mean, not {each!r:.80}. Give one file at a time.")
-        if key not in (*_READING, *also):
-            raise BadArgument(f"there is no option {key!r:.80} here. {suggest(key, (*_READING, *also))}")
+            raise BadArgument(f"expected an option such as missing=mean, not {option!r:.80}. Give one file at a time.")
+        if key not in (*_CSV_OPTIONS, *also):
+            raise BadArgument(f"there is no option {key!r:.80} here. {suggest(key, (*_CSV_OPTIONS, *also))}")
         # A lone comma or bar is not valid YAML.
-        value = text.strip("'\"").replace("\\t", "\t") if key in _TEXTS else _yaml(text, each)
+        value = text.strip("'\"").replace("\\t", "\t") if key in _STRING_OPTIONS else _yaml(text, option)
         SOURCES.check_argument("csv", key, value)
         options[key] = value
     return options
@@ -56,16 +65,16 @@ def _yaml(text: str, option: str) -> object:
     return read_yaml(text, lambda line: f"the option {option:.100}", Path()).plain()
 
 
-def refuse_overwriting(out: Path, inputs: Iterable[Path]) -> None:
-    """Stop unless `out` can be a file, and is none of the inputs under any name."""
+def check_output_path(out: Path, inputs: Iterable[Path]) -> None:
+    """Raise if `out` is a folder, or is the same file as one of the inputs."""
     if out.is_dir():
         raise BadArgument(f"{out} is a folder. Give -o the name of a file.")
-    if out.exists() and any(each.exists() and out.samefile(each) for each in inputs):
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
         raise BadArgument(f"{out} is an input of this command, and would be lost. Give -o another file.")
 
 
 def destination(out: Path) -> Path:
-    """The file that `out` stands for, behind any link, in a folder that exists."""
+    """Create the parent folder of `out`, and return the path to write, following a symlink."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -73,12 +82,13 @@ def destination(out: Path) -> Path:
     return out.resolve() if out.is_symlink() else out
 
 
-def named_shape(written: str, data: list[str], labels: list[str]) -> tuple[str, tuple[int | None, ...]]:
+def parse_input_shape(written: str, data: list[str], labels: list[str]) -> tuple[str, tuple[int | None, ...]]:
+    """Parse `--input NAME=SHAPE`. The name is optional for a model with one input."""
     name, _, text = written.rpartition("=")
     name = name or (data[0] if len(data) == 1 else "")
     if name not in data + labels:
         raise BadShapeValue(f"--input {written:.80} names no input of the model. {suggest(name, data + labels)}")
-    lengths = re.split(r"\s*[,x×]\s*", text.strip("()[], "))
-    if not all(re.fullmatch(r"[1-9][0-9]{0,9}|N|T|None|\?|-1", each) for each in lengths):
+    dims = re.split(r"\s*[,x×]\s*", text.strip("()[], "))
+    if not all(re.fullmatch(r"[1-9][0-9]{0,9}|N|T|None|\?|-1", dim) for dim in dims):
         raise BadShapeValue(f"--input {written:.80} is not a shape. Write it as {name}=1,3,224,224, with N for any.")
-    return name, tuple(int(each) if each.isdecimal() else None for each in lengths)
+    return name, tuple(int(dim) if dim.isdecimal() else None for dim in dims)

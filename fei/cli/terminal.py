@@ -1,4 +1,4 @@
-"""What commands print. It is plain text, so nothing in a user's names can act as markup or as an escape code."""
+"""Terminal output. It is plain text, so user-supplied names cannot act as markup or escape codes."""
 
 import os
 import shlex
@@ -9,21 +9,21 @@ from collections.abc import Sequence
 
 from fei.terminal_text import printable
 
-COMMAND_LINE = "the command line"  # where a mistake is, if it is in no file
+COMMAND_LINE = "the command line"  # the location of an error that is in no file
 
 
-def say(message: str = "") -> None:
-    """A result, on the standard output."""
+def echo(message: str = "") -> None:
+    """Print a result to stdout."""
     print(printable(message))
 
 
 def note(message: str) -> None:
-    """A remark or an error, kept apart from results that may be piped on."""
+    """Print a diagnostic to stderr, apart from results that may be piped."""
     print(printable(message), file=sys.stderr)
 
 
-def complain(message: str) -> None:
-    """An error or a warning. A terminal gets it broken between words, and a log gets it on one line."""
+def print_error(message: str) -> None:
+    """Print an error or a warning: word-wrapped on a terminal, and on one line otherwise."""
     lines = printable(message).split("\n")
     if sys.stderr.isatty():
         lines[:1] = _wrap(lines[0], shutil.get_terminal_size().columns)
@@ -34,8 +34,8 @@ def _wrap(line: str, width: int) -> list[str]:
     return textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
 
 
-def say_pairs(pairs: Sequence[tuple[str, str]]) -> None:
-    """Two columns. On a terminal, the second wraps within its own width."""
+def echo_pairs(pairs: Sequence[tuple[str, str]]) -> None:
+    """Print two aligned columns. On a terminal, the second is word-wrapped."""
     indent = max(len(printable(name)) for name, _ in pairs) + 2
     width = max(shutil.get_terminal_size().columns - indent, 20) if sys.stdout.isatty() else sys.maxsize
     for name, value in pairs:
@@ -43,18 +43,28 @@ def say_pairs(pairs: Sequence[tuple[str, str]]) -> None:
         print(printable(name).ljust(indent) + ("\n" + " " * indent).join(lines))
 
 
+def echo_table(table: object) -> None:
+    """Print a summary or a profile: styled by Rich on a terminal, and as plain text otherwise."""
+    if sys.stdout.isatty():
+        from rich.console import Console
+
+        Console().print(table)
+    else:
+        echo(str(table))
+
+
 def command(*words: object) -> str:
-    """A command line that can be pasted into the user's shell."""
+    """Format a `fei` command line, quoted for the user's shell."""
     texts = ["fei", *map(str, words)]
-    return shlex.join(texts) if os.name == "posix" else " ".join(f'"{x}"' if " " in x else x for x in texts)
+    return shlex.join(texts) if os.name == "posix" else " ".join(f'"{text}"' if " " in text else text for text in texts)
 
 
-def counted(count: int, noun: str) -> str:
-    """As in "1 row" and "1,200 rows"."""
+def pluralize(count: int, noun: str) -> str:
+    """Format a count with its noun: "1 row", "1,200 rows"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def listing(names: Sequence[str], limit: int = 8) -> str:
-    """The first few of some names."""
+def format_names(names: Sequence[str], limit: int = 8) -> str:
+    """Join the first `limit` names, and count the rest."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(f"{name:.30}" for name in names[:limit]) + more

@@ -1,4 +1,4 @@
-"""Config files: read into entries that know their lines, changed by overrides, then built through the registries."""
+"""Config files: parsed with source locations, merged with overrides, and built through the registries."""
 
 from fei.config.experiment import Data, Experiment, check_config, load_config, load_data, read_model
 from fei.config.json_schema import schema

@@ -1,6 +1,6 @@
-"""`python -m fei.config > configs/schema.json` renews the schema."""
+"""`python -m fei.config > configs/schema.json` regenerates the schema."""
 
-from fei.config.json_schema import as_text, schema
+from fei.config.json_schema import format_schema, schema
 
 if __name__ == "__main__":
-    print(as_text(schema()))
+    print(format_schema(schema()))

@@ -1,4 +1,4 @@
-"""`name` or `name: {arguments}`: a call to something in a registry, checked against its Python signature."""
+"""Components, `name` or `name: {arguments}`: registry calls that are validated against the Python signature."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, get_args
 from numpy.typing import ArrayLike
 from pydantic import PydanticUserError
 
-from fei.config.syntax.entry import Entry
+from fei.config.syntax.entry import ConfigEntry
 from fei.errors import suggest
 from fei.init import INITIALIZERS, Initializer, as_initializer
 from fei.optim.schedules import SCHEDULES, Schedule
@@ -17,38 +17,42 @@ T = TypeVar("T")
 
 
 class Component(Generic[T]):
-    """A checked call that is not made yet. `options` are keys that the config allows beside the arguments."""
+    """A validated call that `build` makes later. `options` are extra keys allowed beside the arguments."""
 
-    def __init__(self, entry: Entry, registry: Registry[T], options: Collection[str] = ()) -> None:
+    def __init__(self, entry: ConfigEntry, registry: Registry[T], options: Collection[str] = ()) -> None:
         self.entry, self.registry = entry, registry
         self.name, written = name_and_arguments(entry, registry.kind)
-        with entry.blamed():
+        with entry.locate_errors():
             self.constructor = registry.find(self.name)
-        every = parameters_of(self.constructor)
-        self.parameters = {key: x for key, x in every.items() if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in every.values())
-        self.written = {key: each for key, each in written.items() if key not in options}
-        for key, each in self.written.items():
+        parameters = parameters_of(self.constructor)
+        self.parameters = {
+            key: param
+            for key, param in parameters.items()
+            if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)
+        }
+        takes_any = any(param.kind is param.VAR_KEYWORD for param in parameters.values())
+        self.written = {key: value for key, value in written.items() if key not in options}
+        for key, value in self.written.items():
             if key not in self.parameters and not takes_any:
                 advice = suggest(key, dict.fromkeys([*self.parameters, *options]))
-                raise each.error(f"{self.name} has no argument {key!r:.80}. {advice}")
-        self.arguments = {key: self.argument(key, each) for key, each in self.written.items()}
+                raise value.error(f"{self.name} has no argument {key!r:.80}. {advice}")
+        self.arguments = {key: self.argument(key, value) for key, value in self.written.items()}
         self.check_complete()
 
     def build(self, **defaults: object) -> T:
-        """Make the call, with those `defaults` that it takes. Its errors point at the config."""
-        taken = {key: value for key, value in defaults.items() if key in self.parameters and value is not None}
-        with self.entry.blamed():
-            return self.constructor(**taken | self.arguments)
+        """Call the constructor, adding those `defaults` that it accepts. Errors point at the config."""
+        accepted = {key: value for key, value in defaults.items() if key in self.parameters and value is not None}
+        with self.entry.locate_errors():
+            return self.constructor(**accepted | self.arguments)
 
     def check_complete(self, supplied: Collection[str] = ()) -> None:
-        """Refuse a call that lacks an argument."""
+        """Raise if a required argument is missing."""
         for key, parameter in self.parameters.items():
             if parameter.default is parameter.empty and key not in self.arguments and key not in supplied:
                 raise self.entry.error(f"{self.name} needs the argument {key!r}.")
 
-    def argument(self, key: str, entry: Entry) -> Any:
-        """One argument as the constructor takes it."""
+    def argument(self, key: str, entry: ConfigEntry) -> Any:
+        """Convert one argument to the type that the constructor expects."""
         if key not in self.parameters:
             return entry.plain()
         annotation = self.parameters[key].annotation
@@ -60,15 +64,15 @@ class Component(Generic[T]):
             return entry.as_path(key)
         written = entry.plain()
         try:
-            with entry.blamed():
+            with entry.locate_errors():
                 value = self.registry.check_argument(self.name, key, written)
-        except PydanticUserError:  # it has no check for NumPy's dtypes, so the function makes its own
+        except PydanticUserError:  # pydantic cannot validate NumPy dtypes, so the constructor does
             return written
-        if _has_flag_as_number(written, value):
+        if _coerced_bool(written, value):
             raise entry.wrong_type(f"{key} of {self.name}", "a number")
         if isinstance(written, int) and isinstance(value, float):  # as in Python, where arange(3) is not arange(3.0)
             return written
-        # Of the types that NumPy calls arrays, complex is the first to take a number.
+        # For ArrayLike, pydantic would coerce a number to complex.
         return written if takes_arrays(annotation) else value
 
 
@@ -78,20 +82,20 @@ def takes_arrays(annotation: object) -> bool:
 
 
 def takes_schedule(annotation: object) -> bool:
-    """Whether an argument may be a function of the number of updates."""
-    return any(each in (Schedule, Callable[[int], float]) for each in (annotation, *get_args(annotation)))
+    """Whether an annotation accepts a schedule, a function of the update count."""
+    return any(member in (Schedule, Callable[[int], float]) for member in (annotation, *get_args(annotation)))
 
 
-def read_initializer(entry: Entry) -> Initializer:
-    """A component, or else a number or a list of them."""
+def read_initializer(entry: ConfigEntry) -> Initializer:
+    """Read an initializer: a component, a number or a list of numbers."""
     if isinstance(entry.value, str | dict):
         return Component(entry, INITIALIZERS).build()
-    with entry.blamed():
+    with entry.locate_errors():
         return as_initializer(entry.plain())  # type: ignore[arg-type]
 
 
-def name_and_arguments(entry: Entry, kind: str) -> tuple[str, dict[str, Entry]]:
-    """The two parts of a component, unchecked."""
+def name_and_arguments(entry: ConfigEntry, kind: str) -> tuple[str, dict[str, ConfigEntry]]:
+    """Split a component into its name and its unvalidated arguments."""
     if isinstance(entry.value, str):
         return entry.value, {}
     if not isinstance(entry.value, dict) or not entry.value:
@@ -107,8 +111,8 @@ def name_and_arguments(entry: Entry, kind: str) -> tuple[str, dict[str, Entry]]:
     return name, arguments.value or {}
 
 
-def _has_flag_as_number(written: object, value: object) -> bool:
-    """Whether checking turned `true` into 1, which nobody means by `units: true`."""
+def _coerced_bool(written: object, value: object) -> bool:
+    """Whether validation coerced a boolean to a number, as it would for `units: true`."""
     if isinstance(written, list) and isinstance(value, list | tuple):
-        return any(map(_has_flag_as_number, written, value))
+        return any(map(_coerced_bool, written, value))
     return isinstance(written, bool) and not isinstance(value, bool)

@@ -1,4 +1,4 @@
-"""The `data` section: where the rows come from, how they are batched, and which inputs they feed."""
+"""The `data` section: sources, batching, transforms, and the mapping from arrays to model inputs."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fei.config.component import Component
-from fei.config.syntax.entry import Entry
+from fei.config.syntax.entry import ConfigEntry
 from fei.data import SOURCES, TRANSFORMS, Dataset
 from fei.data.io.download import cache_folder
 from fei.data.sources.mnist import FASHION_MNIST, MNIST
@@ -17,40 +17,44 @@ from fei.errors import suggest
 
 KEYS = ("train", "val", "batch_size", "drop_last", "transforms", "feed")
 
-Pair = tuple[Dataset, Dataset | None]
+DatasetPair = tuple[Dataset, Dataset | None]
 
 _DOWNLOADED = {origin.name: origin for origin in (MNIST, FASHION_MNIST)}
 
 
 class DataSection:
-    """Checked when constructed, and read only when needed, so that no mistake has to wait for a download.
+    """The validated `data` section. Data is loaded lazily, so config errors are reported before any download.
 
-    `task` and `like` go to the training source if it takes them.
+    `task` and `like` are passed to the training source if it accepts them.
     """
 
-    def __init__(self, entry: Entry, seed: int, task: str | None, like: Any = None) -> None:
+    def __init__(self, entry: ConfigEntry, seed: int, task: str | None, like: Any = None) -> None:
         self.entry, self.seed, self.task, self.like = entry, seed, task, like
         section = entry.as_section("data", required=KEYS[:1], optional=KEYS[1:])
-        self.batch_size = section["batch_size"].as_whole("data.batch_size", 1) if "batch_size" in section else 32
-        self.drop_last = section["drop_last"].as_flag("data.drop_last") if "drop_last" in section else False
+        self.batch_size = section["batch_size"].as_int("data.batch_size", 1) if "batch_size" in section else 32
+        self.drop_last = section["drop_last"].as_bool("data.drop_last") if "drop_last" in section else False
         self.train = Component(section["train"], SOURCES)
         self.val_entry = section.get("val")
-        self.val = None if self.val_entry is None else _share_or_source(self.val_entry)
-        listed = section["transforms"].as_list("data.transforms") if "transforms" in section else []
-        self.transforms = [Component(each, TRANSFORMS).build() for each in listed]
-        self.feed = section["feed"].as_table("data.feed") if "feed" in section else {}
+        self.val = None if self.val_entry is None else _fraction_or_source(self.val_entry)
+        transforms = section["transforms"].as_list("data.transforms") if "transforms" in section else []
+        self.transforms = [Component(item, TRANSFORMS).build() for item in transforms]
+        self.feed = section["feed"].as_mapping("data.feed") if "feed" in section else {}
         self._counts: dict[str, int] = {}
 
-    def stay_offline(self) -> dict[str, str]:
-        """Use only what is on this machine. Gives what "train" and "val" lack, and drops a `val` that lacks any."""
+    def use_local_data(self) -> dict[str, str]:
+        """Disable downloads. Returns why "train" or "val" is unavailable, and drops an unavailable `val`."""
         sources = {"train": self.train, "val": self.val}
-        lacking = {key: what for key, x in sources.items() if isinstance(x, Component) and (what := _lacking(x))}
-        if "val" in lacking:
+        missing = {
+            key: what
+            for key, source in sources.items()
+            if isinstance(source, Component) and (what := _unavailable_reason(source))
+        }
+        if "val" in missing:
             self.val = None
-        return lacking
+        return missing
 
     @functools.cached_property
-    def datasets(self) -> Pair:
+    def datasets(self) -> DatasetPair:
         """The training data, shuffled by the seed, and the validation data if there is any."""
         train = self.train.build(like=self.like, task=None if self.like else self.task)
         settings = {"batch_size": self.batch_size, "shuffle": True, "seed": self.seed}
@@ -58,22 +62,22 @@ class DataSection:
         if isinstance(self.val, Component):
             val = _with_settings(self.val.build(like=train), self.val, {"batch_size": self.batch_size}).in_order()
         elif self.val is not None and self.val_entry is not None:
-            with self.val_entry.blamed():
+            with self.val_entry.locate_errors():
                 train, val = train.split(self.val, self.seed)
-        with self.entry.blamed():
+        with self.entry.locate_errors():
             train = train.rebatch(drop_last=self.drop_last or None).transform(*self.transforms)
             return train, None if val is None else val.transform(*self.transforms)
 
-    def count(self, entry: Entry) -> int:
-        """What `$classes` or `$vocabulary` stands for. `$classes.NAME` counts the ids in the array of that name."""
+    def count(self, entry: ConfigEntry) -> int:
+        """The value of `$classes` or `$vocabulary`. `$classes.NAME` counts the ids in the array NAME."""
         if (text := str(entry.value)) not in self._counts:
             what, _, array = text[1:].partition(".")
-            usual = "label" if what == "classes" else "data"
-            listed = (self.datasets[0].preprocessing or {}).get(what) if array in ("", usual) else None
-            self._counts[text] = len(listed) if listed else self._count_ids(array or usual, entry)
+            default = "label" if what == "classes" else "data"
+            names = (self.datasets[0].preprocessing or {}).get(what) if array in ("", default) else None
+            self._counts[text] = len(names) if names else self._count_ids(array or default, entry)
         return self._counts[text]
 
-    def _count_ids(self, array: str, entry: Entry) -> int:
+    def _count_ids(self, array: str, entry: ConfigEntry) -> int:
         largest = 0
         for dataset in self.datasets:
             for batch in () if dataset is None else dataset.in_order().rebatch(256).batches():
@@ -87,27 +91,29 @@ class DataSection:
                 largest = max(largest, int(ids.max()))
         return largest + 1
 
-    def feeding(self, inputs: Sequence[str], labels: Sequence[str]) -> Pair:
-        """Both datasets, with batches that hold just what a model takes, under its names."""
-        for name, each in self.feed.items():
+    def for_model(self, inputs: Sequence[str], labels: Sequence[str]) -> DatasetPair:
+        """Both datasets, with batches reduced to the model's inputs and labels and keyed by their names."""
+        for name, entry in self.feed.items():
             if name not in (*inputs, *labels):
-                raise each.error(f"the model has no input or label {name!r:.80}. {suggest(name, [*inputs, *labels])}")
+                raise entry.error(f"the model has no input or label {name!r:.80}. {suggest(name, [*inputs, *labels])}")
         train, val = self.datasets
-        fed = self._fed(train, inputs, labels, self.train.entry)
-        return fed, None if val is None else self._fed(val, inputs, labels, self.val_entry or self.entry)
+        fed = self._select_arrays(train, inputs, labels, self.train.entry)
+        return fed, None if val is None else self._select_arrays(val, inputs, labels, self.val_entry or self.entry)
 
-    def _fed(self, dataset: Dataset, inputs: Sequence[str], labels: Sequence[str], entry: Entry) -> Dataset:
-        with entry.blamed():
+    def _select_arrays(
+        self, dataset: Dataset, inputs: Sequence[str], labels: Sequence[str], entry: ConfigEntry
+    ) -> Dataset:
+        with entry.locate_errors():
             batch = next(dataset.batches())
         if not isinstance(batch, dict):  # a tuple is in the order of inputs then labels
             return dataset
         keys = {}
-        for names, usual in ((inputs, "data"), (labels, "label")):
+        for names, default in ((inputs, "data"), (labels, "label")):
             unmatched = [name for name in names if name not in self.feed and name not in batch]
             for name in names:
-                keys[name] = usual if unmatched == [name] and usual in batch and usual not in names else name
+                keys[name] = default if unmatched == [name] and default in batch and default not in names else name
                 if name in self.feed:
-                    keys[name] = self.feed[name].as_text(f"data.feed.{name}")
+                    keys[name] = self.feed[name].as_str(f"data.feed.{name}")
                 if keys[name] not in batch:
                     advice = f"{suggest(keys[name], batch)} data.feed says which array feeds which input or label."
                     raise self.feed.get(name, entry).error(f"the data has no array {keys[name]!r:.80}. {advice}")
@@ -116,7 +122,7 @@ class DataSection:
         return dataset.map(lambda arrays: {name: arrays[key] for name, key in keys.items()})
 
 
-def _share_or_source(entry: Entry) -> float | Component[Dataset]:
+def _fraction_or_source(entry: ConfigEntry) -> float | Component[Dataset]:
     value = entry.unquoted()
     if isinstance(value, float) and 0 < value < 1:
         return value
@@ -126,12 +132,12 @@ def _share_or_source(entry: Entry) -> float | Component[Dataset]:
 
 
 def _with_settings(dataset: Dataset, source: Component[Dataset], settings: Mapping[str, Any]) -> Dataset:
-    """The section's settings, except for those that the source was given itself."""
+    """Apply the section's batch settings, except those that the source's arguments set."""
     return dataset.rebatch(**{key: value for key, value in settings.items() if key not in source.arguments})
 
 
-def _lacking(source: Component[Dataset]) -> str | None:
-    """What is not on this machine. A source that could download is pointed at the copy that is."""
+def _unavailable_reason(source: Component[Dataset]) -> str | None:
+    """Why a source is unavailable offline, or None. A downloadable source gets the path of its local copy."""
     if (origin := _DOWNLOADED.get(source.name)) and source.arguments.get("path") is None:
         stem = "t10k" if source.arguments.get("split") == "test" else "train"
         for folder in filter(None, [origin.system_folder, cache_folder(origin.name)]):
@@ -139,5 +145,5 @@ def _lacking(source: Component[Dataset]) -> str | None:
                 source.arguments["path"] = folder
                 return None
         return f"{source.name} has not been downloaded"
-    paths = [each for each in source.arguments.values() if isinstance(each, Path)]
+    paths = [value for value in source.arguments.values() if isinstance(value, Path)]
     return next((f"{path} does not exist" for path in paths if not os.path.lexists(path)), None)

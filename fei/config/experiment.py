@@ -1,4 +1,4 @@
-"""A whole config as the objects that training needs, and the lighter ways to read one."""
+"""`Experiment`, and the public functions that load all or part of a config."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fei.config.loader import write_config
 from fei.config.model.section import Model
 from fei.config.plan import Plan
-from fei.config.syntax.entry import Entry
+from fei.config.syntax.entry import ConfigEntry
 from fei.data import Dataset
 from fei.filesystem import PathLike
 from fei.graph.naming import located
@@ -23,7 +23,10 @@ CONFIG = "config.yaml"  # the copy in a run's folder
 
 @dataclass
 class Experiment:
-    """A module and the arguments of its `fit_dataset`. `location` is blamed for errors during training."""
+    """A module and the arguments of its `fit_dataset`, as `load_config` returns them.
+
+    Errors during training point at `location`, the config's `train` section.
+    """
 
     module: Module
     train: Dataset
@@ -33,7 +36,7 @@ class Experiment:
     callbacks: list[Callback]
     epochs: int
     location: str
-    config: Entry = field(repr=False)
+    config: ConfigEntry = field(repr=False)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -41,7 +44,16 @@ class Experiment:
         return {key: getattr(self, key) for key in ("optimizer", "epochs", "metrics", "callbacks")}
 
     def run(self, run_dir: PathLike | None = None, *, resume: bool = False, progress: bool = True) -> History:
-        """Train, and return one dict of scores for each epoch. `run_dir` also gets config.yaml, which reruns this."""
+        """Train the module.
+
+        Args:
+            run_dir: A folder for checkpoints and metrics. It also gets config.yaml, which reproduces the run.
+            resume: Continue from the last checkpoint in `run_dir`.
+            progress: Show the progress display.
+
+        Returns:
+            One dict of metric values for each epoch.
+        """
         settings: dict[str, Any] = self.settings | {"callbacks": [_SaveConfig(self.config), *self.callbacks]}
         with located(self.location):
             return self.module.fit_dataset(
@@ -51,9 +63,9 @@ class Experiment:
 
 @dataclass
 class _SaveConfig(Callback):
-    """A callback starts only once the folder is held and accepted, so a refused folder is never touched."""
+    """Saves config.yaml. As a callback it runs after the folder is locked and accepted, so a rejected one is intact."""
 
-    config: Entry
+    config: ConfigEntry
 
     def on_start(self, run: Run) -> None:
         if run.folder:
@@ -61,7 +73,7 @@ class _SaveConfig(Callback):
 
 
 class Data(NamedTuple):
-    """What scoring a saved module takes."""
+    """The datasets and metrics that `load_data` returns, for evaluating a saved module."""
 
     train: Dataset
     val: Dataset | None
@@ -69,39 +81,71 @@ class Data(NamedTuple):
 
 
 def load_config(path: PathLike, overrides: Iterable[str] = ()) -> Experiment:
-    """Read a config, apply overrides such as "train.epochs=3", and build what it describes."""
+    """Read a config, and build its module, datasets and optimizer.
+
+    Args:
+        path: A YAML, TOML or JSON file.
+        overrides: Changes such as "train.epochs=3".
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("net.yaml").write_text('''
+        ... data: {train: digits}
+        ... model: {layers: [flatten, {fully_connected: {units: $classes}}], loss: softmax_cross_entropy}
+        ... train: {optimizer: adam, epochs: 10}
+        ... ''')
+        >>> experiment = fei.load_config("net.yaml", ["train.epochs=1"])
+        >>> len(experiment.run(progress=False))
+        1
+    """
     plan = Plan(path, overrides)
     training = plan.training
     assert training is not None
     model, train, val = plan.with_data(plan.model())
     module = plan.bind(model, training, training.context)
-    plan.try_out(module, training, train, val)
+    plan.dry_run(module, training, train, val)
     objects = training.optimizer, training.metrics, training.callbacks
     return Experiment(module, train, val, *objects, training.epochs, training.entry.location, plan.config)
 
 
 def read_model(path: PathLike, overrides: Iterable[str] = ()) -> Model:
-    """The graph with its input shapes. It opens the data only for what the config leaves to it, and never downloads."""
+    """Build a config's model. The data is opened only for missing shapes and counts, and is never downloaded.
+
+    Args:
+        path: A config, which needs only its `model` section.
+        overrides: As in `load_config`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from fei.config import read_model
+        >>> _ = Path("net.yaml").write_text("model: {inputs: {x: [N, 4]}, layers: [relu]}")
+        >>> read_model("net.yaml").data
+        {'x': (None, 4)}
+    """
     plan = Plan(path, overrides, required=["model"])
-    plan.stay_offline()
+    plan.use_local_data()
     model = plan.model()
     if None in model.data.values():
         model = plan.with_data(model)[0]
-    with plan.entry.blamed():
+    with plan.entry.locate_errors():
         model.check_shapes()
     return model
 
 
 def check_config(path: PathLike, overrides: Iterable[str] = ()) -> tuple[Model, list[str]]:
-    """Check all that can be checked without a download. Returns the model, and notes on what could not be."""
+    """Validate a config without training or downloading. The arguments are those of `load_config`.
+
+    Returns:
+        The model, and notes on what could not be checked.
+    """
     plan = Plan(path, overrides)
     training = plan.training
     assert training is not None
-    plan.stay_offline()
+    plan.use_local_data()
     model = plan.model(may_guess=True)
-    if not plan.lacking:
+    if not plan.no_data_reason:
         model, train, val = plan.with_data(model)
-        plan.try_out(plan.bind(model, training, "cpu"), training, train, val)
+        plan.dry_run(plan.bind(model, training, "cpu"), training, train, val)
     elif None not in model.data.values() or model.loss is None:
         plan.bind(model, training, "cpu")
     else:
@@ -112,10 +156,16 @@ def check_config(path: PathLike, overrides: Iterable[str] = ()) -> tuple[Model, 
 
 
 def load_data(path: PathLike, overrides: Iterable[str] = (), like: Any = None) -> Data:
-    """The data and the metrics. `like` is a saved module's `preprocessing`, which is then applied and not refitted."""
+    """Load a config's datasets and metrics.
+
+    Args:
+        path: A config.
+        overrides: As in `load_config`.
+        like: A saved module's `preprocessing`, which is applied instead of fitted again.
+    """
     if isinstance(like, dict):  # the config adds its transforms itself
         like = {key: value for key, value in like.items() if key != "transforms"}
     plan = Plan(path, overrides, like=like)
     assert plan.data is not None and plan.training is not None
     model = plan.model()
-    return Data(*plan.data.feeding(list(model.data), model.labels), plan.training.metrics)
+    return Data(*plan.data.for_model(list(model.data), model.labels), plan.training.metrics)

@@ -1,12 +1,12 @@
-"""A JSON Schema made from the registries, with which editors complete and check a config as it is typed."""
+"""The JSON Schema of a config, generated from the registries, for completion and validation in editors."""
 
 import json
-import types
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from fei.config.component import takes_schedule
+from pydantic import PydanticUserError, TypeAdapter
+
+from fei.config.component import takes_arrays, takes_schedule
 from fei.config.model.layer_call import input_parameters
 from fei.data import SOURCES, TRANSFORMS
 from fei.graph.core import FUNCTIONS, Symbol
@@ -20,22 +20,26 @@ from fei.train.callbacks.tracker import TRACKERS
 
 Schema = dict[str, Any]
 
-_TYPES = {int: "integer", float: "number", bool: "boolean", str: "string", Path: "string", type(None): "null"}
-_TEXT, _WHOLE, _FLAG = {"type": "string"}, {"type": "integer", "minimum": 0}, {"type": "boolean"}
+_TEXT, _INT, _BOOL = {"type": "string"}, {"type": "integer", "minimum": 0}, {"type": "boolean"}
+_VARIABLE = {"type": "string", "pattern": "^\\$"}  # any argument of a layer may be a `$name`
 _NAMES: Schema = {"type": ["string", "array", "object"]}
 _OPTIONS: dict[str, Schema] = {"name": _TEXT, "inputs": {"type": ["string", "array"]}}
 
 
 def schema(*, built_in_only: bool = False) -> Schema:
-    """The schema of a config, with everything that is registered now. No key is required, as a base may give it."""
+    """Return the JSON Schema of a config. No key is required, because a base may supply it.
+
+    Args:
+        built_in_only: Leave out the components that user code has registered.
+    """
 
     def components(registry: Registry[Any], options: Mapping[str, Schema] = {}) -> Schema:
         names = sorted(name for name in registry if not built_in_only or registry[name].__module__.startswith("fei."))
         calls = {name: _arguments(registry[name], options, registry is FUNCTIONS) for name in names}
-        one = {"type": "object", "maxProperties": 1, "properties": calls}
+        with_arguments = {"type": "object", "maxProperties": 1, "properties": calls}
         if registry is FUNCTIONS:  # any other name may be a block's
-            return {"anyOf": [{"enum": names}, _TEXT, one]}
-        return {"anyOf": [{"enum": names}, one | {"additionalProperties": False}]}
+            return {"anyOf": [{"enum": names}, _TEXT, with_arguments]}
+        return {"anyOf": [{"enum": names}, with_arguments | {"additionalProperties": False}]}
 
     registries: dict[str, Registry[Any]] = {
         "source": SOURCES,
@@ -52,10 +56,10 @@ def schema(*, built_in_only: bool = False) -> Schema:
     extras: dict[str, Schema] = {"repeat": {"type": ["integer", "string"]}, "tie": _TEXT, "weight": {"type": "number"}}
     definitions["layer"] = components(FUNCTIONS, _OPTIONS | extras)
     data = _object(
-        train=_named("source"),
-        val={"anyOf": [{"type": ["number", "null"]}, _named("source")]},
-        batch_size=_WHOLE,
-        drop_last=_FLAG,
+        train=_ref("source"),
+        val={"anyOf": [{"type": ["number", "null"]}, _ref("source")]},
+        batch_size=_INT,
+        drop_last=_BOOL,
         transforms=_list("transform"),
         feed={"type": "object", "additionalProperties": _TEXT},
     )
@@ -67,83 +71,77 @@ def schema(*, built_in_only: bool = False) -> Schema:
         blocks={"type": "object", "additionalProperties": {"anyOf": [block, _list("layer")]}},
         layers=_list("layer"),
         outputs=_NAMES,
-        loss={"anyOf": [_named("layer"), _list("layer")]},
-        initializers={"type": "object", "additionalProperties": _named("initializer")},
-        default_initializer=_named("initializer"),
+        loss={"anyOf": [_ref("layer"), _list("layer")]},
+        initializers={"type": "object", "additionalProperties": _ref("initializer")},
+        default_initializer=_ref("initializer"),
         fixed=_NAMES,
-        freeze_statistics=_FLAG,
-        classes_without_data=_WHOLE,
+        freeze_statistics=_BOOL,
+        classes_without_data=_INT,
     )
     train = _object(
-        optimizer=_named("optimizer"),
-        epochs=_WHOLE,
+        optimizer=_ref("optimizer"),
+        epochs=_INT,
         metrics=_list("metric"),
         callbacks=_list("callback"),
         trackers=_list("tracker"),
         context={"type": ["string", "array"]},
-        threads=_WHOLE,
-        cuda_graphs={"type": "boolean"},
-        seed=_WHOLE,
+        threads=_INT,
+        cuda_graphs=_BOOL,
+        seed=_INT,
     )
-    whole = _object(**{"$schema": _TEXT}, base=_TEXT, data=data, model=model, train=train)
-    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "fei config"}
-    return head | whole | {"definitions": definitions}
+    root = _object(**{"$schema": _TEXT}, base=_TEXT, data=data, model=model, train=train)
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "fei config"}
+    return header | root | {"definitions": definitions}
 
 
-def as_text(value: Any, depth: int = 0) -> str:
-    """JSON with one line for each component, so that a new one is a small change."""
+def format_schema(value: Any, depth: int = 0) -> str:
+    """Format a schema as JSON with one line for each component, which keeps diffs small."""
     if depth > 5 or not isinstance(value, dict | list) or len(json.dumps(value)) < 100:
         return json.dumps(value)
     if isinstance(value, list):
-        items, ends = [as_text(each, depth + 1) for each in value], "[]"
+        items, brackets = [format_schema(item, depth + 1) for item in value], "[]"
     else:
-        items, ends = [f"{json.dumps(key)}: {as_text(each, depth + 1)}" for key, each in value.items()], "{}"
+        items, brackets = [f"{json.dumps(key)}: {format_schema(item, depth + 1)}" for key, item in value.items()], "{}"
     indent = "\n" + " " * depth
-    return f"{ends[0]}{indent} {f',{indent} '.join(items)}{indent}{ends[1]}"
+    return f"{brackets[0]}{indent} {f',{indent} '.join(items)}{indent}{brackets[1]}"
 
 
 def _object(**properties: Schema) -> Schema:
     return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
 
 
-def _named(name: str) -> Schema:
+def _ref(name: str) -> Schema:
     return {"$ref": f"#/definitions/{name}"}
 
 
 def _list(name: str) -> Schema:
-    return {"type": ["array", "null"], "items": _named(name)}
+    return {"type": ["array", "null"], "items": _ref(name)}
 
 
 def _arguments(constructor: Callable[..., Any], options: Mapping[str, Schema], is_layer: bool) -> Schema:
-    every = parameters_of(constructor).values()
-    tensors = [each.name for each in input_parameters(constructor)] if is_layer else []
+    params = parameters_of(constructor).values()
+    tensors = [param.name for param in input_parameters(constructor)] if is_layer else []
     properties = {}
-    for each in every:
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            found = {} if each.name in tensors else _type(each.annotation)
-            if is_layer and found and "string" not in found.get("type", ()):  # any value may be a `$name`
-                found = {"anyOf": [found, {"type": "string", "pattern": "^\\$"}]}
-            properties[each.name] = found
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in every)
+    for param in params:
+        if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD):
+            allowed = {} if param.name in tensors else _annotation_schema(param.annotation)
+            if is_layer and allowed and _TEXT not in (choices := allowed.get("anyOf", [allowed])):
+                allowed = {"anyOf": [*choices, _VARIABLE]}
+            properties[param.name] = allowed
+    takes_any = any(param.kind is param.VAR_KEYWORD for param in params)
     return _object(**{**options, **properties}) | {"additionalProperties": takes_any}
 
 
-def _type(annotation: Any) -> Schema:
-    """What an annotation allows. The empty schema, which allows anything, stands in for the rest."""
-    origin, parts = get_origin(annotation), get_args(annotation)
+def _annotation_schema(annotation: Any) -> Schema:
+    """The schema of one argument. A type with no self-contained JSON form gets the empty schema, which allows all."""
     if mentions(annotation, Initializer):
-        return _named("initializer")
+        return _ref("initializer")
     if takes_schedule(annotation):
-        return {"anyOf": [{"type": "number"}, _named("schedule")]}
-    if mentions(annotation, Symbol) or mentions(annotation, Any):
+        return {"anyOf": [{"type": "number"}, _ref("schedule")]}
+    if mentions(annotation, Symbol) or mentions(annotation, Any) or takes_arrays(annotation):
         return {}
-    if origin is Literal:
-        return {"enum": list(parts)}
-    if origin in (Sequence, list, tuple):
-        return {"type": ["array"]}
-    if origin not in (Union, types.UnionType):
-        return {"type": [_TYPES[annotation]]} if annotation in _TYPES else {}
-    choices = [_type(each) for each in parts]
-    if all("type" in each for each in choices):
-        return {"type": sorted({name for each in choices for name in each["type"]})}
-    return {"anyOf": choices} if all(choices) else {}
+    try:
+        result = TypeAdapter(annotation).json_schema()
+    except PydanticUserError:
+        return {}
+    return {} if "$defs" in result else result

@@ -1,52 +1,52 @@
-"""Changes from the command line, such as `train.epochs=3`. They are made before anything is checked."""
+"""Command-line overrides such as `train.epochs=3`, applied before the config is validated."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 
-from fei.config.syntax.entry import MAX_DEPTH, Entry
+from fei.config.syntax.entry import MAX_DEPTH, ConfigEntry
 from fei.config.syntax.yaml import read_yaml
 from fei.config.train_section import KEYS as TRAIN_KEYS
 from fei.errors import ConfigError
 
-# Settings that people expect to give by their last name alone.
+# The section of each setting that users often give without one.
 _SECTIONS = {"batch_size": "data", "val": "data", "loss": "model"} | dict.fromkeys(TRAIN_KEYS, "train")
 
 
 def full_key(name: str) -> str | None:
-    """How an override spells a usual setting, such as `epochs`."""
+    """The dotted key of a common setting, such as `train.epochs` for `epochs`, or None."""
     if name in ("lr", "learning_rate"):
         return "train.optimizer.NAME.lr"
     return f"{_SECTIONS[name]}.{name}" if name in _SECTIONS else None
 
 
-def apply_override(config: Entry, override: str) -> Entry:
-    """The config with one value replaced or added. The value is YAML, and a number picks an item of a list."""
+def apply_override(config: ConfigEntry, override: str) -> ConfigEntry:
+    """Return a copy with one value replaced or added. The value is YAML, and a numeric key indexes a list."""
     location = f"the override {override:.100}"
     dotted, equals, text = override.partition("=")
     keys = dotted.strip().split(".")
     if not equals or not all(keys) or len(keys) > MAX_DEPTH:
         raise ConfigError("an override is written key.key=value, such as train.epochs=3.", location=location)
-    if keys[:2] == ["model", "initializers"] and keys[2:]:  # parameters' names have dots of their own
+    if keys[:2] == ["model", "initializers"] and keys[2:]:  # parameter names contain dots
         keys[2:] = [".".join(keys[2:])]
     new = read_yaml(text, lambda line: location, config.folder)
-    for each in new.leaves():
-        # A shell completes paths from the working folder, so one that is found only there is taken from there.
+    for leaf in new.leaves():
+        # Shells complete paths from the working folder, so use that folder if the path exists only there.
         if (
-            isinstance(each.value, str)
-            and os.path.lexists(each.value)
-            and not os.path.lexists(each.folder / each.value)
+            isinstance(leaf.value, str)
+            and os.path.lexists(leaf.value)
+            and not os.path.lexists(leaf.folder / leaf.value)
         ):
-            each.folder = Path.cwd()
+            leaf.folder = Path.cwd()
     return _with_value(config, keys, new)
 
 
-def _with_value(entry: Entry, keys: list[str], new: Entry) -> Entry:
+def _with_value(entry: ConfigEntry, keys: list[str], new: ConfigEntry) -> ConfigEntry:
     if not keys:
         return new
     key, *rest = keys
     if isinstance(entry.value, list):
-        items = {str(number): each for number, each in enumerate(entry.value)}
+        items = {str(index): item for index, item in enumerate(entry.value)}
         if key not in items:
             raise new.error(f"there is no item {key!r:.80} in this list of {len(items)}. Items are numbered from 0.")
         items[key] = _with_value(items[key], rest, new)

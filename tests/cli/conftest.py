@@ -35,7 +35,7 @@ class Result:
 def call(*arguments):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ending:
-        main([str(each) for each in arguments])
+        main([str(argument) for argument in arguments])
     return Result(ending.value.code, out.getvalue(), err.getvalue())
 
 

@@ -1,4 +1,4 @@
-"""What newcomers type first. Each gets what was meant, or a message that says what to type."""
+"""Common mistakes on the command line get a message that says what to type instead."""
 
 from pathlib import Path
 

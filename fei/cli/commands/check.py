@@ -1,26 +1,26 @@
-"""`fei check`."""
+"""`fei check`: validates a config without training."""
 
 import contextlib
 
 from fei import viz
-from fei.cli.model_loading import graph_arguments, refuse_data
+from fei.cli.model_loading import check_not_data, graph_arguments
 from fei.cli.options import Config, Overrides
-from fei.cli.terminal import say
+from fei.cli.terminal import echo
 from fei.config import check_config
 from fei.errors import UnknownShape
 
 
 def check(config: Config, overrides: Overrides = None) -> None:
     """Find a config's mistakes without training."""
-    refuse_data(config)
+    check_not_data(config)
     model, notes = check_config(config, overrides or ())
     size, training = "", []
     with contextlib.suppress(UnknownShape):  # the notes say why
         table = viz.summary(**graph_arguments(model))
         size, training = f": a model of {table.parameters:,} parameters", table.training_notes()
         size += f", of which {table.trainable:,} train" * bool(training)
-    say(f"{config} is valid{size}.")
+    echo(f"{config} is valid{size}.")
     for heading, text in training:
-        say(f"{heading}: {text}")
-    for each in notes:
-        say(f"note: {each}")
+        echo(f"{heading}: {text}")
+    for remark in notes:
+        echo(f"note: {remark}")

@@ -1,4 +1,4 @@
-"""`fei doctor`: tries each thing that fei depends on, and says what to do about those that fail."""
+"""`fei doctor`: tests each dependency, and gives advice for those that fail."""
 
 import contextlib
 import os
@@ -21,14 +21,14 @@ from fei import sym, viz
 from fei.backend.cpu import jit
 from fei.backend.device import Device, usable_cores
 from fei.backend.ort import runtime
-from fei.cli.terminal import counted, say, say_pairs
+from fei.cli.terminal import echo, echo_pairs, pluralize
 from fei.errors import FeiError
 from fei.filesystem import cache_root, is_private
 
 
 @dataclass(frozen=True)
 class Finding:
-    """With a "note", fei works but could do more. With a "problem", it cannot be relied on."""
+    """The result of one check. A "note" means that fei works with limits, and a "problem" that it is unreliable."""
 
     status: Literal["ok", "note", "problem"]
     text: str
@@ -41,18 +41,20 @@ def doctor() -> None:
     The exit code is 1 if there is a problem that stops fei from working.
     """
     checks = [_versions, _runtime, _devices, _compiler, _cache, _drawing, _training]
-    findings = {check.__name__.lstrip("_"): _tried(check) for check in checks}
-    say_pairs([(f"{each.status:<7}  {name}", f"{each.text}\n{each.advice}") for name, each in findings.items()])
-    problems = sum(each.status == "problem" for each in findings.values())
-    say(f"\n{counted(problems, 'problem')} to fix." if problems else "\nfei is ready.")
+    findings = {check.__name__.lstrip("_"): _run_check(check) for check in checks}
+    echo_pairs(
+        [(f"{finding.status:<7}  {name}", f"{finding.text}\n{finding.advice}") for name, finding in findings.items()]
+    )
+    problems = sum(finding.status == "problem" for finding in findings.values())
+    echo(f"\n{pluralize(problems, 'problem')} to fix." if problems else "\nfei is ready.")
     raise typer.Exit(1 if problems else 0)
 
 
-def _tried(check: Callable[[], Finding]) -> Finding:
+def _run_check(check: Callable[[], Finding]) -> Finding:
     try:
-        with warnings.catch_warnings(action="ignore"):  # the findings say the same
+        with warnings.catch_warnings(action="ignore"):  # the findings repeat them
             return check()
-    except Exception as error:  # a broken installation fails in every way, and the other checks must still run
+    except Exception as error:  # a broken installation can raise anything, and the other checks must still run
         advice = "Fix any problem above, or install fei again in a new virtual environment."
         return Finding("problem", f"{type(error).__name__}: {error}", advice)
 
@@ -72,11 +74,11 @@ def _versions() -> Finding:
 
 
 def _runtime() -> Finding:
-    found = {name: version for name in ("onnxruntime", "onnxruntime-gpu") if (version := _installed(name))}
-    listed = " and ".join(f"{name} {version}" for name, version in found.items())
+    installed = {name: version for name in ("onnxruntime", "onnxruntime-gpu") if (version := _installed(name))}
+    listed = " and ".join(f"{name} {version}" for name, version in installed.items())
     has_gpu_wheel = sys.platform != "darwin" and platform.machine() in ("x86_64", "AMD64")
     install = f"pip install --force-reinstall {'onnxruntime-gpu' if has_gpu_wheel else 'onnxruntime'}"
-    if len(found) > 1:
+    if len(installed) > 1:
         advice = f"Remove both, then install one:\n  pip uninstall -y onnxruntime onnxruntime-gpu\n  {install}"
         return Finding("problem", f"{listed} are both installed, and overwrite each other's files.", advice)
     try:
@@ -87,7 +89,7 @@ def _runtime() -> Finding:
 
 
 def _devices() -> Finding:
-    cpu = f"cpu with {counted(usable_cores(), 'core')}"
+    cpu = f"cpu with {pluralize(usable_cores(), 'core')}"
     gpus = _output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
     if not gpus:
         return Finding("ok", f"{cpu}; no NVIDIA GPU was found")
@@ -136,7 +138,7 @@ def _cache() -> Finding:
     if os.name == "posix" and not is_private(kernels):
         advice = "Delete that folder, or set FEI_CACHE_DIR to one of your own."
         return Finding("note", f"other users can write to {kernels}, {cost}", advice)
-    size = sum(each.stat().st_size for each in root.rglob("*") if each.is_file())
+    size = sum(path.stat().st_size for path in root.rglob("*") if path.is_file())
     return Finding("ok", f"{root} holds {size / 1e6:,.1f} MB, which is safe to delete")
 
 
@@ -158,7 +160,7 @@ def _training() -> Finding:
 
 
 def _output_of(*command: str) -> str:
-    """Nothing if the program is missing or fails."""
+    """A program's stdout, or "" if it is missing or fails."""
     try:
         return subprocess.run(command, capture_output=True, errors="replace", timeout=20, check=True).stdout
     except (OSError, subprocess.SubprocessError):

@@ -1,4 +1,4 @@
-"""`fei eval`."""
+"""`fei eval`: evaluates a trained model on labelled data."""
 
 import json
 import math
@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from fei import data
-from fei.cli.model_loading import checkpoint_of, input_renamer, with_transforms
+from fei.cli.model_loading import find_checkpoint, input_renamer, with_transforms
 from fei.cli.options import Best, TableOptions, Trained, table_options
-from fei.cli.terminal import counted, note, say, say_pairs
+from fei.cli.terminal import echo, echo_pairs, note, pluralize
 from fei.config import load_data
 from fei.config.experiment import CONFIG
 from fei.errors import BadArgument, DataError, FeiError
@@ -31,15 +31,15 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as one JSON object.")] = False,
 ) -> None:
     """Score a trained model on labelled data."""
-    checkpoint = checkpoint_of(trained, best)
+    checkpoint = find_checkpoint(trained, best)
     module = Module.load(checkpoint)
     if module.loss is None:
         raise BadArgument(f"{checkpoint} has no loss, so there is nothing to score. Try `fei predict`.")
-    # A config that merely lies beside a checkpoint may describe another model.
+    # Outside a run folder, a config next to the checkpoint may describe another model.
     config = checkpoint.parent / CONFIG
     has_config = config.exists() and (checkpoint.parent / METRICS).exists()
     if file is not None:
-        dataset, source = _labelled(module.preprocessing or {}, file, table_options(options)), str(file)
+        dataset, source = _read_labelled(module.preprocessing or {}, file, table_options(options)), str(file)
         metrics = _metrics(module, config if has_config else None)
     elif has_config:
         train, val, metrics = load_data(config, like=module.preprocessing)
@@ -53,18 +53,22 @@ def evaluate(
     if as_json:
         print(json.dumps({name: score if math.isfinite(score) else None for name, score in scores.items()}))
     else:
-        say(f"{checkpoint} on {counted(dataset.rows, 'row')} of {source}")
-        say_pairs([(f"  {name}", f"{score:.6g}") for name, score in scores.items()])
+        echo(f"{checkpoint} on {pluralize(dataset.rows, 'row')} of {source}")
+        echo_pairs([(f"  {name}", f"{score:.6g}") for name, score in scores.items()])
 
 
-def _labelled(steps: dict[str, Any], file: Path, options: dict[str, Any]) -> data.Dataset:
-    """A file's rows with their labels, read as the training data was."""
+def _read_labelled(preprocessing: dict[str, Any], file: Path, options: dict[str, Any]) -> data.Dataset:
+    """Read a labelled file or folder with the model's saved preprocessing."""
     if not file.exists():
         raise DataError(f"there is no file or folder {file}.")
-    trained_on = steps.get("source")
+    trained_on = preprocessing.get("source")
     source = "image_folder" if file.is_dir() else _SOURCE_BY_SUFFIX.get(file.suffix.lower(), trained_on)
-    # Any other pair would skip the saved steps, or number the classes afresh.
-    if source != trained_on and not ("size" in steps and source in ("image_folder", "recordio")) and steps:
+    # Any other combination would skip the saved preprocessing, or renumber the classes.
+    if (
+        source != trained_on
+        and not ("size" in preprocessing and source in ("image_folder", "recordio"))
+        and preprocessing
+    ):
         source = source if source == "npz" and trained_on in ("npy", "arrays") else None
     is_misread = source == "image_folder" and not file.is_dir()
     if is_misread or source not in ("csv", "image_folder", "libsvm", "npz", "recordio", "text"):
@@ -73,22 +77,24 @@ def _labelled(steps: dict[str, Any], file: Path, options: dict[str, Any]) -> dat
             "Give the kind of file that it was trained on, a folder of classes for images, or an .npz file for arrays."
         )
     if source == "csv":
-        options = {"label": steps["label"], **options}
+        options = {"label": preprocessing["label"], **options}
     elif options:
         raise BadArgument("KEY=VALUE options are for a model that was trained on a CSV file.")
-    if source == "image_folder" and "classes" not in steps:
-        steps = steps | {"classes": [str(number) for number in range(1000)]}  # a folder's name is then its class id
-    return with_transforms(data.SOURCES.find(source)(file, like=steps or None, **options), steps)
+    if source == "image_folder" and "classes" not in preprocessing:
+        preprocessing = preprocessing | {
+            "classes": [str(number) for number in range(1000)]
+        }  # a folder's name is then its class id
+    return with_transforms(data.SOURCES.find(source)(file, like=preprocessing or None, **options), preprocessing)
 
 
 def _metrics(module: Module, config: Path | None) -> list[Metric]:
-    """The run's own, or else the usual ones for its loss."""
+    """The metrics in the run's config, or else defaults that suit the loss."""
     if config is not None:
         try:
             return list(load_data(config, like=module.preprocessing)[2])
         except FeiError as error:
             note(f"Using the usual metrics, since the run's config cannot be loaded: {error.message}")
-    heads = [head for head in (module.objective.heads if module.objective else {}).values() if head.is_scored]
-    if heads and all(head.multilabel is not None for head in heads):
+    scored = [info for info in (module.objective.heads if module.objective else {}).values() if info.is_scored]
+    if scored and all(info.multilabel is not None for info in scored):
         return [Accuracy()]
-    return [RMSE(), MAE()] if len(module.outputs) == 1 and heads else []
+    return [RMSE(), MAE()] if len(module.outputs) == 1 and scored else []

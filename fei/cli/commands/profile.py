@@ -1,6 +1,5 @@
-"""`fei profile`."""
+"""`fei profile`: times each layer of a training step."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 import fei
 from fei.cli.options import Overrides
-from fei.cli.terminal import say
+from fei.cli.terminal import echo_table
 
 
 def profile(
@@ -19,9 +18,4 @@ def profile(
     """Time each layer of a training step."""
     experiment = fei.load_config(config, overrides or ())
     result = fei.profile(experiment.module, next(experiment.train.batches()), experiment.optimizer, steps=steps)
-    if sys.stdout.isatty():
-        from rich.console import Console
-
-        Console().print(result)
-    else:
-        say(str(result))
+    echo_table(result)

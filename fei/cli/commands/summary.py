@@ -1,11 +1,9 @@
-"""`fei summary`."""
-
-import sys
+"""`fei summary`: lists a model's layers, shapes and sizes."""
 
 from fei import viz
 from fei.cli.model_loading import graph_arguments, open_model
 from fei.cli.options import ModelPath, Overrides, Shapes, Weights
-from fei.cli.terminal import say
+from fei.cli.terminal import echo_table
 from fei.errors import UnknownShape
 
 
@@ -19,9 +17,4 @@ def summary(model: ModelPath, overrides: Overrides = None, shapes: Shapes = None
             raise
         advice = f"Give it as in --input {open_inputs[0]}=1,3,224,224."
         raise UnknownShape(f"nothing in {model} gives the shape of {open_inputs[0]!r}. {advice}") from None
-    if sys.stdout.isatty():
-        from rich.console import Console
-
-        Console().print(table)
-    else:
-        say(str(table))
+    echo_table(table)

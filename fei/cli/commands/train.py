@@ -1,4 +1,4 @@
-"""`fei train`."""
+"""`fei train`: trains from a config, in a new or resumed run folder."""
 
 import contextlib
 import itertools
@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from fei.cli.model_loading import refuse_data
+from fei.cli.model_loading import check_not_data
 from fei.cli.options import Config, Overrides
-from fei.cli.terminal import command, note, say
+from fei.cli.terminal import command, echo, note
 from fei.config import Experiment, load_config
 from fei.config.experiment import CONFIG
 from fei.errors import BadArgument
@@ -30,7 +30,7 @@ def train(
         Path | None, typer.Option("--out", "-o", metavar="DIR", help="The run's folder. By default a new one in runs/.")
     ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in --out, or else this config's latest.")
+        bool, typer.Option("--resume", help="Continue the run in --out, or else this config's latest.")
     ] = False,
 ) -> None:
     """Train the model that a config describes.
@@ -38,7 +38,7 @@ def train(
     Each epoch is saved. Ctrl-C finishes the step and saves too, so --resume loses nothing.
     """
     overrides = overrides or []
-    refuse_data(config)
+    check_not_data(config)
     world = init_communicator()  # first, so that ranks that cannot reach each other never touch the folder
     with world.abort_on_error():
         experiment = load_config(config, overrides)
@@ -49,18 +49,18 @@ def train(
 
 
 def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path | None, resume: bool) -> None:
-    folder = out or (_latest_folder(config) if resume else None) or _fresh_folder(config)
+    folder = out or (_latest_folder(config) if resume else None) or _new_folder(config)
     if resume and not (folder / LATEST).exists():
         note(f"{folder} has no {LATEST} to resume from.")
-    say(f"training in {folder}")
+    echo(f"training in {folder}")
     try:
         history = experiment.run(folder, resume=resume)
     except KeyboardInterrupt:
         if (folder / LATEST).exists():
             note(f"To go on: {command('train', config, *overrides, '--out', folder, '--resume')}")
         raise
-    say(f"{folder} holds the model after epoch {len(history)}, and {METRICS}")
-    say(f"Next: {command('predict', folder, 'FILE', '-o', 'predictions.csv')}")
+    echo(f"{folder} holds the model after epoch {len(history)}, and {METRICS}")
+    echo(f"Next: {command('predict', folder, 'FILE', '-o', 'predictions.csv')}")
 
 
 def _latest_folder(config: Path) -> Path | None:
@@ -75,20 +75,20 @@ def _latest_folder(config: Path) -> Path | None:
 
 
 def _may_be_from(folder: Path, config: Path) -> bool:
-    """A config that is no longer where it was has been moved, and may be this one."""
+    """Whether a run may have come from this config. A recorded config that no longer exists may have moved here."""
     if not (folder / _ORIGIN).exists():
         return True
     origin = Path((folder / _ORIGIN).read_text("utf-8", "replace"))
     return not origin.exists() or origin.samefile(config)
 
 
-def _fresh_folder(config: Path) -> Path:
-    """Creating the folder is what claims it, so two runs that start together get different ones."""
+def _new_folder(config: Path) -> Path:
+    """Create the next numbered run folder. `mkdir` is atomic, so concurrent runs get different ones."""
     try:
         _RUNS.mkdir(exist_ok=True)
-        # Above all others, so that the highest number is the latest run even after some are deleted.
-        taken = [each.name.removeprefix(f"{config.stem}-") for each in _RUNS.iterdir() if "-" in each.name]
-        for number in itertools.count(max((int(each) for each in taken if each.isdecimal()), default=0) + 1):
+        # Start above the highest number, so that it marks the latest run even after deletions.
+        suffixes = [run.name.removeprefix(f"{config.stem}-") for run in _RUNS.iterdir() if "-" in run.name]
+        for number in itertools.count(max((int(text) for text in suffixes if text.isdecimal()), default=0) + 1):
             folder = _RUNS / f"{config.stem}-{number}"
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()

@@ -1,4 +1,4 @@
-"""A saved model of any kind, for a config to build on."""
+"""Loads the pretrained model that `model.from` names."""
 
 import glob
 import re
@@ -17,14 +17,14 @@ _SYMBOL = "-symbol.json"
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether a file is another framework's model."""
+    """Whether a file is an ONNX or MXNet model."""
     if path.suffix.lower() in (".onnx", ".params") or path.name.endswith(_SYMBOL):
         return not path.is_dir()
     return path.suffix.lower() == ".json" and path.is_file() and b'"arg_nodes"' in path.read_bytes()
 
 
-def load_start(path: Path, trainable: Sequence[str] = (), constants: Sequence[str] = ()) -> Net:
-    """The model in an ONNX file, either of MXNet's two files, a checkpoint or a run's folder."""
+def load_pretrained(path: Path, trainable: Sequence[str] = (), constants: Sequence[str] = ()) -> Net:
+    """Load an ONNX file, an MXNet symbol or params file, a checkpoint or a run folder."""
     if (trainable or constants) and not (is_foreign(path) and path.suffix.lower() == ".onnx"):
         raise BadArgument("`trainable` and `constants` are for ONNX files. Use model.fixed to freeze a parameter.")
     if not is_foreign(path):

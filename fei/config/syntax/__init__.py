@@ -1,1 +1,1 @@
-"""Parsing YAML, JSON and TOML into nodes that know their location."""
+"""Parsers from YAML, JSON and TOML to entries that carry their source location."""

@@ -1,58 +1,45 @@
-"""YAML 1.2 to entries. Only the syntax tree is asked for, so no tag can create an object or run code."""
+"""YAML 1.2 reader. It only composes the node tree, so no tag can create an object or run code."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.docinfo import DocInfo
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
-from ruamel.yaml.scanner import Scanner
 
-from fei.config.syntax.entry import MAX_DEPTH, TOO_DEEP, Entry, Scalar, check_size, check_text, checked
+from fei.config.syntax.entry import MAX_DEPTH, TOO_DEEP, ConfigEntry, Scalar, check_scalar, check_size, check_text
 from fei.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"
 _CONVERTED = {"null", "bool", "int", "float"}
 _TEXT = {"str", "timestamp", "merge", "value"}  # the last three belong to YAML 1.1, and are text in 1.2
+_BAD_ESCAPE = re.compile(r"\\U(?!000|0010)[0-9a-fA-F]{8}")
 
 
-class _ShallowScanner(Scanner):
-    """Each open bracket slows the scanning of all that follows, so it stops at the limit."""
-
-    def fetch_flow_collection_start(self, TokenClass: Any, to_push: str) -> None:
-        if self.flow_level > MAX_DEPTH:
-            raise RecursionError
-        super().fetch_flow_collection_start(TokenClass, to_push)
-
-
-def read_yaml(text: str, locate: Callable[[int], str], folder: Path) -> Entry:
-    """The value that some text spells. `locate` describes a line, counted from 0."""
+def read_yaml(text: str, locate: Callable[[int], str], folder: Path) -> ConfigEntry:
+    """Parse YAML. `locate` describes a line, counted from 0, and relative paths start from `folder`."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner = _ShallowScanner
+    yaml.max_depth = MAX_DEPTH + 1  # ruamel counts the root
+    yaml.composer.warn_double_anchors = False  # YAML allows them
     try:
-        # These are the steps of `yaml.compose`, which would forget the line that it stopped at.
-        yaml.doc_infos.append(DocInfo())
-        yaml.get_constructor_parser(text)
-        yaml.composer.warn_double_anchors = False  # YAML allows them
-        root = yaml.composer.get_single_node()
+        root = yaml.compose(text)
+    except MaxDepthExceededError as error:
+        raise ConfigError(TOO_DEEP, location=locate(error.problem_mark.line)) from None
     except MarkedYAMLError as error:
         raise _syntax_error(error, text, locate) from None
     except ReaderError as error:
-        line = text.count("\n", 0, error.position)
-        raise ConfigError(
-            f"YAML does not allow the character {chr(error.character)!r}.", location=locate(line)
-        ) from None
-    except RecursionError:
-        raise ConfigError(TOO_DEEP, location=locate(yaml.reader.line)) from None
+        message = f"YAML does not allow the character {chr(error.character)!r}."
+        raise ConfigError(message, location=locate(text.count("\n", 0, error.position))) from None
     except (AssertionError, ValueError, OverflowError) as error:  # an unknown %YAML version, or an escape past Unicode
-        line = 0 if isinstance(error, AssertionError) else yaml.reader.line
+        line = text.count("\n", 0, escape.start()) if (escape := _BAD_ESCAPE.search(text)) else 0
         raise ConfigError(f"this is not valid YAML: {error}.", location=locate(line)) from None
     if root is None:
-        return Entry(None, locate(0), folder)
-    return _Converter(yaml, locate, folder).entry(root, root.start_mark.line, depth=0)
+        return ConfigEntry(None, locate(0), folder)
+    yaml.version = yaml.doc_infos[-1].doc_version  # a %YAML directive also decides how numbers are read
+    return _YamlConverter(yaml, locate, folder).entry(root, root.start_mark.line, depth=0)
 
 
 def _syntax_error(error: MarkedYAMLError, text: str, locate: Callable[[int], str]) -> ConfigError:
@@ -69,26 +56,28 @@ def _syntax_error(error: MarkedYAMLError, text: str, locate: Callable[[int], str
     return ConfigError(f"this is not valid YAML: {reason}.{hint}", location=locate(mark.line))
 
 
-class _Converter:
+class _YamlConverter:
+    """Converts ruamel's nodes to entries, expanding aliases within the size limits."""
+
     def __init__(self, yaml: YAML, locate: Callable[[int], str], folder: Path) -> None:
         self.yaml, self.locate, self.folder = yaml, locate, folder
         self.count = 0
 
-    def entry(self, node: Node, line: int, depth: int) -> Entry:
+    def entry(self, node: Node, line: int, depth: int) -> ConfigEntry:
         location, tag = self.locate(line), str(node.tag).removeprefix(_TAG)
         self.count += 1
         check_size(self.count, depth, location)
         if isinstance(node, MappingNode) and tag == "map":
-            return Entry(self.mapping(node, depth), location, self.folder)
+            return ConfigEntry(self.mapping(node, depth), location, self.folder)
         if isinstance(node, SequenceNode) and tag == "seq":
-            items = [self.entry(each, each.start_mark.line, depth + 1) for each in node.value]
-            return Entry(items, location, self.folder)
+            items = [self.entry(item, item.start_mark.line, depth + 1) for item in node.value]
+            return ConfigEntry(items, location, self.folder)
         if isinstance(node, ScalarNode) and tag in _CONVERTED | _TEXT:
-            return Entry(self.scalar(node, tag, location), location, self.folder)
+            return ConfigEntry(self.scalar(node, tag, location), location, self.folder)
         raise ConfigError(f"the tag {tag!r:.80} is not allowed: a config holds only plain values.", location=location)
 
-    def mapping(self, node: MappingNode, depth: int) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
+    def mapping(self, node: MappingNode, depth: int) -> dict[str, ConfigEntry]:
+        entries: dict[str, ConfigEntry] = {}
         lines: dict[str, int] = {}
         for key_node, value_node in node.value:
             key, line = key_node.value, key_node.start_mark.line
@@ -99,9 +88,9 @@ class _Converter:
                 message = f"the key {key!r:.80} is given twice, first on line {lines[key] + 1}."
                 raise ConfigError(message, location=self.locate(line))
             entries[key], lines[key] = self.entry(value_node, line, depth + 1), line
-        if "<<" in entries:  # YAML 1.1's way to take the keys of other mappings, which is still much used
+        if "<<" in entries:  # YAML 1.1's merge key, which is still widely used
             for other in entries.pop("<<").as_items():
-                entries = other.as_table("what follows <<") | entries
+                entries = other.as_mapping("what follows <<") | entries
         return entries
 
     def scalar(self, node: ScalarNode, tag: str, location: str) -> Scalar:
@@ -109,4 +98,4 @@ class _Converter:
             value: Scalar = node.value if tag in _TEXT else self.yaml.constructor.construct_object(node)
         except (ValueError, LookupError):
             raise ConfigError(f"{node.value!r:.80} is not a valid {tag}.", location=location) from None
-        return checked(value, location)
+        return check_scalar(value, location)

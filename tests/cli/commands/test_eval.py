@@ -7,9 +7,9 @@ import pytest
 
 def test_eval_repeats_the_scores_of_training(cli, flowers):
     epochs = [json.loads(line) for line in (flowers / "run/metrics.jsonl").read_text().splitlines()]
-    for flags, epoch in [([], epochs[-1]), (["--best"], min(epochs, key=lambda each: each["val_loss"]))]:
-        found = json.loads(cli("eval", flowers / "run", "--json", *flags).out)
-        assert found == pytest.approx({"loss": epoch["val_loss"], "accuracy": epoch["val_accuracy"]})
+    for flags, epoch in [([], epochs[-1]), (["--best"], min(epochs, key=lambda scores: scores["val_loss"]))]:
+        actual = json.loads(cli("eval", flowers / "run", "--json", *flags).out)
+        assert actual == pytest.approx({"loss": epoch["val_loss"], "accuracy": epoch["val_accuracy"]})
 
 
 def test_a_lone_checkpoint_is_scored_on_a_file(cli, flowers):

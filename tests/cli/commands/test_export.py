@@ -74,7 +74,7 @@ def test_the_manuals_recipe_for_exported_image_models_matches_predict(cli, write
     turned[0x0112] = 6
     for mode, format in [("RGBA", "PNG"), ("P", "PNG"), ("L", "JPEG"), ("CMYK", "JPEG")]:
         noise.convert(mode).save("photo.jpg", format, exif=turned)
-        exec(recipe, found := {})
+        exec(recipe, namespace := {})
         [row] = cli("predict", "run", "photo.jpg").rows
-        expected = [float(row[f"probability_{name}"]) for name in found["steps"]["classes"]]
-        np.testing.assert_allclose(found["probabilities"], expected, atol=1e-5)
+        expected = [float(row[f"probability_{name}"]) for name in namespace["steps"]["classes"]]
+        np.testing.assert_allclose(namespace["probabilities"], expected, atol=1e-5)

@@ -9,7 +9,7 @@ import pytest
 
 import fei
 from fei import sym
-from fei.cli.prediction_csv import as_text
+from fei.cli.prediction_csv import escape_formula
 
 X = np.array([[1, -2], [-3, 0.5], [0.25, 4]], np.float32)
 W = np.array([[1, 0], [0, 1], [-1, -1]], np.float32)
@@ -59,17 +59,17 @@ def test_columns_are_taken_by_name_and_prepared_as_in_training(cli, flowers):
     length, weights = module.preprocessing["columns"][0], module.get_params()
     x = np.c_[(np.array([20.5, 0, 10]) - length["mean"]) / length["scale"], [0, 1, 1], [1, 0, 0]]
     expected = softmax(x @ weights["fc.weight"].T + weights["fc.bias"])
-    found = numbers(rows, "probability_iris", "probability_rose", "probability_Æble")
-    np.testing.assert_allclose(found, expected, rtol=1e-4)
-    assert column(rows) == [["iris", "rose", "Æble"][each] for each in expected.argmax(1)]
+    actual = numbers(rows, "probability_iris", "probability_rose", "probability_Æble")
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
+    assert column(rows) == [["iris", "rose", "Æble"][index] for index in expected.argmax(1)]
     assert column(rows, "note") == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("outputs", [lambda x: x, sym.softmax, sym.log_softmax])
 def test_softmax_is_applied_exactly_once(predict, outputs):
     rows = predict(3, sym.softmax_cross_entropy, outputs, ["a", "b", "c"])
-    found = numbers(rows, "probability_a", "probability_b", "probability_c")
-    np.testing.assert_allclose(found, softmax(X @ W.T), rtol=1e-5)
+    actual = numbers(rows, "probability_a", "probability_b", "probability_c")
+    np.testing.assert_allclose(actual, softmax(X @ W.T), rtol=1e-5)
     assert column(rows) == ["a", "c", "b"]
 
 
@@ -81,7 +81,7 @@ def test_one_logit_gives_both_classes(predict, outputs):
     assert column(rows) == ["yes", "no", "yes"]
 
 
-def test_several_labels_are_each_a_yes_or_no(predict):
+def test_several_labels_get_independent_probabilities(predict):
     rows = predict(2, sym.sigmoid_cross_entropy)
     np.testing.assert_allclose(numbers(rows, "probability_0", "probability_1"), sigmoid(X), rtol=1e-5)
     assert column(rows) == ["0", "1", "0|1"]
@@ -105,9 +105,9 @@ def test_class_names_stay_text_and_numbers_stay_numbers(predict):
     rows = predict(3, sym.softmax_cross_entropy, classes=["=1+1", "-1", 'a,"b"\rc'])
     assert column(rows) == ["'=1+1", 'a,"b"\rc', "-1"]
     for formula in ["+A1", "-2+3", "@x", "\t=1", " =1", "-inf"]:
-        assert as_text(formula) == f"'{formula}"
+        assert escape_formula(formula) == f"'{formula}"
     for harmless in ["-1.5e-07", "+3", "-", "a=b", ""]:
-        assert as_text(harmless) == harmless
+        assert escape_formula(harmless) == harmless
 
 
 def test_nan_does_not_pass_for_the_first_class(predict, cli):
@@ -136,7 +136,7 @@ def test_a_gap_leaves_the_old_file_until_it_is_filled(cli, flowers):
     assert "none can be dropped" in cli(*arguments, "missing=drop").err
     assert Path("out.csv").read_text() == "old"
     assert cli(*arguments, "missing=mean").out == "wrote 2 predictions to out.csv\n"
-    assert sorted(each.name for each in Path().iterdir()) == ["new.csv", "out.csv"]
+    assert sorted(path.name for path in Path().iterdir()) == ["new.csv", "out.csv"]
 
 
 def test_a_closed_pipe_ends_it_quietly(flowers):

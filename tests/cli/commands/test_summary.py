@@ -4,7 +4,7 @@ from pathlib import Path
 
 def test_a_config_a_run_and_a_checkpoint_have_one_summary(cli, flowers):
     shutil.copy(flowers / "run/last.fei", "renamed.bin")
-    shown = {cli("summary", each).out for each in (flowers / "flowers.yaml", flowers / "run", "renamed.bin")}
+    shown = {cli("summary", model).out for model in (flowers / "flowers.yaml", flowers / "run", "renamed.bin")}
     assert len(shown) == 1
     assert "12 (12 trainable" in shown.pop()
     assert "12 parameters" in cli("check", flowers / "flowers.yaml").out

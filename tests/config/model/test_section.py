@@ -131,12 +131,12 @@ def test_a_saved_model_is_cut_fixed_and_given_a_fresh_head(write_config, tmp_pat
     np.testing.assert_equal(load_config(path, changes).module.get_params()["hidden.weight"], np.full((16, 64), 0.5))
 
 
-def test_own_layers_networks_and_trackers_run(write_config, monkeypatch, tmp_path):
+def test_custom_layers_networks_and_trackers_run(write_config, monkeypatch, tmp_path):
     monkeypatch.setitem(FUNCTIONS._constructors, "scaled", lambda x, factor=1: x * factor)
     layers = """model.layers=[{scaled: {factor: 2}}, {index: {key: [":", -1]}}, {einsum: {subscripts: "nij->nji"}},
         {mlp: {hidden: [4], name: net}}]"""
-    watching = ["train.callbacks=[early_stopping]", "train.trackers=[{json_lines: {path: figures.jsonl}}]"]
-    experiment = load_config(write_config(), [layers, *watching, "train.epochs='1'", "data.val='0.2'"])
+    callbacks = ["train.callbacks=[early_stopping]", "train.trackers=[{json_lines: {path: figures.jsonl}}]"]
+    experiment = load_config(write_config(), [layers, *callbacks, "train.epochs='1'", "data.val='0.2'"])
     assert len(experiment.run(progress=False)) == 1
     assert "val_accuracy" in (tmp_path / "figures.jsonl").read_text()
     assert all(name.startswith("net.") for name in experiment.module.get_params())

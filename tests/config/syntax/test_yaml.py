@@ -25,6 +25,15 @@ def test_scalars_follow_yaml_1_2(tmp_path):
     assert config.plain() == ["no", "on", True, None, 10, "1:30", "2024-01-31", "3", 1000.0]
 
 
+def test_a_version_directive_selects_yaml_1_1(tmp_path):
+    assert read(tmp_path, "%YAML 1.1\n---\n[no, 010, 1:30]").plain() == [False, 8, 90]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_anchor_may_be_redefined(tmp_path):
+    assert read(tmp_path, "[&x 1, &x 2, *x]").plain() == [1, 2, 2]
+
+
 def test_an_alias_repeats_a_value(tmp_path):
     assert read(tmp_path, "a: &x {k: 1}\nb: *x").plain() == {"a": {"k": 1}, "b": {"k": 1}}
 

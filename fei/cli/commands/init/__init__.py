@@ -1,1 +1,1 @@
-"""`fei init`."""
+"""`fei init`: the command, its inference of table columns, and its config templates."""

@@ -1,11 +1,11 @@
-"""Looks at a table as a person would before training on it: which column is the answer, and which are of no use."""
+"""Infers how to read a table: the label column, the task, the columns to ignore, and missing-value handling."""
 
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fei.cli.terminal import counted
+from fei.cli.terminal import pluralize
 from fei.data.tables.category_normalization import spelling_variants, unify_spellings
 from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.fit import FEW_VALUES, MAX_CATEGORIES, Task, are_dates
@@ -19,86 +19,98 @@ _LAYOUT = ("separator", "header", "skip_lines", "skip_last", "encoding")
 
 
 @dataclass
-class Guess:
-    """Arguments for `fei.data.csv`, and the reasons for those that were chosen here."""
+class InferredArguments:
+    """Inferred arguments for `fei.data.csv`, with the reason for each inferred one."""
 
     arguments: dict[str, Any]
     reasons: dict[str, list[str]] = field(default_factory=dict)
 
     def choose(self, key: str, value: object, reason: str) -> None:
-        """Set an argument, unless the user has."""
+        """Set an argument, unless the user gave it."""
         if key not in self.arguments:
             self.arguments[key], self.reasons[key] = value, [reason]
 
     def add(self, key: str, column: Column, reason: str) -> None:
-        """Put a column on a list."""
-        self.arguments[key] = [*_listed(self.arguments.get(key)), column]
+        """Append a column to a list argument, such as `ignore`."""
+        self.arguments[key] = [*_as_list(self.arguments.get(key)), column]
         shown = f"Column {column}" if isinstance(column, int) else f"{column!r:.40}"
         self.reasons.setdefault(key, []).append(f"{shown} {reason}")
 
 
-def guess(path: Path, label: str | None, task: Task | None, options: dict[str, Any]) -> Guess:
-    """Whatever the user has given stays as it is."""
+def infer_csv_arguments(path: Path, label: str | None, task: Task | None, options: dict[str, Any]) -> InferredArguments:
+    """Infer the arguments that the user did not give."""
     layout = {key: options[key] for key in _LAYOUT if key in options}
     table = parse_csv(path, **layout, expected=[label] if label else [])
     words = options.get("missing_values")
     cleaning = CellOptions(missing_values=None if words is None else [str(word) for word in words])
     texts = [cleaning.texts(table, position) for position in range(len(table.header))]
-    left_out = {at for each in _listed(options.get("ignore")) for at in table.matches(str(each)) or [table.find(each)]}
-    usable = [at for at, name in enumerate(table.header) if at not in left_out and (name or any(texts[at]))]
+    ignored = {
+        index
+        for column in _as_list(options.get("ignore"))
+        for index in table.matches(str(column)) or [table.find(column)]
+    }
+    usable = [index for index, name in enumerate(table.header) if index not in ignored and (name or any(texts[index]))]
     if len(usable) < 2:
         raise table.header_error(f"a label and a feature need two columns, but there is only {table.header}.")
 
-    found = Guess({})
+    inferred = InferredArguments({})
     if label is None:
-        answer, reason = _label(table, texts, usable)
-        found.choose("label", _column(table, answer), f"A guess, since {reason}. Choose another with --label.")
+        label_index, reason = _label(table, texts, usable)
+        inferred.choose("label", _column(table, label_index), f"A guess, since {reason}. Choose another with --label.")
     else:
-        answer = table.find(int(label) if label.isdecimal() else label)
-        found.arguments["label"] = _column(table, answer)
+        label_index = table.find(int(label) if label.isdecimal() else label)
+        inferred.arguments["label"] = _column(table, label_index)
     if task is None:
-        found.choose("task", *_task(table, answer, texts[answer], options.get("decimal")))
+        inferred.choose("task", *_task(table, label_index, texts[label_index], options.get("decimal")))
     else:
-        found.arguments["task"] = task
-    found.arguments |= options
+        inferred.arguments["task"] = task
+    inferred.arguments |= options
 
-    as_written = {table.find(each) for each in _listed(options.get("categorical"))}
-    features = [at for at in usable if at != answer]
-    drops_rows = "" in texts[answer]
-    for at in list(features):
-        verdict = None if at in as_written else _verdict(table, at, texts[at], drops_rows, len(features) == 1)
+    categorical = {table.find(column) for column in _as_list(options.get("categorical"))}
+    features = [index for index in usable if index != label_index]
+    drops_rows = "" in texts[label_index]
+    for index in list(features):
+        verdict = (
+            None
+            if index in categorical
+            else _classify_column(table, index, texts[index], drops_rows, len(features) == 1)
+        )
         if verdict:
-            found.add(verdict[0], _column(table, at), verdict[1])
+            inferred.add(verdict[0], _column(table, index), verdict[1])
         if verdict and verdict[0] == "ignore":
-            features.remove(at)
+            features.remove(index)
         elif verdict:
-            as_written.add(at)
-    _treat_spellings(found, table, {at: texts[at] for at in [*features, answer] if at not in as_written})
-    _treat_gaps(found, [texts[at] for at in features], texts[answer])
-    return found
+            categorical.add(index)
+    _handle_spellings(
+        inferred, table, {index: texts[index] for index in [*features, label_index] if index not in categorical}
+    )
+    _handle_missing(inferred, [texts[index] for index in features], texts[label_index])
+    return inferred
 
 
-def _listed(columns: Any) -> list[Column]:
+def _as_list(columns: Any) -> list[Column]:
     return columns if isinstance(columns, list) else [] if columns is None else [columns]
 
 
 def _column(table: Table, position: int) -> Column:
-    """Its name, unless that is empty, shared, or more than a config can hold."""
+    """A column's name, or its position if the name is empty, duplicated or unprintable."""
     name = table.header[position]
     return name if name and name.isprintable() and table.header.count(name) == 1 else position
 
 
 def _label(table: Table, texts: list[list[str]], usable: list[int]) -> tuple[int, str]:
     for name in _LABEL_NAMES:
-        if named := [at for at in usable if name_key(table.header[at]) == name]:
+        if named := [index for index in usable if name_key(table.header[index]) == name]:
             return named[0], "it is named like a label"
-    fitting = [at for at in usable if len(set(texts[at]) - {""}) > 1 and not _is_useless(table, at, texts[at])]
-    last = (fitting or usable)[-1]
+    candidates = [
+        index for index in usable if len(set(texts[index]) - {""}) > 1 and not _is_useless(table, index, texts[index])
+    ]
+    last = (candidates or usable)[-1]
     return last, "it is the last column" if last == usable[-1] else "it is the last column that could be one"
 
 
 def _is_useless(table: Table, position: int, texts: list[str]) -> bool:
-    verdict = _verdict(table, position, texts, drops_rows=True, is_last=False)
+    verdict = _classify_column(table, position, texts, drops_rows=True, is_last=False)
     return verdict is not None and verdict[0] == "ignore"
 
 
@@ -111,15 +123,17 @@ def _task(table: Table, position: int, texts: list[str], decimal: str | None) ->
         return "classification", "The label holds text."
     numbers = read_numbers(table, {position: texts}, decimal)[position].tolist()
     values = {number for number, text in zip(numbers, texts, strict=True) if text}
-    are_whole = all(value % 1 == 0 for value in values)
+    are_integers = all(value % 1 == 0 for value in values)
     are_ids = values == set(range(len(values))) and name_key(table.header[position]) in ("label", "class")
-    if are_whole and (len(values) <= FEW_VALUES or are_ids) and 2 * len(values) <= len(texts):
+    if are_integers and (len(values) <= FEW_VALUES or are_ids) and 2 * len(values) <= len(texts):
         return "classification", f"A guess, since it has only {len(values)} whole numbers. {other} regression."
     return "regression", f"A guess, since it has {len(values):,} different numbers. {other} classification."
 
 
-def _verdict(table: Table, position: int, texts: list[str], drops_rows: bool, is_last: bool) -> tuple[str, str] | None:
-    """The list that a column belongs on and why, or None for an ordinary feature."""
+def _classify_column(
+    table: Table, position: int, texts: list[str], drops_rows: bool, is_last: bool
+) -> tuple[str, str] | None:
+    """The list for a column ("ignore" or "categorical") and the reason, or None for an ordinary feature."""
     name, filled = table.header[position], [text for text in texts if text]
     distinct = set(filled)
     words = {text for text in distinct if not is_amount(text)}
@@ -145,7 +159,7 @@ def _verdict(table: Table, position: int, texts: list[str], drops_rows: bool, is
     if are_dates(distinct):
         return "ignore", "holds dates. To use them, add a column of years or days."
     is_varied = len(set(unify_spellings(filled))) > min(MAX_CATEGORIES, max(FEW_VALUES, len(texts) / 4))
-    # A stray word among amounts is a slip or a mark for a gap, and the reader's error says how to settle which.
+    # A few words among numbers are typos or missing-value markers. The reader's error explains both fixes.
     if len(words) <= 3 and len(distinct) > FEW_VALUES:
         return None
     if is_varied or (is_unique and len(words) > 5):
@@ -155,20 +169,22 @@ def _verdict(table: Table, position: int, texts: list[str], drops_rows: bool, is
     return None
 
 
-def _treat_spellings(found: Guess, table: Table, columns: dict[int, list[str]]) -> None:
+def _handle_spellings(inferred: InferredArguments, table: Table, columns: dict[int, list[str]]) -> None:
     reasons = [
-        f"In {table.header[at]!r:.30}, {text!r:.30} is read as {usual!r:.30}."
-        for at, texts in columns.items()
-        for text, usual in list(spelling_variants(texts).items())[:1]
+        f"In {table.header[index]!r:.30}, {text!r:.30} is read as {canonical!r:.30}."
+        for index, texts in columns.items()
+        for text, canonical in list(spelling_variants(texts).items())[:1]
     ]
     if reasons:
-        found.choose("merge_spellings", True, " ".join([*reasons, "List a column in categorical to keep them apart."]))
+        inferred.choose(
+            "merge_spellings", True, " ".join([*reasons, "List a column in categorical to keep them apart."])
+        )
 
 
-def _treat_gaps(found: Guess, features: list[list[str]], labels: list[str]) -> None:
+def _handle_missing(inferred: InferredArguments, features: list[list[str]], labels: list[str]) -> None:
     if lost := labels.count(""):
-        found.choose("drop_unlabelled", True, f"A label cannot be filled in, so {counted(lost, 'row')} will go.")
+        inferred.choose("drop_unlabelled", True, f"A label cannot be filled in, so {pluralize(lost, 'row')} will go.")
     if gaps := sum(texts.count("") for texts in features):
-        found.choose(
-            "missing", "mean", f"This fills {counted(gaps, 'gap')} with the column's mean, or with no category."
+        inferred.choose(
+            "missing", "mean", f"This fills {pluralize(gaps, 'gap')} with the column's mean, or with no category."
         )

@@ -1,4 +1,4 @@
-"""`fei init`."""
+"""`fei init`: writes a starter config for a CSV file or an image folder."""
 
 import enum
 import os
@@ -11,9 +11,9 @@ import typer
 
 from fei import data
 from fei.cli.commands.init import templates
-from fei.cli.commands.init.column_inference import guess
-from fei.cli.options import TableOptions, destination, refuse_overwriting, table_options
-from fei.cli.terminal import command, counted, listing, say, say_pairs
+from fei.cli.commands.init.column_inference import infer_csv_arguments
+from fei.cli.options import TableOptions, check_output_path, destination, table_options
+from fei.cli.terminal import command, echo, echo_pairs, format_names, pluralize
 from fei.data.io.image import decode_image
 from fei.data.sources.image_folder import HELD_OUT
 from fei.data.tables.fit import Task
@@ -22,8 +22,8 @@ from fei.filesystem import write_text
 
 Findings = list[tuple[str, str]]
 
-_FEWEST_ROWS = 5  # so that a fifth of them can be held out
-_LONGEST_SIDE = 48  # enough to tell most things apart, and quick on a CPU
+_MIN_SAMPLES = 5  # so that a fifth of them can be held out
+_MAX_IMAGE_SIDE = 48  # large enough for most tasks, and fast on a CPU
 
 
 class TaskName(enum.StrEnum):
@@ -54,7 +54,7 @@ def init(
     if not path.exists():
         raise DataError(f"there is no file or folder {path}. Give the data to train on: a CSV file or image folder.")
     out = out or Path(f"{path.resolve().name if path.is_dir() else path.stem}.yaml")
-    refuse_overwriting(out, [path])
+    check_output_path(out, [path])
     if os.path.lexists(out) and not (force and out.is_file()):
         raise BadArgument(f"{out} already exists. Choose another name with -o, or replace it with --force.")
     if not path.is_dir():
@@ -66,50 +66,54 @@ def init(
     else:
         text, findings = _images(path, out)
     write_text(destination(out), text)
-    say_pairs(findings)
-    say(f"\nwrote {out}. Next: {command('train', out)}")
+    echo_pairs(findings)
+    echo(f"\nwrote {out}. Next: {command('train', out)}")
 
 
 def _table(
     path: Path, out: Path, label: str | None, task: Task | None, options: dict[str, Any]
 ) -> tuple[str, Findings]:
-    found = guess(path, label, task, options)
-    dataset = data.csv(path, **found.arguments)  # what training would refuse is refused now
-    steps, classes = dataset.preprocessing, dataset.preprocessing.get("classes", [])
+    inferred = infer_csv_arguments(path, label, task, options)
+    dataset = data.csv(path, **inferred.arguments)  # raises now for data that training would reject
+    preprocessing, classes = dataset.preprocessing, dataset.preprocessing.get("classes", [])
     batches = dataset.rebatch(4096).batches()
-    labels = np.concatenate([each["label"] for each in batches if isinstance(each, dict)], dtype=np.float64)
-    _require_enough(path, dataset.rows)
+    labels = np.concatenate([batch["label"] for batch in batches if isinstance(batch, dict)], dtype=np.float64)
+    _check_sample_count(path, dataset.rows)
     if labels.min() == labels.max():
-        raise DataError(f"{steps['label'][0]!r} has one value in all of {path}. Choose another column with --label.")
+        raise DataError(
+            f"{preprocessing['label'][0]!r} has one value in all of {path}. Choose another column with --label."
+        )
 
-    names = [column["name"] for column in steps["columns"]]
-    findings = [("data", f"{counted(dataset.rows, 'row')}, {counted(len(names), 'feature')}: {listing(names)}")]
+    names = [column["name"] for column in preprocessing["columns"]]
+    findings = [
+        ("data", f"{pluralize(dataset.rows, 'row')}, {pluralize(len(names), 'feature')}: {format_names(names)}")
+    ]
     for key in ("label", "task", "missing"):
-        if key in found.arguments:
-            findings.append((key, "\n".join([str(found.arguments[key]), *found.reasons.get(key, [])])))
-    findings += [("classes", listing(classes))] if classes else []
+        if key in inferred.arguments:
+            findings.append((key, "\n".join([str(inferred.arguments[key]), *inferred.reasons.get(key, [])])))
+    findings += [("classes", format_names(classes))] if classes else []
     titles = {
         "ignore": "ignore",
         "categorical": "categorical",
         "merge_spellings": "spelling",
         "drop_unlabelled": "no label",
     }
-    findings += [(title, "\n".join(found.reasons[key])) for key, title in titles.items() if key in found.reasons]
-    spread = float(labels.mean()), float(labels.std())
-    return templates.for_table(_relative(path, out), found, dataset.rows, classes, spread), findings
+    findings += [(title, "\n".join(inferred.reasons[key])) for key, title in titles.items() if key in inferred.reasons]
+    mean_and_std = float(labels.mean()), float(labels.std())
+    return templates.for_table(_relative(path, out), inferred, dataset.rows, classes, mean_and_std), findings
 
 
 def _images(path: Path, out: Path) -> tuple[str, Findings]:
-    # A folder that is split already has the parts, not the classes, as its subfolders.
-    parts = {each.name.lower(): each for each in path.iterdir() if each.is_dir()}
+    # In a pre-split dataset, the subfolders are splits, not classes.
+    parts = {folder.name.lower(): folder for folder in path.iterdir() if folder.is_dir()}
     is_split = "train" in parts and not parts.keys().isdisjoint(HELD_OUT)
     train = parts["train"] if is_split or parts.keys() == {"train"} else path
     held_out = [parts[name] for name in HELD_OUT if is_split and name in parts]
-    val = next((each for each in held_out if any(inner.is_dir() for inner in each.iterdir())), None)
+    val = next((folder for folder in held_out if any(inner.is_dir() for inner in folder.iterdir())), None)
 
     dataset = data.image_folder(train)
     names, classes = dataset.row_names or [], (dataset.preprocessing or {})["classes"]
-    _require_enough(train, dataset.rows)
+    _check_sample_count(train, dataset.rows)
     if len(classes) < 2:
         raise DataError(f"{train} has only the class {classes[0]!r}. Put each class's images in a subfolder.")
     shapes, is_gray = [], True
@@ -117,25 +121,30 @@ def _images(path: Path, out: Path) -> tuple[str, Findings]:
         image = decode_image(train / name, train / name)
         shapes.append(image.shape[1:])
         is_gray = is_gray and bool((image == image[0]).all())
-    sides = [statistics.median(lengths) for lengths in zip(*shapes, strict=True)]
-    size = [max(1, round(side * min(1, _LONGEST_SIDE / max(sides)))) for side in sides]
+    sides = [statistics.median(dims) for dims in zip(*shapes, strict=True)]
+    size = [max(1, round(side * min(1, _MAX_IMAGE_SIDE / max(sides)))) for side in sides]
 
     findings = [
-        ("data", f"{counted(dataset.rows, 'image')}, read as {size[0]}×{size[1]} in {'gray' if is_gray else 'colour'}"),
-        ("classes", listing(classes)),
+        (
+            "data",
+            f"{pluralize(dataset.rows, 'image')}, read as {size[0]}×{size[1]} in {'gray' if is_gray else 'colour'}",
+        ),
+        ("classes", format_names(classes)),
         *([("val", str(val))] if val else []),
     ]
     paths = _relative(train, out), None if val is None else _relative(val, out)
     return templates.for_images(*paths, dataset.rows, classes, size, 1 if is_gray else 3), findings
 
 
-def _require_enough(path: Path, rows: int) -> None:
-    if rows < _FEWEST_ROWS:
-        raise DataError(f"{path} has {counted(rows, 'example')}. Training and validation need {_FEWEST_ROWS} or more.")
+def _check_sample_count(path: Path, rows: int) -> None:
+    if rows < _MIN_SAMPLES:
+        raise DataError(
+            f"{path} has {pluralize(rows, 'example')}. Training and validation need {_MIN_SAMPLES} or more."
+        )
 
 
 def _relative(path: Path, config: Path) -> str:
-    """From the config's real folder, since `..` does not lead back through a link."""
+    """The path relative to the config's resolved folder, because `..` does not lead back through a symlink."""
     real = path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
     try:
         relative = Path(os.path.relpath(real, config.parent.resolve())).as_posix()

@@ -1,4 +1,4 @@
-"""The text of a starter config. Its sizes and settings suit a first try, and its comments say what to change."""
+"""Templates of starter configs, with defaults for a first run and comments on what to change."""
 
 import json
 import math
@@ -6,12 +6,12 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from fei.cli.commands.init.column_inference import Guess
-from fei.cli.terminal import listing
+from fei.cli.commands.init.column_inference import InferredArguments
+from fei.cli.terminal import format_names
 from fei.terminal_text import printable
 
 BATCH_SIZE = 32
-_VAL_SHARE = 0.2
+_VAL_FRACTION = 0.2
 _PLAIN = re.compile(r"(?!(true|false|null)$)(\.\./)*[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
 _MEANINGS = {
     "label": "The column to predict",
@@ -24,29 +24,33 @@ _MEANINGS = {
 }
 
 
-def for_table(path: str, guess: Guess, rows: int, classes: Sequence[str], spread: tuple[float, float]) -> str:
-    """A small fully connected network. Without classes it is a regression, of labels with this mean and deviation."""
+def for_table(
+    path: str, inferred: InferredArguments, rows: int, classes: Sequence[str], mean_and_std: tuple[float, float]
+) -> str:
+    """A config for a small MLP. With no classes it is a regression, whose labels have `mean_and_std`."""
     source = [f"path: {value(path)}  # relative to this file"]
-    for key, given in guess.arguments.items():
-        reasons = guess.reasons.get(key, [])
+    for key, given in inferred.arguments.items():
+        reasons = inferred.reasons.get(key, [])
         if len(reasons) > 1:
-            source += [f"# {_MEANINGS[key]}:", *(line for each in reasons for line in _comment(each, "  "))]
+            source += [f"# {_MEANINGS[key]}:", *(line for reason in reasons for line in _comment(reason, "  "))]
         elif key in _MEANINGS:
             source += _comment(" ".join([f"{_MEANINGS[key]}.", *reasons]))
         source.append(f"{key}: {value(given)}")
-    if "missing" not in guess.arguments:
+    if "missing" not in inferred.arguments:
         source.append("# missing: mean  # fill gaps, which are otherwise an error")
-    if "unknown" not in guess.arguments:
+    if "unknown" not in inferred.arguments:
         source.append("# unknown: ignore  # accept new categories when predicting")
 
     units = 32 if rows < 1000 else 64 if rows < 20_000 else 128
     layers = ["# Numbers arrive standardized, and text as one input for each category."]
-    layers += [line for at in (1, 2) for line in (f"- fully_connected: {{units: {units}, name: hidden{at}}}", "- relu")]
-    optimizer = f"lr: 3e-3, weight_decay: {1.0 if rows < 2000 else 0.1}"  # a small table is soon learnt by heart
+    layers += [
+        line for index in (1, 2) for line in (f"- fully_connected: {{units: {units}, name: hidden{index}}}", "- relu")
+    ]
+    optimizer = f"lr: 3e-3, weight_decay: {1.0 if rows < 2000 else 0.1}"  # small tables overfit quickly
     if classes:
         layers += ["- dropout: {rate: 0.2}  # raise it if val_loss starts to climb", *_classifier(classes)]
     else:
-        mean, deviation = spread
+        mean, deviation = mean_and_std
         layers += [
             "- fully_connected: {units: 1, name: standardized}",
             "# A network learns best near 0. The label's deviation and mean bring",
@@ -56,14 +60,14 @@ def for_table(path: str, guess: Guess, rows: int, classes: Sequence[str], spread
         ]
         if not 0.01 < deviation < 1e4:  # such gradients would vanish beside Adam's eps, or overflow when squared
             optimizer += f", rescale_grad: {deviation**-2:.1e}"
-    epochs = _epochs(rows, updates=800, least=10, most=100)
+    epochs = _epochs(rows, updates=800, minimum=10, maximum=100)
     return _config(["train:", "  csv:", *_indented(source, 4)], layers, bool(classes), optimizer, epochs)
 
 
 def for_images(
     path: str, val: str | None, rows: int, classes: Sequence[str], size: Sequence[int], channels: int
 ) -> str:
-    """A small convolutional network, with one block for each halving of the image."""
+    """A config for a small convolutional network, with one block for each halving of the image."""
     shape = [
         f"size: {value(list(size))}  # every image is stretched to this height and width",
         f"channels: {channels}  # 1 for gray, 3 for colour",
@@ -80,12 +84,12 @@ def for_images(
             layers.append("- max_pool: {kernel: 2}")
             side //= 2
     layers += ["- flatten", "- dropout: {rate: 0.3}  # raise it if val_loss starts to climb", *_classifier(classes)]
-    epochs = _epochs(rows, updates=400, least=8, most=60)
+    epochs = _epochs(rows, updates=400, minimum=8, maximum=60)
     return _config(data, layers, True, "lr: 1e-3, weight_decay: 0.05", epochs, has_val=val is not None)
 
 
 def value(given: object) -> str:
-    """A value as YAML. JSON is YAML too, and keeps a name such as `null` or `a: b` from meaning anything else."""
+    """Format a value as YAML. JSON quoting keeps a name such as `null` or `a: b` a string."""
     if isinstance(given, list):
         return f"[{', '.join(map(value, given))}]"
     if isinstance(given, str) and _PLAIN.fullmatch(given):
@@ -95,19 +99,19 @@ def value(given: object) -> str:
 
 def _classifier(classes: Sequence[str]) -> list[str]:
     last = f"- fully_connected: {{units: {len(classes)}, name: scores}}"
-    return [*_comment(f"One unit for each class: {listing(classes)}."), last]
+    return [*_comment(f"One unit for each class: {format_names(classes)}."), last]
 
 
-def _epochs(rows: int, updates: int, least: int, most: int) -> int:
-    """Enough for about that many updates."""
-    per_epoch = math.ceil(rows * (1 - _VAL_SHARE) / BATCH_SIZE)
-    return min(most, max(least, 5 * math.ceil(updates / per_epoch / 5)))
+def _epochs(rows: int, updates: int, minimum: int, maximum: int) -> int:
+    """The number of epochs for about `updates` optimizer steps, rounded up to a multiple of 5."""
+    per_epoch = math.ceil(rows * (1 - _VAL_FRACTION) / BATCH_SIZE)
+    return min(maximum, max(minimum, 5 * math.ceil(updates / per_epoch / 5)))
 
 
 def _config(
     data: list[str], layers: list[str], has_classes: bool, optimizer: str, epochs: int, has_val: bool = False
 ) -> str:
-    share = [] if has_val else [f"val: {_VAL_SHARE}  # the share that is held out, to score each epoch on"]
+    share = [] if has_val else [f"val: {_VAL_FRACTION}  # the share that is held out, to score each epoch on"]
     lines = [
         "# A starting point. After a change, `fei check` finds mistakes without training.",
         "data:",
