@@ -33,27 +33,19 @@ TableOptions = Annotated[
 ]
 
 _STRING_OPTIONS = ("separator", "decimal", "encoding")
-_CSV_OPTIONS = (
-    *_STRING_OPTIONS,
-    "header",
-    "skip_lines",
-    "skip_last",
-    "missing",
-    "missing_values",
-    "drop_unlabelled",
-    "unknown",
-)
+_YAML_OPTIONS = ("header", "skip_lines", "skip_last", "missing", "missing_values", "drop_unlabelled", "unknown")
 
 
 def table_options(written: Sequence[str] | None, also: Sequence[str] = ()) -> dict[str, Any]:
     """Parse KEY=VALUE options into arguments of `fei.data.csv`. `also` lists further allowed keys."""
     options: dict[str, Any] = {}
+    known = (*_STRING_OPTIONS, *_YAML_OPTIONS, *also)
     for option in written or ():
         key, equals, text = option.partition("=")
         if not equals:
             raise BadArgument(f"expected an option such as missing=mean, not {option!r:.80}. Give one file at a time.")
-        if key not in (*_CSV_OPTIONS, *also):
-            raise BadArgument(f"there is no option {key!r:.80} here. {suggest(key, (*_CSV_OPTIONS, *also))}")
+        if key not in known:
+            raise BadArgument(f"there is no option {key!r:.80} here. {suggest(key, known)}")
         # A lone comma or bar is not valid YAML.
         value = text.strip("'\"").replace("\\t", "\t") if key in _STRING_OPTIONS else _yaml(text, option)
         SOURCES.check_argument("csv", key, value)

@@ -4,13 +4,4 @@ from fei.config.experiment import Data, Experiment, check_config, load_config, l
 from fei.config.json_schema import schema
 from fei.config.model.section import Model
 
-__all__ = [
-    "Data",
-    "Experiment",
-    "Model",
-    "check_config",
-    "load_config",
-    "load_data",
-    "read_model",
-    "schema",
-]
+__all__ = ["Data", "Experiment", "Model", "check_config", "load_config", "load_data", "read_model", "schema"]

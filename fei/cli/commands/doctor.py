@@ -1,6 +1,5 @@
 """`fei doctor`: tests each dependency, and gives advice for those that fail."""
 
-import contextlib
 import os
 import platform
 import shutil
@@ -8,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
@@ -102,28 +101,19 @@ def _devices() -> Finding:
 
 
 def _compiler() -> Finding:
+    from unittest.mock import patch  # slow to import, and only this check needs it
+
     if os.environ.get("FEI_KERNELS") == "0":
         return Finding("note", "FEI_KERNELS=0 turns the fast CPU kernels off.", "Unset it to train faster.")
     try:
         # With an empty cache, so that a library built earlier cannot hide a compiler that has since broken.
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty, _cache_in(empty):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as tmp, patch.dict(os.environ, FEI_CACHE_DIR=tmp):
             jit.runtime_path()
     except FeiError as error:
         advice = "fei works without one, but more slowly. Install gcc or clang, or name a compiler in CC."
         return Finding("note", "\n".join(error.message.splitlines()[:4]), advice)
     name = os.environ.get("CC") or next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))))
     return Finding("ok", f"{name} built and loaded a kernel")
-
-
-@contextlib.contextmanager
-def _cache_in(folder: str) -> Iterator[None]:
-    before = os.environ.get("FEI_CACHE_DIR")
-    os.environ["FEI_CACHE_DIR"] = folder
-    try:
-        yield
-    finally:
-        del os.environ["FEI_CACHE_DIR"]
-        os.environ.update({} if before is None else {"FEI_CACHE_DIR": before})
 
 
 def _cache() -> Finding:

@@ -63,12 +63,9 @@ def _read_labelled(preprocessing: dict[str, Any], file: Path, options: dict[str,
         raise DataError(f"there is no file or folder {file}.")
     trained_on = preprocessing.get("source")
     source = "image_folder" if file.is_dir() else _SOURCE_BY_SUFFIX.get(file.suffix.lower(), trained_on)
+    both_images = "size" in preprocessing and source in ("image_folder", "recordio")
     # Any other combination would skip the saved preprocessing, or renumber the classes.
-    if (
-        source != trained_on
-        and not ("size" in preprocessing and source in ("image_folder", "recordio"))
-        and preprocessing
-    ):
+    if preprocessing and source != trained_on and not both_images:
         source = source if source == "npz" and trained_on in ("npy", "arrays") else None
     is_misread = source == "image_folder" and not file.is_dir()
     if is_misread or source not in ("csv", "image_folder", "libsvm", "npz", "recordio", "text"):
@@ -80,10 +77,8 @@ def _read_labelled(preprocessing: dict[str, Any], file: Path, options: dict[str,
         options = {"label": preprocessing["label"], **options}
     elif options:
         raise BadArgument("KEY=VALUE options are for a model that was trained on a CSV file.")
-    if source == "image_folder" and "classes" not in preprocessing:
-        preprocessing = preprocessing | {
-            "classes": [str(number) for number in range(1000)]
-        }  # a folder's name is then its class id
+    if source == "image_folder" and "classes" not in preprocessing:  # a folder's name is then its class id
+        preprocessing = preprocessing | {"classes": [str(number) for number in range(1000)]}
     return with_transforms(data.SOURCES.find(source)(file, like=preprocessing or None, **options), preprocessing)
 
 

@@ -44,9 +44,8 @@ def predict(
         images = [file / name for name in dataset.row_names or ()]
         check_output_path(out, [file, checkpoint, *checkpoint.parent.glob("*.fei"), *images])
     outputs = module.predict(dataset, make_binding=input_renamer(module))
-    columns += prediction_columns(
-        module, outputs if isinstance(outputs, dict) else dict.fromkeys(module.outputs, outputs), dataset.rows
-    )
+    outputs = outputs if isinstance(outputs, dict) else dict.fromkeys(module.outputs, outputs)
+    columns += prediction_columns(module, outputs, dataset.rows)
     write_csv(columns, out)
     if out is not None and out.is_file():
         echo(f"wrote {pluralize(dataset.rows, 'prediction')} to {out}")
@@ -67,5 +66,5 @@ def _read(
     positions = [table.table.find(name) for name in keep]
     kept = [(table.table.header[position], table.table.cells[:, position].tolist()) for position in positions]
     if taken := [name for name, _ in kept if name == "prediction"]:
-        raise BadArgument(f"the column {taken[0]!r} cannot be kept, since the answers have that name. Rename it.")
+        raise BadArgument(f"the column {taken[0]!r} cannot be kept, since the predictions have that name. Rename it.")
     return with_transforms(table, preprocessing), kept

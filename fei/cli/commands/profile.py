@@ -1,17 +1,16 @@
 """`fei profile`: times each layer of a training step."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import fei
-from fei.cli.options import Overrides
+from fei.cli.options import Config, Overrides
 from fei.cli.terminal import echo_table
 
 
 def profile(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML, TOML or JSON file.")],
+    config: Config,
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=1, help="How many steps to take the median of.")] = 10,
 ) -> None:

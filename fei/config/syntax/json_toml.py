@@ -36,7 +36,7 @@ def read_json(text: str, locate: Callable[[int], str], path: Path) -> ConfigEntr
     except ValueError as error:
         where, _, reason = str(error).partition(": ")  # "Parse error at offset BYTES: REASON."
         lines = text.encode()[: int(where.split()[-1])].decode(errors="ignore").split("\n")
-        message = f"this is not valid JSON: {reason.rstrip('.')} at column {len(lines[-1]) + 1}."
+        message = f"this is not valid JSON at column {len(lines[-1]) + 1}: {reason.rstrip('.')}."
         raise ConfigError(message, location=locate(len(lines) - 1)) from None
     return _to_entries(value, path)
 

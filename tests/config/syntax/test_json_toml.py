@@ -23,7 +23,7 @@ def test_json_takes_comments_and_trailing_commas(tmp_path):
         ("a.toml", "[model]\nloss = 'a'\nloss = 'b'\n", ":3   loss = 'b'", "given twice"),
         ("a.json", '{"model": {"layers": ["relu", {"elu": {"alpa": 1}}]}}', "   model.layers.1.elu.alpa", "'alpha'"),
         ("a.json", '{"model": {"loss": 1.5,\n"loss": 2}}', "   model.loss", "given twice"),
-        ("a.json", '{"名前名前名前": // é\n["é" 2]\n}', ':2   ["é" 2]', "not valid JSON.*column 6"),
+        ("a.json", '{"名前名前名前": // é\n["é" 2]\n}', ':2   ["é" 2]', "not valid JSON at column 6"),
         ("a.json", '{"model": {"\\u001b": 1}}', "   model", "cannot hold the character"),
         ("a.json", '{"model": 36893488147419103232}', "   model", "too large"),
     ],

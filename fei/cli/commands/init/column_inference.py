@@ -20,7 +20,7 @@ _LAYOUT = ("separator", "header", "skip_lines", "skip_last", "encoding")
 
 @dataclass
 class InferredArguments:
-    """Inferred arguments for `fei.data.csv`, with the reason for each inferred one."""
+    """Arguments for `fei.data.csv`, with the reasons for those that were inferred."""
 
     arguments: dict[str, Any]
     reasons: dict[str, list[str]] = field(default_factory=dict)
@@ -44,11 +44,8 @@ def infer_csv_arguments(path: Path, label: str | None, task: Task | None, option
     words = options.get("missing_values")
     cleaning = CellOptions(missing_values=None if words is None else [str(word) for word in words])
     texts = [cleaning.texts(table, position) for position in range(len(table.header))]
-    ignored = {
-        index
-        for column in _as_list(options.get("ignore"))
-        for index in table.matches(str(column)) or [table.find(column)]
-    }
+    ignore = _as_list(options.get("ignore"))
+    ignored = {index for column in ignore for index in table.matches(str(column)) or [table.find(column)]}
     usable = [index for index, name in enumerate(table.header) if index not in ignored and (name or any(texts[index]))]
     if len(usable) < 2:
         raise table.header_error(f"a label and a feature need two columns, but there is only {table.header}.")
@@ -69,21 +66,15 @@ def infer_csv_arguments(path: Path, label: str | None, task: Task | None, option
     categorical = {table.find(column) for column in _as_list(options.get("categorical"))}
     features = [index for index in usable if index != label_index]
     drops_rows = "" in texts[label_index]
-    for index in list(features):
-        verdict = (
-            None
-            if index in categorical
-            else _classify_column(table, index, texts[index], drops_rows, len(features) == 1)
-        )
-        if verdict:
+    for index in [index for index in features if index not in categorical]:
+        if verdict := _classify_column(table, index, texts[index], drops_rows, len(features) == 1):
             inferred.add(verdict[0], _column(table, index), verdict[1])
-        if verdict and verdict[0] == "ignore":
-            features.remove(index)
-        elif verdict:
-            categorical.add(index)
-    _handle_spellings(
-        inferred, table, {index: texts[index] for index in [*features, label_index] if index not in categorical}
-    )
+            if verdict[0] == "ignore":
+                features.remove(index)
+            else:
+                categorical.add(index)
+    mergeable = {index: texts[index] for index in [*features, label_index] if index not in categorical}
+    _handle_spellings(inferred, table, mergeable)
     _handle_missing(inferred, [texts[index] for index in features], texts[label_index])
     return inferred
 
@@ -176,15 +167,13 @@ def _handle_spellings(inferred: InferredArguments, table: Table, columns: dict[i
         for text, canonical in list(spelling_variants(texts).items())[:1]
     ]
     if reasons:
-        inferred.choose(
-            "merge_spellings", True, " ".join([*reasons, "List a column in categorical to keep them apart."])
-        )
+        advice = "List a column in categorical to keep them apart."
+        inferred.choose("merge_spellings", True, " ".join([*reasons, advice]))
 
 
 def _handle_missing(inferred: InferredArguments, features: list[list[str]], labels: list[str]) -> None:
     if lost := labels.count(""):
         inferred.choose("drop_unlabelled", True, f"A label cannot be filled in, so {pluralize(lost, 'row')} will go.")
     if gaps := sum(texts.count("") for texts in features):
-        inferred.choose(
-            "missing", "mean", f"This fills {pluralize(gaps, 'gap')} with the column's mean, or with no category."
-        )
+        reason = f"This fills {pluralize(gaps, 'gap')} with the column's mean, or with no category."
+        inferred.choose("missing", "mean", reason)

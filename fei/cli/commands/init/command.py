@@ -22,6 +22,7 @@ from fei.filesystem import write_text
 
 Findings = list[tuple[str, str]]
 
+_TITLES = {"merge_spellings": "spelling", "drop_unlabelled": "no label"}
 _MIN_SAMPLES = 5  # so that a fifth of them can be held out
 _MAX_IMAGE_SIDE = 48  # large enough for most tasks, and fast on a CPU
 
@@ -80,25 +81,19 @@ def _table(
     labels = np.concatenate([batch["label"] for batch in batches if isinstance(batch, dict)], dtype=np.float64)
     _check_sample_count(path, dataset.rows)
     if labels.min() == labels.max():
-        raise DataError(
-            f"{preprocessing['label'][0]!r} has one value in all of {path}. Choose another column with --label."
-        )
+        name = preprocessing["label"][0]
+        raise DataError(f"{name!r} has one value in all of {path}. Choose another column with --label.")
 
     names = [column["name"] for column in preprocessing["columns"]]
-    findings = [
-        ("data", f"{pluralize(dataset.rows, 'row')}, {pluralize(len(names), 'feature')}: {format_names(names)}")
-    ]
+    counts = f"{pluralize(dataset.rows, 'row')}, {pluralize(len(names), 'feature')}"
+    findings = [("data", f"{counts}: {format_names(names)}")]
     for key in ("label", "task", "missing"):
         if key in inferred.arguments:
             findings.append((key, "\n".join([str(inferred.arguments[key]), *inferred.reasons.get(key, [])])))
     findings += [("classes", format_names(classes))] if classes else []
-    titles = {
-        "ignore": "ignore",
-        "categorical": "categorical",
-        "merge_spellings": "spelling",
-        "drop_unlabelled": "no label",
-    }
-    findings += [(title, "\n".join(inferred.reasons[key])) for key, title in titles.items() if key in inferred.reasons]
+    for key in ("ignore", "categorical", "merge_spellings", "drop_unlabelled"):
+        if key in inferred.reasons:
+            findings.append((_TITLES.get(key, key), "\n".join(inferred.reasons[key])))
     mean_and_std = float(labels.mean()), float(labels.std())
     return templates.for_table(_relative(path, out), inferred, dataset.rows, classes, mean_and_std), findings
 
@@ -124,23 +119,17 @@ def _images(path: Path, out: Path) -> tuple[str, Findings]:
     sides = [statistics.median(dims) for dims in zip(*shapes, strict=True)]
     size = [max(1, round(side * min(1, _MAX_IMAGE_SIDE / max(sides)))) for side in sides]
 
-    findings = [
-        (
-            "data",
-            f"{pluralize(dataset.rows, 'image')}, read as {size[0]}×{size[1]} in {'gray' if is_gray else 'colour'}",
-        ),
-        ("classes", format_names(classes)),
-        *([("val", str(val))] if val else []),
-    ]
+    read_as = f"{size[0]}×{size[1]} in {'gray' if is_gray else 'colour'}"
+    findings = [("data", f"{pluralize(dataset.rows, 'image')}, read as {read_as}"), ("classes", format_names(classes))]
+    findings += [("val", str(val))] if val else []
     paths = _relative(train, out), None if val is None else _relative(val, out)
     return templates.for_images(*paths, dataset.rows, classes, size, 1 if is_gray else 3), findings
 
 
 def _check_sample_count(path: Path, rows: int) -> None:
     if rows < _MIN_SAMPLES:
-        raise DataError(
-            f"{path} has {pluralize(rows, 'example')}. Training and validation need {_MIN_SAMPLES} or more."
-        )
+        count = pluralize(rows, "example")
+        raise DataError(f"{path} has {count}. Training and validation need {_MIN_SAMPLES} or more.")
 
 
 def _relative(path: Path, config: Path) -> str:
