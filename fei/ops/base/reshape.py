@@ -118,6 +118,16 @@ class Flatten(Op, kind="flatten"):
         return onnx.node("Flatten", x)
 
 
+def filled_like(x: Symbol, value: float) -> Symbol:
+    """For rules: one number in the shape and dtype of x."""
+    return broadcast_to(Cast(x.dtype.name)(value), lengths(x))
+
+
+def along(vector: Symbol, axis: int, rank: int) -> Symbol:
+    """For rules: a vector, shaped to broadcast along one axis."""
+    return reshape(vector, [length(vector, 0)] + [1] * (rank - 1 - axis % rank))
+
+
 @function
 def reshape(x: Operand, shape: DimSize | Sequence[DimSize], *, name: str | None = None) -> Symbol:
     """The same elements in another shape. One length may be -1, and any may be a `sym.size`."""
@@ -141,13 +151,3 @@ def broadcast_to(x: Operand, shape: DimSize | Sequence[DimSize], *, name: str | 
 def flatten(x: Operand, *, name: str | None = None) -> Symbol:
     """(N, ...) as (N, features)."""
     return Flatten()(x, name=name)
-
-
-def filled_like(x: Symbol, value: float) -> Symbol:
-    """For rules: one number in the shape and dtype of x."""
-    return broadcast_to(Cast(x.dtype.name)(value), lengths(x))
-
-
-def along(vector: Symbol, axis: int, rank: int) -> Symbol:
-    """For rules: a vector, shaped to broadcast along one axis."""
-    return reshape(vector, [length(vector, 0)] + [1] * (rank - 1 - axis % rank))

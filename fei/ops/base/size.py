@@ -30,12 +30,6 @@ class Size(Op, kind="size"):
         return onnx.node("Gather", onnx.node("Shape", x), np.array(self.axis))
 
 
-@function
-def size(x: Operand, axis: int, *, name: str | None = None) -> Symbol:
-    """The length of an axis, resolved at bind. Use it in `reshape`, `arange`, slices and arithmetic."""
-    return Size(check_int(axis, "axis"))(x, name=name)
-
-
 def length(x: Symbol, axis: int) -> DimSize:
     """For rules: a length as an int where it is known. Rules that use this also work on exports' dynamic axes."""
     dim = x.shape[axis]
@@ -67,3 +61,9 @@ def as_lengths(shape: DimSize | Sequence[DimSize], what: str, minimum: int = 0) 
     """A shape argument, whose items may be symbols."""
     items = shape if isinstance(shape, list | tuple | np.ndarray) else [shape]
     return [each if isinstance(each, Symbol) else check_int(each, f"each length in {what}", minimum) for each in items]
+
+
+@function
+def size(x: Operand, axis: int, *, name: str | None = None) -> Symbol:
+    """The length of an axis, resolved at bind. Use it in `reshape`, `arange`, slices and arithmetic."""
+    return Size(check_int(axis, "axis"))(x, name=name)

@@ -178,6 +178,45 @@ class Round(Elementwise, kind="round"):
         return None
 
 
+class Clip(ShapePreserving, kind="clip"):
+    """Its inputs are x and then the bounds that it has."""
+
+    has_min: bool = True
+    has_max: bool = True
+    operands = "number"
+
+    def accepts(self, count: int) -> bool:
+        return count == 1 + self.has_min + self.has_max
+
+    def infer(self, x: Symbol, *bounds: Symbol) -> TensorType:
+        return TensorType(broadcast_shapes(x.shape, *(each.shape for each in bounds)), x.dtype)
+
+    def simplify(self, x: Symbol, *bounds: Symbol) -> Symbol | None:
+        # Integers may be lengths, which must fold, and the runtime's Clip is wrong for large ones.
+        return None if bounds and x.dtype.kind == "f" else self.expand(x, *bounds)
+
+    def expand(self, x: Symbol, *bounds: Symbol) -> Symbol:
+        x = maximum(x, bounds[0]) if self.has_min else x
+        return minimum(x, bounds[-1]) if self.has_max else x
+
+    def can_emit(self, *inputs: Symbol) -> bool:
+        # ONNX takes a missing bound to be the largest finite number, and would clip infinity to it.
+        return self.has_min and self.has_max and all(each.ndim == 0 for each in inputs[1:])
+
+    def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
+        return onnx.node("Clip", *inputs)
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol, *bounds: Symbol) -> Sequence[Symbol]:
+        for_bounds = []
+        if self.has_max:
+            above = (maximum(x, bounds[0]) if self.has_min else x) > bounds[-1]
+            for_bounds, head = [where(above, head, 0)], where(above, 0, head)
+        if self.has_min:
+            below = x < bounds[0]
+            for_bounds, head = [where(below, head, 0), *for_bounds], where(below, 0, head)
+        return [head, *for_bounds]
+
+
 @function
 def add(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
     """a + b."""
@@ -260,45 +299,6 @@ def ceil(x: Operand, *, name: str | None = None) -> Symbol:
 def sign(x: Operand, *, name: str | None = None) -> Symbol:
     """-1, 0 or 1. Its gradient is 0."""
     return Sign()(x, name=name)
-
-
-class Clip(ShapePreserving, kind="clip"):
-    """Its inputs are x and then the bounds that it has."""
-
-    has_min: bool = True
-    has_max: bool = True
-    operands = "number"
-
-    def accepts(self, count: int) -> bool:
-        return count == 1 + self.has_min + self.has_max
-
-    def infer(self, x: Symbol, *bounds: Symbol) -> TensorType:
-        return TensorType(broadcast_shapes(x.shape, *(each.shape for each in bounds)), x.dtype)
-
-    def simplify(self, x: Symbol, *bounds: Symbol) -> Symbol | None:
-        # Integers may be lengths, which must fold, and the runtime's Clip is wrong for large ones.
-        return None if bounds and x.dtype.kind == "f" else self.expand(x, *bounds)
-
-    def expand(self, x: Symbol, *bounds: Symbol) -> Symbol:
-        x = maximum(x, bounds[0]) if self.has_min else x
-        return minimum(x, bounds[-1]) if self.has_max else x
-
-    def can_emit(self, *inputs: Symbol) -> bool:
-        # ONNX takes a missing bound to be the largest finite number, and would clip infinity to it.
-        return self.has_min and self.has_max and all(each.ndim == 0 for each in inputs[1:])
-
-    def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
-        return onnx.node("Clip", *inputs)
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, *bounds: Symbol) -> Sequence[Symbol]:
-        for_bounds = []
-        if self.has_max:
-            above = (maximum(x, bounds[0]) if self.has_min else x) > bounds[-1]
-            for_bounds, head = [where(above, head, 0)], where(above, 0, head)
-        if self.has_min:
-            below = x < bounds[0]
-            for_bounds, head = [where(below, head, 0), *for_bounds], where(below, 0, head)
-        return [head, *for_bounds]
 
 
 @function

@@ -16,6 +16,9 @@ from fei.ops.math.arithmetic import round
 from fei.ops.math.composite import Composite
 from fei.ops.math.logic import where
 
+# Each product adds a rounding error, so larger powers of floats are left to Pow.
+_MOST_FACTORS = 8
+
 
 class Exp(Elementwise, kind="exp"):
     onnx, numpy = "Exp", np.exp
@@ -97,58 +100,6 @@ class Log10(FixedLog, kind="log10"):
     numpy, base = np.log10, 10
 
 
-@function
-def exp(x: Operand, *, name: str | None = None) -> Symbol:
-    """e to the power x."""
-    return Exp()(x, name=name)
-
-
-@function
-def log(x: Operand, base: Operand | None = None, *, name: str | None = None) -> Symbol:
-    """The logarithm to a base, which may be a symbol. Without one it is the natural logarithm."""
-    if base is None:
-        return Log()(x, name=name)
-    if isinstance(base, int | float | np.number):
-        require(check_number(base, "base") > 0 and base != 1, f"base must be positive and not 1, but it is {base}.")
-        if base in (2, 10):
-            return (Log2 if base == 2 else Log10)()(x, name=name)
-    return LogToBase()(x, base, name=name)
-
-
-@function
-def sqrt(x: Operand, *, name: str | None = None) -> Symbol:
-    """The square root."""
-    return Sqrt()(x, name=name)
-
-
-@function
-def expm1(x: Operand, *, name: str | None = None) -> Symbol:
-    """exp(x) - 1, accurate near 0."""
-    return Expm1()(x, name=name)
-
-
-@function
-def log1p(x: Operand, *, name: str | None = None) -> Symbol:
-    """log(1 + x), accurate near 0."""
-    return Log1p()(x, name=name)
-
-
-@function
-def log2(x: Operand, *, name: str | None = None) -> Symbol:
-    """The logarithm to base 2."""
-    return Log2()(x, name=name)
-
-
-@function
-def log10(x: Operand, *, name: str | None = None) -> Symbol:
-    """The logarithm to base 10."""
-    return Log10()(x, name=name)
-
-
-# Each product adds a rounding error, so larger powers of floats are left to Pow.
-_MOST_FACTORS = 8
-
-
 def _fixed(exponent: Symbol) -> float | None:
     """The exponent, if it is one constant."""
     return exponent.node.op.value.item() if isinstance(exponent.node.op, ConstantOp) and exponent.ndim == 0 else None
@@ -219,6 +170,54 @@ class Reciprocal(ShapePreserving, kind="reciprocal"):
 
     def expand(self, x: Symbol) -> Symbol:
         return 1 / x
+
+
+@function
+def exp(x: Operand, *, name: str | None = None) -> Symbol:
+    """e to the power x."""
+    return Exp()(x, name=name)
+
+
+@function
+def log(x: Operand, base: Operand | None = None, *, name: str | None = None) -> Symbol:
+    """The logarithm to a base, which may be a symbol. Without one it is the natural logarithm."""
+    if base is None:
+        return Log()(x, name=name)
+    if isinstance(base, int | float | np.number):
+        require(check_number(base, "base") > 0 and base != 1, f"base must be positive and not 1, but it is {base}.")
+        if base in (2, 10):
+            return (Log2 if base == 2 else Log10)()(x, name=name)
+    return LogToBase()(x, base, name=name)
+
+
+@function
+def sqrt(x: Operand, *, name: str | None = None) -> Symbol:
+    """The square root."""
+    return Sqrt()(x, name=name)
+
+
+@function
+def expm1(x: Operand, *, name: str | None = None) -> Symbol:
+    """exp(x) - 1, accurate near 0."""
+    return Expm1()(x, name=name)
+
+
+@function
+def log1p(x: Operand, *, name: str | None = None) -> Symbol:
+    """log(1 + x), accurate near 0."""
+    return Log1p()(x, name=name)
+
+
+@function
+def log2(x: Operand, *, name: str | None = None) -> Symbol:
+    """The logarithm to base 2."""
+    return Log2()(x, name=name)
+
+
+@function
+def log10(x: Operand, *, name: str | None = None) -> Symbol:
+    """The logarithm to base 10."""
+    return Log10()(x, name=name)
 
 
 @function

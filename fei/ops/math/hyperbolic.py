@@ -75,6 +75,13 @@ class Arctanh(Composite, kind="arctanh"):
         return head / ((1 - x) * (1 + x))
 
 
+class Tanh(Elementwise, kind="tanh"):
+    onnx, numpy = "Tanh", np.tanh
+
+    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return head * (1 - y * y)
+
+
 @function
 def sinh(x: Operand, *, name: str | None = None) -> Symbol:
     """The hyperbolic sine."""
@@ -103,13 +110,6 @@ def arccosh(x: Operand, *, name: str | None = None) -> Symbol:
 def arctanh(x: Operand, *, name: str | None = None) -> Symbol:
     """The inverse of tanh, for x from -1 to 1."""
     return Arctanh()(x, name=name)
-
-
-class Tanh(Elementwise, kind="tanh"):
-    onnx, numpy = "Tanh", np.tanh
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * (1 - y * y)
 
 
 @function

@@ -151,6 +151,15 @@ class ReduceMean(Reduction, kind="mean"):
         return self.reduce(onnx, "ReduceMean", x, x)
 
 
+def sum_to(x: Symbol, like: Symbol) -> Symbol:
+    """For rules: undo broadcasting, by summing x down to the shape of `like`."""
+    if x.shape == like.shape:
+        return x
+    extra = x.ndim - like.ndim
+    axes = [axis for axis in range(x.ndim) if x.shape[axis] != 1 and (axis < extra or like.shape[axis - extra] == 1)]
+    return reshape(sum(x, axes, keepdims=True), lengths(like))
+
+
 @function
 def sum(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
     """The sum over some axes, or over all."""
@@ -191,12 +200,3 @@ def all(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | No
 def logsumexp(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
     """log(sum(exp(x))) without overflow. Elements that are -inf count for nothing."""
     return LogSumExp(as_axis(axis), bool(keepdims))(x, name=name)
-
-
-def sum_to(x: Symbol, like: Symbol) -> Symbol:
-    """For rules: undo broadcasting, by summing x down to the shape of `like`."""
-    if x.shape == like.shape:
-        return x
-    extra = x.ndim - like.ndim
-    axes = [axis for axis in range(x.ndim) if x.shape[axis] != 1 and (axis < extra or like.shape[axis - extra] == 1)]
-    return reshape(sum(x, axes, keepdims=True), lengths(like))

@@ -23,6 +23,10 @@ _FITS = {
 }  # fmt: skip
 
 
+# Pieces that add up to pi. All but the last have 24 bits, so that their products with whole numbers are exact.
+_PI = (3.141592502593994, 1.5099578831723193e-07, 1.078060505991553e-14, 6.564006831615826e-22, 2.5413117520279757e-29)
+
+
 def _acute(opposite: Symbol, adjacent: Symbol | float) -> Symbol:
     """The angle in a right triangle with these sides, which may be 0 or infinite."""
     slope = minimum(opposite, adjacent) / maximum(opposite, adjacent)
@@ -92,34 +96,6 @@ class Arctan2(Composite, kind="arctan2"):
         return [scaled * x, -scaled * y]
 
 
-@function
-def arcsin(x: Operand, *, name: str | None = None) -> Symbol:
-    """The angle from -pi / 2 to pi / 2 whose sine is x."""
-    return Arcsin()(x, name=name)
-
-
-@function
-def arccos(x: Operand, *, name: str | None = None) -> Symbol:
-    """The angle from 0 to pi whose cosine is x."""
-    return Arccos()(x, name=name)
-
-
-@function
-def arctan(x: Operand, *, name: str | None = None) -> Symbol:
-    """The angle from -pi / 2 to pi / 2 whose tangent is x."""
-    return Arctan()(x, name=name)
-
-
-@function
-def arctan2(y: Operand, x: Operand, *, name: str | None = None) -> Symbol:
-    """The angle of the point (x, y), from -pi to pi. Its gradient at the origin is 0."""
-    return Arctan2()(y, x, name=name)
-
-
-# Pieces that add up to pi. All but the last have 24 bits, so that their products with whole numbers are exact.
-_PI = (3.141592502593994, 1.5099578831723193e-07, 1.078060505991553e-14, 6.564006831615826e-22, 2.5413117520279757e-29)
-
-
 class RuntimeSin(Elementwise):
     onnx, numpy = "Sin", np.sin
 
@@ -173,6 +149,30 @@ class Tan(Composite, kind="tan"):
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return head * (1 + y * y)
+
+
+@function
+def arcsin(x: Operand, *, name: str | None = None) -> Symbol:
+    """The angle from -pi / 2 to pi / 2 whose sine is x."""
+    return Arcsin()(x, name=name)
+
+
+@function
+def arccos(x: Operand, *, name: str | None = None) -> Symbol:
+    """The angle from 0 to pi whose cosine is x."""
+    return Arccos()(x, name=name)
+
+
+@function
+def arctan(x: Operand, *, name: str | None = None) -> Symbol:
+    """The angle from -pi / 2 to pi / 2 whose tangent is x."""
+    return Arctan()(x, name=name)
+
+
+@function
+def arctan2(y: Operand, x: Operand, *, name: str | None = None) -> Symbol:
+    """The angle of the point (x, y), from -pi to pi. Its gradient at the origin is 0."""
+    return Arctan2()(y, x, name=name)
 
 
 @function

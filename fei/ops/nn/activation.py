@@ -142,49 +142,6 @@ class LogSoftmax(OverClasses, kind="log_softmax"):
         return head - exp(y) * head.sum(self.axis, keepdims=True)
 
 
-@function
-def relu(x: Operand, *, name: str | None = None) -> Symbol:
-    """max(x, 0)."""
-    return Relu()(x, name=name)
-
-
-@function
-def sigmoid(x: Operand, *, name: str | None = None) -> Symbol:
-    """1 / (1 + exp(-x))."""
-    return Sigmoid()(x, name=name)
-
-
-@function
-def softplus(x: Operand, *, name: str | None = None) -> Symbol:
-    """log(1 + exp(x)), without overflow."""
-    return Softplus()(x, name=name)
-
-
-@function
-def silu(x: Operand, *, name: str | None = None) -> Symbol:
-    """x * sigmoid(x)."""
-    return Silu()(x, name=name)
-
-
-@function
-def gelu(x: Operand, approximate: Literal["none", "tanh"] = "none", *, name: str | None = None) -> Symbol:
-    """x times the probability that a standard normal value is below x, or the usual tanh approximation of that."""
-    require(approximate in ("none", "tanh"), f'approximate must be "none" or "tanh", not {approximate!r:.80}.')
-    return Gelu(approximate)(x, name=name)
-
-
-@function
-def softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
-    """Probabilities along an axis."""
-    return Softmax(check_int(axis, "axis"))(x, name=name)
-
-
-@function
-def log_softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
-    """The logarithm of `softmax`, accurate where the probabilities underflow."""
-    return LogSoftmax(check_int(axis, "axis"))(x, name=name)
-
-
 def _negative_part(x: Symbol) -> Symbol:
     """What the branch for x <= 0 works on. An infinity there would make the gradient NaN, though it is dropped."""
     return where(x > 0, 0, x)
@@ -252,6 +209,49 @@ class HardSwish(Activation, kind="hard_swish"):
 
     def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return head * where(x <= -3, 0, where(x >= 3, 1, x / 3 + 0.5))
+
+
+@function
+def relu(x: Operand, *, name: str | None = None) -> Symbol:
+    """max(x, 0)."""
+    return Relu()(x, name=name)
+
+
+@function
+def sigmoid(x: Operand, *, name: str | None = None) -> Symbol:
+    """1 / (1 + exp(-x))."""
+    return Sigmoid()(x, name=name)
+
+
+@function
+def softplus(x: Operand, *, name: str | None = None) -> Symbol:
+    """log(1 + exp(x)), without overflow."""
+    return Softplus()(x, name=name)
+
+
+@function
+def silu(x: Operand, *, name: str | None = None) -> Symbol:
+    """x * sigmoid(x)."""
+    return Silu()(x, name=name)
+
+
+@function
+def gelu(x: Operand, approximate: Literal["none", "tanh"] = "none", *, name: str | None = None) -> Symbol:
+    """x times the probability that a standard normal value is below x, or the usual tanh approximation of that."""
+    require(approximate in ("none", "tanh"), f'approximate must be "none" or "tanh", not {approximate!r:.80}.')
+    return Gelu(approximate)(x, name=name)
+
+
+@function
+def softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
+    """Probabilities along an axis."""
+    return Softmax(check_int(axis, "axis"))(x, name=name)
+
+
+@function
+def log_softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
+    """The logarithm of `softmax`, accurate where the probabilities underflow."""
+    return LogSoftmax(check_int(axis, "axis"))(x, name=name)
 
 
 @function

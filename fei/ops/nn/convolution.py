@@ -137,35 +137,6 @@ class Convolution(Op, kind="convolution"):
         return onnx.node("Conv", x, *parameters, group=self.groups, **self.window(x).attributes())
 
 
-@function
-def convolution(
-    x: Operand,
-    filters: int,
-    kernel: int | Sequence[int],
-    *,
-    stride: int | Sequence[int] = 1,
-    pad: PaddingLike = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-    bias: bool | Operand = True,
-    weight: Operand | None = None,
-    name: str | None = None,
-) -> Symbol:
-    """Cross-correlation over the 1, 2 or 3 axes after (batch, channels). `weight` is (filters, in/groups, *kernel).
-
-    `pad` is one number, or one for each axis, which may be a pair (before, after).
-    """
-    op = Convolution(
-        check_int(filters, "filters", 1),
-        check_ints(kernel, "kernel", 1),
-        check_ints(stride, "stride", 1),
-        as_padding(pad),
-        check_ints(dilation, "dilation", 1),
-        check_int(groups, "groups", 1),
-    )
-    return layer(op, [x], [weight, bias], name)[0]
-
-
 class ConvTranspose(Convolution, kind="conv_transpose"):
     output_pad: PerAxis = 0
 
@@ -205,6 +176,35 @@ class ConvTranspose(Convolution, kind="conv_transpose"):
     def emit(self, onnx: Emitter, x: Symbol, *parameters: Symbol) -> str:
         attributes = self.window(x).attributes()
         return onnx.node("ConvTranspose", x, *parameters, group=self.groups, output_padding=self.extra(x), **attributes)
+
+
+@function
+def convolution(
+    x: Operand,
+    filters: int,
+    kernel: int | Sequence[int],
+    *,
+    stride: int | Sequence[int] = 1,
+    pad: PaddingLike = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    bias: bool | Operand = True,
+    weight: Operand | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """Cross-correlation over the 1, 2 or 3 axes after (batch, channels). `weight` is (filters, in/groups, *kernel).
+
+    `pad` is one number, or one for each axis, which may be a pair (before, after).
+    """
+    op = Convolution(
+        check_int(filters, "filters", 1),
+        check_ints(kernel, "kernel", 1),
+        check_ints(stride, "stride", 1),
+        as_padding(pad),
+        check_ints(dilation, "dilation", 1),
+        check_int(groups, "groups", 1),
+    )
+    return layer(op, [x], [weight, bias], name)[0]
 
 
 @function

@@ -118,27 +118,6 @@ class BatchNorm(Op, kind="batch_norm"):
         return y * along(gamma, axis, x.ndim) + along(beta, axis, x.ndim)
 
 
-@function
-def batch_norm(
-    x: Operand,
-    *,
-    axis: int = 1,
-    momentum: float = 0.9,
-    eps: float = 1e-5,
-    gamma: Operand | None = None,
-    beta: Operand | None = None,
-    running_mean: Symbol | None = None,
-    running_var: Symbol | None = None,
-    name: str | None = None,
-) -> Symbol:
-    """Normalize each channel: by the batch's statistics in training, and by the running ones otherwise.
-
-    running = momentum * running + (1 - momentum) * batch, with the biased variance.
-    """
-    op = BatchNorm(check_int(axis, "axis"), check_number(momentum, "momentum", 0, 1), check_number(eps, "eps", 0))
-    return layer(op, [x], [gamma, beta, running_mean, running_var], name)[0]
-
-
 class FeatureNorm(Op):
     """A norm whose parameters have one element for each place along the axes that it normalizes."""
 
@@ -227,6 +206,39 @@ class InstanceNorm(ChannelNorm, kind="instance_norm"):
         return onnx.node("InstanceNormalization", *inputs, epsilon=self.eps)
 
 
+def _some(axis: int | Sequence[int]) -> int | tuple[int, ...]:
+    axes = check_ints(axis, "axis")
+    require(axes != (), "axis must name at least one axis.")
+    return axes
+
+
+def _scale(gamma: Operand | None) -> Operand | None:
+    """Leaving gamma out would move beta into its place."""
+    require(gamma is not False, "gamma cannot be left out. For no scaling, give it an array of ones.")
+    return gamma
+
+
+@function
+def batch_norm(
+    x: Operand,
+    *,
+    axis: int = 1,
+    momentum: float = 0.9,
+    eps: float = 1e-5,
+    gamma: Operand | None = None,
+    beta: Operand | None = None,
+    running_mean: Symbol | None = None,
+    running_var: Symbol | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """Normalize each channel: by the batch's statistics in training, and by the running ones otherwise.
+
+    running = momentum * running + (1 - momentum) * batch, with the biased variance.
+    """
+    op = BatchNorm(check_int(axis, "axis"), check_number(momentum, "momentum", 0, 1), check_number(eps, "eps", 0))
+    return layer(op, [x], [gamma, beta, running_mean, running_var], name)[0]
+
+
 @function
 def layer_norm(
     x: Operand,
@@ -286,15 +298,3 @@ def instance_norm(
 ) -> Symbol:
     """Normalize each channel of each sample over its spatial axes, then apply the channel's `gamma` and `beta`."""
     return layer(InstanceNorm(check_number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
-
-
-def _some(axis: int | Sequence[int]) -> int | tuple[int, ...]:
-    axes = check_ints(axis, "axis")
-    require(axes != (), "axis must name at least one axis.")
-    return axes
-
-
-def _scale(gamma: Operand | None) -> Operand | None:
-    """Leaving gamma out would move beta into its place."""
-    require(gamma is not False, "gamma cannot be left out. For no scaling, give it an array of ones.")
-    return gamma

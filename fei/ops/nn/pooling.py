@@ -174,50 +174,6 @@ class GlobalMaxPool(Op, kind="global_max_pool"):
         return reduction.max(x, _spatial_axes(x))
 
 
-@function
-def max_pool(
-    x: Operand,
-    kernel: int | Sequence[int],
-    *,
-    stride: int | Sequence[int] | None = None,
-    pad: PaddingLike = 0,
-    ceil_mode: bool = False,
-    name: str | None = None,
-) -> Symbol:
-    """The largest element of each window, over 1, 2 or 3 axes. The stride defaults to the kernel.
-
-    `ceil_mode` keeps a last window that hangs over the edge.
-    """
-    return MaxPool(*_settings(kernel, stride, pad), bool(ceil_mode))(x, name=name)
-
-
-@function
-def avg_pool(
-    x: Operand,
-    kernel: int | Sequence[int],
-    *,
-    stride: int | Sequence[int] | None = None,
-    pad: PaddingLike = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    name: str | None = None,
-) -> Symbol:
-    """The mean of each window, with the settings of `max_pool`. Padding counts as zeros unless told not to."""
-    return AvgPool(*_settings(kernel, stride, pad), bool(ceil_mode), bool(count_include_pad))(x, name=name)
-
-
-@function
-def global_avg_pool(x: Operand, *, name: str | None = None) -> Symbol:
-    """(N, C, ...) averaged to (N, C)."""
-    return GlobalAvgPool()(x, name=name)
-
-
-@function
-def global_max_pool(x: Operand, *, name: str | None = None) -> Symbol:
-    """The largest element of each channel: (N, C, ...) to (N, C). Equal elements share the gradient."""
-    return GlobalMaxPool()(x, name=name)
-
-
 def _settings(
     kernel: int | Sequence[int], stride: int | Sequence[int] | None, pad: PaddingLike
 ) -> tuple[PerAxis, PerAxis, Padding]:
@@ -287,6 +243,50 @@ class AdaptiveMaxPool(AdaptivePooling, kind="adaptive_max_pool"):
             else:
                 x = reduction.max(take(x, places, axis=axis), axis + 1)
         return max_pool(x, kernel) if kernel else x
+
+
+@function
+def max_pool(
+    x: Operand,
+    kernel: int | Sequence[int],
+    *,
+    stride: int | Sequence[int] | None = None,
+    pad: PaddingLike = 0,
+    ceil_mode: bool = False,
+    name: str | None = None,
+) -> Symbol:
+    """The largest element of each window, over 1, 2 or 3 axes. The stride defaults to the kernel.
+
+    `ceil_mode` keeps a last window that hangs over the edge.
+    """
+    return MaxPool(*_settings(kernel, stride, pad), bool(ceil_mode))(x, name=name)
+
+
+@function
+def avg_pool(
+    x: Operand,
+    kernel: int | Sequence[int],
+    *,
+    stride: int | Sequence[int] | None = None,
+    pad: PaddingLike = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    name: str | None = None,
+) -> Symbol:
+    """The mean of each window, with the settings of `max_pool`. Padding counts as zeros unless told not to."""
+    return AvgPool(*_settings(kernel, stride, pad), bool(ceil_mode), bool(count_include_pad))(x, name=name)
+
+
+@function
+def global_avg_pool(x: Operand, *, name: str | None = None) -> Symbol:
+    """(N, C, ...) averaged to (N, C)."""
+    return GlobalAvgPool()(x, name=name)
+
+
+@function
+def global_max_pool(x: Operand, *, name: str | None = None) -> Symbol:
+    """The largest element of each channel: (N, C, ...) to (N, C). Equal elements share the gradient."""
+    return GlobalMaxPool()(x, name=name)
 
 
 @function

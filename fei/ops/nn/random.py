@@ -79,6 +79,16 @@ class RandomNormal(Op, kind="normal"):
         return broadcast_to(mean + std * cast(standard, mean.dtype), shape)
 
 
+class Dropout(ShapePreserving, kind="dropout"):
+    rate: float
+    operands = "float"
+
+    def expand(self, x: Symbol) -> Symbol:
+        if not tracer().train or self.rate == 0:
+            return x
+        return where(hash_uniform(lengths(x)) >= self.rate, x * (1 / (1 - self.rate)), 0)
+
+
 @function
 def uniform(
     shape: DimSize | Sequence[DimSize], low: Operand = 0.0, high: Operand = 1.0, *, name: str | None = None
@@ -95,16 +105,6 @@ def normal(
     if isinstance(std, int | float):
         check_number(std, "std", 0)
     return RandomNormal()(mean, std, *as_lengths(shape, "a shape"), name=name)
-
-
-class Dropout(ShapePreserving, kind="dropout"):
-    rate: float
-    operands = "float"
-
-    def expand(self, x: Symbol) -> Symbol:
-        if not tracer().train or self.rate == 0:
-            return x
-        return where(hash_uniform(lengths(x)) >= self.rate, x * (1 / (1 - self.rate)), 0)
 
 
 @function

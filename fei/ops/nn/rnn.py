@@ -28,6 +28,11 @@ Outputs = tuple[Symbol, ...]
 Types = tuple[TensorType, ...]
 
 
+# For each cell, ONNX's operator and the order in which it wants PyTorch's gates.
+_ONNX = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "tanh": ("RNN", [0]), "relu": ("RNN", [0])}
+_ONNX_SETTINGS: dict[str, dict[str, Any]] = {"gru": {"linear_before_reset": 1}, "relu": {"activations": ["Relu"]}}
+
+
 def _blocks(x: Symbol, count: int) -> Symbols:
     return split_axis(x, -1, [length(x, -1) // count] * count) if x.ndim else [x] * count
 
@@ -173,11 +178,6 @@ def _steps(x: Symbol, count: int) -> list[Symbol]:
 
 def _joined(steps: Symbols) -> Symbol:
     return concatenate([reshape(step, [1, *lengths(step)]) for step in steps], 0)
-
-
-# For each cell, ONNX's operator and the order in which it wants PyTorch's gates.
-_ONNX = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "tanh": ("RNN", [0]), "relu": ("RNN", [0])}
-_ONNX_SETTINGS: dict[str, dict[str, Any]] = {"gru": {"linear_before_reset": 1}, "relu": {"activations": ["Relu"]}}
 
 
 class RNNScan(Loop):
@@ -372,6 +372,23 @@ class Rnn(Recurrent, kind="rnn"):
         return self.activation
 
 
+def _apply(
+    kind: type[Recurrent],
+    x: Operand,
+    hidden: int,
+    layers: int,
+    bidirectional: bool,
+    lengths: Operand | None,
+    state: Sequence[Operand],
+    name: str | None,
+    **more: Any,
+) -> tuple[Symbol, ...]:
+    sizes = check_int(hidden, "hidden", 1), check_int(layers, "layers", 1)
+    op = kind(*sizes, bool(bidirectional), lengths is not None, len(state) > 0, **more)
+    inputs = [x, *([] if lengths is None else [lengths]), *state]
+    return layer(op, inputs, [None] * (len(op.slots) - len(inputs)), name)
+
+
 @function
 def lstm(
     x: Operand,
@@ -430,20 +447,3 @@ def rnn(
     first = () if state is None else [state]
     y, h = _apply(Rnn, x, hidden, layers, bidirectional, lengths, first, name, activation=activation)
     return (y, h) if return_state else y
-
-
-def _apply(
-    kind: type[Recurrent],
-    x: Operand,
-    hidden: int,
-    layers: int,
-    bidirectional: bool,
-    lengths: Operand | None,
-    state: Sequence[Operand],
-    name: str | None,
-    **more: Any,
-) -> tuple[Symbol, ...]:
-    sizes = check_int(hidden, "hidden", 1), check_int(layers, "layers", 1)
-    op = kind(*sizes, bool(bidirectional), lengths is not None, len(state) > 0, **more)
-    inputs = [x, *([] if lengths is None else [lengths]), *state]
-    return layer(op, inputs, [None] * (len(op.slots) - len(inputs)), name)

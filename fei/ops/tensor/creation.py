@@ -39,6 +39,23 @@ class Arange(Op, kind="arange"):
         return Iota()(count) * self.step + start
 
 
+class Full(Op, kind="full"):
+    dtype: str | None = None
+
+    def expand(self, value: Symbol, *sizes: Symbol) -> Symbol:
+        return broadcast_to(cast(value, self.dtype or value.dtype), [as_length(each) for each in sizes])
+
+
+class FullLike(Op, kind="full_like"):
+    def expand(self, x: Symbol, value: Symbol) -> Symbol:
+        return broadcast_to(cast(value, x.dtype), lengths(x))
+
+
+class ZerosLike(Op, kind="zeros_like"):
+    def expand(self, x: Symbol) -> Symbol:
+        return filled_like(x, 0)
+
+
 @function
 def arange(
     start: float | Symbol, stop: float | Symbol | None = None, step: float = 1, *, name: str | None = None
@@ -52,13 +69,6 @@ def arange(
     require(not has_size, "with a sym.size as a bound, arange needs whole numbers. Scale its result instead.")
     count = math.ceil((check_number(last, "stop") - check_number(first, "start")) / step)
     return Arange(float(step), max(count, 0))(check_number(first, "start"), last, name=name)
-
-
-class Full(Op, kind="full"):
-    dtype: str | None = None
-
-    def expand(self, value: Symbol, *sizes: Symbol) -> Symbol:
-        return broadcast_to(cast(value, self.dtype or value.dtype), [as_length(each) for each in sizes])
 
 
 @function
@@ -84,11 +94,6 @@ def ones(shape: DimSize | Sequence[DimSize], dtype: DTypeLike | None = None, *, 
     return full(shape, 1.0, dtype, name=name)
 
 
-class FullLike(Op, kind="full_like"):
-    def expand(self, x: Symbol, value: Symbol) -> Symbol:
-        return broadcast_to(cast(value, x.dtype), lengths(x))
-
-
 @function
 def full_like(x: Operand, fill_value: Operand, *, name: str | None = None) -> Symbol:
     """One value in the shape and dtype of x."""
@@ -99,11 +104,6 @@ def full_like(x: Operand, fill_value: Operand, *, name: str | None = None) -> Sy
 def ones_like(x: Operand, *, name: str | None = None) -> Symbol:
     """Ones in the shape and dtype of x."""
     return full_like(x, 1, name=name)
-
-
-class ZerosLike(Op, kind="zeros_like"):
-    def expand(self, x: Symbol) -> Symbol:
-        return filled_like(x, 0)
 
 
 @function

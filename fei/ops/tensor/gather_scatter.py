@@ -16,6 +16,8 @@ from fei.ops.base.reshape import Rearrangement, broadcast_to, filled_like, resha
 from fei.ops.base.size import DimSize, dim_of, length, lengths, product
 from fei.ops.math.logic import where
 
+INDICES = Slot("indices", Role.INDEX)
+
 
 class GatherRows(Rearrangement):
     """The slices of x at `ids` along an axis. The axes of `ids` take that axis's place."""
@@ -116,9 +118,6 @@ def _scatter_add(onnx: Emitter, shape: str, ids: Symbol | str, values: Symbol | 
     # Not ScatterND, which loses updates to a repeated id when it runs on several threads.
     zeros = onnx.node("Expand", np.zeros((), like.dtype), shape)
     return onnx.node("ScatterElements", zeros, ids, values, axis=axis, reduction="add")
-
-
-INDICES = Slot("indices", Role.INDEX)
 
 
 def checked_ids(ids: Symbol, count: DimSize, *, wrap: bool) -> Symbol:

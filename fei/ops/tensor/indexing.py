@@ -28,6 +28,9 @@ _BOOLEAN = (
 )
 
 
+_ENDLESS = 2**62  # ONNX writes an open end as the largest int64
+
+
 def encode(key: Any) -> tuple[tuple[str, ...], list[Symbol]]:
     """A key's items as text, and the inputs that they refer to."""
     inputs: list[Symbol] = []
@@ -90,9 +93,6 @@ def _decode_item(text: str, inputs: Iterator[Symbol]) -> Item:
 def is_mask(item: Item) -> bool:
     """Whether a decoded item is an array of booleans."""
     return isinstance(item, Symbol) and item.dtype == BOOL
-
-
-_ENDLESS = 2**62  # ONNX writes an open end as the largest int64
 
 
 def slice_range(item: slice, size: DimSize) -> tuple[DimSize, DimSize, int]:

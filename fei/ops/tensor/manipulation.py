@@ -112,60 +112,6 @@ class Unstack(Cutting, kind="unstack"):
         return tuple(squeeze(part, axis) for part in split_axis(x, axis, [1] * self.count))
 
 
-@function
-def squeeze(x: Operand, axis: int | Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
-    """x without some axes of length 1. With no `axis` they all go, and so would a batch of one row."""
-    return Squeeze(None if axis is None else check_ints(axis, "axis"))(x, name=name)
-
-
-@function
-def expand_dims(x: Operand, axis: int | Sequence[int], *, name: str | None = None) -> Symbol:
-    """x with new axes of length 1, at these places in the result."""
-    return ExpandDims(check_ints(axis, "axis"))(x, name=name)
-
-
-@function
-def swapaxes(x: Operand, axis1: int, axis2: int, *, name: str | None = None) -> Symbol:
-    """x with two axes exchanged."""
-    return SwapAxes(check_int(axis1, "axis1"), check_int(axis2, "axis2"))(x, name=name)
-
-
-@function
-def moveaxis(
-    x: Operand, source: int | Sequence[int], destination: int | Sequence[int], *, name: str | None = None
-) -> Symbol:
-    """x with some axes moved to new places, and the others in their old order."""
-    return MoveAxis(check_ints(source, "source"), check_ints(destination, "destination"))(x, name=name)
-
-
-@function
-def stack(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Symbol:
-    """Tensors of one shape joined along a new axis."""
-    require(isinstance(parts, list | tuple) and parts, "stack needs a list of at least one symbol.")
-    return Stack(check_int(axis, "axis"))(*parts, name=name)
-
-
-@function
-def split(
-    x: Operand, indices_or_sections: int | Sequence[DimSize], axis: int = 0, *, name: str | None = None
-) -> list[Symbol]:
-    """x in a number of equal parts along an axis, or cut before each of some indices."""
-    axis = check_int(axis, "axis")
-    if not isinstance(indices_or_sections, Sequence | np.ndarray):
-        return list(Split(check_int(indices_or_sections, "the number of parts", 1), axis).apply(x, name=name))
-    cuts = [each if isinstance(each, Symbol) else check_int(each, "each index") for each in indices_or_sections]
-    return list(Split(len(cuts) + 1, axis).apply(x, *cuts, name=name))
-
-
-@function
-def unstack(x: Operand, axis: int = 0, *, count: int | None = None, name: str | None = None) -> tuple[Symbol, ...]:
-    """The slices of x along an axis. Give their `count` unless it follows from the variables' declared shapes."""
-    x, axis = lift(x), check_int(axis, "axis")
-    return Unstack(_declared_length(x, axis) if count is None else check_int(count, "count", 1), axis).apply(
-        x, name=name
-    )
-
-
 def _declared_length(x: Symbol, axis: int) -> int:
     try:
         shape = x.shape
@@ -241,6 +187,60 @@ def _rotate(x: Symbol, shift: int, axis: int) -> Symbol:
     if isinstance(moved, int) and moved == 0:
         return x
     return concatenate([slice_axis(x, axis, size - moved, moved), slice_axis(x, axis, 0, size - moved)], axis)
+
+
+@function
+def squeeze(x: Operand, axis: int | Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
+    """x without some axes of length 1. With no `axis` they all go, and so would a batch of one row."""
+    return Squeeze(None if axis is None else check_ints(axis, "axis"))(x, name=name)
+
+
+@function
+def expand_dims(x: Operand, axis: int | Sequence[int], *, name: str | None = None) -> Symbol:
+    """x with new axes of length 1, at these places in the result."""
+    return ExpandDims(check_ints(axis, "axis"))(x, name=name)
+
+
+@function
+def swapaxes(x: Operand, axis1: int, axis2: int, *, name: str | None = None) -> Symbol:
+    """x with two axes exchanged."""
+    return SwapAxes(check_int(axis1, "axis1"), check_int(axis2, "axis2"))(x, name=name)
+
+
+@function
+def moveaxis(
+    x: Operand, source: int | Sequence[int], destination: int | Sequence[int], *, name: str | None = None
+) -> Symbol:
+    """x with some axes moved to new places, and the others in their old order."""
+    return MoveAxis(check_ints(source, "source"), check_ints(destination, "destination"))(x, name=name)
+
+
+@function
+def stack(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Symbol:
+    """Tensors of one shape joined along a new axis."""
+    require(isinstance(parts, list | tuple) and parts, "stack needs a list of at least one symbol.")
+    return Stack(check_int(axis, "axis"))(*parts, name=name)
+
+
+@function
+def split(
+    x: Operand, indices_or_sections: int | Sequence[DimSize], axis: int = 0, *, name: str | None = None
+) -> list[Symbol]:
+    """x in a number of equal parts along an axis, or cut before each of some indices."""
+    axis = check_int(axis, "axis")
+    if not isinstance(indices_or_sections, Sequence | np.ndarray):
+        return list(Split(check_int(indices_or_sections, "the number of parts", 1), axis).apply(x, name=name))
+    cuts = [each if isinstance(each, Symbol) else check_int(each, "each index") for each in indices_or_sections]
+    return list(Split(len(cuts) + 1, axis).apply(x, *cuts, name=name))
+
+
+@function
+def unstack(x: Operand, axis: int = 0, *, count: int | None = None, name: str | None = None) -> tuple[Symbol, ...]:
+    """The slices of x along an axis. Give their `count` unless it follows from the variables' declared shapes."""
+    x, axis = lift(x), check_int(axis, "axis")
+    return Unstack(_declared_length(x, axis) if count is None else check_int(count, "count", 1), axis).apply(
+        x, name=name
+    )
 
 
 @function

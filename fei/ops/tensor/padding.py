@@ -94,6 +94,11 @@ class Triu(Triangle, kind="triu"):
         return diagonals >= self.k
 
 
+def _rows(widths: Any) -> list[Any]:
+    lists = (list, tuple, np.ndarray)
+    return list(widths) if isinstance(widths, lists) and any(isinstance(row, lists) for row in widths) else [widths]
+
+
 @function
 def pad(
     x: Operand,
@@ -111,11 +116,6 @@ def pad(
     pairs = [as_lengths(row, "pad_width") for row in _rows(pad_width)]
     require(all(len(pair) in (1, 2) for pair in pairs), "pad_width needs a pair (before, after) for each axis.")
     return Padded(mode)(x, constant_values, *(pair[side] for pair in pairs for side in (0, -1)), name=name)
-
-
-def _rows(widths: Any) -> list[Any]:
-    lists = (list, tuple, np.ndarray)
-    return list(widths) if isinstance(widths, lists) and any(isinstance(row, lists) for row in widths) else [widths]
 
 
 @function

@@ -140,13 +140,6 @@ class SplitAxis(Rearrangement):
         return concatenate(filled, self.axis)
 
 
-@function
-def concatenate(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Symbol:
-    """Tensors joined along an existing axis."""
-    require(isinstance(parts, list | tuple) and parts, "concatenate needs a list of at least one symbol.")
-    return Concatenate(check_int(axis, "axis"))(*parts, name=name)
-
-
 def slice_axis(x: Symbol, axis: int, start: DimSize, count: DimSize, step: int = 1) -> Symbol:
     """For rules: `count` elements of one axis."""
     return Slice(axis % x.ndim, step)(x, start, count)
@@ -183,3 +176,10 @@ def interleave_zeros(x: Symbol, axis: int, step: int) -> Symbol:
     before, count, after = shape[:axis], shape[axis], shape[axis + 1 :]
     padded = pad_axes(reshape(x, [*before, count, 1, *after]), {axis + 1: (0, step - 1)})
     return slice_axis(reshape(padded, [*before, count * step, *after]), axis, 0, max_dim((count - 1) * step + 1, 0))
+
+
+@function
+def concatenate(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Symbol:
+    """Tensors joined along an existing axis."""
+    require(isinstance(parts, list | tuple) and parts, "concatenate needs a list of at least one symbol.")
+    return Concatenate(check_int(axis, "axis"))(*parts, name=name)
