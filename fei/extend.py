@@ -1,4 +1,7 @@
-"""What it takes to define an operator. The built-in ones use exactly this. See docs/symbols.md."""
+"""The public API for custom operators, layers and losses. See docs/symbols.md.
+
+The built-in operators subclass the same `Op`, and also use internal helpers that are not exported here.
+"""
 
 from fei.graph.core import Op, Role, Slot, function
 from fei.graph.onnx.emitter import Emitter

@@ -1,4 +1,4 @@
-"""Everything that graphs are built from. Tensor operators take NumPy's names and meaning."""
+"""The functions that build graphs: layers, losses, and tensor operators with NumPy's names and semantics."""
 
 from fei.graph.core import Group, Symbol
 from fei.graph.naming import scope, shared

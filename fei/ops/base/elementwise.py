@@ -1,4 +1,4 @@
-"""What all elementwise operators share, and the ones that only pass values on."""
+"""Base classes for elementwise operators, and the value-preserving ones: cast, identity and stop_gradient."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -15,8 +15,8 @@ class ShapePreserving(Op):
     """An operator whose output has its inputs' broadcast shape."""
 
     def infer_back(self, output: Shape, *inputs: Symbol | None) -> Shape | None:
-        # Beside anything larger than a scalar, the missing input could have been broadcast.
-        return output if all(each is None or each.ndim == 0 for each in inputs) else None
+        # Unless the other inputs are scalars, the missing input may have been broadcast.
+        return output if all(x is None or x.ndim == 0 for x in inputs) else None
 
 
 class Elementwise(ShapePreserving):
@@ -31,7 +31,7 @@ class Elementwise(ShapePreserving):
         return count == self.arity
 
     def infer(self, *inputs: Symbol) -> TensorType:
-        return TensorType(broadcast_shapes(*(each.shape for each in inputs)), inputs[-1].dtype)
+        return TensorType(broadcast_shapes(*(x.shape for x in inputs)), inputs[-1].dtype)
 
     def evaluate(self, *arrays: Array) -> Any:
         return type(self).numpy(*arrays)
@@ -46,8 +46,8 @@ class Cast(ShapePreserving, kind="cast"):
 
     def infer(self, x: Symbol) -> TensorType:
         dtype = as_dtype(self.dtype, "cast")
-        # A length is still that length as another kind of integer.
-        return TensorType(x.shape, dtype, x.value if dtype.kind == "i" and _has_unknowns(x) else None)
+        # A symbolic dimension keeps its value through an integer cast.
+        return TensorType(x.shape, dtype, x.value if dtype.kind == "i" and _has_symbolic_dims(x) else None)
 
     def evaluate(self, x: Array) -> Array:
         return x.astype(self.dtype)
@@ -58,11 +58,11 @@ class Cast(ShapePreserving, kind="cast"):
     def emit(self, onnx: Emitter, x: Symbol) -> str:
         return onnx.node("Cast", x, to=np.dtype(self.dtype))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head  # the caller gives it the dtype of x
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent  # autodiff casts it to the dtype of x
 
 
-def _has_unknowns(x: Symbol) -> bool:
+def _has_symbolic_dims(x: Symbol) -> bool:
     return x.value is not None and x.value.dtype == object
 
 
@@ -85,14 +85,14 @@ class StopGradient(ShapePreserving, kind="stop_gradient"):
     def expand(self, x: Symbol) -> Symbol:
         return x
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> None:
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> None:
         return None
 
 
 class StraightThrough(Op):
-    """The straight-through estimator: the value of its first input, with the gradient of its second.
+    """The straight-through estimator: the value of the first input, with the gradient of the second.
 
-    The value may be of quantized integers. The surrogate is computed only as far as its gradient needs it.
+    The value may be quantized integers. Only the parts of the surrogate that its gradient needs are computed.
     """
 
     def infer(self, value: Symbol, surrogate: Symbol) -> TensorType:
@@ -104,23 +104,33 @@ class StraightThrough(Op):
     def expand(self, value: Symbol, surrogate: Symbol) -> Symbol:
         return value
 
-    def gradient(self, head: Symbol, y: Symbol, value: Symbol, surrogate: Symbol) -> tuple[None, Symbol]:
-        return None, head
+    def gradient(self, cotangent: Symbol, y: Symbol, value: Symbol, surrogate: Symbol) -> tuple[None, Symbol]:
+        return None, cotangent
 
 
 @function
 def cast(x: Operand, dtype: DTypeLike, *, name: str | None = None) -> Symbol:
-    """x as another dtype. Floats become integers by dropping the fraction."""
+    """Convert x to another dtype, like `astype`. Floats are truncated toward zero when cast to integers."""
     return Cast(as_dtype(dtype, "cast").name)(x, name=name)
 
 
 @function
 def identity(x: Operand, *, name: str | None = None) -> Symbol:
-    """x itself. Use it to give a name to the result of `+` or `@`."""
+    """Return x unchanged. Use it to name the result of `+` or `@`.
+
+    Example:
+        >>> sym.identity(sym.variable("x") + 1, name="shifted").name
+        'shifted'
+    """
     return Identity()(x, name=name)
 
 
 @function
 def stop_gradient(x: Operand, *, name: str | None = None) -> Symbol:
-    """x, treated as a constant by every gradient."""
+    """Return x, treated as a constant by every gradient.
+
+    Example:
+        >>> fei.value_and_grad(lambda x: x * sym.stop_gradient(x))(3.0)[1][0].item()
+        3.0
+    """
     return StopGradient()(x, name=name)

@@ -1,5 +1,6 @@
-"""Lengths as symbols. Operators take them as scalar inputs, which fold to constants once shapes are known."""
+"""Dimension sizes as symbols. Operators take them as scalar inputs, which fold to constants once shapes are known."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -31,7 +32,10 @@ class Size(Op, kind="size"):
 
 
 def length(x: Symbol, axis: int) -> DimSize:
-    """For rules: a length as an int where it is known. Rules that use this also work on exports' dynamic axes."""
+    """The size of an axis, inside an operator's rule: an int if it is static, and otherwise a scalar symbol.
+
+    Rules that use this instead of `x.shape` also work on the dynamic axes of an export.
+    """
     dim = x.shape[axis]
     return dim if isinstance(dim, int) else size(x, axis)
 
@@ -42,15 +46,12 @@ def lengths(x: Symbol) -> list[DimSize]:
 
 
 def product(factors: Sequence[DimSize]) -> DimSize:
-    """Some lengths multiplied together."""
-    result: DimSize = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    """The product of some dimension sizes."""
+    return math.prod(factors)  # type: ignore[arg-type]
 
 
 def dim_of(x: Symbol) -> Dim:
-    """For rules: the length that a scalar input stands for."""
+    """The dimension, static or symbolic, that a scalar input represents."""
     if x.shape != () or x.dtype.kind not in "iu":
         raise ShapeNotAgree(f"a length must be one whole number, not {x.dtype} of shape {x.shape}; divide with //")
     dim: Dim = SymbolicDim(f"size{x.node.serial}") if x.value is None else x.value.item()
@@ -58,12 +59,24 @@ def dim_of(x: Symbol) -> Dim:
 
 
 def as_lengths(shape: DimSize | Sequence[DimSize], what: str, minimum: int = 0) -> list[DimSize]:
-    """A shape argument, whose items may be symbols."""
+    """Validate a shape argument, whose items may be symbols, and return it as a list."""
     items = shape if isinstance(shape, list | tuple | np.ndarray) else [shape]
-    return [each if isinstance(each, Symbol) else check_int(each, f"each length in {what}", minimum) for each in items]
+    return [dim if isinstance(dim, Symbol) else check_int(dim, f"each length in {what}", minimum) for dim in items]
 
 
 @function
 def size(x: Operand, axis: int, *, name: str | None = None) -> Symbol:
-    """The length of an axis, resolved at bind. Use it in `reshape`, `arange`, slices and arithmetic."""
+    """The size of one axis, as a scalar symbol. Use it in `reshape`, `arange`, slices and arithmetic.
+
+    Args:
+        x: Any tensor. Its shape need not be known until the graph is bound.
+        axis: The axis. A negative one counts from the end.
+
+    Returns:
+        An int64 scalar.
+
+    Example:
+        >>> fei.evaluate(lambda x: sym.arange(sym.size(x, 1)))(np.zeros((2, 3)))
+        array([0, 1, 2])
+    """
     return Size(check_int(axis, "axis"))(x, name=name)

@@ -1,4 +1,4 @@
-"""Variables, constants and groups, and the variables that layers create for themselves."""
+"""Variables, constants and groups, and the creation and checking of layers' parameters."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -28,14 +28,29 @@ def variable(
     trainable: bool = True,
     attrs: Mapping[str, Any] | None = None,
 ) -> Symbol:
-    """A named input or parameter. With `trainable=False` it is a fixed parameter.
+    """A named input or parameter.
 
-    The other options are stored as the attributes `__shape__`, `__dtype__`, `__init__`, `__lr_mult__` and
-    `__wd_mult__`, which `attrs` may also set as text. `wd_mult` is 1 unless the variable is used as a bias.
+    The options from `shape` to `wd_mult` are stored as the attributes `__shape__`, `__dtype__`, `__init__`,
+    `__lr_mult__` and `__wd_mult__`, which `attrs` may also set as text.
+
+    Args:
+        name: The name that batches, parameter dicts and checkpoints use.
+        shape: The shape, with None for unknown dimensions. By default it is inferred at bind.
+        dtype: The element type.
+        init: The initializer, if the variable is a parameter.
+        lr_mult: A multiplier for the learning rate.
+        wd_mult: A multiplier for weight decay. The default is 1, or 0 if the variable is used as a bias.
+        trainable: False makes it a frozen parameter.
+        attrs: Further attributes. Values other than strings are stored as JSON.
+
+    Example:
+        >>> w = sym.variable("w", shape=(3, 2), lr_mult=0.1)
+        >>> w.shape, w.attr("__lr_mult__")
+        ((3, 2), '0.1')
     """
     require(name is not None, "a variable needs a name.")
     label = new_label("variable", name)
-    text = {str(key): each if isinstance(each, str) else json.dumps(each) for key, each in (attrs or {}).items()}
+    text = {str(key): value if isinstance(value, str) else json.dumps(value) for key, value in (attrs or {}).items()}
     initializer = None
     try:
         if shape is not None:
@@ -57,7 +72,16 @@ def variable(
 
 @function
 def constant(value: ArrayLike, *, dtype: DTypeLike | None = None, name: str | None = None) -> Symbol:
-    """A value that is never trained. Without a `dtype`, floats take the precision of what they are combined with."""
+    """A constant tensor, which is never trained.
+
+    Args:
+        value: A number or an array.
+        dtype: The element type. Without it, floats take the precision of the tensors that they are combined with.
+
+    Example:
+        >>> (sym.variable("x", shape=(2,), dtype="float32") * sym.constant([0.5, 2.0])).dtype
+        dtype('float32')
+    """
     array = as_constant_array(value)
     if dtype is None:
         return ConstantOp(array, weak=array.dtype.kind == "f")(name=name)
@@ -65,16 +89,29 @@ def constant(value: ArrayLike, *, dtype: DTypeLike | None = None, name: str | No
 
 
 def group(outputs: Mapping[str, Symbol]) -> Group:
-    """Named outputs that have the graph methods too."""
+    """Bundle named outputs into a `Group`, which has the same graph methods as a symbol.
+
+    Example:
+        >>> x = sym.variable("x")
+        >>> sym.group({"mean": x.mean(), "max": x.max()}).list_outputs()
+        ['mean', 'max']
+    """
     return Group(as_outputs(outputs))
 
 
 def layer(
     op: Op, inputs: Sequence[Operand], given: Sequence[Operand | bool | None], name: str | None
 ) -> tuple[Symbol, ...]:
-    """Apply an operator to `inputs` and then to its parameters.
+    """Apply an operator to its inputs and its parameters, creating the parameters that are not given.
 
-    Each of `given` is a value to use, or None or True to create `<name>.<slot>`, or False to leave it out.
+    Args:
+        op: The operator. Its `slots` after those of `inputs` describe the parameters.
+        inputs: The leading inputs.
+        given: For each parameter: a value to use, None or True to create `<name>.<slot>`, or False to omit it.
+        name: The layer's name, or None for an automatic one.
+
+    Returns:
+        All outputs of the operator.
     """
     label = new_label(op.kind, name)
     parameters: list[Operand] = []
@@ -92,7 +129,7 @@ def _create(op: Variable, label: Label) -> Symbol:
 
 
 def check_parameters(op: Op, inputs: Sequence[Symbol]) -> None:
-    """Hold a layer's parameters to the shapes that it would have given them."""
-    for slot, actual, wanted in zip(op.slots, inputs, op.infer_inputs(*inputs), strict=False):
-        if slot is not None and wanted is not None and not agree(actual.shape, wanted):
-            raise ShapeNotAgree(f"its {slot.name} would need the shape {tuple(wanted)}")
+    """Raise `ShapeError` unless a layer's parameters have the shapes that `infer_inputs` gives."""
+    for slot, actual, expected in zip(op.slots, inputs, op.infer_inputs(*inputs), strict=False):
+        if slot is not None and expected is not None and not agree(actual.shape, expected):
+            raise ShapeNotAgree(f"its {slot.name} would need the shape {tuple(expected)}")

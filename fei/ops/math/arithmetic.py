@@ -1,4 +1,4 @@
-"""Arithmetic and rounding."""
+"""Arithmetic, rounding, minimum, maximum and clipping."""
 
 from collections.abc import Sequence
 
@@ -13,8 +13,15 @@ from fei.ops.math.logic import where
 
 
 def is_number(x: Symbol, number: float) -> bool:
-    """Whether a symbol is one particular scalar constant."""
+    """Whether x is the scalar constant `number`."""
     return isinstance(x.node.op, ConstantOp) and x.ndim == 0 and bool(x.node.op.value == number)
+
+
+class PiecewiseConstant(Elementwise):
+    """Base class for step functions, whose gradient is zero."""
+
+    def gradient(self, cotangent: Symbol, y: Symbol, *inputs: Symbol) -> None:
+        return None
 
 
 class Add(Elementwise, kind="add"):
@@ -24,8 +31,8 @@ class Add(Elementwise, kind="add"):
     def simplify(self, a: Symbol, b: Symbol) -> Symbol | None:
         return a if is_number(b, 0) else b if is_number(a, 0) else None
 
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
-        return [head, head]
+    def gradient(self, cotangent: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+        return [cotangent, cotangent]
 
 
 class Subtract(Elementwise, kind="subtract"):
@@ -35,8 +42,8 @@ class Subtract(Elementwise, kind="subtract"):
     def simplify(self, a: Symbol, b: Symbol) -> Symbol | None:
         return a if is_number(b, 0) else None
 
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
-        return [head, -head]
+    def gradient(self, cotangent: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+        return [cotangent, -cotangent]
 
 
 class Multiply(Elementwise, kind="multiply"):
@@ -46,8 +53,8 @@ class Multiply(Elementwise, kind="multiply"):
     def simplify(self, a: Symbol, b: Symbol) -> Symbol | None:
         return a if is_number(b, 1) else b if is_number(a, 1) else None
 
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
-        return [head * b, head * a]
+    def gradient(self, cotangent: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+        return [cotangent * b, cotangent * a]
 
 
 class Divide(Elementwise, kind="divide"):
@@ -56,24 +63,23 @@ class Divide(Elementwise, kind="divide"):
     def simplify(self, a: Symbol, b: Symbol) -> Symbol | None:
         return a if is_number(b, 1) else None
 
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
-        return [head / b, -(head / b) * y]
+    def gradient(self, cotangent: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+        return [cotangent / b, -(cotangent / b) * y]
 
 
-class FloorDivide(Composite, kind="floor_divide"):
+class FloorDivide(PiecewiseConstant, Composite, kind="floor_divide"):
     numpy, operands, arity = np.floor_divide, "number", 2
     evaluates_unknowns = True
 
     def expand(self, a: Symbol, b: Symbol) -> Symbol:
-        # Taking the remainder off first gives NumPy's answer where a / b itself would round up to a whole number.
+        # Subtracting the remainder first matches NumPy where a / b would round up to an integer.
         multiple = a - a % b
-        return round(multiple / b) if a.dtype.kind == "f" else ExactQuotient()(multiple, b)
-
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> None:
-        return None
+        return round(multiple / b) if a.dtype.kind == "f" else ExactDivide()(multiple, b)
 
 
-class ExactQuotient(Elementwise):
+class ExactDivide(Elementwise):
+    """Integer division of an exact multiple, for which ONNX's truncation equals NumPy's floor."""
+
     onnx, numpy, operands, arity = "Div", np.floor_divide, "number", 2
 
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
@@ -89,15 +95,15 @@ class Mod(Elementwise, kind="mod"):
             return onnx.node("Mod", a, _nonzero(onnx, b))
         # ONNX's remainder of floats takes the dividend's sign, and NumPy's the divisor's.
         remainder = onnx.node("Mod", a, b, fmod=1)
-        opposed = onnx.node("Less", onnx.node("Mul", remainder, onnx.node("Sign", b)), np.zeros((), a.dtype))
-        return onnx.node("Where", opposed, onnx.node("Add", remainder, b), remainder)
+        signs_differ = onnx.node("Less", onnx.node("Mul", remainder, onnx.node("Sign", b)), np.zeros((), a.dtype))
+        return onnx.node("Where", signs_differ, onnx.node("Add", remainder, b), remainder)
 
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
-        return [head, -head * (a // b)]
+    def gradient(self, cotangent: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+        return [cotangent, -cotangent * (a // b)]
 
 
 def _nonzero(onnx: Emitter, divisor: Symbol) -> str | Symbol:
-    """Integer division by zero would end the process."""
+    """Replace zeros in an integer divisor by 1, because integer division by zero crashes the process."""
     if isinstance(divisor.node.op, ConstantOp) and divisor.node.op.value.all():
         return divisor
     return onnx.node("Where", onnx.node("Equal", divisor, np.array(0)), np.array(1), divisor)
@@ -107,79 +113,69 @@ class Negative(Elementwise, kind="negative"):
     onnx, numpy, operands = "Neg", np.negative, "number"
     evaluates_unknowns = True
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return -head
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return -cotangent
 
 
 class Abs(Elementwise, kind="abs"):
     onnx, numpy, operands = "Abs", np.abs, "number"
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return where(x > 0, head, where(x < 0, -head, 0))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return where(x > 0, cotangent, where(x < 0, -cotangent, 0))
 
 
-class Sign(Composite, kind="sign"):
+class Sign(PiecewiseConstant, Composite, kind="sign"):
     numpy, operands = np.sign, "number"
 
     def expand(self, x: Symbol) -> Symbol:
-        return where(x > 0, 1, where(x < 0, -1, x))  # which keeps NaN
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> None:
-        return None
+        return where(x > 0, 1, where(x < 0, -1, x))  # propagates NaN
 
 
-class Choice(Elementwise):
+class MinMaxBase(Elementwise):
+    """Base class for the elementwise maximum and minimum."""
+
     operands, arity = "number", 2
 
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
         if inputs[0].dtype.kind == "f":
             return super().emit(onnx, *inputs)
-        # The runtime's Max and Min can pick the wrong integer from 2 ** 31 up.
+        # ONNX Runtime's Max and Min can pick the wrong integer from 2 ** 31 up.
         return onnx.node("Where", onnx.node("Greater" if self.onnx == "Max" else "Less", *inputs), *inputs)
 
 
-class Maximum(Choice, kind="maximum"):
+class Maximum(MinMaxBase, kind="maximum"):
     onnx, numpy = "Max", np.maximum
 
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
-        return [_if_greater(a, b, head), _if_greater(b, a, head)]
+    def gradient(self, cotangent: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+        return [_select_if_greater(a, b, cotangent), _select_if_greater(b, a, cotangent)]
 
 
-class Minimum(Choice, kind="minimum"):
+class Minimum(MinMaxBase, kind="minimum"):
     onnx, numpy = "Min", np.minimum
 
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
-        return [_if_greater(b, a, head), _if_greater(a, b, head)]
+    def gradient(self, cotangent: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+        return [_select_if_greater(b, a, cotangent), _select_if_greater(a, b, cotangent)]
 
 
-def _if_greater(a: Symbol, b: Symbol, head: Symbol) -> Symbol:
-    """A tie is shared, so that maximum(x, x) has the gradient of x."""
-    return where(a > b, head, where(a == b, head * 0.5, 0))
+def _select_if_greater(a: Symbol, b: Symbol, cotangent: Symbol) -> Symbol:
+    """The VJP of maximum(a, b) for a. Ties are split evenly, so that maximum(x, x) has the gradient of x."""
+    return where(a > b, cotangent, where(a == b, cotangent * 0.5, 0))
 
 
-class Floor(Elementwise, kind="floor"):
+class Floor(PiecewiseConstant, kind="floor"):
     onnx, numpy = "Floor", np.floor
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> None:
-        return None
 
-
-class Ceil(Elementwise, kind="ceil"):
+class Ceil(PiecewiseConstant, kind="ceil"):
     onnx, numpy = "Ceil", np.ceil
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> None:
-        return None
 
-
-class Round(Elementwise, kind="round"):
+class Round(PiecewiseConstant, kind="round"):
     onnx, numpy = "Round", np.rint
-
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> None:
-        return None
 
 
 class Clip(ShapePreserving, kind="clip"):
-    """Its inputs are x and then the bounds that it has."""
+    """Clamps x. The inputs are x, then the lower bound if `has_min`, then the upper bound if `has_max`."""
 
     has_min: bool = True
     has_max: bool = True
@@ -189,10 +185,10 @@ class Clip(ShapePreserving, kind="clip"):
         return count == 1 + self.has_min + self.has_max
 
     def infer(self, x: Symbol, *bounds: Symbol) -> TensorType:
-        return TensorType(broadcast_shapes(x.shape, *(each.shape for each in bounds)), x.dtype)
+        return TensorType(broadcast_shapes(x.shape, *(bound.shape for bound in bounds)), x.dtype)
 
     def simplify(self, x: Symbol, *bounds: Symbol) -> Symbol | None:
-        # Integers may be lengths, which must fold, and the runtime's Clip is wrong for large ones.
+        # Integers may be dimension sizes, which must fold, and ONNX Runtime's Clip is wrong for large ones.
         return None if bounds and x.dtype.kind == "f" else self.expand(x, *bounds)
 
     def expand(self, x: Symbol, *bounds: Symbol) -> Symbol:
@@ -200,21 +196,21 @@ class Clip(ShapePreserving, kind="clip"):
         return minimum(x, bounds[-1]) if self.has_max else x
 
     def can_emit(self, *inputs: Symbol) -> bool:
-        # ONNX takes a missing bound to be the largest finite number, and would clip infinity to it.
-        return self.has_min and self.has_max and all(each.ndim == 0 for each in inputs[1:])
+        # In ONNX a missing bound is the largest finite number, which would clip infinity.
+        return self.has_min and self.has_max and all(bound.ndim == 0 for bound in inputs[1:])
 
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
         return onnx.node("Clip", *inputs)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, *bounds: Symbol) -> Sequence[Symbol]:
-        for_bounds = []
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol, *bounds: Symbol) -> Sequence[Symbol]:
+        dbounds = []
         if self.has_max:
             above = (maximum(x, bounds[0]) if self.has_min else x) > bounds[-1]
-            for_bounds, head = [where(above, head, 0)], where(above, 0, head)
+            dbounds, cotangent = [where(above, cotangent, 0)], where(above, 0, cotangent)
         if self.has_min:
             below = x < bounds[0]
-            for_bounds, head = [where(below, head, 0), *for_bounds], where(below, 0, head)
-        return [head, *for_bounds]
+            dbounds, cotangent = [where(below, cotangent, 0), *dbounds], where(below, 0, cotangent)
+        return [cotangent, *dbounds]
 
 
 @function
@@ -267,42 +263,42 @@ def abs(x: Operand, *, name: str | None = None) -> Symbol:
 
 @function
 def maximum(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    """The larger of each pair. Equal elements share the gradient."""
+    """The elementwise maximum. Equal elements share the gradient."""
     return Maximum()(a, b, name=name)
 
 
 @function
 def minimum(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    """The smaller of each pair. Equal elements share the gradient."""
+    """The elementwise minimum. Equal elements share the gradient."""
     return Minimum()(a, b, name=name)
 
 
 @function
 def floor(x: Operand, *, name: str | None = None) -> Symbol:
-    """The whole number at or below x. Its gradient is 0."""
+    """Round down to an integer. The gradient is 0."""
     return Floor()(x, name=name)
 
 
 @function
 def round(x: Operand, *, name: str | None = None) -> Symbol:
-    """The nearest whole number, or the even one at a half. Its gradient is 0."""
+    """Round to the nearest integer, with ties to even. The gradient is 0."""
     return Round()(x, name=name)
 
 
 @function
 def ceil(x: Operand, *, name: str | None = None) -> Symbol:
-    """The whole number at or above x. Its gradient is 0."""
+    """Round up to an integer. The gradient is 0."""
     return Ceil()(x, name=name)
 
 
 @function
 def sign(x: Operand, *, name: str | None = None) -> Symbol:
-    """-1, 0 or 1. Its gradient is 0."""
+    """The sign of x: -1, 0 or 1. The gradient is 0."""
     return Sign()(x, name=name)
 
 
 @function
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None, *, name: str | None = None) -> Symbol:
-    """x, raised to `min` and then lowered to `max`. Either may be a symbol. Exactly at a bound, x gets the gradient."""
-    bounds = [each for each in (min, max) if each is not None]
+    """Clamp x to `min`, then to `max`. Either may be a symbol. Exactly at a bound, the gradient goes to x."""
+    bounds = [bound for bound in (min, max) if bound is not None]
     return Clip(min is not None, max is not None)(x, *bounds, name=name)

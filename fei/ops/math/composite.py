@@ -1,4 +1,4 @@
-"""What the functions that are built from simpler ones share."""
+"""The base class and helpers for elementwise functions that are composed of simpler ones."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,9 @@ from fei.ops.math.logic import where
 
 
 class Composite(Elementwise):
-    """A function that always runs as its expansion, and is differentiated by its own rule.
+    """An elementwise function that always runs as its decomposition, but has its own VJP.
 
-    The expansion may therefore compute NaN in a branch that `where` drops: no gradient ever passes through it.
+    No gradient passes through the decomposition, so it may compute NaN in a branch that `where` discards.
     """
 
     def can_emit(self, *inputs: Symbol) -> bool:
@@ -18,13 +18,13 @@ class Composite(Elementwise):
 
 
 def polynomial(x: Symbol, coefficients: Sequence[float]) -> Symbol:
-    """Horner's rule, with the highest power first."""
+    """Evaluate a polynomial by Horner's rule. The coefficient of the highest power comes first."""
     total = x * coefficients[0] + coefficients[1]
-    for each in coefficients[2:]:
-        total = total * x + each
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
     return total
 
 
-def with_sign_of(x: Symbol, size: Symbol) -> Symbol:
+def with_sign_of(x: Symbol, magnitude: Symbol) -> Symbol:
     """An odd function of x, given its value at |x|."""
-    return where(x < 0, -size, size)
+    return where(x < 0, -magnitude, magnitude)

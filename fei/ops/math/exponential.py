@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and roots."""
+"""Exponentials, logarithms, powers and roots."""
 
 import math
 from typing import ClassVar
@@ -16,33 +16,33 @@ from fei.ops.math.arithmetic import round
 from fei.ops.math.composite import Composite
 from fei.ops.math.logic import where
 
-# Each product adds a rounding error, so larger powers of floats are left to Pow.
-_MOST_FACTORS = 8
+# Each multiplication adds a rounding error, so larger powers of floats use Pow.
+_MAX_UNROLLED_POWER = 8
 
 
 class Exp(Elementwise, kind="exp"):
     onnx, numpy = "Exp", np.exp
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * y
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * y
 
 
 class Log(Elementwise, kind="log"):
     onnx, numpy = "Log", np.log
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / x
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent / x
 
 
 class Sqrt(Elementwise, kind="sqrt"):
     onnx, numpy = "Sqrt", np.sqrt
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * 0.5 / y
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * 0.5 / y
 
 
 class Pow(Elementwise):
-    """The runtime's own power, which is slow. `power` avoids it where it can."""
+    """ONNX's Pow, which is slow. `power` avoids it where it can."""
 
     onnx, numpy, arity = "Pow", np.power, 2
 
@@ -55,20 +55,20 @@ class Expm1(Composite, kind="expm1"):
         u = exp(x)
         return where(abs(x) > 0.5, u - 1, where(u == 1, x, (u - 1) * (x / log(u))))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * exp(x)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * exp(x)
 
 
 class Log1p(Composite, kind="log1p"):
     numpy = np.log1p
 
     def expand(self, x: Symbol) -> Symbol:
-        # The same trick: x / (u - 1) cancels the error made in rounding 1 + x to u.
+        # Kahan's trick: x / (u - 1) cancels the error made in rounding 1 + x to u.
         u = 1 + x
         return where((u == 1) | (u == math.inf), x, log(u) * (x / (u - 1)))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / (1 + x)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent / (1 + x)
 
 
 class LogToBase(ShapePreserving, kind="log_to_base"):
@@ -78,7 +78,7 @@ class LogToBase(ShapePreserving, kind="log_to_base"):
         return log(x) / log(base)
 
 
-class FixedLog(Composite):
+class FixedBaseLog(Composite):
     """A logarithm that is exact at the powers of its base, so that floor(log10(1000)) is 3."""
 
     base: ClassVar[int]
@@ -88,27 +88,27 @@ class FixedLog(Composite):
         nearest = round(y)
         return where(Pow()(self.base, nearest) == x, nearest, y)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / math.log(self.base) / x
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent / math.log(self.base) / x
 
 
-class Log2(FixedLog, kind="log2"):
+class Log2(FixedBaseLog, kind="log2"):
     numpy, base = np.log2, 2
 
 
-class Log10(FixedLog, kind="log10"):
+class Log10(FixedBaseLog, kind="log10"):
     numpy, base = np.log10, 10
 
 
-def _fixed(exponent: Symbol) -> float | None:
-    """The exponent, if it is one constant."""
+def _constant_exponent(exponent: Symbol) -> float | None:
+    """The exponent's value if it is a scalar constant, and otherwise None."""
     return exponent.node.op.value.item() if isinstance(exponent.node.op, ConstantOp) and exponent.ndim == 0 else None
 
 
-def _by_squaring(x: Symbol, count: int) -> Symbol:
+def _power_by_squaring(x: Symbol, count: int) -> Symbol:
     if count < 2:
         return x if count else filled_like(x, 1)
-    half = _by_squaring(x * x, count // 2)
+    half = _power_by_squaring(x * x, count // 2)
     return half * x if count % 2 else half
 
 
@@ -121,13 +121,13 @@ class Power(ShapePreserving, kind="power"):
         broadcast_shapes(x.shape, exponent.shape)
         reason = "an integer cannot be raised to the negative integer {}; cast one of them to a float"
         if isinstance(exponent.node.op, ConstantOp):
-            if (least := exponent.node.op.value.min(initial=0)) < 0:
-                raise BadArgument(reason.format(least))
+            if (lowest := exponent.node.op.value.min(initial=0)) < 0:
+                raise BadArgument(reason.format(lowest))
         else:
             tracer().check(exponent < 0, exponent, reason)
-        if (fixed := _fixed(exponent)) is not None:
-            return _by_squaring(x, int(fixed))
-        # Pow goes through float64, which drops digits. Past six bits only 0 and 1 and -1 do not overflow.
+        if (value := _constant_exponent(exponent)) is not None:
+            return _power_by_squaring(x, int(value))
+        # Pow computes in float64, which loses digits. With an exponent above 63, all but 0, 1 and -1 overflow.
         exponent = where(exponent > 63, 62 + exponent % 2, exponent)
         result = where(exponent % 2 == 1, x, 1)
         for _ in range(5):
@@ -137,25 +137,27 @@ class Power(ShapePreserving, kind="power"):
 
 
 class FloatPower(Composite):
+    """x ** exponent for floats. Small constant exponents become multiplications and square roots."""
+
     numpy, arity = np.power, 2
 
     def simplify(self, x: Symbol, exponent: Symbol) -> Symbol | None:
-        return x if _fixed(exponent) == 1 else None
+        return x if _constant_exponent(exponent) == 1 else None
 
     def expand(self, x: Symbol, exponent: Symbol) -> Symbol:
-        fixed = _fixed(exponent)
-        if fixed is None or not (abs(fixed) in (0.5, 1.5) or abs(fixed) in range(_MOST_FACTORS + 1)):
+        value = _constant_exponent(exponent)
+        if value is None or not (abs(value) in (0.5, 1.5) or abs(value) in range(_MAX_UNROLLED_POWER + 1)):
             return Pow()(x, exponent)
-        size = abs(fixed)
-        y = sqrt(x) if size == 0.5 else x * sqrt(x) if size == 1.5 else _by_squaring(x, int(size))
-        return 1 / y if fixed < 0 else y
+        magnitude = abs(value)
+        y = sqrt(x) if magnitude == 0.5 else x * sqrt(x) if magnitude == 1.5 else _power_by_squaring(x, int(magnitude))
+        return 1 / y if value < 0 else y
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, exponent: Symbol) -> list[Symbol | None]:
-        if (fixed := _fixed(exponent)) is not None:
-            return [head * (exponent * x ** (exponent - 1)) if fixed else None]
-        # x ** 0 and 0 ** exponent are flat, but their formulas would multiply 0 by infinity.
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol, exponent: Symbol) -> list[Symbol | None]:
+        if (value := _constant_exponent(exponent)) is not None:
+            return [cotangent * (exponent * x ** (exponent - 1)) if value else None]
+        # x ** 0 and 0 ** exponent are constant, but the formulas would multiply 0 by infinity.
         base = where((x == 0) & (exponent == 0), 1, x)
-        return [head * (exponent * base ** (exponent - 1)), head * (y * log(where(x == 0, 1, x)))]
+        return [cotangent * (exponent * base ** (exponent - 1)), cotangent * (y * log(where(x == 0, 1, x)))]
 
 
 class Square(ShapePreserving, kind="square"):
@@ -180,7 +182,12 @@ def exp(x: Operand, *, name: str | None = None) -> Symbol:
 
 @function
 def log(x: Operand, base: Operand | None = None, *, name: str | None = None) -> Symbol:
-    """The logarithm to a base, which may be a symbol. Without one it is the natural logarithm."""
+    """The natural logarithm, or the logarithm to `base`, which may be a symbol.
+
+    Example:
+        >>> fei.evaluate(lambda x: sym.log(x, base=2))(np.array([1.0, 8.0]))
+        array([0., 3.])
+    """
     if base is None:
         return Log()(x, name=name)
     if isinstance(base, int | float | np.number):

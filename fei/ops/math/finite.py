@@ -1,4 +1,4 @@
-"""One test for NaN and infinity in many tensors."""
+"""A fused check for NaN and infinity across many tensors."""
 
 import functools
 from collections.abc import Iterable
@@ -9,19 +9,19 @@ from fei.graph.types import TensorType
 
 
 class FiniteProbe(Op):
-    """0 if all elements of all inputs are finite, and otherwise NaN. The inputs have one dtype."""
+    """A scalar that is 0 if all elements of all inputs are finite, and otherwise NaN. The inputs have one dtype."""
 
     def infer(self, *inputs: Symbol) -> TensorType:
         return TensorType((), inputs[0].dtype)
 
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
-        # A sum of the values themselves could overflow.
+        # x - x is 0 or NaN. Summing the values themselves could overflow.
         totals = [onnx.node("ReduceSum", onnx.node("Sub", x, x), keepdims=0) for x in inputs]
         return functools.reduce(functools.partial(onnx.node, "Add"), totals)
 
 
 def all_finite(tensors: Iterable[Symbol]) -> Symbol:
-    """For rules: whether some float tensors hold no NaN and no infinity."""
+    """Whether the float tensors contain no NaN and no infinity, as a boolean scalar."""
     distinct = dict.fromkeys(tensors)
     dtypes = dict.fromkeys(x.dtype for x in distinct)
     first, *others = (FiniteProbe()(*(x for x in distinct if x.dtype == dtype)) for dtype in dtypes)

@@ -10,13 +10,13 @@ from fei.ops.math.composite import Composite, with_sign_of
 from fei.ops.math.exponential import exp, expm1, log, log1p, sqrt
 from fei.ops.math.logic import where
 
-# From here on, exp(-x) is lost beside exp(x), and 1 beside x * x.
-_FAR, _HUGE = 20, 2.0**28
+# Above _LARGE, exp(-x) is negligible beside exp(x). Above _HUGE, 1 is negligible beside x * x.
+_LARGE, _HUGE = 20, 2.0**28
 
 
-def _half_exp(size: Symbol) -> Symbol:
-    """exp(size) / 2, which is still finite just after exp(size) overflows."""
-    root = exp(size * 0.5)
+def _half_exp(magnitude: Symbol) -> Symbol:
+    """exp(magnitude) / 2, computed so that it is still finite just after exp(magnitude) overflows."""
+    root = exp(magnitude * 0.5)
     return root * 0.5 * root
 
 
@@ -24,35 +24,35 @@ class Sinh(Composite, kind="sinh"):
     numpy = np.sinh
 
     def expand(self, x: Symbol) -> Symbol:
-        size = abs(x)
-        u = expm1(size)
-        return with_sign_of(x, where(size < _FAR, (u + u / (u + 1)) * 0.5, _half_exp(size)))
+        magnitude = abs(x)
+        u = expm1(magnitude)
+        return with_sign_of(x, where(magnitude < _LARGE, (u + u / (u + 1)) * 0.5, _half_exp(magnitude)))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * cosh(x)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * cosh(x)
 
 
 class Cosh(Composite, kind="cosh"):
     numpy = np.cosh
 
     def expand(self, x: Symbol) -> Symbol:
-        size = abs(x)
-        return where(size < _FAR, (exp(size) + 1 / exp(size)) * 0.5, _half_exp(size))
+        magnitude = abs(x)
+        return where(magnitude < _LARGE, (exp(magnitude) + 1 / exp(magnitude)) * 0.5, _half_exp(magnitude))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * sinh(x)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * sinh(x)
 
 
 class Arcsinh(Composite, kind="arcsinh"):
     numpy = np.arcsinh
 
     def expand(self, x: Symbol) -> Symbol:
-        size = abs(x)
-        near = log1p(size + x * x / (1 + sqrt(1 + x * x)))
-        return with_sign_of(x, where(size < _HUGE, near, log(size) + math.log(2)))
+        magnitude = abs(x)
+        near = log1p(magnitude + x * x / (1 + sqrt(1 + x * x)))
+        return with_sign_of(x, where(magnitude < _HUGE, near, log(magnitude) + math.log(2)))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / where(abs(x) < _HUGE, sqrt(1 + x * x), abs(x))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent / where(abs(x) < _HUGE, sqrt(1 + x * x), abs(x))
 
 
 class Arccosh(Composite, kind="arccosh"):
@@ -61,8 +61,8 @@ class Arccosh(Composite, kind="arccosh"):
     def expand(self, x: Symbol) -> Symbol:
         return where(x < _HUGE, log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1)), log(x) + math.log(2))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / (sqrt(x - 1) * sqrt(x + 1))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent / (sqrt(x - 1) * sqrt(x + 1))
 
 
 class Arctanh(Composite, kind="arctanh"):
@@ -71,15 +71,15 @@ class Arctanh(Composite, kind="arctanh"):
     def expand(self, x: Symbol) -> Symbol:
         return with_sign_of(x, 0.5 * log1p(2 * abs(x) / (1 - abs(x))))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head / ((1 - x) * (1 + x))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent / ((1 - x) * (1 + x))
 
 
 class Tanh(Elementwise, kind="tanh"):
     onnx, numpy = "Tanh", np.tanh
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * (1 - y * y)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * (1 - y * y)
 
 
 @function
@@ -102,7 +102,7 @@ def arcsinh(x: Operand, *, name: str | None = None) -> Symbol:
 
 @function
 def arccosh(x: Operand, *, name: str | None = None) -> Symbol:
-    """The inverse of cosh, for x from 1 up."""
+    """The inverse of cosh, for x >= 1."""
     return Arccosh()(x, name=name)
 
 

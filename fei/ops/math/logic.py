@@ -1,4 +1,4 @@
-"""Comparisons, logic, and choosing by a condition."""
+"""Comparisons, logical operators and `where`."""
 
 from typing import Any
 
@@ -80,15 +80,15 @@ class Where(Elementwise, kind="where"):
     def simplify(self, condition: Symbol, yes: Symbol, no: Symbol) -> Symbol | None:
         if condition.dtype != BOOL:
             return where(cast(condition, BOOL), yes, no)
-        if yes.dtype == BOOL:  # the runtime has no Where for these
+        if yes.dtype == BOOL:  # ONNX Runtime has no boolean Where
             return cast(where(condition, cast(yes, INT64), cast(no, INT64)), BOOL)
         return None
 
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
         return onnx.node("Where", *inputs)
 
-    def gradient(self, head: Symbol, y: Symbol, condition: Symbol, yes: Symbol, no: Symbol) -> list[Symbol | None]:
-        return [None, where(condition, head, 0), where(condition, 0, head)]
+    def gradient(self, cotangent: Symbol, y: Symbol, condition: Symbol, yes: Symbol, no: Symbol) -> list[Symbol | None]:
+        return [None, where(condition, cotangent, 0), where(condition, 0, cotangent)]
 
 
 @function
@@ -159,11 +159,11 @@ def where(condition: Operand, yes: Operand, no: Operand, *, name: str | None = N
 
 @function
 def isnan(x: Operand, *, name: str | None = None) -> Symbol:
-    """Where x is NaN."""
+    """True where x is NaN."""
     return IsNan()(x, name=name)
 
 
 @function
 def isfinite(x: Operand, *, name: str | None = None) -> Symbol:
-    """Where x is neither infinite nor NaN."""
+    """True where x is neither infinite nor NaN."""
     return IsFinite()(x, name=name)

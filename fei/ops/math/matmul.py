@@ -1,4 +1,4 @@
-"""Matrix products, and the dense layer."""
+"""Matrix multiplication."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,19 +12,19 @@ from fei.ops.base.reshape import Transpose, reshape
 from fei.ops.base.size import length, lengths, product
 
 
-def _swapped(axes: Sequence[Any], swap: bool = True) -> tuple[Any, ...]:
+def _swap_last_two(axes: Sequence[Any], swap: bool = True) -> tuple[Any, ...]:
     return (*axes[:-2], axes[-1], axes[-2]) if swap else tuple(axes)
 
 
 class Gemm(Op):
-    """A product of stacks of matrices, either of which may be read transposed, which makes its gradients products."""
+    """Batched matrix multiplication (GEMM). Either operand may be transposed, so its VJPs are GEMMs too."""
 
     transpose_a: bool = False
     transpose_b: bool = False
     operands = "number"
 
     def infer(self, a: Symbol, b: Symbol) -> TensorType:
-        left, right = _swapped(a.shape, self.transpose_a), _swapped(b.shape, self.transpose_b)
+        left, right = _swap_last_two(a.shape, self.transpose_a), _swap_last_two(b.shape, self.transpose_b)
         if differ(left[-1], right[-2]):
             raise ShapeNotAgree(f"{left[-1]} columns do not match {right[-2]} rows")
         return TensorType((*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1]), a.dtype)
@@ -33,31 +33,30 @@ class Gemm(Op):
         return (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
 
     def simplify(self, a: Symbol, b: Symbol) -> Symbol | None:
-        if _is_swap(a):
+        if _is_matrix_transpose(a):
             return Gemm(not self.transpose_a, self.transpose_b)(a.node.inputs[0], b)
-        if _is_swap(b):
+        if _is_matrix_transpose(b):
             return Gemm(self.transpose_a, not self.transpose_b)(a, b.node.inputs[0])
         return None
 
     def emit(self, onnx: Emitter, a: Symbol, b: Symbol) -> str:
         if a.ndim == b.ndim == 2 and a.dtype.kind == "f":
             return onnx.node("Gemm", a, b, transA=int(self.transpose_a), transB=int(self.transpose_b))
-        sides = ((a, self.transpose_a), (b, self.transpose_b))
-        return onnx.node(
-            "MatMul", *(onnx.node("Transpose", x, perm=_swapped(range(x.ndim))) if swap else x for x, swap in sides)
-        )
+        operands = ((a, self.transpose_a), (b, self.transpose_b))
+        inputs = [onnx.node("Transpose", x, perm=_swap_last_two(range(x.ndim))) if swap else x for x, swap in operands]
+        return onnx.node("MatMul", *inputs)
 
-    def gradient(self, head: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
+    def gradient(self, cotangent: Symbol, y: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:
         ta, tb = self.transpose_a, self.transpose_b
-        for_a = Gemm(tb, True)(b, head) if ta else Gemm(False, not tb)(head, b)
+        da = Gemm(tb, True)(b, cotangent) if ta else Gemm(False, not tb)(cotangent, b)
         if b.ndim == 2 and not ta:
-            # One weight for the whole stack: one tall product sums over it.
-            a, head = _as_matrix(a), _as_matrix(head)
-        return [for_a, Gemm(True, ta)(head, a) if tb else Gemm(not ta, False)(a, head)]
+            # b is shared by the whole batch, so one tall GEMM also sums its gradient over the batch.
+            a, cotangent = _as_matrix(a), _as_matrix(cotangent)
+        return [da, Gemm(True, ta)(cotangent, a) if tb else Gemm(not ta, False)(a, cotangent)]
 
 
-def _is_swap(x: Symbol) -> bool:
-    return isinstance(x.node.op, Transpose) and x.node.op.order(x.ndim) == _swapped(range(x.ndim))
+def _is_matrix_transpose(x: Symbol) -> bool:
+    return isinstance(x.node.op, Transpose) and x.node.op.order(x.ndim) == _swap_last_two(range(x.ndim))
 
 
 def _as_matrix(x: Symbol) -> Symbol:
@@ -66,21 +65,21 @@ def _as_matrix(x: Symbol) -> Symbol:
 
 class MatMul(Op, kind="matmul"):
     def infer_inputs(self, a: Symbol | None, b: Symbol | None) -> list[Sequence[Any] | None]:
-        # Only the inner length is settled, which helps a variable that declares the rest.
+        # Only the inner dimension can be inferred. It completes a variable that declares the others.
         return [None, (a.shape[-1], None) if a is not None and a.ndim else None]
 
     def expand(self, a: Symbol, b: Symbol) -> Symbol:
         if a.ndim == 0 or b.ndim == 0:
             raise ShapeNotAgree("a matrix product cannot take a scalar; use *")
-        # ONNX Runtime's optimizer gets a product with a vector wrong, so vectors become matrices.
+        # ONNX Runtime's optimizer miscompiles matrix-vector products, so vectors become matrices.
         left = reshape(a, (1, length(a, 0))) if a.ndim == 1 else a
         right = reshape(b, (length(b, 0), 1)) if b.ndim == 1 else b
         result = Gemm()(left, right)
-        *stack, rows, columns = lengths(result)
-        return reshape(result, [*stack, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
+        *batch, rows, columns = lengths(result)
+        return reshape(result, [*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)])
 
 
 @function
 def matmul(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    """a @ b, with NumPy's rules for vectors and stacks."""
+    """a @ b, with NumPy's rules for vectors and batch axes."""
     return MatMul()(a, b, name=name)

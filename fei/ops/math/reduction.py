@@ -1,4 +1,4 @@
-"""Sums, means and extremes over axes."""
+"""Reductions over axes: sum, mean, max, min, any, all and logsumexp."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -18,17 +18,17 @@ from fei.ops.math.logic import isfinite, where
 
 Axis: TypeAlias = int | Sequence[int] | None
 
-# The runtime adds one element after another, which in float32 loses two digits over this many.
-_LONG_SUM = 1 << 16
+# ONNX Runtime sums sequentially, which in float32 loses two digits over this many elements.
+_MAX_FLOAT32_SUM = 1 << 16
 
 
 def as_axis(axis: Axis) -> int | tuple[int, ...] | None:
-    """NumPy's `axis` argument as a setting."""
+    """Validate NumPy's `axis` argument, and return it as an operator attribute."""
     return None if axis is None else check_ints(axis, "axis")
 
 
 class Reduction(Op):
-    """An operator with NumPy's `axis` and `keepdims`."""
+    """Base class for operators with NumPy's `axis` and `keepdims`."""
 
     axis: int | tuple[int, ...] | None = None
     keepdims: bool = False
@@ -39,16 +39,16 @@ class Reduction(Op):
         return tuple(sorted(some_axes(self.axis, x.ndim)))
 
     def count(self, x: Symbol) -> DimSize:
-        """How many elements go into each result."""
+        """The number of elements that are reduced into each result."""
         return product([length(x, axis) for axis in self.axes(x)])
 
     def restore(self, reduced: Symbol, x: Symbol) -> Symbol:
-        """A result with its reduced axes back at length 1, so that it broadcasts against x."""
+        """Reinsert the reduced axes with size 1, so that the result broadcasts against x."""
         axes = self.axes(x)
         return reshape(reduced, [1 if axis in axes else length(x, axis) for axis in range(x.ndim)])
 
     def reduce(self, onnx: Emitter, op_type: str, values: Symbol | str, x: Symbol) -> str:
-        """An ONNX reduction of some values in the shape of x."""
+        """Emit an ONNX reduction of `values`, which have the shape of x."""
         return onnx.node(op_type, values, self.axes(x), keepdims=int(self.keepdims))
 
     def infer(self, x: Symbol) -> TensorType:
@@ -66,7 +66,7 @@ class ReduceSum(Reduction, kind="sum"):
 
     def emit(self, onnx: Emitter, x: Symbol) -> str:
         count = element_count(x.shape[axis] for axis in self.axes(x))
-        if x.dtype == FLOAT32 and isinstance(count, int) and count > _LONG_SUM:
+        if x.dtype == FLOAT32 and isinstance(count, int) and count > _MAX_FLOAT32_SUM:
             return onnx.node("Cast", self.reduce(onnx, "ReduceSum", onnx.node("Cast", x, to=FLOAT64), x), to=FLOAT32)
         counts_booleans = isinstance(x.node.op, Cast) and x.node.inputs[0].dtype == BOOL
         if x.dtype.kind == "f" or counts_booleans or 0 in x.shape:
@@ -74,14 +74,14 @@ class ReduceSum(Reduction, kind="sum"):
         # ReduceSum adds integers in float64, which drops digits past 2 ** 53. CumSum does not.
         total = onnx.name(x)
         for axis in reversed(self.axes(x)):
-            if not isinstance(x.shape[axis], int):  # it may be empty
+            if not isinstance(x.shape[axis], int):  # a dynamic axis may be empty
                 total = onnx.node("Pad", total, [1, 0], np.zeros((), x.dtype), [axis])
             last = np.array([-1] if self.keepdims else -1)
             total = onnx.node("Gather", onnx.node("CumSum", total, np.array(axis)), last, axis=axis)
         return total
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return broadcast_to(self.restore(head, x), lengths(x))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return broadcast_to(self.restore(cotangent, x), lengths(x))
 
 
 class ReduceMax(Reduction, kind="max"):
@@ -103,13 +103,13 @@ class ReduceMax(Reduction, kind="max"):
         largest = self.reduce(onnx, "ReduceMax", x, x)
         if onnx.portable:
             return largest
-        # The runtime passes over a NaN unless it comes first.
+        # ONNX Runtime ignores a NaN unless it comes first.
         nans = self.reduce(onnx, "ReduceMax", onnx.node("Cast", onnx.node("IsNaN", x), to=x.dtype), x)
         return onnx.node("Where", onnx.node("Cast", nans, to=BOOL), np.array(np.nan, x.dtype), largest)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        chosen = x == self.restore(y, x)
-        return where(chosen, self.restore(head, x) / sum(cast(chosen, x.dtype), self.axes(x), keepdims=True), 0)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        is_max = x == self.restore(y, x)
+        return where(is_max, self.restore(cotangent, x) / sum(cast(is_max, x.dtype), self.axes(x), keepdims=True), 0)
 
 
 class ReduceMin(Reduction, kind="min"):
@@ -135,10 +135,10 @@ class LogSumExp(Reduction, kind="logsumexp"):
     operands = "float"
 
     def expand(self, x: Symbol) -> Symbol:
-        # Any shift gives the same function, so it needs no gradient. This one keeps exp from overflowing.
-        peak = max(stop_gradient(x), self.axis, self.keepdims)
-        total = sum(exp(x - self.restore(where(isfinite(peak), peak, 0), x)), self.axis, self.keepdims)
-        return peak + log(where(total == 0, 1, total))  # a row of -inf gives -inf, with the gradient 0
+        # Subtracting the maximum keeps exp from overflowing. The result does not depend on it, so it needs no gradient.
+        shift = max(stop_gradient(x), self.axis, self.keepdims)
+        total = sum(exp(x - self.restore(where(isfinite(shift), shift, 0), x)), self.axis, self.keepdims)
+        return shift + log(where(total == 0, 1, total))  # a row of -inf gives -inf, with the gradient 0
 
 
 class ReduceMean(Reduction, kind="mean"):
@@ -152,7 +152,7 @@ class ReduceMean(Reduction, kind="mean"):
 
 
 def sum_to(x: Symbol, like: Symbol) -> Symbol:
-    """For rules: undo broadcasting, by summing x down to the shape of `like`."""
+    """The VJP of broadcasting: sum x down to the shape of `like`."""
     if x.shape == like.shape:
         return x
     extra = x.ndim - like.ndim
@@ -198,5 +198,10 @@ def all(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | No
 
 @function
 def logsumexp(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
-    """log(sum(exp(x))) without overflow. Elements that are -inf count for nothing."""
+    """log(sum(exp(x))) over some axes, or over all, without overflow. Elements that are -inf contribute nothing.
+
+    Example:
+        >>> fei.evaluate(sym.logsumexp)(np.array([1000.0, 1000.0])).round(3).item()
+        1000.693
+    """
     return LogSumExp(as_axis(axis), bool(keepdims))(x, name=name)

@@ -1,4 +1,4 @@
-"""The error function and the normal distribution. The runtime has no Erf in float64, so polynomials stand in."""
+"""The error function and the normal CDF. ONNX Runtime has no float64 Erf, so float64 uses polynomial approximations."""
 
 import math
 
@@ -18,7 +18,7 @@ _NEAR_ZERO = (
     -1.492473690741966e-05, 0.00012055294904839707, -0.0008548325975389692, 0.0052239776071164225,
     -0.02686617064323777, 0.11283791670945006, -0.37612638903183543, 1.1283791670955126,
 )  # fmt: skip
-# And of erfc(x) exp(x * x) (1 + 2 x) in (x - 4) / (x + 4), for x from 0 to 28, where erfc underflows.
+# A fit of erfc(x) exp(x * x) (1 + 2 x) in (x - 4) / (x + 4), for x from 0 to 28, where erfc underflows.
 _TAIL = (
     -8.906208663934622e-09, -9.456271524915692e-09, 1.0181247475149971e-07, 5.883230632914435e-08,
     -8.187662562915786e-07, 3.0994402010831546e-07, 5.706827475068264e-06, -1.1232086023404734e-05,
@@ -29,10 +29,10 @@ _TAIL = (
 )  # fmt: skip
 
 
-def _erfc(size: Symbol) -> Symbol:
-    """1 - erf, for a size that is not negative."""
-    size = minimum(size, 28)
-    return polynomial((size - 4) / (size + 4), _TAIL) / (1 + 2 * size) * exp(-size * size)
+def _erfc(x: Symbol) -> Symbol:
+    """The complementary error function, 1 - erf(x), for x >= 0."""
+    x = minimum(x, 28)
+    return polynomial((x - 4) / (x + 4), _TAIL) / (1 + 2 * x) * exp(-x * x)
 
 
 class Erf(Elementwise, kind="erf"):
@@ -42,12 +42,12 @@ class Erf(Elementwise, kind="erf"):
     def expand(self, x: Symbol) -> Symbol:
         return where(abs(x) < 1, x * polynomial(x * x, _NEAR_ZERO), with_sign_of(x, 1 - _erfc(abs(x))))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * (2 / math.sqrt(math.pi) * exp(-x * x))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * (2 / math.sqrt(math.pi) * exp(-x * x))
 
 
 class NormalCdf(Composite):
-    """The probability that a standard normal value is below x."""
+    """The cumulative distribution function of the standard normal distribution."""
 
     numpy = np.vectorize(lambda x: math.erfc(-x * math.sqrt(0.5)) / 2, otypes=[float])
 
@@ -57,16 +57,21 @@ class NormalCdf(Composite):
         tail = 0.5 * _erfc(abs(x) * math.sqrt(0.5))
         return where(x < 0, tail, 1 - tail)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * normal_density(x)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * normal_density(x)
 
 
 def normal_density(x: Symbol) -> Symbol:
-    """For rules: the standard bell curve."""
+    """The probability density of the standard normal distribution."""
     return exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
 
 
 @function
 def erf(x: Operand, *, name: str | None = None) -> Symbol:
-    """The error function."""
+    """The error function: 2 / √π times the integral of exp(-t²) from 0 to x.
+
+    Example:
+        >>> fei.evaluate(sym.erf)(np.array([0.0, 1.0])).round(3)
+        array([0.   , 0.843])
+    """
     return Erf()(x, name=name)

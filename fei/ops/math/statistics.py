@@ -15,19 +15,21 @@ from fei.ops.math.logic import where
 from fei.ops.math.reduction import Axis, Reduction, as_axis
 
 
-def _root(total: Symbol, degree: float = 2) -> Symbol:
-    """A root whose gradient at 0 is 0, and not infinite."""
+def _safe_root(total: Symbol, degree: float = 2) -> Symbol:
+    """total ** (1 / degree), with a gradient of 0 instead of infinity at 0."""
     return where(total == 0, 0, power(where(total == 0, 1, total), 1 / degree))
 
 
-class Measure(Reduction):
+class FloatReduction(Reduction):
+    """Base class for reductions to floats that are not the identity even over no axes."""
+
     operands = "float"
 
     def simplify(self, x: Symbol) -> None:
-        return None  # even over no axes, the result is not x
+        return None
 
 
-class Var(Measure, kind="var"):
+class Var(FloatReduction, kind="var"):
     ddof: float = 0
 
     def expand(self, x: Symbol) -> Symbol:
@@ -37,11 +39,11 @@ class Var(Measure, kind="var"):
 
 class Std(Var, kind="std"):
     def expand(self, x: Symbol) -> Symbol:
-        return _root(super().expand(x))
+        return _safe_root(super().expand(x))
 
 
-class VectorNorm(Measure, kind="norm"):
-    ord: float | str | None = None  # JSON has no infinity, so that is the text "inf" or "-inf"
+class VectorNorm(FloatReduction, kind="norm"):
+    ord: float | str | None = None  # JSON has no infinity, so it is stored as "inf" or "-inf"
 
     def expand(self, x: Symbol) -> Symbol:
         axes = self.axes(x)
@@ -63,27 +65,27 @@ class VectorNorm(Measure, kind="norm"):
 
 def _vector_norm(x: Symbol, order: float, axes: tuple[int, ...]) -> Symbol:
     if order == 2:
-        return _root(reduction.sum(square(x), axes, keepdims=True))
+        return _safe_root(reduction.sum(square(x), axes, keepdims=True))
     if order in (0, 1):
         return reduction.sum(abs(x) if order else cast(x != 0, x.dtype), axes, keepdims=True)
     extreme = (reduction.max if order > 0 else reduction.min)(abs(x), axes, keepdims=True)
     if math.isinf(order):
         return extreme
-    # In units of the element that counts most, high powers cannot overflow.
-    unit = stop_gradient(where((extreme > 0) & (extreme < math.inf), extreme, 1))
-    total = reduction.sum(power(abs(x) / unit, order), axes, keepdims=True)
-    return unit * (_root(total, order) if order > 0 else power(total, 1 / order))
+    # Scaling by the dominant element keeps high powers from overflowing.
+    scale = stop_gradient(where((extreme > 0) & (extreme < math.inf), extreme, 1))
+    total = reduction.sum(power(abs(x) / scale, order), axes, keepdims=True)
+    return scale * (_safe_root(total, order) if order > 0 else power(total, 1 / order))
 
 
 @function
 def var(x: Operand, axis: Axis = None, keepdims: bool = False, *, ddof: float = 0, name: str | None = None) -> Symbol:
-    """The variance over some axes, or over all. It divides by the count less `ddof`."""
+    """The variance over some axes, or over all. The divisor is the element count minus `ddof`."""
     return Var(as_axis(axis), bool(keepdims), check_number(ddof, "ddof"))(x, name=name)
 
 
 @function
 def std(x: Operand, axis: Axis = None, keepdims: bool = False, *, ddof: float = 0, name: str | None = None) -> Symbol:
-    """The square root of `var`. Where it is 0, so is its gradient."""
+    """The standard deviation: the square root of `var`. Where it is 0, so is its gradient."""
     return Std(as_axis(axis), bool(keepdims), check_number(ddof, "ddof"))(x, name=name)
 
 
@@ -91,9 +93,13 @@ def std(x: Operand, axis: Axis = None, keepdims: bool = False, *, ddof: float = 
 def norm(
     x: Operand, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False, *, name: str | None = None
 ) -> Symbol:
-    """The length of vectors or matrices, as in `numpy.linalg.norm`. At a zero vector the gradient is 0.
+    """A vector or matrix norm, as in `numpy.linalg.norm`. At a zero vector the gradient is 0.
 
-    Without `ord` it is the Euclidean length over any axes. Norms that need singular values are refused.
+    Without `ord` it is the Euclidean norm over any axes. Norms that need singular values are not supported.
+
+    Example:
+        >>> fei.evaluate(lambda x: sym.norm(x, axis=1))(np.array([[3.0, 4.0], [0.0, 1.0]]))
+        array([5., 1.])
     """
     if isinstance(ord, str):
         require(ord in ("fro", "inf", "-inf"), f'ord must be a number, "inf", "-inf" or "fro", not {ord!r:.80}.')

@@ -18,9 +18,9 @@ from fei.ops.math.exponential import exp, expm1, log, log1p
 from fei.ops.math.logic import where
 from fei.ops.math.special import NormalCdf, normal_density
 
-# The cubic inside GELU's tanh approximation, doubled.
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
+# The coefficients of the cubic in GELU's tanh approximation, doubled.
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 class Relu(Elementwise, kind="relu"):
@@ -29,8 +29,8 @@ class Relu(Elementwise, kind="relu"):
     def evaluate(self, *arrays: Array) -> Any:
         return np.maximum(arrays[0], 0)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return where(y > 0, head, 0)  # asking y means that x need not be kept
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return where(y > 0, cotangent, 0)  # uses y, so that x need not be saved
 
 
 class Sigmoid(Elementwise, kind="sigmoid"):
@@ -40,16 +40,16 @@ class Sigmoid(Elementwise, kind="sigmoid"):
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
         if onnx.portable:
             return onnx.node("Sigmoid", *inputs)
-        # The runtime's own Sigmoid is 0 from -18 down, which a logarithm turns into infinity.
+        # ONNX Runtime's Sigmoid is exactly 0 below -18, where its logarithm would be infinite.
         exponential = onnx.node("Exp", onnx.node("Neg", *inputs))
         return onnx.node("Reciprocal", onnx.node("Add", exponential, np.ones((), inputs[0].dtype)))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * y * (1 - y)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * y * (1 - y)
 
 
-class Activation(Elementwise):
-    """One ONNX node in float32, whose attributes are the operator's fields, and otherwise its expansion."""
+class OnnxActivation(Elementwise):
+    """An activation that is one ONNX node in float32, with its fields as attributes, and decomposed in float64."""
 
     emits_float64 = False
 
@@ -60,50 +60,52 @@ class Activation(Elementwise):
         return onnx.node(self.onnx, *inputs, **vars(self))
 
 
-class Softplus(Activation, kind="softplus"):
+class Softplus(OnnxActivation, kind="softplus"):
     onnx = "Softplus"
 
     def expand(self, x: Symbol) -> Symbol:
         return relu(x) + log1p(exp(-abs(x)))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * sigmoid(x)  # the expansion's two kinks would give 0 at 0
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * sigmoid(x)  # differentiating the decomposition would give 0 at 0
 
 
-class Gelu(Activation, kind="gelu"):
+class Gelu(OnnxActivation, kind="gelu"):
     approximate: str = "none"
     onnx = "Gelu"
 
     def expand(self, x: Symbol) -> Symbol:
         return x * self.gate(x)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        near = clip(x, -40, 40)  # the gate is flat beyond, where infinity times its slope would be NaN
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        clamped = clip(x, -40, 40)  # the gate saturates there, and infinity times its zero slope would be NaN
         if self.approximate == "none":
-            return head * (self.gate(x) + near * normal_density(near))
+            return cotangent * (self.gate(x) + clamped * normal_density(clamped))
         gate = self.gate(x)
-        return head * (gate + near * gate * (1 - gate) * (_LINEAR + 3 * _CUBIC * near * near))
+        return cotangent * (gate + clamped * gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * clamped * clamped))
 
     def gate(self, x: Symbol) -> Symbol:
         if self.approximate == "none":
             return NormalCdf()(x)
-        near = clip(x, -40, 40)
-        return sigmoid(near * (_LINEAR + _CUBIC * near * near))  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        clamped = clip(x, -40, 40)
+        return sigmoid(clamped * (_GELU_LINEAR + _GELU_CUBIC * clamped * clamped))  # (1 + tanh(u)) / 2 is sigmoid(2 u)
 
 
-class Silu(Activation, kind="silu"):
+class Silu(OnnxActivation, kind="silu"):
     def can_emit(self, *inputs: Symbol) -> bool:
         return False
 
     def expand(self, x: Symbol) -> Symbol:
         return maximum(x, -800) * sigmoid(x)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
         gate = sigmoid(x)
-        return head * (gate * (1 + clip(x, -800, 800) * (1 - gate)))  # as for Gelu
+        return cotangent * (gate * (1 + clip(x, -800, 800) * (1 - gate)))  # clamped as in Gelu
 
 
-class OverClasses(ShapePreserving):
+class SoftmaxBase(ShapePreserving):
+    """Base class for softmax and log-softmax along one axis."""
+
     axis: int = -1
     operands = "float"
 
@@ -112,11 +114,11 @@ class OverClasses(ShapePreserving):
         return TensorType(x.shape, x.dtype)
 
     def shifted(self, x: Symbol) -> Symbol:
-        """x with its largest element at 0, so that exp cannot overflow."""
+        """x minus its maximum, so that exp cannot overflow."""
         return x - reduction.max(x, self.axis, keepdims=True)
 
 
-class Softmax(OverClasses, kind="softmax"):
+class Softmax(SoftmaxBase, kind="softmax"):
     def expand(self, x: Symbol) -> Symbol:
         weights = exp(self.shifted(x))
         return weights / weights.sum(self.axis, keepdims=True)
@@ -124,12 +126,12 @@ class Softmax(OverClasses, kind="softmax"):
     def emit(self, onnx: Emitter, x: Symbol) -> str:
         return onnx.node("Softmax", x, axis=self.axis)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return y * (head - (head * y).sum(self.axis, keepdims=True))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return y * (cotangent - (cotangent * y).sum(self.axis, keepdims=True))
 
 
-class LogSoftmax(OverClasses, kind="log_softmax"):
-    emits_float64 = False  # the runtime takes that logarithm in float32
+class LogSoftmax(SoftmaxBase, kind="log_softmax"):
+    emits_float64 = False  # ONNX Runtime takes that logarithm in float32
 
     def expand(self, x: Symbol) -> Symbol:
         shifted = self.shifted(x)
@@ -138,16 +140,16 @@ class LogSoftmax(OverClasses, kind="log_softmax"):
     def emit(self, onnx: Emitter, x: Symbol) -> str:
         return onnx.node("LogSoftmax", x, axis=self.axis)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head - exp(y) * head.sum(self.axis, keepdims=True)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent - exp(y) * cotangent.sum(self.axis, keepdims=True)
 
 
 def _negative_part(x: Symbol) -> Symbol:
-    """What the branch for x <= 0 works on. An infinity there would make the gradient NaN, though it is dropped."""
+    """min(x, 0), as input to the negative branch. Infinity there would give a NaN gradient even if unselected."""
     return where(x > 0, 0, x)
 
 
-class LeakyRelu(Activation, kind="leaky_relu"):
+class LeakyRelu(OnnxActivation, kind="leaky_relu"):
     slope: float = 0.01
 
     def expand(self, x: Symbol) -> Symbol:
@@ -156,8 +158,8 @@ class LeakyRelu(Activation, kind="leaky_relu"):
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
         return onnx.node("LeakyRelu", *inputs, alpha=float(self.slope))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return where(x > 0, head, head * self.slope)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return where(x > 0, cotangent, cotangent * self.slope)
 
 
 class Prelu(Op, kind="prelu"):
@@ -172,119 +174,196 @@ class Prelu(Op, kind="prelu"):
         return where(x > 0, x, _negative_part(x) * along(slope, 1, x.ndim))
 
 
-class Elu(Activation, kind="elu"):
+class Elu(OnnxActivation, kind="elu"):
     alpha: float = 1.0
     onnx = "Elu"
 
     def expand(self, x: Symbol) -> Symbol:
         return where(x > 0, x, self.alpha * expm1(x))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return where(x > 0, head, head * (self.alpha * exp(_negative_part(x))))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return where(x > 0, cotangent, cotangent * (self.alpha * exp(_negative_part(x))))
 
 
-class Selu(Activation, kind="selu"):
+class Selu(OnnxActivation, kind="selu"):
     onnx = "Selu"
 
     def expand(self, x: Symbol) -> Symbol:
-        return 1.0507009873554805 * elu(x, 1.6732632423543772)  # these keep a mean of 0 and a variance of 1
+        return 1.0507009873554805 * elu(x, 1.6732632423543772)  # these preserve mean 0 and variance 1
 
 
-class HardSigmoid(Activation, kind="hard_sigmoid"):
+class HardSigmoid(OnnxActivation, kind="hard_sigmoid"):
     def expand(self, x: Symbol) -> Symbol:
         return clip(x + 3, 0, 6) / 6
 
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
         return onnx.node("HardSigmoid", *inputs, alpha=1 / 6)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return where(abs(x) < 3, head / 6, 0)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return where(abs(x) < 3, cotangent / 6, 0)
 
 
-class HardSwish(Activation, kind="hard_swish"):
+class HardSwish(OnnxActivation, kind="hard_swish"):
     onnx = "HardSwish"
 
     def expand(self, x: Symbol) -> Symbol:
         return maximum(x, -3) * hard_sigmoid(x)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return head * where(x <= -3, 0, where(x >= 3, 1, x / 3 + 0.5))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return cotangent * where(x <= -3, 0, where(x >= 3, 1, x / 3 + 0.5))
 
 
 @function
 def relu(x: Operand, *, name: str | None = None) -> Symbol:
-    """max(x, 0)."""
+    """The rectified linear unit: max(x, 0).
+
+    Example:
+        >>> fei.evaluate(sym.relu)(np.array([-1.0, 2.0]))
+        array([0., 2.])
+    """
     return Relu()(x, name=name)
 
 
 @function
 def sigmoid(x: Operand, *, name: str | None = None) -> Symbol:
-    """1 / (1 + exp(-x))."""
+    """The logistic function: 1 / (1 + exp(-x)).
+
+    Example:
+        >>> fei.evaluate(sym.sigmoid)(np.array([0.0, 2.0])).round(3)
+        array([0.5  , 0.881])
+    """
     return Sigmoid()(x, name=name)
 
 
 @function
 def softplus(x: Operand, *, name: str | None = None) -> Symbol:
-    """log(1 + exp(x)), without overflow."""
+    """log(1 + exp(x)), without overflow.
+
+    Example:
+        >>> fei.evaluate(sym.softplus)(np.array([0.0, 2.0])).round(3)
+        array([0.693, 2.127])
+    """
     return Softplus()(x, name=name)
 
 
 @function
 def silu(x: Operand, *, name: str | None = None) -> Symbol:
-    """x * sigmoid(x)."""
+    """The sigmoid linear unit, or swish: x * sigmoid(x).
+
+    Example:
+        >>> fei.evaluate(sym.silu)(np.array([-1.0, 2.0])).round(3)
+        array([-0.269,  1.762])
+    """
     return Silu()(x, name=name)
 
 
 @function
 def gelu(x: Operand, approximate: Literal["none", "tanh"] = "none", *, name: str | None = None) -> Symbol:
-    """x times the probability that a standard normal value is below x, or the usual tanh approximation of that."""
+    """The Gaussian error linear unit: x * Φ(x), where Φ is the standard normal CDF.
+
+    With `approximate="tanh"`, Φ(x) is (1 + tanh(√(2 / π) * (x + 0.044715 x³))) / 2.
+
+    Example:
+        >>> fei.evaluate(sym.gelu)(np.array([-1.0, 2.0])).round(3)
+        array([-0.159,  1.954])
+    """
     require(approximate in ("none", "tanh"), f'approximate must be "none" or "tanh", not {approximate!r:.80}.')
     return Gelu(approximate)(x, name=name)
 
 
 @function
 def softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
-    """Probabilities along an axis."""
+    """exp(x) / sum(exp(x)) along an axis.
+
+    Example:
+        >>> fei.evaluate(sym.softmax)(np.array([0.0, 1.0])).round(3)
+        array([0.269, 0.731])
+    """
     return Softmax(check_int(axis, "axis"))(x, name=name)
 
 
 @function
 def log_softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
-    """The logarithm of `softmax`, accurate where the probabilities underflow."""
+    """x - logsumexp(x) along an axis: the logarithm of `softmax`, accurate where probabilities underflow.
+
+    Example:
+        >>> fei.evaluate(sym.log_softmax)(np.array([0.0, 1.0])).round(3)
+        array([-1.313, -0.313])
+    """
     return LogSoftmax(check_int(axis, "axis"))(x, name=name)
 
 
 @function
 def leaky_relu(x: Operand, slope: float = 0.01, *, name: str | None = None) -> Symbol:
-    """x where it is positive, and slope * x elsewhere."""
+    """x where it is positive, and slope * x elsewhere.
+
+    Example:
+        >>> fei.evaluate(sym.leaky_relu)(np.array([-1.0, 2.0]))
+        array([-0.01,  2.  ])
+    """
     return LeakyRelu(check_number(slope, "slope"))(x, name=name)
 
 
 @function
 def prelu(x: Operand, *, slope: Operand | None = None, name: str | None = None) -> Symbol:
-    """`leaky_relu` with a learned `slope` for each channel on axis 1. It starts at 0.25 and is not decayed."""
+    """Parametric ReLU: `leaky_relu` with a learned slope for each channel.
+
+    Args:
+        x: (batch, channels, ...).
+        slope: A value to use instead of creating the parameter.
+
+    Parameters created:
+        <name>.slope: (channels,), initially 0.25, without weight decay.
+
+    Returns:
+        The shape of x.
+
+    Example:
+        >>> sym.prelu(sym.variable("x"), name="act").infer_shape(x=(8, 3, 5)).arguments
+        {'x': (8, 3, 5), 'act.slope': (3,)}
+    """
     return layer(Prelu(), [x], [slope], name)[0]
 
 
 @function
 def elu(x: Operand, alpha: float = 1.0, *, name: str | None = None) -> Symbol:
-    """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
+    """The exponential linear unit: x where it is positive, and alpha * (exp(x) - 1) elsewhere.
+
+    Example:
+        >>> fei.evaluate(sym.elu)(np.array([-1.0, 2.0])).round(3)
+        array([-0.632,  2.   ])
+    """
     return Elu(check_number(alpha, "alpha"))(x, name=name)
 
 
 @function
 def selu(x: Operand, *, name: str | None = None) -> Symbol:
-    """`elu`, scaled so that deep stacks of layers keep their activations normalized."""
+    """The scaled exponential linear unit of self-normalizing networks: about 1.0507 * elu(x, 1.6733).
+
+    Example:
+        >>> fei.evaluate(sym.selu)(np.array([-1.0, 2.0])).round(3)
+        array([-1.111,  2.101])
+    """
     return Selu()(x, name=name)
 
 
 @function
 def hard_sigmoid(x: Operand, *, name: str | None = None) -> Symbol:
-    """x / 6 + 1 / 2, kept between 0 and 1."""
+    """clip(x / 6 + 1 / 2, 0, 1).
+
+    Example:
+        >>> fei.evaluate(sym.hard_sigmoid)(np.array([-4.0, 0.0, 4.0]))
+        array([0. , 0.5, 1. ])
+    """
     return HardSigmoid()(x, name=name)
 
 
 @function
 def hard_swish(x: Operand, *, name: str | None = None) -> Symbol:
-    """x * hard_sigmoid(x)."""
+    """x * hard_sigmoid(x).
+
+    Example:
+        >>> fei.evaluate(sym.hard_swish)(np.array([-1.5, 4.0]))
+        array([-0.375,  4.   ])
+    """
     return HardSwish()(x, name=name)

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, and the layer around it."""
+"""Scaled dot-product attention: the fused forward and backward passes, and the multi-head attention layer."""
 
 from collections.abc import Sequence
 
@@ -22,34 +22,35 @@ from fei.ops.tensor.creation import Iota
 
 
 def swap_heads(x: Symbol) -> Symbol:
-    """(batch, time, heads, width) as (batch, heads, time, width), or the other way."""
+    """Convert between (batch, time, heads, width) and (batch, heads, time, width)."""
     return transpose(x, (0, 2, 1, 3))
 
 
 class AttentionBase(Op):
-    """The weights are softmax(where(mask, scale q kᵀ, fill) + bias). A scalar mask or bias stands for none.
+    """Base class for the fused attention primitives. q, k and v are (batch, time, heads, width).
 
-    Without a `fill`, what is masked has no weight, even if that leaves a query with nothing.
+    The weights are softmax(where(mask, scale q kᵀ, fill) + bias). A scalar mask or bias means that there is none.
+    Without a `fill`, masked keys get zero weight, even if all of a query's keys are masked.
     """
 
     scale: float
-    causal: bool = False  # query i is masked from the keys after i. This goes without a fill.
+    causal: bool = False  # query i cannot attend to the keys after i. Not combined with `fill`.
     fill: float | None = None
-    nan_to_zero: bool = False  # for the weights
+    nan_to_zero: bool = False  # replace NaN weights by 0
 
     def is_primitive(self, *inputs: Symbol) -> bool:
-        return False  # summaries and drawings see the products, and only a step's tracer keeps it whole
+        return False  # summaries and drawings see the matmuls; only a step's tracer keeps it fused
 
     def allowed(self, q: Symbol, k: Symbol, mask: Symbol) -> Symbol | None:
         if not self.causal:
             return mask if mask.ndim else None
-        earlier = Iota()(length(k, 1)) <= reshape(Iota()(length(q, 1)), (-1, 1))
-        return mask & earlier if mask.ndim else earlier
+        causal_mask = Iota()(length(k, 1)) <= reshape(Iota()(length(q, 1)), (-1, 1))
+        return mask & causal_mask if mask.ndim else causal_mask
 
     def scores(self, q: Symbol, k: Symbol, mask: Symbol, bias: Symbol) -> Symbol:
         scores = swap_heads(q) @ transpose(k, (0, 2, 3, 1)) * self.scale
         if (allowed := self.allowed(q, k, mask)) is not None:
-            # Not minus infinity, which would give NaN where a query may attend to nothing.
+            # Not -inf, which would give NaN for a fully masked query.
             scores = where(allowed, scores, np.finfo(q.dtype).min if self.fill is None else self.fill)
         return scores + bias if bias.ndim else scores
 
@@ -60,42 +61,45 @@ class AttentionBase(Op):
         return where(weights == weights, weights, 0) if self.nan_to_zero else weights
 
 
-def _for_scores(weights: Symbol, v: Symbol, head: Symbol) -> Symbol:
-    for_weights = Gemm(transpose_b=True)(swap_heads(head), swap_heads(v))
-    return weights * (for_weights - (for_weights * weights).sum(-1, keepdims=True))
+def _scores_vjp(weights: Symbol, v: Symbol, cotangent: Symbol) -> Symbol:
+    """The cotangent of the scores, from that of the output: the VJP of softmax(scores) @ v."""
+    dweights = Gemm(transpose_b=True)(swap_heads(cotangent), swap_heads(v))
+    return weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
 
 
 class FusedAttention(AttentionBase):
-    """Gives the result, then each query's highest score and highest weight, which have no gradients.
+    """The forward pass of attention. Returns the output, and each query's maximum score and maximum weight.
 
-    Those two are its log-sum-exp in parts. As one number it would round to the score where a bias is huge.
+    The maxima have no gradients. They are the log-sum-exp of the scores in two parts, saved for the backward pass:
+    as one number it would round to the maximum score where a bias is huge.
     """
 
     output_count = 3
 
     def infer(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol) -> tuple[TensorType, ...]:
-        highest = TensorType((q.shape[0], q.shape[2], q.shape[1]), q.dtype)
-        return TensorType((*q.shape[:3], v.shape[3]), q.dtype), highest, highest
+        row_max = TensorType((q.shape[0], q.shape[2], q.shape[1]), q.dtype)
+        return TensorType((*q.shape[:3], v.shape[3]), q.dtype), row_max, row_max
 
     def expand(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol) -> tuple[Symbol, ...]:
         weights = self.weights(q, k, mask, bias)
         return swap_heads(weights @ swap_heads(v)), self.scores(q, k, mask, bias).max(-1), weights.max(-1)
 
     def gradient(
-        self, heads: Sequence[Symbol | None], outputs: Sequence[Symbol], *inputs: Symbol
+        self, cotangents: Sequence[Symbol | None], outputs: Sequence[Symbol], *inputs: Symbol
     ) -> list[Symbol | None]:
-        (q, k, v, mask, bias), head = inputs, heads[0]
-        if head is None:
+        (q, k, v, mask, bias), cotangent = inputs, cotangents[0]
+        if cotangent is None:
             return []
-        # Few biases are trained. For the others this is never used, and so never computed.
-        for_bias = _for_scores(self.weights(q, k, mask, bias), v, head) if bias.ndim else None
-        return [*AttentionGrad(**vars(self)).apply(*inputs, head, *outputs), None, for_bias]
+        # Dead code unless the bias is trained, which is rare.
+        dbias = _scores_vjp(self.weights(q, k, mask, bias), v, cotangent) if bias.ndim else None
+        return [*AttentionGrad(**vars(self)).apply(*inputs, cotangent, *outputs), None, dbias]
 
 
 class AttentionGrad(AttentionBase):
-    """Takes the inputs of `FusedAttention`, its head and its outputs. Gives the gradients for q, k and v.
+    """The backward pass (VJP) of `FusedAttention`. Returns dq, dk and dv.
 
-    Those outputs only save a kernel work. The expansion does without them, so its own gradient is complete.
+    The inputs are those of `FusedAttention`, the cotangent of its output, and its three outputs. Those outputs only
+    save work in a kernel. The decomposition does not use them, so higher derivatives are complete.
     """
 
     output_count = 3
@@ -104,15 +108,15 @@ class AttentionGrad(AttentionBase):
         return tuple(TensorType(x.shape, x.dtype) for x in inputs[:3])
 
     def expand(
-        self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol, head: Symbol, *outputs: Symbol
+        self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol, cotangent: Symbol, *outputs: Symbol
     ) -> tuple[Symbol, ...]:
         weights = self.weights(q, k, mask, bias)
-        for_scores = _for_scores(weights, v, head)
+        dscores = _scores_vjp(weights, v, cotangent)
         if (allowed := self.allowed(q, k, mask)) is not None:
-            for_scores = where(allowed, for_scores, 0)
-        for_q, for_k = for_scores @ swap_heads(k), Gemm(transpose_a=True)(for_scores, swap_heads(q))
-        for_v = Gemm(transpose_a=True)(weights, swap_heads(head))
-        return swap_heads(for_q) * self.scale, swap_heads(for_k) * self.scale, swap_heads(for_v)
+            dscores = where(allowed, dscores, 0)
+        dq, dk = dscores @ swap_heads(k), Gemm(transpose_a=True)(dscores, swap_heads(q))
+        dv = Gemm(transpose_a=True)(weights, swap_heads(cotangent))
+        return swap_heads(dq) * self.scale, swap_heads(dk) * self.scale, swap_heads(dv)
 
 
 class Attention(Op, kind="attention"):
@@ -123,8 +127,8 @@ class Attention(Op, kind="attention"):
     def expand(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None = None) -> Symbol:
         self.check_shapes(q, k, v)
         (width,) = static_shape(q.shape[2:])
-        allowed = True if mask is None else _as_allowed(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
-        y = FusedAttention((width // self.heads) ** -0.5, self.causal)(*map(self.by_head, (q, k, v)), allowed, 0)
+        allowed = True if mask is None else _broadcastable_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
+        y = FusedAttention((width // self.heads) ** -0.5, self.causal)(*map(self.split_heads, (q, k, v)), allowed, 0)
         return reshape(y, (*lengths(q)[:2], length(v, 2)))
 
     def check_shapes(self, q: Symbol, k: Symbol, v: Symbol) -> None:
@@ -138,11 +142,11 @@ class Attention(Op, kind="attention"):
             if width % self.heads:
                 raise ShapeNotAgree(f"{self.heads} heads must divide its {width} features")
 
-    def by_head(self, x: Symbol) -> Symbol:
+    def split_heads(self, x: Symbol) -> Symbol:
         return reshape(x, (*lengths(x)[:2], self.heads, length(x, 2) // self.heads))
 
 
-def _as_allowed(mask: Symbol, scores: Shape) -> Symbol:
+def _broadcastable_mask(mask: Symbol, scores: Shape) -> Symbol:
     """A mask as booleans that broadcast to (batch, heads, queries, keys)."""
     if 2 <= mask.ndim <= 4:
         shaped = reshape(mask, [length(mask, 0), *[1] * (4 - mask.ndim), *lengths(mask)[1:]])
@@ -158,7 +162,7 @@ def _as_allowed(mask: Symbol, scores: Shape) -> Symbol:
 
 
 class MultiHeadAttention(Op, kind="multi_head_attention"):
-    """The inputs are x, what it attends to, the mask if there is one, and the parameters."""
+    """The multi-head attention layer. The inputs are x, the source, the optional mask, and the parameters."""
 
     heads: int
     causal: bool = False
@@ -178,8 +182,8 @@ class MultiHeadAttention(Op, kind="multi_head_attention"):
             return []
         if x.ndim != 3 or source.ndim != 3:
             raise ShapeNotAgree("it must be (batch, time, features)")
-        own, other = (x.shape[2], x.shape[2]), (x.shape[2], source.shape[2])
-        return [*[None] * (2 + self.has_mask), own, other, other, own, *[x.shape[2:]] * 4]
+        square, from_source = (x.shape[2], x.shape[2]), (x.shape[2], source.shape[2])
+        return [*[None] * (2 + self.has_mask), square, from_source, from_source, square, *[x.shape[2:]] * 4]
 
     def expand(self, x: Symbol, source: Symbol, *others: Symbol) -> Symbol:
         check_parameters(self, [x, source, *others])
@@ -204,11 +208,24 @@ def attention(
     mask: Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """softmax(q kᵀ / √width) v for each head, on (batch, time, features). It has no parameters.
+    """Scaled dot-product attention: softmax(q kᵀ / √width) v for each head. It has no parameters.
 
-    With `causal`, query i attends to the keys 0 to i. `mask` is true, or 1, where a query may attend. Its shape is
-    (batch, keys), (batch, queries, keys) or (batch, heads, queries, keys), with 1 for any length that is shared.
-    A query that may attend to nothing gives zeros.
+    Args:
+        q: The queries, (batch, queries, features).
+        k: The keys, (batch, keys, features).
+        v: The values, (batch, keys, value features).
+        heads: The number of heads. It must divide both feature counts, and `width` is features / heads.
+        causal: Whether query i attends only to the keys 0 to i.
+        mask: True, or 1, where a query may attend. Its shape is (batch, keys), (batch, queries, keys) or (batch, heads,
+            queries, keys), with 1 for any dimension that is broadcast.
+
+    Returns:
+        (batch, queries, value features). A query whose keys are all masked gives zeros.
+
+    Example:
+        >>> q, memory = sym.variable("q", shape=(2, 5, 16)), sym.variable("memory", shape=(2, 7, 16))
+        >>> sym.attention(q, memory, memory, heads=4).shape
+        (2, 5, 16)
     """
     return Attention(check_int(heads, "heads", 1), bool(causal))(q, k, v, *([] if mask is None else [mask]), name=name)
 
@@ -224,7 +241,28 @@ def multi_head_attention(
     bias: bool = True,
     name: str | None = None,
 ) -> Symbol:
-    """`attention` from x to `source`, or to itself, between the dense layers `query`, `key`, `value` and `output`."""
+    """Multi-head self- or cross-attention: `attention` with query, key, value and output projections.
+
+    Args:
+        x: (batch, queries, features).
+        heads: The number of heads. It must divide `features`.
+        source: What x attends to, (batch, keys, source features). The default is x.
+        causal: Whether query i attends only to the keys 0 to i.
+        mask: True where a query may attend, as in `attention`.
+        bias: Whether the four projections have biases.
+
+    Parameters created:
+        <name>.query.weight, <name>.output.weight: (features, features), with Xavier initialization.
+        <name>.key.weight, <name>.value.weight: (features, source features), likewise.
+        <name>.query.bias, and the same for key, value and output: (features,), initially 0.
+
+    Returns:
+        (batch, queries, features).
+
+    Example:
+        >>> sym.multi_head_attention(sym.variable("x", shape=(2, 5, 16)), 4, causal=True).shape
+        (2, 5, 16)
+    """
     op = MultiHeadAttention(check_int(heads, "heads", 1), bool(causal), mask is not None)
     inputs = [x, x if source is None else source, *([] if mask is None else [mask])]
     return layer(op, inputs, [None] * 4 + [bool(bias)] * 4, name)[0]

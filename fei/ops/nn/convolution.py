@@ -1,4 +1,7 @@
-"""Convolution and its two gradients. Each of the three has the other two as its own gradients."""
+"""Convolution and transposed convolution.
+
+The primitives are the convolution and its VJPs for the input and the weight. The VJPs of each are the other two.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,14 +15,17 @@ from fei.ops.base.reshape import along, reshape, transpose
 from fei.ops.base.size import length, lengths, product
 from fei.ops.base.variables import check_parameters, layer
 from fei.ops.nn.linear import BIAS
-from fei.ops.nn.window import Padding, PaddingLike, PerAxis, Window, as_padding, per_axis
+from fei.ops.nn.window import Padding, PaddingLike, PerAxis, Window, check_window, per_axis
 from fei.ops.tensor.slicing import concatenate, flip_axis, interleave_zeros, pad_axes, slice_axis
 
 WEIGHT = Slot("weight", Role.WEIGHT, '["xavier", {"fan": "in"}]')
 
 
 class ConvBase(Op):
-    """The runtime has no convolutions in float64, so there they become slices and products before any gradient."""
+    """Base class for the convolution primitives.
+
+    ONNX Runtime has no float64 convolution, so in float64 they are decomposed before differentiation.
+    """
 
     window: Window
     groups: int
@@ -31,6 +37,8 @@ class ConvBase(Op):
 
 
 class Conv(ConvBase):
+    """Convolution without a bias. Its decomposition is im2col and a matmul."""
+
     def infer(self, x: Symbol, w: Symbol) -> TensorType:
         return TensorType((x.shape[0], w.shape[0], *self.window.positions(x.shape[2:])), x.dtype)
 
@@ -45,13 +53,16 @@ class Conv(ConvBase):
         y = reshape(w, (self.groups, -1, depth)) @ reshape(columns, (batch, self.groups, depth, product(positions)))
         return reshape(y, (batch, length(w, 0), *positions))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, w: Symbol) -> list[Symbol]:
-        for_x = ConvInputGrad(self.window, self.groups, self.window.leftover(x.shape[2:]))(head, w)
-        return [for_x, ConvWeightGrad(self.window, self.groups)(x, head)]
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol, w: Symbol) -> list[Symbol]:
+        dx = ConvInputGrad(self.window, self.groups, self.window.leftover(x.shape[2:]))(cotangent, w)
+        return [dx, ConvWeightGrad(self.window, self.groups)(x, cotangent)]
 
 
 class ConvInputGrad(ConvBase):
-    """Also known as transposed convolution. `leftover` tells apart the images that give the same output size."""
+    """The VJP of `Conv` for its input, which is a transposed convolution.
+
+    `leftover` is the output padding: it distinguishes the input sizes that give the same output size.
+    """
 
     leftover: tuple[int, ...]
 
@@ -76,11 +87,13 @@ class ConvInputGrad(ConvBase):
             x = slice_axis(x, axis, before, length(x, axis) - before - after)
         return x
 
-    def gradient(self, head: Symbol, y: Symbol, dy: Symbol, w: Symbol) -> list[Symbol]:
-        return [Conv(self.window, self.groups)(head, w), ConvWeightGrad(self.window, self.groups)(head, dy)]
+    def gradient(self, cotangent: Symbol, y: Symbol, dy: Symbol, w: Symbol) -> list[Symbol]:
+        return [Conv(self.window, self.groups)(cotangent, w), ConvWeightGrad(self.window, self.groups)(cotangent, dy)]
 
 
 class ConvWeightGrad(ConvBase):
+    """The VJP of `Conv` for its weight."""
+
     def infer(self, x: Symbol, dy: Symbol) -> TensorType:
         return TensorType((dy.shape[1], x.shape[1] // self.groups, *self.window.kernel), x.dtype)
 
@@ -89,15 +102,15 @@ class ConvWeightGrad(ConvBase):
             shape = (length(images, 0), self.groups, length(images, 1) // self.groups, product(lengths(images)[2:]))
             return reshape(images, shape)
 
-        # A product for each tap runs about twice as fast in ONNX Runtime as one Conv with the batch as channels.
-        head = by_group(dy)
-        taps = [(head @ transpose(by_group(tap), (0, 1, 3, 2))).sum(0) for tap in self.window.taps(x)]
+        # One matmul for each tap is about twice as fast in ONNX Runtime as one Conv with the batch as channels.
+        grouped_dy = by_group(dy)
+        taps = [(grouped_dy @ transpose(by_group(tap), (0, 1, 3, 2))).sum(0) for tap in self.window.taps(x)]
         stacked = concatenate([reshape(tap, (-1, 1)) for tap in taps], 1)
         return reshape(stacked, (length(dy, 1), length(x, 1) // self.groups, *self.window.kernel))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, dy: Symbol) -> list[Symbol]:
-        for_x = ConvInputGrad(self.window, self.groups, self.window.leftover(x.shape[2:]))(dy, head)
-        return [for_x, Conv(self.window, self.groups)(x, head)]
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol, dy: Symbol) -> list[Symbol]:
+        dx = ConvInputGrad(self.window, self.groups, self.window.leftover(x.shape[2:]))(dy, cotangent)
+        return [dx, Conv(self.window, self.groups)(x, cotangent)]
 
 
 def _swap_within_groups(w: Symbol, groups: int) -> Symbol:
@@ -140,16 +153,16 @@ class Convolution(Op, kind="convolution"):
 class ConvTranspose(Convolution, kind="conv_transpose"):
     output_pad: PerAxis = 0
 
-    def extra(self, x: Symbol) -> tuple[int, ...]:
+    def end_pads(self, x: Symbol) -> tuple[int, ...]:
         """The output padding of each spatial axis."""
-        window, extra = self.window(x), per_axis(self.output_pad, x.ndim - 2, "output_pad")
-        if any(each >= max(steps) for each, *steps in zip(extra, window.strides, window.dilations, strict=True)):
+        window, extras = self.window(x), per_axis(self.output_pad, x.ndim - 2, "output_pad")
+        if any(extra >= max(steps) for extra, *steps in zip(extras, window.strides, window.dilations, strict=True)):
             raise ShapeNotAgree("output_pad must be smaller than the stride or the dilation")
-        return extra
+        return extras
 
     def fits_strides(self, x: Symbol) -> bool:
         """Whether some convolution of the output would give the shape of x."""
-        return all(each < stride for each, stride in zip(self.extra(x), self.window(x).strides, strict=True))
+        return all(pad < stride for pad, stride in zip(self.end_pads(x), self.window(x).strides, strict=True))
 
     def infer_inputs(self, x: Symbol | None, *parameters: Symbol | None) -> list[Shape | None]:
         shapes = super().infer_inputs(x)
@@ -159,14 +172,14 @@ class ConvTranspose(Convolution, kind="conv_transpose"):
 
     def expand(self, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
         check_parameters(self, [x, weight] if bias is None else [x, weight, bias])
-        window, extra = self.window(x), self.extra(x)
+        window, extras = self.window(x), self.end_pads(x)
         if self.fits_strides(x):
-            y = ConvInputGrad(window, self.groups, extra)(x, weight)
+            y = ConvInputGrad(window, self.groups, extras)(x, weight)
         else:
-            # Output padding first gives back what `pad` cut from the end. No window reaches any further.
-            ends = [after - each for (_, after), each in zip(window.pads, extra, strict=True)]
+            # Output padding first restores what `pad` cropped from the end. The rest is zeros, which no window reaches.
+            ends = [after - extra for (_, after), extra in zip(window.pads, extras, strict=True)]
             pads = tuple((before, max(end, 0)) for (before, _), end in zip(window.pads, ends, strict=True))
-            y = ConvInputGrad(dataclasses.replace(window, pads=pads), self.groups, (0,) * len(extra))(x, weight)
+            y = ConvInputGrad(dataclasses.replace(window, pads=pads), self.groups, (0,) * len(extras))(x, weight)
             y = pad_axes(y, {axis: (0, max(-end, 0)) for axis, end in enumerate(ends, 2)})
         return y if bias is None else y + along(bias, 1, y.ndim)
 
@@ -174,8 +187,8 @@ class ConvTranspose(Convolution, kind="conv_transpose"):
         return inputs[0].dtype != FLOAT64 and self.fits_strides(inputs[0])
 
     def emit(self, onnx: Emitter, x: Symbol, *parameters: Symbol) -> str:
-        attributes = self.window(x).attributes()
-        return onnx.node("ConvTranspose", x, *parameters, group=self.groups, output_padding=self.extra(x), **attributes)
+        attributes = self.window(x).attributes() | {"output_padding": self.end_pads(x)}
+        return onnx.node("ConvTranspose", x, *parameters, group=self.groups, **attributes)
 
 
 @function
@@ -192,18 +205,32 @@ def convolution(
     weight: Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """Cross-correlation over the 1, 2 or 3 axes after (batch, channels). `weight` is (filters, in/groups, *kernel).
+    """A 1-D, 2-D or 3-D convolution layer (cross-correlation), channels first.
 
-    `pad` is one number, or one for each axis, which may be a pair (before, after).
+    Args:
+        x: (batch, channels, *spatial).
+        filters: The number of output channels.
+        kernel: The kernel size: one number, or one for each spatial axis.
+        stride: The stride, in the same forms.
+        dilation: The spacing of the kernel's elements, in the same forms.
+        groups: The number of channel groups. It must divide `channels` and `filters`.
+        bias: True to create a bias, False for none, or a value to use.
+        weight: A value to use instead of creating the weight.
+        pad: The zero padding: one number, or one for each spatial axis, which may be a pair (before, after).
+
+    Parameters created:
+        <name>.weight: (filters, channels / groups, *kernel), with Xavier initialization by fan-in.
+        <name>.bias: (filters,), initially 0, without weight decay.
+
+    Returns:
+        (batch, filters, *spatial), where a size n becomes (n + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1.
+
+    Example:
+        >>> sym.convolution(sym.variable("x", shape=(8, 3, 32, 32)), 16, 3, stride=2, pad=1).shape
+        (8, 16, 16, 16)
     """
-    op = Convolution(
-        check_int(filters, "filters", 1),
-        check_ints(kernel, "kernel", 1),
-        check_ints(stride, "stride", 1),
-        as_padding(pad),
-        check_ints(dilation, "dilation", 1),
-        check_int(groups, "groups", 1),
-    )
+    filters, window = check_int(filters, "filters", 1), check_window(kernel, stride, pad)
+    op = Convolution(filters, *window, check_ints(dilation, "dilation", 1), check_int(groups, "groups", 1))
     return layer(op, [x], [weight, bias], name)[0]
 
 
@@ -222,17 +249,33 @@ def conv_transpose(
     weight: Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """Transposed convolution over 1, 2 or 3 spatial axes. `weight` is (in, filters/groups, *kernel).
+    """A 1-D, 2-D or 3-D transposed convolution layer, channels first.
 
-    A length n becomes (n - 1) * stride - 2 * pad + dilation * (kernel - 1) + 1 + output_pad.
+    Args:
+        x: (batch, channels, *spatial).
+        filters: The number of output channels.
+        kernel: The kernel size: one number, or one for each spatial axis.
+        stride: The stride, in the same forms.
+        dilation: The spacing of the kernel's elements, in the same forms.
+        groups: The number of channel groups. It must divide `channels` and `filters`.
+        bias: True to create a bias, False for none, or a value to use.
+        weight: A value to use instead of creating the weight.
+        pad: How much to crop from the output, in the forms that `convolution` takes.
+        output_pad: Extra size at the end of each spatial axis. It must be below the stride or the dilation.
+
+    Parameters created:
+        <name>.weight: (channels, filters / groups, *kernel), with Xavier initialization by fan-in.
+        <name>.bias: (filters,), initially 0, without weight decay.
+
+    Returns:
+        (batch, filters, *spatial).
+        A size n becomes (n - 1) * stride - 2 * pad + dilation * (kernel - 1) + 1 + output_pad.
+
+    Example:
+        >>> sym.conv_transpose(sym.variable("x", shape=(8, 16, 7, 7)), 4, 2, stride=2).shape
+        (8, 4, 14, 14)
     """
-    op = ConvTranspose(
-        check_int(filters, "filters", 1),
-        check_ints(kernel, "kernel", 1),
-        check_ints(stride, "stride", 1),
-        as_padding(pad),
-        check_ints(dilation, "dilation", 1),
-        check_int(groups, "groups", 1),
-        check_ints(output_pad, "output_pad", 0),
-    )
+    filters, window = check_int(filters, "filters", 1), check_window(kernel, stride, pad)
+    dilation, groups = check_ints(dilation, "dilation", 1), check_int(groups, "groups", 1)
+    op = ConvTranspose(filters, *window, dilation, groups, check_ints(output_pad, "output_pad", 0))
     return layer(op, [x], [weight, bias], name)[0]

@@ -39,11 +39,40 @@ class Embedding(Op, kind="embedding"):
 
 @function
 def one_hot(ids: Operand, count: DimSize, *, name: str | None = None) -> Symbol:
-    """A new last axis of `count` floats, with 1 at each id and 0 elsewhere."""
+    """One-hot encode ids, on a new last axis.
+
+    Args:
+        ids: Integers from 0 to count - 1, of any shape. Any other id fails the run.
+        count: The number of classes. It may be a `sym.size`.
+
+    Returns:
+        (*ids.shape, count) floats, with 1 at each id and 0 elsewhere.
+
+    Example:
+        >>> fei.evaluate(lambda ids: sym.one_hot(ids, 3))(np.array([2, 0])).tolist()
+        [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
     return OneHot()(ids, count if isinstance(count, Symbol) else check_int(count, "count", 1), name=name)
 
 
 @function
 def embedding(ids: Operand, count: int, size: int, *, weight: Operand | None = None, name: str | None = None) -> Symbol:
-    """The row of `weight` for each id. `weight` is (count, size), and starts as standard normal."""
+    """An embedding layer: the row of `weight` for each id.
+
+    Args:
+        ids: Integers from 0 to count - 1, of any shape. Any other id fails the run.
+        count: The number of rows, such as the size of the vocabulary.
+        size: The size of each vector.
+        weight: A value to use instead of creating the table.
+
+    Parameters created:
+        <name>.weight: (count, size), initially standard normal.
+
+    Returns:
+        (*ids.shape, size).
+
+    Example:
+        >>> sym.embedding(sym.variable("tokens", shape=(8, 20)), 1000, 64).shape
+        (8, 20, 64)
+    """
     return layer(Embedding(check_int(count, "count", 1), check_int(size, "size", 1)), [ids], [weight], name)[0]

@@ -37,5 +37,24 @@ class FullyConnected(Op, kind="fully_connected"):
 def fully_connected(
     x: Operand, units: int, *, bias: bool | Operand = True, weight: Operand | None = None, name: str | None = None
 ) -> Symbol:
-    """x @ weight.T + bias, on the last axis. `weight` is (units, in)."""
+    """A dense (linear) layer on the last axis: x @ weight.T + bias.
+
+    Args:
+        x: (..., features).
+        units: The number of output features.
+        bias: True to create a bias, False for none, or a value to use.
+        weight: A value to use instead of creating the weight, as for tied weights.
+
+    Parameters created:
+        <name>.weight: (units, features), with Xavier initialization.
+        <name>.bias: (units,), initially 0, without weight decay.
+
+    Returns:
+        (..., units).
+
+    Example:
+        >>> y = sym.fully_connected(sym.variable("x", shape=(8, 3)), 4, name="fc")
+        >>> y.shape, y.list_arguments()
+        ((8, 4), ['x', 'fc.weight', 'fc.bias'])
+    """
     return layer(FullyConnected(check_int(units, "units", 1)), [x], [weight, bias], name)[0]

@@ -1,6 +1,6 @@
-"""Losses. Each is a mean over the rows that count, and has that count as a second output.
+"""Loss functions. Each is a weighted mean, and has its divisor (the count) as a second output.
 
-Those on logits never form a probability and then take its logarithm, so extreme logits stay accurate.
+Losses on logits never take the logarithm of a probability, so they stay accurate for extreme logits.
 """
 
 import math
@@ -22,157 +22,160 @@ from fei.ops.nn.activation import log_softmax, softplus
 from fei.ops.tensor.creation import Iota
 
 # Probabilities that were mixed or normalized in float32 can land this far outside [0, 1].
-_ROUNDING = 1e-6
+_TOLERANCE = 1e-6
 
 
-class Weighted(Op):
-    """The inputs of a loss: the prediction, the labels, and then the optional weights that `weights` names."""
+class Loss(Op):
+    """Base class for losses. The inputs start with the prediction and the labels.
+
+    The outputs are the mean loss and its divisor, which lets epochs and replicas combine means exactly.
+    """
+
+    output_count = 2
+
+
+class WeightedLoss(Loss):
+    """Base class for the built-in losses. The inputs after the labels are the weights that `weights` names."""
 
     weights: tuple[str, ...] = ()
     operands, promoted = "float", slice(2)
-    answers: ClassVar[Slot] = Slot("target", Role.TARGET)
+    label_slot: ClassVar[Slot] = Slot("target", Role.TARGET)
 
     @property
     def slots(self) -> Sequence[Slot | None]:
-        return (None, self.answers, *(Slot(name, Role.TARGET) for name in self.weights))
+        return (None, self.label_slot, *(Slot(name, Role.TARGET) for name in self.weights))
 
     def accepts(self, count: int) -> bool:
         return count == 2 + len(self.weights)
 
-    def usual_shapes(self, prediction: Shape) -> dict[str, Shape]:
-        """The shapes of the other inputs, by slot, for variables that do not declare theirs."""
-        return {self.answers.name: prediction, "row_weights": prediction[:1]}
+    def default_shapes(self, prediction: Shape) -> dict[str, Shape]:
+        """The shapes of the labels and weights, by slot name, for variables that declare none."""
+        return {self.label_slot.name: prediction, "row_weights": prediction[:1]}
 
     def infer_inputs(self, prediction: Symbol | None, target: Symbol | None, *_: Symbol | None) -> list[Shape | None]:
         if prediction is None:
-            return [target.shape] if target is not None and self.answers.role is Role.TARGET else []
-        shapes = self.usual_shapes(prediction.shape)
-        return [None, *(shapes.get(name) for name in (self.answers.name, *self.weights))]
+            return [target.shape] if target is not None and self.label_slot.role is Role.TARGET else []
+        shapes = self.default_shapes(prediction.shape)
+        return [None, *(shapes.get(name) for name in (self.label_slot.name, *self.weights))]
 
     def expand(self, prediction: Symbol, target: Symbol, *weights: Symbol) -> tuple[Symbol, Symbol]:
-        named = {name: cast(each, prediction.dtype) for name, each in zip(self.weights, weights, strict=True)}
-        for name, each in named.items():
-            is_weight = (each >= 0) & (each < math.inf)
-            tracer().check(~is_weight, each, f"{name} must be finite and 0 or more, not {{}}")
-        return self.score(prediction, target, named)
+        named = {name: cast(weight, prediction.dtype) for name, weight in zip(self.weights, weights, strict=True)}
+        for name, weight in named.items():
+            is_weight = (weight >= 0) & (weight < math.inf)
+            tracer().check(~is_weight, weight, f"{name} must be finite and 0 or more, not {{}}")
+        return self.mean_and_count(prediction, target, named)
 
-    def score(self, prediction: Symbol, target: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
-        """The mean and the count."""
+    def mean_and_count(self, prediction: Symbol, target: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
+        """The mean loss and its divisor."""
         raise NotImplementedError
 
 
-def given(**weights: Operand | None) -> tuple[tuple[str, ...], list[Operand]]:
+def _given_weights(**weights: Operand | None) -> tuple[tuple[str, ...], list[Operand]]:
     """The names and the values of the weights that are not None."""
-    present = {name: each for name, each in weights.items() if each is not None}
+    present = {name: weight for name, weight in weights.items() if weight is not None}
     return tuple(present), list(present.values())
 
 
 def strip_trailing_ones(shape: Shape) -> Shape:
-    """A shape less its trailing axes of length 1, so that (N,) and (N, 1) compare equal."""
+    """A shape without its trailing axes of size 1, so that (N,) and (N, 1) compare equal."""
     while shape and shape[-1] == 1:
         shape = shape[:-1]
     return shape
 
 
-def in_shape_of(target: Symbol, prediction: Symbol) -> Symbol:
-    """Never broadcast: (N,) against (N, 1) would compare every row with every other."""
+def _reshape_target(target: Symbol, prediction: Symbol) -> Symbol:
+    """The target in the prediction's shape. Broadcasting (N,) against (N, 1) would compare all pairs."""
     if not agree(strip_trailing_ones(target.shape), strip_trailing_ones(prediction.shape)):
         raise ShapeNotAgree("the target must have the prediction's shape")
     return reshape(target, lengths(prediction))
 
 
-def row_weights_of(weights: dict[str, Symbol], prediction: Symbol, rank: int) -> Symbol | None:
-    """The row weights, if any, lined up with the prediction's leading axes, of which they may have up to `rank`."""
-    if (rows := weights.get("row_weights")) is None:
+def _sample_weights(weights: dict[str, Symbol], prediction: Symbol, rank: int) -> Symbol | None:
+    """`row_weights`, if given, reshaped to broadcast against the prediction. It may have up to `rank` axes."""
+    if (sample_weights := weights.get("row_weights")) is None:
         return None
-    used = max(len(strip_trailing_ones(rows.shape)), min(rank, 1))
-    if used > rank or not agree((*rows.shape, 1)[:used], prediction.shape[:used]):
+    weight_rank = max(len(strip_trailing_ones(sample_weights.shape)), min(rank, 1))
+    if weight_rank > rank or not agree((*sample_weights.shape, 1)[:weight_rank], prediction.shape[:weight_rank]):
         shapes = " or ".join(str(prediction.shape[:count]) for count in range(min(rank, 1), rank + 1))
         raise ShapeNotAgree(f"row_weights needs the shape {shapes}")
-    return reshape(rows, [*lengths(prediction)[:used], *[1] * (prediction.ndim - used)])
+    return reshape(sample_weights, [*lengths(prediction)[:weight_rank], *[1] * (prediction.ndim - weight_rank)])
 
 
-def check_labels(is_good: Symbol, rows: Symbol | None, values: Symbol, message: str) -> None:
-    """Check the labels of the rows that count. The others may hold anything, as padding does."""
-    tracer().check(~is_good if rows is None else ~is_good & (rows != 0), values, message)
+def _check_labels(is_valid: Symbol, sample_weights: Symbol | None, values: Symbol, message: str) -> None:
+    """Check the labels of the samples with nonzero weight. The others, such as padding, may hold anything."""
+    tracer().check(~is_valid if sample_weights is None else ~is_valid & (sample_weights != 0), values, message)
 
 
-def probabilities(labels: Symbol, logits: Symbol, rows: Symbol | None) -> Symbol:
+def _checked_probabilities(labels: Symbol, logits: Symbol, sample_weights: Symbol | None) -> Symbol:
     """Labels in the shape of the logits, which must lie in [0, 1]."""
-    labels = in_shape_of(labels, logits)
+    labels = _reshape_target(labels, logits)
     values = cast(labels, logits.dtype)
-    is_probability = (values >= -_ROUNDING) & (values <= 1 + _ROUNDING)
-    check_labels(is_probability, rows, labels, "the label {} is not a probability: it must be from 0 to 1")
-    return tamed(values, rows)
+    is_probability = (values >= -_TOLERANCE) & (values <= 1 + _TOLERANCE)
+    _check_labels(is_probability, sample_weights, labels, "the label {} is not a probability: it must be from 0 to 1")
+    return _mask_nonfinite(values, sample_weights)
 
 
-def distributions(labels: Symbol, logits: Symbol, rows: Symbol | None) -> Symbol:
-    """`probabilities` of the classes on the last axis."""
-    target = probabilities(labels, logits, rows)
+def _checked_distributions(labels: Symbol, logits: Symbol, sample_weights: Symbol | None) -> Symbol:
+    """`_checked_probabilities`, for a distribution over the classes on the last axis."""
+    target = _checked_probabilities(labels, logits, sample_weights)
     if logits.ndim == 1:
-        # This may well be one logit for each row, which would be taken for one row of many classes.
+        # This may be one logit for each sample, mistaken for one sample with many classes.
         message = "the labels add up to {}, not 1. For one logit in each row, use sigmoid_cross_entropy"
         tracer().check(abs(target.sum() - 1) > 0.01, target.sum(), message)
     return target
 
 
-def tamed(x: Symbol, weight: Symbol | None) -> Symbol:
-    """x, with 0 for an infinity or NaN whose weight is 0. Multiplying by that weight would give NaN."""
+def _mask_nonfinite(x: Symbol, weight: Symbol | None) -> Symbol:
+    """Replace infinity and NaN by 0 where the weight is 0, since multiplying them by 0 would give NaN."""
     return x if weight is None else where((weight != 0) | (abs(x) < math.inf), x, 0)
 
 
-def weighted(x: Symbol, weight: Symbol | None) -> Symbol:
+def _weighted(x: Symbol, weight: Symbol | None) -> Symbol:
     """weight * x, where a weight of 0 always gives 0."""
-    return x if weight is None else tamed(x, weight) * weight
+    return x if weight is None else _mask_nonfinite(x, weight) * weight
 
 
-def mean_of(total: Symbol, shape: Sequence[DimSize], weights: Symbol | None) -> tuple[Symbol, Symbol]:
-    """A total over its count: the sum of the weights, once they are broadcast to `shape`."""
+def _weighted_mean(total: Symbol, shape: Sequence[DimSize], weights: Symbol | None) -> tuple[Symbol, Symbol]:
+    """The total divided by the count, and that count: the sum of the weights, broadcast to `shape`."""
     if weights is None:
         count = cast(product(shape), total.dtype)
         return total / count, count
     count = weights.sum() * product([size for size, dim in zip(shape, weights.shape, strict=True) if dim == 1])
-    # Dividing by 0 in the branch that is not chosen would still make the gradients NaN.
+    # Dividing by 0 in the unselected branch would still make the gradients NaN.
     return where(count == 0, 0, total / where(count == 0, 1, count)), count
 
 
-class Loss(Op):
-    """The inputs start with the prediction and the labels. The count lets epochs and replicas combine means exactly."""
-
-    output_count = 2
-
-
-def _row_shape(logits: Symbol) -> list[DimSize]:
+def _per_sample_shape(logits: Symbol) -> list[DimSize]:
     if logits.ndim == 0:
         raise ShapeNotAgree("the logits have no axis of classes")
     return [*lengths(logits)[:-1], 1]
 
 
-class SoftmaxCrossEntropy(Weighted, Loss, kind="softmax_cross_entropy"):
+class SoftmaxCrossEntropy(WeightedLoss, kind="softmax_cross_entropy"):
     ignore_label: int | None = None
     smoothing: float = 0.0
     promoted = slice(1)
-    answers = Slot("labels", Role.INDEX)
+    label_slot = Slot("labels", Role.INDEX)
 
-    def usual_shapes(self, logits: Shape) -> dict[str, Shape]:
+    def default_shapes(self, logits: Shape) -> dict[str, Shape]:
         return {"labels": logits[:-1], "row_weights": logits[:-1], "class_weights": logits[-1:]}
 
-    def score(self, logits: Symbol, labels: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
-        shape, rows = _row_shape(logits), row_weights_of(weights, logits, logits.ndim - 1)
+    def mean_and_count(self, logits: Symbol, labels: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
+        shape, sample_weights = _per_sample_shape(logits), _sample_weights(weights, logits, logits.ndim - 1)
         classes = weights.get("class_weights")
         if classes is not None and not agree(classes.shape, logits.shape[-1:]):
             raise ShapeNotAgree(f"class_weights needs one number for each of the {logits.shape[-1]} classes")
-        surprise = weighted(-log_softmax(logits), classes)
+        nll = _weighted(-log_softmax(logits), classes)
 
         if agree(strip_trailing_ones(labels.shape), strip_trailing_ones(logits.shape[:-1])):
-            target, rows = self.one_hot(reshape(labels, shape), logits, rows)
-            # Choosing, where multiplying by a one-hot would turn a logit of -inf into NaN.
-            losses = where(target, surprise, 0)
+            target, sample_weights = self.one_hot(reshape(labels, shape), logits, sample_weights)
+            # Select with `where`: multiplying by a one-hot would turn a logit of -inf into NaN.
+            losses = where(target, nll, 0)
         elif agree(labels.shape, logits.shape):
             if self.ignore_label is not None:
                 raise ShapeNotAgree("ignore_label needs class ids. To leave out distributions, use row_weights")
-            target = distributions(labels, logits, rows)
-            losses = weighted(surprise, target)
+            target = _checked_distributions(labels, logits, sample_weights)
+            losses = _weighted(nll, target)
         else:
             raise ShapeNotAgree(
                 f"with the classes last, the labels need the shape {logits.shape[:-1]} for class ids, "
@@ -180,75 +183,75 @@ class SoftmaxCrossEntropy(Weighted, Loss, kind="softmax_cross_entropy"):
             )
 
         if self.smoothing:
-            uniform = surprise * self.smoothing / length(logits, -1)
+            uniform = nll * self.smoothing / length(logits, -1)
             losses = uniform if self.smoothing == 1 else losses * (1 - self.smoothing) + uniform
-        total = weighted(losses, rows).sum()
+        total = _weighted(losses, sample_weights).sum()
         if classes is not None:
-            rows = weighted((cast(target, logits.dtype) * classes).sum(-1, keepdims=True), rows)
-        return mean_of(total, shape, rows)
+            sample_weights = _weighted((cast(target, logits.dtype) * classes).sum(-1, keepdims=True), sample_weights)
+        return _weighted_mean(total, shape, sample_weights)
 
-    def one_hot(self, labels: Symbol, logits: Symbol, rows: Symbol | None) -> tuple[Symbol, Symbol | None]:
-        """Whether each class is its row's label, and the row weights with 0 for ignored labels."""
+    def one_hot(self, labels: Symbol, logits: Symbol, sample_weights: Symbol | None) -> tuple[Symbol, Symbol | None]:
+        """The labels as a boolean one-hot, and the sample weights with 0 for ignored labels."""
         ids, classes = cast(stop_gradient(labels), logits.dtype), length(logits, -1)
         if self.ignore_label is not None:
-            rows = weighted(cast(ids != self.ignore_label, logits.dtype), rows)
+            sample_weights = _weighted(cast(ids != self.ignore_label, logits.dtype), sample_weights)
         is_class = (ids >= 0) & (ids < classes) & (floor(ids) == ids)
         message = f"the label {{}} is not a class id: the logits have the classes 0 to {logits.shape[-1] - 1}"
-        check_labels(is_class, rows, labels, message)
-        return ids == cast(Iota()(classes), ids.dtype), rows
+        _check_labels(is_class, sample_weights, labels, message)
+        return ids == cast(Iota()(classes), ids.dtype), sample_weights
 
 
-class SigmoidCrossEntropy(Weighted, Loss, kind="sigmoid_cross_entropy"):
+class SigmoidCrossEntropy(WeightedLoss, kind="sigmoid_cross_entropy"):
     promoted = slice(1)
-    answers = Slot("labels", Role.TARGET)
+    label_slot = Slot("labels", Role.TARGET)
 
-    def score(self, logits: Symbol, labels: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
-        rows = row_weights_of(weights, logits, logits.ndim)
-        target = positive = probabilities(labels, logits, rows)
+    def mean_and_count(self, logits: Symbol, labels: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
+        sample_weights = _sample_weights(weights, logits, logits.ndim)
+        target = positive = _checked_probabilities(labels, logits, sample_weights)
         if (factor := weights.get("positive_weight")) is not None:
             tail = logits.shape[max(logits.ndim - factor.ndim, 0) :]
             if not agree([None if dim == 1 else dim for dim in factor.shape], tail):
                 raise ShapeNotAgree("positive_weight needs one number, or one for each class on the last axis")
             positive = target * factor
-        # The usual max(x, 0) and |x| have kinks, which would give the wrong derivatives at a logit of 0.
-        losses = weighted(softplus(-logits), positive) + weighted(softplus(logits), 1 - target)
-        return mean_of(weighted(losses, rows).sum(), lengths(logits), rows)
+        # The usual form with max(x, 0) and |x| would give wrong derivatives at a logit of 0.
+        losses = _weighted(softplus(-logits), positive) + _weighted(softplus(logits), 1 - target)
+        return _weighted_mean(_weighted(losses, sample_weights).sum(), lengths(logits), sample_weights)
 
 
-class KLDivergence(Weighted, Loss, kind="kl_divergence"):
-    def usual_shapes(self, logits: Shape) -> dict[str, Shape]:
+class KLDivergence(WeightedLoss, kind="kl_divergence"):
+    def default_shapes(self, logits: Shape) -> dict[str, Shape]:
         return {"target": logits, "row_weights": logits[:-1]}
 
-    def score(self, logits: Symbol, target: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
-        shape, rows = _row_shape(logits), row_weights_of(weights, logits, logits.ndim - 1)
-        target = distributions(target, logits, rows)
-        losses = weighted(log(where(target > 0, target, 1)) - log_softmax(logits), target)
-        return mean_of(weighted(losses, rows).sum(), shape, rows)
+    def mean_and_count(self, logits: Symbol, target: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
+        shape, sample_weights = _per_sample_shape(logits), _sample_weights(weights, logits, logits.ndim - 1)
+        target = _checked_distributions(target, logits, sample_weights)
+        losses = _weighted(log(where(target > 0, target, 1)) - log_softmax(logits), target)
+        return _weighted_mean(_weighted(losses, sample_weights).sum(), shape, sample_weights)
 
 
-class Regression(Weighted, Loss):
-    """The mean over all elements of some penalty on the error."""
+class RegressionLoss(WeightedLoss):
+    """Base class for losses that average an elementwise penalty on the error."""
 
     def penalty(self, error: Symbol) -> Symbol:
         raise NotImplementedError
 
-    def score(self, prediction: Symbol, target: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
-        rows = row_weights_of(weights, prediction, prediction.ndim)
-        penalties = self.penalty(tamed(prediction - in_shape_of(target, prediction), rows))
-        return mean_of(weighted(penalties, rows).sum(), lengths(prediction), rows)
+    def mean_and_count(self, prediction: Symbol, target: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
+        sample_weights = _sample_weights(weights, prediction, prediction.ndim)
+        penalties = self.penalty(_mask_nonfinite(prediction - _reshape_target(target, prediction), sample_weights))
+        return _weighted_mean(_weighted(penalties, sample_weights).sum(), lengths(prediction), sample_weights)
 
 
-class MeanSquaredError(Regression, kind="mean_squared_error"):
+class MeanSquaredError(RegressionLoss, kind="mean_squared_error"):
     def penalty(self, error: Symbol) -> Symbol:
         return error * error
 
 
-class MeanAbsoluteError(Regression, kind="mean_absolute_error"):
+class MeanAbsoluteError(RegressionLoss, kind="mean_absolute_error"):
     def penalty(self, error: Symbol) -> Symbol:
         return abs(error)
 
 
-class HuberLoss(Regression, kind="huber_loss"):
+class HuberLoss(RegressionLoss, kind="huber_loss"):
     delta: float = 1.0
 
     def penalty(self, error: Symbol) -> Symbol:
@@ -266,13 +269,28 @@ def softmax_cross_entropy(
     smoothing: float = 0,
     name: str | None = None,
 ) -> Symbol:
-    """The mean of -log softmax(logits)[label], with the classes on the last axis.
+    """Multi-class cross-entropy on logits: the mean of -log softmax(logits)[label].
 
-    Labels are class ids, or distributions if they have the shape of the logits. `smoothing` moves that share of each
-    label evenly onto all classes. A row's weight is its entry in `row_weights` times its label's in `class_weights`,
-    or 0 for `ignore_label`. The mean divides by the sum of those weights, and is 0 when nothing counts.
+    A sample's weight is its entry in `row_weights` times its label's entry in `class_weights`, or 0 for
+    `ignore_label`. The mean divides by the sum of those weights.
+
+    Args:
+        logits: (..., classes).
+        labels: Class ids of shape (...), or probability distributions of shape (..., classes).
+        ignore_label: A class id, such as padding, whose samples are left out.
+        class_weights: (classes,).
+        row_weights: Sample weights, in the shape of the logits' first axis, or first few axes before the classes.
+        smoothing: Label smoothing: the fraction of each label that is spread evenly over all classes.
+
+    Returns:
+        A scalar, which is 0 if all weights are 0.
+
+    Example:
+        >>> logits, labels = np.array([[2.0, 0.0], [0.0, 0.0]]), np.array([0, 1])
+        >>> fei.evaluate(sym.softmax_cross_entropy)(logits, labels).round(3).item()
+        0.41
     """
-    names, weights = given(class_weights=class_weights, row_weights=row_weights)
+    names, weights = _given_weights(class_weights=class_weights, row_weights=row_weights)
     ignored = None if ignore_label is None else check_int(ignore_label, "ignore_label")
     op = SoftmaxCrossEntropy(names, ignored, check_number(smoothing, "smoothing", 0, 1))
     return op(logits, labels, *weights, name=name)
@@ -287,12 +305,22 @@ def sigmoid_cross_entropy(
     positive_weight: Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """The mean over all elements of -y log p - (1 - y) log(1 - p), where p = sigmoid(logit) and y is from 0 to 1.
+    """Binary cross-entropy on logits: the mean of -y log p - (1 - y) log(1 - p), with p = sigmoid(logit).
 
-    `positive_weight`, one number or one for each class, scales the first term and leaves the mean's divisor alone.
-    `row_weights` is as in `mean_squared_error`.
+    Args:
+        logits: Any shape, such as (batch,), or (batch, classes) for multi-label classification.
+        labels: y, from 0 to 1, in the shape of the logits.
+        row_weights: Sample weights, as in `mean_squared_error`.
+        positive_weight: A factor for the first term: one number, or (classes,). It does not change the divisor.
+
+    Returns:
+        A scalar: the mean over all elements.
+
+    Example:
+        >>> fei.evaluate(sym.sigmoid_cross_entropy)(np.array([2.0, 0.0]), np.array([1.0, 0.0])).round(3).item()
+        0.41
     """
-    names, weights = given(row_weights=row_weights, positive_weight=positive_weight)
+    names, weights = _given_weights(row_weights=row_weights, positive_weight=positive_weight)
     return SigmoidCrossEntropy(names)(logits, labels, *weights, name=name)
 
 
@@ -300,11 +328,21 @@ def sigmoid_cross_entropy(
 def kl_divergence(
     logits: Operand, target: Operand, *, row_weights: Operand | None = None, name: str | None = None
 ) -> Symbol:
-    """target * (log target - log softmax(logits)), summed over the last axis and averaged over the rows.
+    """Kullback-Leibler divergence: the mean over samples of sum(target * (log target - log softmax(logits))).
 
-    `target` holds probabilities, which may be 0. Log-probabilities serve as logits too.
+    Args:
+        logits: (..., classes). Log-probabilities are valid logits.
+        target: Probabilities of shape (..., classes), which may be 0.
+        row_weights: Sample weights, as in `softmax_cross_entropy`.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> fei.evaluate(sym.kl_divergence)(np.zeros((1, 2)), np.array([[1.0, 0.0]])).round(3).item()
+        0.693
     """
-    names, weights = given(row_weights=row_weights)
+    names, weights = _given_weights(row_weights=row_weights)
     return KLDivergence(names)(logits, target, *weights, name=name)
 
 
@@ -314,10 +352,20 @@ def mean_squared_error(
 ) -> Symbol:
     """The mean of (prediction - target)² over all elements.
 
-    `row_weights` has the shape of the prediction's first axis, or of its first few, and the mean divides by the sum
-    of the weights. A row of weight 0 does not count, even if its target is NaN. When nothing counts, the loss is 0.
+    Args:
+        prediction: Any shape.
+        target: The same shape, apart from trailing axes of size 1. It is never broadcast.
+        row_weights: Sample weights, in the shape of the prediction's first axis or first few axes. The mean divides by
+            their sum. A sample of weight 0 is left out, even if its target is NaN.
+
+    Returns:
+        A scalar, which is 0 if all weights are 0.
+
+    Example:
+        >>> fei.evaluate(sym.mean_squared_error)(np.array([1.0, 3.0]), np.zeros(2)).item()
+        5.0
     """
-    names, weights = given(row_weights=row_weights)
+    names, weights = _given_weights(row_weights=row_weights)
     return MeanSquaredError(names)(prediction, target, *weights, name=name)
 
 
@@ -325,8 +373,21 @@ def mean_squared_error(
 def mean_absolute_error(
     prediction: Operand, target: Operand, *, row_weights: Operand | None = None, name: str | None = None
 ) -> Symbol:
-    """The mean of |prediction - target| over all elements, with the `row_weights` of `mean_squared_error`."""
-    names, weights = given(row_weights=row_weights)
+    """The mean of |prediction - target| over all elements.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape, apart from trailing axes of size 1. It is never broadcast.
+        row_weights: Sample weights, as in `mean_squared_error`.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> fei.evaluate(sym.mean_absolute_error)(np.array([1.0, 3.0]), np.zeros(2)).item()
+        2.0
+    """
+    names, weights = _given_weights(row_weights=row_weights)
     return MeanAbsoluteError(names)(prediction, target, *weights, name=name)
 
 
@@ -339,10 +400,21 @@ def huber_loss(
     row_weights: Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """The mean of error²/2 up to `delta`, and of delta * (|error| - delta/2) beyond, where outliers pull less.
+    """The Huber loss: the mean of error² / 2 where |error| <= delta, and delta * (|error| - delta / 2) elsewhere.
 
-    `row_weights` is as in `mean_squared_error`.
+    Args:
+        prediction: Any shape.
+        target: The same shape, apart from trailing axes of size 1. It is never broadcast.
+        delta: The error at which the penalty changes from quadratic to linear. It must be positive.
+        row_weights: Sample weights, as in `mean_squared_error`.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> fei.evaluate(sym.huber_loss)(np.array([1.0, 3.0]), np.zeros(2)).item()
+        1.5
     """
     require(check_number(delta, "delta") > 0, f"delta must be above 0, not {delta}.")
-    names, weights = given(row_weights=row_weights)
+    names, weights = _given_weights(row_weights=row_weights)
     return HuberLoss(names, float(delta))(prediction, target, *weights, name=name)

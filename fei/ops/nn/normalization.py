@@ -1,4 +1,4 @@
-"""Normalization within each sample. These layers keep no running statistics, so training and prediction agree."""
+"""Batch, layer, RMS, group and instance normalization. Only batch norm keeps running statistics."""
 
 import warnings
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ GAMMA, BETA = Slot("gamma", Role.BIAS, ONES), Slot("beta", Role.BIAS)
 
 
 class Standardize(Op):
-    """x with mean 0 and variance 1 over some axes, then that mean and variance.
+    """Normalizes x to mean 0 and variance 1 over some axes. Returns the result, the mean and the variance.
 
-    The statistics are outputs with gradients of their own. Treating them as constants in the gradient rule
-    would pass a first-order check and be wrong at second order.
+    The statistics are outputs with their own gradients. Treating them as constants in the VJP would be correct at
+    first order, but wrong at second order.
     """
 
     axes: tuple[int, ...]
@@ -34,12 +34,8 @@ class Standardize(Op):
 
     def infer(self, x: Symbol) -> tuple[TensorType, ...]:
         context = ACTIVE_TRACER.get()
-        if (
-            isinstance(context, Tracer)
-            and context.checked
-            and context.origin
-            and all(x.shape[axis] == 1 for axis in self.axes)
-        ):
+        is_single = all(x.shape[axis] == 1 for axis in self.axes)
+        if is_single and isinstance(context, Tracer) and context.checked and context.origin:
             warnings.warn(
                 f"{context.layer} at {context.origin.location or 'a loaded graph'} normalizes single values, in an "
                 f"input of shape {x.shape}. It gives only its shift, and passes no gradient back. "
@@ -50,22 +46,19 @@ class Standardize(Op):
         return TensorType(x.shape, x.dtype), reduced, reduced
 
     def expand(self, x: Symbol) -> tuple[Symbol, ...]:
-        centre = self.mean(x)
-        variance = self.mean((x - centre) * (x - centre))
-        return (x - centre) * self.scale(variance), centre, variance
+        center = self.mean(x)
+        variance = self.mean((x - center) * (x - center))
+        return (x - center) * self.scale(variance), center, variance
 
-    def gradient(self, heads: Sequence[Symbol | None], outputs: Sequence[Symbol], x: Symbol) -> Symbol:
-        (head, for_centre, for_variance), (y, centre, variance) = heads, outputs
+    def gradient(self, cotangents: Sequence[Symbol | None], outputs: Sequence[Symbol], x: Symbol) -> Symbol:
+        (dy, dcenter, dvariance), (y, center, variance) = cotangents, outputs
         count = product([length(x, axis) for axis in self.axes])
-        if head is None:
-            total = filled_like(x, 0)
-        else:
-            total = (head - self.mean(head) - y * self.mean(head * y)) * self.scale(variance)
-        if for_centre is not None:
-            total += for_centre / count
-        if for_variance is not None:
-            total += (x - centre) * (for_variance * 2 / count)
-        return total
+        dx = filled_like(x, 0) if dy is None else (dy - self.mean(dy) - y * self.mean(dy * y)) * self.scale(variance)
+        if dcenter is not None:
+            dx += dcenter / count
+        if dvariance is not None:
+            dx += (x - center) * (dvariance * 2 / count)
+        return dx
 
     def mean(self, x: Symbol) -> Symbol:
         return mean(x, self.axes, keepdims=True)
@@ -75,16 +68,15 @@ class Standardize(Op):
 
 
 class ApplyStatistics(Op):
-    """Batch norm with given statistics."""
+    """Batch norm in inference mode, with the mean and variance as inputs."""
 
     axis: int
     eps: float
 
-    def expand(self, x: Symbol, gamma: Symbol, beta: Symbol, centre: Symbol, variance: Symbol) -> Symbol:
-        centre, scale, beta = (
-            along(each, self.axis, x.ndim) for each in (centre, gamma / sqrt(variance + self.eps), beta)
-        )
-        return (x - centre) * scale + beta
+    def expand(self, x: Symbol, gamma: Symbol, beta: Symbol, center: Symbol, variance: Symbol) -> Symbol:
+        vectors = center, gamma / sqrt(variance + self.eps), beta
+        center, scale, beta = (along(vector, self.axis, x.ndim) for vector in vectors)
+        return (x - center) * scale + beta
 
     def can_emit(self, *inputs: Symbol) -> bool:
         return self.axis == 1
@@ -108,8 +100,8 @@ class BatchNorm(Op, kind="batch_norm"):
         context, axis = tracer(), one_axis(self.axis, x.ndim)
         if not context.train or context.origin in context.frozen:
             return ApplyStatistics(axis, self.eps)(x, gamma, beta, running_mean, running_var)
-        # The runtime's own training mode can overwrite its inputs, so this is composed.
-        y, *statistics = Standardize(tuple(each for each in range(x.ndim) if each != axis), self.eps).apply(x)
+        # ONNX Runtime's training mode can overwrite its inputs, so this is decomposed.
+        y, *statistics = Standardize(tuple(other for other in range(x.ndim) if other != axis), self.eps).apply(x)
         for running, batch in zip((running_mean, running_var), statistics, strict=True):
             if not isinstance(running.node.op, Input):
                 raise ShapeNotAgree("its running statistics must be variables of its input's dtype")
@@ -119,7 +111,7 @@ class BatchNorm(Op, kind="batch_norm"):
 
 
 class FeatureNorm(Op):
-    """A norm whose parameters have one element for each place along the axes that it normalizes."""
+    """Base class for norms whose parameters have the shape of the normalized axes."""
 
     axis: int | tuple[int, ...] = -1
     eps: float = 1e-5
@@ -131,8 +123,8 @@ class FeatureNorm(Op):
     def infer_inputs(self, x: Symbol | None, *parameters: Symbol | None) -> list[Shape | None]:
         return [] if x is None else [None, *[tuple(x.shape[axis] for axis in self.axes(x))] * len(parameters)]
 
-    def spread(self, parameter: Symbol, x: Symbol) -> Symbol:
-        """A parameter in a shape that broadcasts against x."""
+    def broadcast(self, parameter: Symbol, x: Symbol) -> Symbol:
+        """Reshape a parameter so that it broadcasts against x."""
         axes = self.axes(x)
         return reshape(parameter, [length(x, axis) if axis in axes else 1 for axis in range(axes[0], x.ndim)])
 
@@ -142,8 +134,8 @@ class LayerNorm(FeatureNorm, kind="layer_norm"):
 
     def expand(self, x: Symbol, gamma: Symbol, beta: Symbol | None = None) -> Symbol:
         check_parameters(self, [x, gamma] if beta is None else [x, gamma, beta])
-        y = Standardize(self.axes(x), self.eps)(x) * self.spread(gamma, x)
-        return y if beta is None else y + self.spread(beta, x)
+        y = Standardize(self.axes(x), self.eps)(x) * self.broadcast(gamma, x)
+        return y if beta is None else y + self.broadcast(beta, x)
 
     def can_emit(self, *inputs: Symbol) -> bool:
         x, axes = inputs[0], self.axes(inputs[0])
@@ -158,11 +150,11 @@ class RMSNorm(FeatureNorm, kind="rms_norm"):
 
     def expand(self, x: Symbol, gamma: Symbol) -> Symbol:
         check_parameters(self, [x, gamma])
-        return x * (1 / sqrt(mean(x * x, self.axes(x), keepdims=True) + self.eps)) * self.spread(gamma, x)
+        return x * (1 / sqrt(mean(x * x, self.axes(x), keepdims=True) + self.eps)) * self.broadcast(gamma, x)
 
 
 class ChannelNorm(Op):
-    """A norm of (batch, channels, ...) whose parameters have one element for each channel."""
+    """Base class for per-sample norms of (batch, channels, ...), whose parameters have the shape (channels,)."""
 
     eps: float = 1e-5
     operands = "float"
@@ -206,14 +198,14 @@ class InstanceNorm(ChannelNorm, kind="instance_norm"):
         return onnx.node("InstanceNormalization", *inputs, epsilon=self.eps)
 
 
-def _some(axis: int | Sequence[int]) -> int | tuple[int, ...]:
+def _check_axes(axis: int | Sequence[int]) -> int | tuple[int, ...]:
     axes = check_ints(axis, "axis")
     require(axes != (), "axis must name at least one axis.")
     return axes
 
 
-def _scale(gamma: Operand | None) -> Operand | None:
-    """Leaving gamma out would move beta into its place."""
+def _check_gamma(gamma: Operand | None) -> Operand | None:
+    """Reject `gamma=False`: the parameters are positional, so beta would be taken for gamma."""
     require(gamma is not False, "gamma cannot be left out. For no scaling, give it an array of ones.")
     return gamma
 
@@ -231,9 +223,29 @@ def batch_norm(
     running_var: Symbol | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """Normalize each channel: by the batch's statistics in training, and by the running ones otherwise.
+    """Batch normalization: by the batch's statistics in training, and by the running statistics in inference.
 
-    running = momentum * running + (1 - momentum) * batch, with the biased variance.
+    Args:
+        x: A tensor with its channels on `axis`. The statistics are over all other axes.
+        axis: The channel axis.
+        momentum: running = momentum * running + (1 - momentum) * batch, with the biased variance.
+        eps: Added to the variance.
+        gamma: A value to use instead of creating the scale.
+        beta: A value to use instead of creating the shift.
+        running_mean: A variable to use instead of creating the running mean.
+        running_var: A variable to use instead of creating the running variance.
+
+    Parameters created:
+        <name>.gamma, <name>.beta: (channels,), initially 1 and 0, without weight decay.
+        <name>.running_mean, <name>.running_var: (channels,) auxiliary states, initially 0 and 1.
+
+    Returns:
+        The shape of x.
+
+    Example:
+        >>> y = sym.batch_norm(sym.variable("x", shape=(8, 3, 4, 4)), name="bn")
+        >>> y.list_arguments(), y.list_auxiliary_states()
+        (['x', 'bn.gamma', 'bn.beta'], ['bn.running_mean', 'bn.running_var'])
     """
     op = BatchNorm(check_int(axis, "axis"), check_number(momentum, "momentum", 0, 1), check_number(eps, "eps", 0))
     return layer(op, [x], [gamma, beta, running_mean, running_var], name)[0]
@@ -249,11 +261,27 @@ def layer_norm(
     beta: bool | Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """(x - mean) / sqrt(variance + eps) * gamma + beta, with the mean and biased variance over one or more axes.
+    """Layer normalization: (x - mean) / sqrt(variance + eps) * gamma + beta, with the biased variance.
 
-    `gamma` and `beta` have the lengths of those axes, in the order that x has them. `beta=False` leaves it out.
+    Args:
+        x: Any float tensor, such as (batch, time, features).
+        axis: The axis or axes to normalize over.
+        eps: Added to the variance.
+        gamma: A value to use instead of creating the scale.
+        beta: A value to use instead of creating the shift, or False for no shift.
+
+    Parameters created:
+        <name>.gamma, <name>.beta: The shape of the normalized axes, in their order in x. Initially 1 and 0, without
+            weight decay.
+
+    Returns:
+        The shape of x.
+
+    Example:
+        >>> sym.layer_norm(sym.variable("x"), name="ln").infer_shape(x=(8, 5, 16)).arguments
+        {'x': (8, 5, 16), 'ln.gamma': (16,), 'ln.beta': (16,)}
     """
-    return layer(LayerNorm(_some(axis), check_number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
+    return layer(LayerNorm(_check_axes(axis), check_number(eps, "eps", 0)), [x], [_check_gamma(gamma), beta], name)[0]
 
 
 @function
@@ -265,8 +293,25 @@ def rms_norm(
     gamma: Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """x / sqrt(mean(x²) + eps) * gamma, over one or more axes. `gamma` has the lengths of those axes."""
-    return layer(RMSNorm(_some(axis), check_number(eps, "eps", 0)), [x], [_scale(gamma)], name)[0]
+    """Root mean square normalization: x / sqrt(mean(x²) + eps) * gamma.
+
+    Args:
+        x: Any float tensor, such as (batch, time, features).
+        axis: The axis or axes to normalize over.
+        eps: Added to the mean square.
+        gamma: A value to use instead of creating the scale.
+
+    Parameters created:
+        <name>.gamma: The shape of the normalized axes, initially 1, without weight decay.
+
+    Returns:
+        The shape of x.
+
+    Example:
+        >>> sym.rms_norm(sym.variable("x"), name="rms").infer_shape(x=(8, 5, 16)).arguments
+        {'x': (8, 5, 16), 'rms.gamma': (16,)}
+    """
+    return layer(RMSNorm(_check_axes(axis), check_number(eps, "eps", 0)), [x], [_check_gamma(gamma)], name)[0]
 
 
 @function
@@ -279,12 +324,27 @@ def group_norm(
     beta: bool | Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """Normalize each sample of (batch, channels, ...) over each group of neighboring channels and all later axes.
+    """Group normalization: normalize each sample over each group of adjacent channels and all spatial axes.
 
-    `gamma` and `beta` have one element for each channel.
+    Args:
+        x: (batch, channels, ...).
+        groups: The number of groups. It must divide `channels`.
+        eps: Added to the variance.
+        gamma: A value to use instead of creating the scale.
+        beta: A value to use instead of creating the shift, or False for no shift.
+
+    Parameters created:
+        <name>.gamma, <name>.beta: (channels,), initially 1 and 0, without weight decay.
+
+    Returns:
+        The shape of x.
+
+    Example:
+        >>> sym.group_norm(sym.variable("x"), 2, name="gn").infer_shape(x=(8, 6, 4, 4)).arguments
+        {'x': (8, 6, 4, 4), 'gn.gamma': (6,), 'gn.beta': (6,)}
     """
     op = GroupNorm(check_number(eps, "eps", 0), check_int(groups, "groups", 1))
-    return layer(op, [x], [_scale(gamma), beta], name)[0]
+    return layer(op, [x], [_check_gamma(gamma), beta], name)[0]
 
 
 @function
@@ -296,5 +356,22 @@ def instance_norm(
     beta: bool | Operand | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """Normalize each channel of each sample over its spatial axes, then apply the channel's `gamma` and `beta`."""
-    return layer(InstanceNorm(check_number(eps, "eps", 0)), [x], [_scale(gamma), beta], name)[0]
+    """Instance normalization: normalize each channel of each sample over its spatial axes.
+
+    Args:
+        x: (batch, channels, *spatial).
+        eps: Added to the variance.
+        gamma: A value to use instead of creating the scale.
+        beta: A value to use instead of creating the shift, or False for no shift.
+
+    Parameters created:
+        <name>.gamma, <name>.beta: (channels,), initially 1 and 0, without weight decay.
+
+    Returns:
+        The shape of x.
+
+    Example:
+        >>> sym.instance_norm(sym.variable("x"), name="norm").infer_shape(x=(8, 3, 4, 4)).arguments
+        {'x': (8, 3, 4, 4), 'norm.gamma': (3,), 'norm.beta': (3,)}
+    """
+    return layer(InstanceNorm(check_number(eps, "eps", 0)), [x], [_check_gamma(gamma), beta], name)[0]

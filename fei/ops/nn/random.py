@@ -25,38 +25,38 @@ HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
 
 
 class HashUniform(Op):
-    """Uniform float32 in [0, 1): a hash of the run's key, the salt and each element's position.
+    """Counter-based RNG: uniform float32 in [0, 1), from a hash of the RNG key, the salt and each element's index.
 
-    The runtime's random operators restart with every session, so a resumed run could not repeat them.
+    ONNX Runtime's random operators restart with every session, so a resumed run could not reproduce them.
     """
 
     salt: int
 
     def infer(self, key: Symbol, *sizes: Symbol) -> TensorType:
-        return TensorType(tuple(dim_of(each) for each in sizes), FLOAT32)
+        return TensorType(tuple(dim_of(size) for size in sizes), FLOAT32)
 
     def emit(self, onnx: Emitter, key: Symbol, *sizes: Symbol) -> str:
         def apply(op_type: str, x: str, operand: int, **attributes: Any) -> str:
             return onnx.node(op_type, x, np.array(operand, np.uint32), **attributes)
 
-        def fold(x: str, bits: int) -> str:
+        def xorshift(x: str, bits: int) -> str:
             return onnx.node("BitwiseXor", x, apply("BitShift", x, bits, direction="RIGHT"))
 
-        first, second = (apply("BitwiseXor", onnx.node("Gather", key, np.array(i)), self.salt) for i in (0, 1))
-        if all(isinstance(each.node.op, ConstantOp) for each in sizes):  # ReduceProd would leave a GPU for the CPU
-            count = onnx.name(np.array([each.value for each in sizes], np.int64).prod())
+        key0, key1 = (apply("BitwiseXor", onnx.node("Gather", key, np.array(i)), self.salt) for i in (0, 1))
+        if all(isinstance(size.node.op, ConstantOp) for size in sizes):  # ONNX Runtime runs ReduceProd on the CPU
+            count = onnx.name(np.array([size.value for size in sizes], np.int64).prod())
         else:
             count = onnx.node("ReduceProd", [1, *sizes], keepdims=0)
         x = onnx.node("Cast", onnx.node("Range", np.array(0), count, np.array(1)), to=np.dtype("uint32"))
-        x = onnx.node("Add", apply("Mul", x, HASH_MULTIPLIERS[0]), first)
-        x = onnx.node("BitwiseXor", apply("Mul", fold(x, 16), HASH_MULTIPLIERS[1]), second)
-        x = apply("Mul", fold(x, 15), HASH_MULTIPLIERS[2])
+        x = onnx.node("Add", apply("Mul", x, HASH_MULTIPLIERS[0]), key0)
+        x = onnx.node("BitwiseXor", apply("Mul", xorshift(x, 16), HASH_MULTIPLIERS[1]), key1)
+        x = apply("Mul", xorshift(x, 15), HASH_MULTIPLIERS[2])
         x = onnx.node("Cast", apply("BitShift", x, 8, direction="RIGHT"), to=FLOAT32)
         return onnx.node("Reshape", onnx.node("Mul", x, np.array(2**-24, FLOAT32)), sizes, allowzero=1)
 
 
 def hash_uniform(shape: Sequence[DimSize], stream: int = 0) -> Symbol:
-    """For rules: noise of the layer's own. A layer that needs several draws numbers them."""
+    """Uniform random numbers, salted with the current layer's name. Each `stream` is an independent draw."""
     context = tracer()
     return HashUniform(zlib.crc32(f"{stream} {context.layer}".encode(errors="surrogatepass")))(context.key, *shape)
 
@@ -65,7 +65,7 @@ class RandomUniform(Op, kind="uniform"):
     operands, promoted = "float", slice(2)
 
     def expand(self, low: Symbol, high: Symbol, *sizes: Symbol) -> Symbol:
-        shape = [as_length(each) for each in sizes]
+        shape = [as_length(size) for size in sizes]
         return broadcast_to(low + (high - low) * cast(hash_uniform(shape), low.dtype), shape)
 
 
@@ -73,8 +73,8 @@ class RandomNormal(Op, kind="normal"):
     operands, promoted = "float", slice(2)
 
     def expand(self, mean: Symbol, std: Symbol, *sizes: Symbol) -> Symbol:
-        shape = [as_length(each) for each in sizes]
-        # The Box-Muller transform. Noise can be 0 but never 1, so the logarithm is finite.
+        shape = [as_length(size) for size in sizes]
+        # The Box-Muller transform. A uniform sample can be 0 but never 1, so the logarithm is finite.
         standard = sqrt(-2 * log(1 - hash_uniform(shape))) * cos(2 * math.pi * hash_uniform(shape, 1))
         return broadcast_to(mean + std * cast(standard, mean.dtype), shape)
 
@@ -93,7 +93,17 @@ class Dropout(ShapePreserving, kind="dropout"):
 def uniform(
     shape: DimSize | Sequence[DimSize], low: Operand = 0.0, high: Operand = 1.0, *, name: str | None = None
 ) -> Symbol:
-    """Noise spread evenly from `low` to `high`. It follows the seed, and is fresh at each run, in training or not."""
+    """Uniform random numbers. They depend on the seed, and are redrawn at each run, in training and inference.
+
+    Args:
+        shape: The shape, whose dimensions may be `sym.size` symbols.
+        low: The lower bound. It may be a symbol that broadcasts to `shape`.
+        high: The upper bound, likewise.
+
+    Example:
+        >>> sym.uniform((2, 3), -1, 1).shape
+        (2, 3)
+    """
     return RandomUniform()(low, high, *as_lengths(shape, "a shape"), name=name)
 
 
@@ -101,7 +111,18 @@ def uniform(
 def normal(
     shape: DimSize | Sequence[DimSize], mean: Operand = 0.0, std: Operand = 1.0, *, name: str | None = None
 ) -> Symbol:
-    """Gaussian noise. It follows the seed, and is fresh at each run, in training or not."""
+    """Gaussian random numbers. They depend on the seed, and are redrawn at each run, in training and inference.
+
+    Args:
+        shape: The shape, whose dimensions may be `sym.size` symbols.
+        mean: The mean. It may be a symbol that broadcasts to `shape`.
+        std: The standard deviation, likewise. Gradients flow to both (the reparameterization trick).
+
+    Example:
+        >>> mean = sym.variable("mean", shape=(8, 2))
+        >>> sym.normal((sym.size(mean, 0), 2), mean, 0.1).shape
+        (8, 2)
+    """
     if isinstance(std, int | float):
         check_number(std, "std", 0)
     return RandomNormal()(mean, std, *as_lengths(shape, "a shape"), name=name)
@@ -109,6 +130,18 @@ def normal(
 
 @function
 def dropout(x: Operand, rate: float, *, name: str | None = None) -> Symbol:
-    """In training, set a share `rate` of the elements to 0 and scale up the rest. Otherwise x."""
+    """Inverted dropout: in training, zero each element with probability `rate` and scale up the rest.
+
+    Args:
+        x: Any float tensor.
+        rate: The probability of zeroing an element, in [0, 1). The others are divided by 1 - rate.
+
+    Returns:
+        The shape of x. In inference, x itself.
+
+    Example:
+        >>> fei.evaluate(lambda x: sym.dropout(x, 0.5))(np.ones(3))  # inference
+        array([1., 1., 1.])
+    """
     require(check_number(rate, "rate", 0, 1) < 1, "rate must be below 1, or nothing would be left.")
     return Dropout(float(rate))(x, name=name)

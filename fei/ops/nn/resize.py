@@ -1,8 +1,7 @@
-"""Resizing. One axis after another, each output element is a weighted sum of the input elements near its source."""
+"""Nearest, linear and cubic resizing, as separable interpolation along one axis at a time."""
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Literal
 
 import numpy as np
@@ -13,13 +12,14 @@ from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT32, FLOAT64, INT64
 from fei.graph.validation import check_number
 from fei.ops.base.elementwise import cast
-from fei.ops.base.reshape import along, broadcast_to, reshape
+from fei.ops.base.reshape import along
 from fei.ops.base.size import DimSize, as_lengths, dim_of, length, lengths
 from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.nn.window import spatial_rank
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take
+from fei.ops.tensor.manipulation import repeat_axis
 
 MODES = {"nearest": "nearest"} | dict.fromkeys(("linear", "bilinear", "trilinear"), "linear")
 MODES |= dict.fromkeys(("cubic", "bicubic"), "cubic")
@@ -28,9 +28,10 @@ ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 
 
 class Resize(Op, kind="resize"):
-    """The settings mean what they do in ONNX's Resize. Without `scales`, the inputs after x are the new lengths.
+    """Resizes the axes after (batch, channels). The attributes mean what they do in ONNX's Resize.
 
-    There is one scale or length for each axis after (batch, channels), or one for all of them.
+    Without `scales`, the inputs after x are the output sizes. There is one scale or size for each spatial axis, or
+    one for all of them.
     """
 
     mode: str = "nearest"
@@ -46,23 +47,23 @@ class Resize(Op, kind="resize"):
             require(value in choices, f"resize's {what} must be one of {sorted(choices)}, not {value!r:.80}.")
 
     def targets(self, x: Symbol, sizes: Sequence[Symbol]) -> list[tuple[DimSize, float | None]]:
-        """The new length of each spatial axis, and the scale that it came from, if any."""
+        """The output size of each spatial axis, and the scale that it came from, if any."""
         rank, count = spatial_rank(x), len(self.scales or sizes)
         if count not in (1, rank):
             raise ShapeNotAgree(f"it has {rank} spatial axes, but {count} sizes or scales were given")
-        found: list[tuple[DimSize, float | None]] = []
+        targets: list[tuple[DimSize, float | None]] = []
         for i, old in enumerate(lengths(x)[2:]):
             scale = self.scales[i % count] if self.scales else None
             new = sizes[i % count] if scale is None else _scaled(old, scale)
             dim = dim_of(new) if isinstance(new, Symbol) else new
             if isinstance(dim, int) and dim < 1:
                 raise ShapeNotAgree(f"axis {i + 2} would have the length {dim}")
-            found.append((dim if isinstance(dim, int) else cast(new, INT64), scale))
-        return found
+            targets.append((dim if isinstance(dim, int) else cast(new, INT64), scale))
+        return targets
 
     def expand(self, x: Symbol, *sizes: Symbol) -> Symbol:
         if self.mode != "nearest":
-            x = x * 1.0  # a mask of class ids stays whole only when elements are copied
+            x = x * 1.0  # interpolation needs floats; nearest keeps integers, such as class ids
         for axis, (new, scale) in enumerate(self.targets(x, sizes), 2):
             x = self.resize_axis(x, axis, new, scale)
         return x
@@ -72,45 +73,45 @@ class Resize(Op, kind="resize"):
         if isinstance(old, int) and isinstance(new, int):
             repeats = (self.mode, self.coordinates, self.rounding) == ("nearest", "asymmetric", "floor")
             if new == old or (repeats and new % old == 0 and scale in (None, new // old)):
-                return _repeat(x, axis, new // old)
+                return x if new == old else repeat_axis(x, axis, new // old, tiled=False)
 
-        def at(places: Symbol) -> Symbol:
-            return take(x, minimum(maximum(cast(places, INT64), 0), old - 1), axis=axis)
+        def sample(positions: Symbol) -> Symbol:
+            return take(x, minimum(maximum(cast(positions, INT64), 0), old - 1), axis=axis)
 
-        source = self.sources(old, new, scale)
+        source = self.source_positions(old, new, scale)
         if self.mode == "nearest":
-            return at(self.nearest(source))
+            return sample(self.nearest(source))
         left = floor(source)
         first, *others = (
-            at(left + offset) * along(cast(self.weight(abs(source - left - offset)), x.dtype), axis, x.ndim)
+            sample(left + offset) * along(cast(self.weight(abs(source - left - offset)), x.dtype), axis, x.ndim)
             for offset in ((0, 1) if self.mode == "linear" else (-1, 0, 1, 2))
         )
         return sum(others, first)
 
-    def sources(self, old: DimSize, new: DimSize, scale: float | None) -> Symbol:
-        """Where each output element lies in the input. Dividing last keeps whole and half places exact."""
-        places, before, after = (cast(each, FLOAT64) for each in (Iota()(new), old, new))
+    def source_positions(self, old: DimSize, new: DimSize, scale: float | None) -> Symbol:
+        """The input coordinate of each output element. Dividing last keeps integers and halves exact."""
+        positions, before, after = (cast(value, FLOAT64) for value in (Iota()(new), old, new))
         if self.coordinates == "align_corners":
-            return places * (before - 1) / maximum(after - 1, 1)
+            return positions * (before - 1) / maximum(after - 1, 1)
         shift = 0 if self.coordinates == "asymmetric" else 0.5
-        source = ((places + shift) * before / after if scale is None else (places + shift) / scale) - shift
+        source = ((positions + shift) * before / after if scale is None else (positions + shift) / scale) - shift
         if self.coordinates == "pytorch_half_pixel":
             source = where(after > 1, source, 0)
-        return where(before == after, places, source)  # a scale too near 1 to add an element moves nothing
+        return where(before == after, positions, source)  # an axis that keeps its size is not resampled
 
     def nearest(self, source: Symbol) -> Symbol:
         shift = 0.5 if self.rounding.startswith("round") else 0
         return floor(source + shift) if self.rounding in ("floor", "round_prefer_ceil") else -floor(shift - source)
 
     def weight(self, distance: Symbol) -> Symbol:
-        """How much an element counts at some distance from the source. The cubic is Keys's kernel."""
+        """The interpolation kernel at a distance from the source: a triangle, or Keys's cubic."""
         if self.mode == "linear":
             return 1 - distance
         a, d = self.cubic_coefficient, distance
         return where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
 
     def can_emit(self, *inputs: Symbol) -> bool:
-        # The runtime works out lengths and places in float32, where rounding could pick the wrong element.
+        # ONNX Runtime computes sizes and coordinates in float32, where rounding could pick the wrong element.
         x, *sizes = inputs
         if x.dtype != FLOAT32 or (self.mode == "cubic" and x.ndim != 4):
             return False
@@ -138,7 +139,7 @@ class Resize(Op, kind="resize"):
 
 
 def _is_exact(scale: float) -> bool:
-    """Whether float32 multiplies an image's lengths by this scale without rounding."""
+    """Whether multiplying an image size by this scale is exact in float32."""
     return float(scale * 64).is_integer()
 
 
@@ -146,22 +147,9 @@ def _scaled(size: DimSize, scale: float) -> DimSize:
     if isinstance(size, int):
         return math.floor(size * scale)
     if _is_exact(scale):
-        fraction = Fraction(scale)  # so that shape inference can follow an unknown length
-        return (
-            size * fraction.numerator
-            if fraction.denominator == 1
-            else size * fraction.numerator // fraction.denominator
-        )
+        numerator, denominator = scale.as_integer_ratio()  # so that shape inference can follow a symbolic size
+        return size * numerator if denominator == 1 else size * numerator // denominator
     return cast(cast(size, FLOAT64) * scale, INT64)
-
-
-def _repeat(x: Symbol, axis: int, times: int) -> Symbol:
-    """Each element several times in a row. As a broadcast this fuses, and its gradient is a sum."""
-    if times == 1:
-        return x
-    before, size, after = lengths(x)[:axis], length(x, axis), lengths(x)[axis + 1 :]
-    repeated = broadcast_to(reshape(x, [*before, size, 1, *after]), [*before, size, times, *after])
-    return reshape(repeated, [*before, size * times, *after])
 
 
 @function
@@ -174,19 +162,28 @@ def resize(
     align_corners: bool = False,
     name: str | None = None,
 ) -> Symbol:
-    """Resize the 1, 2 or 3 axes after (batch, channels), as PyTorch's `interpolate` does.
+    """Resize the spatial axes by interpolation, as PyTorch's `interpolate` does.
 
-    Give either `size`, whose lengths may be `sym.size` symbols, or `scale`, which makes a length floor(length * scale).
-    `align_corners` lines up the centers of the corner elements instead of their outer edges.
+    Args:
+        x: (batch, channels, *spatial), with 1, 2 or 3 spatial axes.
+        size: The output size: one number, or one for each spatial axis. Numbers may be `sym.size` symbols.
+        scale: Instead of `size`: a factor, in the same forms. A size n becomes floor(n * scale).
+        mode: "nearest", "linear" (also "bilinear", "trilinear") or "cubic" (also "bicubic").
+        align_corners: Whether to align the centers of the corner elements instead of their outer edges.
+
+    Returns:
+        (batch, channels, *size).
+
+    Example:
+        >>> fei.evaluate(lambda x: sym.resize(x, scale=2))(np.array([[[1.0, 2.0]]]))
+        array([[[1., 1., 2., 2.]]])
     """
     require((size is None) != (scale is None), "resize needs either size or scale, and not both.")
     require(isinstance(mode, str) and mode in MODES, f"mode must be one of {list(MODES)}, not {mode!r:.80}.")
-    require(
-        not (align_corners and mode == "nearest"), 'align_corners needs a mode that interpolates, such as "linear".'
-    )
+    require(mode != "nearest" or not align_corners, 'align_corners needs a mode that interpolates, such as "linear".')
     listed = [] if scale is None else scale if isinstance(scale, Sequence | np.ndarray) else [scale]
-    scales = tuple(check_number(each, "scale") for each in listed)
-    require(all(each > 0 for each in scales), f"scale must be above 0, not {scale}.")
+    scales = tuple(check_number(factor, "scale") for factor in listed)
+    require(all(factor > 0 for factor in scales), f"scale must be above 0, not {scale}.")
     sizes = [] if size is None else as_lengths(size, "size", 1)
     require(scales or sizes, "resize needs a size or a scale for each spatial axis, or one for all.")
     coordinates = "align_corners" if align_corners else "asymmetric" if mode == "nearest" else "half_pixel"

@@ -1,4 +1,9 @@
-"""Recurrent layers, with PyTorch's formulas and parameter layout."""
+"""Recurrent layers (LSTM, GRU and Elman RNN), with PyTorch's formulas and parameter layout.
+
+A layer (`Recurrent`) decomposes into one `RNNScan` for each level and direction. A scan projects all its inputs
+at once and runs `FusedRNN` over time, whose backward pass is `RNNGrad`. Within a step, x is the projected input
+and u the projected previous state.
+"""
 
 import json
 from collections.abc import Sequence
@@ -28,21 +33,22 @@ Outputs = tuple[Symbol, ...]
 Types = tuple[TensorType, ...]
 
 
-# For each cell, ONNX's operator and the order in which it wants PyTorch's gates.
-_ONNX = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "tanh": ("RNN", [0]), "relu": ("RNN", [0])}
-_ONNX_SETTINGS: dict[str, dict[str, Any]] = {"gru": {"linear_before_reset": 1}, "relu": {"activations": ["Relu"]}}
+# For each cell type, the ONNX operator and the permutation from PyTorch's gate order to ONNX's.
+_ONNX_CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "tanh": ("RNN", [0]), "relu": ("RNN", [0])}
+_ONNX_ATTRIBUTES: dict[str, dict[str, Any]] = {"gru": {"linear_before_reset": 1}, "relu": {"activations": ["Relu"]}}
 
 
 def _blocks(x: Symbol, count: int) -> Symbols:
     return split_axis(x, -1, [length(x, -1) // count] * count) if x.ndim else [x] * count
 
 
-def _advance(cell: str, x: Symbol, u: Symbol, old: Symbols) -> tuple[Symbol, Symbols]:
-    """The gates, and the next state."""
+def _cell_forward(cell: str, x: Symbol, u: Symbol, old: Symbols) -> tuple[Symbol, Symbols]:
+    """One time step. Returns the activated gates, which the backward pass needs, and the next state."""
     if cell == "lstm":
-        i, f, g, o = (squash(z) for squash, z in zip((sigmoid, sigmoid, tanh, sigmoid), _blocks(x + u, 4), strict=True))
-        memory = f * old[1] + i * g
-        return concatenate([i, f, g, o], -1), (o * tanh(memory), memory)
+        z = _blocks(x + u, 4)
+        i, f, g, o = sigmoid(z[0]), sigmoid(z[1]), tanh(z[2]), sigmoid(z[3])
+        c = f * old[1] + i * g
+        return concatenate([i, f, g, o], -1), (o * tanh(c), c)
     if cell == "gru":
         xs, us = _blocks(x, 3), _blocks(u, 3)
         reset, update = sigmoid(xs[0] + us[0]), sigmoid(xs[1] + us[1])
@@ -52,31 +58,32 @@ def _advance(cell: str, x: Symbol, u: Symbol, old: Symbols) -> tuple[Symbol, Sym
     return h, (h,)
 
 
-def _retreat(cell: str, gates: Symbol, old: Symbols, for_gates: Symbol, heads: Symbols) -> tuple[Symbols, Symbols]:
-    """The gradients of `_advance`: for x, and for u where that differs; then for the old state."""
+def _cell_backward(cell: str, gates: Symbol, old: Symbols, dgates: Symbol, dnew: Symbols) -> tuple[Symbols, Symbols]:
+    """The VJP of `_cell_forward`. Returns [dx], or [dx, du] for a GRU, and the cotangents of the old state."""
     if cell == "lstm":
-        (i, f, g, o), given = _blocks(gates, 4), _blocks(for_gates, 4)
-        shown = tanh(f * old[1] + i * g)
-        head = heads[1] + heads[0] * o * (1 - shown * shown)
-        parts = [head * g, head * old[1], head * i, heads[0] * shown]
+        (i, f, g, o), dblocks = _blocks(gates, 4), _blocks(dgates, 4)
+        tanh_c = tanh(f * old[1] + i * g)
+        dc = dnew[1] + dnew[0] * o * (1 - tanh_c * tanh_c)
+        parts = [dc * g, dc * old[1], dc * i, dnew[0] * tanh_c]
         slopes = [i * (1 - i), f * (1 - f), 1 - g * g, o * (1 - o)]
-        for_x = concatenate([(a + b) * slope for a, b, slope in zip(parts, given, slopes, strict=True)], -1)
-        return [for_x], (filled_like(head, 0), head * f)
+        dx = concatenate([(a + b) * slope for a, b, slope in zip(parts, dblocks, slopes, strict=True)], -1)
+        return [dx], (filled_like(dc, 0), dc * f)
     if cell == "gru":
-        (reset, update, candidate, from_state), given = _blocks(gates, 4), _blocks(for_gates, 4)
-        head = (heads[0] * (1 - update) + given[2]) * (1 - candidate * candidate)
-        for_reset = (head * from_state + given[0]) * reset * (1 - reset)
-        for_update = (heads[0] * (old[0] - candidate) + given[1]) * update * (1 - update)
-        sides = [concatenate([for_reset, for_update, last], -1) for last in (head, head * reset + given[3])]
-        return sides, (heads[0] * update,)
-    head = heads[0] + for_gates
-    return [head * (1 - gates * gates) if cell == "tanh" else where(gates > 0, head, 0)], (filled_like(head, 0),)
+        (reset, update, candidate, from_state), dblocks = _blocks(gates, 4), _blocks(dgates, 4)
+        dz = (dnew[0] * (1 - update) + dblocks[2]) * (1 - candidate * candidate)
+        dreset = (dz * from_state + dblocks[0]) * reset * (1 - reset)
+        dupdate = (dnew[0] * (old[0] - candidate) + dblocks[1]) * update * (1 - update)
+        sides = [concatenate([dreset, dupdate, last], -1) for last in (dz, dz * reset + dblocks[3])]
+        return sides, (dnew[0] * update,)
+    dz = dnew[0] + dgates
+    return [dz * (1 - gates * gates) if cell == "tanh" else where(gates > 0, dz, 0)], (filled_like(dz, 0),)
 
 
-class Loop(Op):
-    """Where `running` (time, batch, 1) is false, a row's state stays as it is, and its output and gates are zero.
+class RNNBase(Op):
+    """Base class for the recurrent primitives. `cell` is "lstm", "gru", "tanh" or "relu".
 
-    A scalar in place of `running` stands for true everywhere, and in place of the bias or of a head for zero.
+    Where the mask `active`, (time, batch, 1), is false, a sample's state is unchanged and its output and gates are 0.
+    A scalar mask means true everywhere. A scalar bias or cotangent means zero.
     """
 
     cell: str
@@ -87,54 +94,55 @@ class Loop(Op):
 
     @property
     def blocks(self) -> int:
-        """In x and in u."""
+        """The number of hidden-sized blocks in x and in u."""
         return {"lstm": 4, "gru": 3}.get(self.cell, 1)
 
     @property
     def saved_blocks(self) -> int:
-        """In the gates."""
+        """The number of hidden-sized blocks in the gates saved for the backward pass."""
         return 4 if self.blocks > 1 else 1
 
 
-class FusedRNN(Loop):
-    """Gives every step's output, the last state, every step's gates, and the state before every step."""
+class FusedRNN(RNNBase):
+    """The forward recurrence. Returns each step's output, the final state, and each step's gates and input state."""
 
     @property
     def output_count(self) -> int:
         return 2 + 2 * self.state_count
 
-    def infer(self, xs: Symbol, weight: Symbol, bias: Symbol, running: Symbol, *first: Symbol) -> Types:
-        shape, n = first[0].shape, self.state_count
+    def infer(self, xs: Symbol, weight: Symbol, bias: Symbol, active: Symbol, *initial: Symbol) -> Types:
+        shape, n = initial[0].shape, self.state_count
         state, history = TensorType(shape, xs.dtype), TensorType((xs.shape[0], *shape), xs.dtype)
         gates = TensorType((*xs.shape[:2], shape[1] * self.saved_blocks), xs.dtype)
         return history, *[state] * n, gates, *[history] * n
 
-    def expand(self, xs: Symbol, weight: Symbol, bias: Symbol, running: Symbol, *first: Symbol) -> Outputs:
+    def expand(self, xs: Symbol, weight: Symbol, bias: Symbol, active: Symbol, *initial: Symbol) -> Outputs:
         (count,) = static_shape(xs.shape[:1])
-        state: Symbols = first
+        state: Symbols = initial
         records = []
-        for x, flag in zip(_steps(xs, count), _steps(running, count), strict=True):
-            gates, new = _advance(self.cell, x, _plus(state[0] @ weight.T, bias), state)
-            records.append((_choose(flag, new[0], 0), _choose(flag, gates, 0), *state))
-            state = [_choose(flag, *pair) for pair in zip(new, state, strict=True)]
-        y, *kept = map(_joined, zip(*records, strict=True))
-        return y, *state, *kept
+        for x, mask in zip(_unstack_steps(xs, count), _unstack_steps(active, count), strict=True):
+            gates, new = _cell_forward(self.cell, x, _add_optional(state[0] @ weight.T, bias), state)
+            records.append((_masked(mask, new[0], 0), _masked(mask, gates, 0), *state))
+            state = [_masked(mask, *pair) for pair in zip(new, state, strict=True)]
+        y, *saved = map(_stack_steps, zip(*records, strict=True))
+        return y, *state, *saved
 
-    def gradient(self, heads: Sequence[Symbol | None], outputs: Symbols, *inputs: Symbol) -> list[Symbol | None]:
-        (_, weight, bias, running), n = inputs[:4], self.state_count
+    def gradient(self, cotangents: Sequence[Symbol | None], outputs: Symbols, *inputs: Symbol) -> list[Symbol | None]:
+        (_, weight, bias, active), n = inputs[:4], self.state_count
         gates, *before = outputs[1 + n :]
-        given = [cast(0, weight.dtype) if head is None else head for head in heads]
-        results = RNNGrad(self.cell).apply(weight, running, gates, *before, *given)
-        for_u = results[-n - 1]
-        # One tall product covers all the steps.
-        for_weight = reshape(for_u, (-1, length(weight, 0))).T @ reshape(before[0], (-1, length(weight, 1)))
-        return [results[0], for_weight, for_u if bias.ndim else None, None, *results[-n:]]
+        filled = [cast(0, weight.dtype) if cotangent is None else cotangent for cotangent in cotangents]
+        results = RNNGrad(self.cell).apply(weight, active, gates, *before, *filled)
+        du = results[-n - 1]
+        # One tall matmul sums over all steps.
+        dweight = reshape(du, (-1, length(weight, 0))).T @ reshape(before[0], (-1, length(weight, 1)))
+        return [results[0], dweight, du if bias.ndim else None, None, *results[-n:]]
 
 
-class RNNGrad(Loop):
-    """Takes the gates and states that `FusedRNN` kept, then the heads of all its outputs.
+class RNNGrad(RNNBase):
+    """The backward pass (VJP) of `FusedRNN`: backpropagation through time.
 
-    Gives the gradients for every x, for every u if the cell is a GRU (else they are the same), and for the first state.
+    The inputs are the weight, the mask, the saved gates and states, and the cotangents of all outputs of `FusedRNN`.
+    Returns dx for every step, du if the cell is a GRU (otherwise du = dx), and the cotangent of the initial state.
     """
 
     @property
@@ -144,46 +152,47 @@ class RNNGrad(Loop):
     def is_primitive(self, *inputs: Symbol) -> bool:
         return True
 
-    def infer(self, weight: Symbol, running: Symbol, gates: Symbol, *rest: Symbol) -> Types:
+    def infer(self, weight: Symbol, active: Symbol, gates: Symbol, *rest: Symbol) -> Types:
         side = TensorType((*gates.shape[:2], weight.shape[0]), gates.dtype)
         state = TensorType(rest[0].shape[1:], gates.dtype)
         return *[side] * (self.output_count - self.state_count), *[state] * self.state_count
 
-    def expand(self, weight: Symbol, running: Symbol, gates: Symbol, *rest: Symbol) -> Outputs:
+    def expand(self, weight: Symbol, active: Symbol, gates: Symbol, *rest: Symbol) -> Outputs:
         (count,), n = static_shape(gates.shape[:1]), self.state_count
-        before, (for_y, *for_last), for_kept = rest[:n], rest[n : 2 * n + 1], rest[2 * n + 1 :]
-        steps = zip(*(_steps(each, count) for each in (running, gates, for_y, *for_kept, *before)), strict=True)
-        carried, records = [broadcast_to(head, lengths(before[0])[1:]) for head in for_last], []
-        for flag, kept, head, for_gates, *states in reversed(list(steps)):
-            sides, direct = _retreat(self.cell, kept, states[n:], for_gates, [_plus(carried[0], head), *carried[1:]])
-            records.append([_choose(flag, side, 0) for side in sides])
-            carried = [_plus(_choose(flag, a, b), c) for a, b, c in zip(direct, carried, states[:n], strict=True)]
-            carried[0] += records[-1][-1] @ weight
-        return *map(_joined, zip(*records[::-1], strict=True)), *carried
+        before, (dy, *dfinal), dsaved = rest[:n], rest[n : 2 * n + 1], rest[2 * n + 1 :]
+        steps = zip(*(_unstack_steps(x, count) for x in (active, gates, dy, *dsaved, *before)), strict=True)
+        dstate, records = [broadcast_to(dh, lengths(before[0])[1:]) for dh in dfinal], []
+        for mask, saved, dh, dgates, *states in reversed(list(steps)):
+            dnew = [_add_optional(dstate[0], dh), *dstate[1:]]
+            sides, dold = _cell_backward(self.cell, saved, states[n:], dgates, dnew)
+            records.append([_masked(mask, side, 0) for side in sides])
+            dstate = [_add_optional(_masked(mask, a, b), c) for a, b, c in zip(dold, dstate, states[:n], strict=True)]
+            dstate[0] += records[-1][-1] @ weight
+        return *map(_stack_steps, zip(*records[::-1], strict=True)), *dstate
 
 
-def _choose(running: Symbol, new: Symbol, old: Symbol | int) -> Symbol:
-    return where(running, new, old) if running.ndim else new
+def _masked(active: Symbol, new: Symbol, old: Symbol | int) -> Symbol:
+    return where(active, new, old) if active.ndim else new
 
 
-def _plus(x: Symbol, other: Symbol) -> Symbol:
+def _add_optional(x: Symbol, other: Symbol) -> Symbol:
     return x + other if other.ndim else x
 
 
-def _steps(x: Symbol, count: int) -> list[Symbol]:
+def _unstack_steps(x: Symbol, count: int) -> list[Symbol]:
     if x.ndim == 0:
         return [x] * count
     return [reshape(step, lengths(x)[1:]) for step in split_axis(x, 0, [1] * count)]
 
 
-def _joined(steps: Symbols) -> Symbol:
+def _stack_steps(steps: Symbols) -> Symbol:
     return concatenate([reshape(step, [1, *lengths(step)]) for step in steps], 0)
 
 
-class RNNScan(Loop):
-    """One layer in one direction, on (time, batch, features). Gives every step's output, then the last state.
+class RNNScan(RNNBase):
+    """One layer in one direction, on (time, batch, features). Returns each step's output, then the final state.
 
-    The inputs are x, each row's length or else a scalar, the four parameters, and the first state.
+    The inputs are x, the sequence lengths (a scalar for none), the four parameters, and the initial state.
     """
 
     reverse: bool = False
@@ -198,48 +207,48 @@ class RNNScan(Loop):
             raise ShapeNotAgree("it needs sequences with 3 axes, and a matrix of weights for the state")
         (_, batch, features), hidden = x.shape, rest[1].shape[1]
         rows, state = self.blocks * hidden, TensorType((batch, hidden), x.dtype)
-        wanted: list[tuple[str, Shape]] = [
+        expected: list[tuple[str, Shape]] = [
             ("lengths", (batch,) if counts.ndim else ()),
             ("weights for the input", (rows, features)),
             ("weights for the state", (rows, hidden)),
             *[("biases", (rows,))] * 2,
             *[("first state", state.shape)] * self.state_count,
         ]
-        for given, (name, shape) in zip((counts, *rest), wanted, strict=True):
-            if not agree(given.shape, shape):
-                raise ShapeNotAgree(f"in each direction its {name} would need the shape {shape}, not {given.shape}")
+        for tensor, (name, shape) in zip((counts, *rest), expected, strict=True):
+            if not agree(tensor.shape, shape):
+                raise ShapeNotAgree(f"in each direction its {name} would need the shape {shape}, not {tensor.shape}")
         return TensorType((x.shape[0], *state.shape), x.dtype), *[state] * self.state_count
 
     def expand(self, x: Symbol, counts: Symbol, *rest: Symbol) -> tuple[Symbol, ...]:
-        input_weight, state_weight, input_bias, state_bias, *first = rest
+        input_weight, state_weight, input_bias, state_bias, *initial = rest
         self.infer(x, counts, *rest)
-        running = lift(True)
+        active = lift(True)
         if counts.ndim:
-            running = reshape(Iota()(length(x, 0)), (-1, 1, 1)) < reshape(counts, (-1, 1))
-        if self.cell != "gru":  # whose reset gate stands between the two biases
+            active = reshape(Iota()(length(x, 0)), (-1, 1, 1)) < reshape(counts, (-1, 1))
+        if self.cell != "gru":  # a GRU's reset gate scales only the state's bias
             input_bias, state_bias = input_bias + state_bias, cast(0, x.dtype)
-        projected = self.project(x, running, input_weight, input_bias)
-        y, *others = FusedRNN(self.cell).apply(projected, state_weight, state_bias, self.timed(running), *first)
-        return self.timed(y), *others[: self.state_count]
+        xs = self.project(x, active, input_weight, input_bias)
+        y, *others = FusedRNN(self.cell).apply(xs, state_weight, state_bias, self.in_scan_order(active), *initial)
+        return self.in_scan_order(y), *others[: self.state_count]
 
-    def project(self, x: Symbol, running: Symbol, weight: Symbol, bias: Symbol) -> Symbol:
-        """x @ weight.T + bias. What no step uses is zeroed, since a NaN there would reach the weight's gradient."""
-        if (lookup := _short_lookup(x)) is None:
-            return self.timed(where(running, x, 0) if running.ndim else x) @ weight.T + bias
+    def project(self, x: Symbol, active: Symbol, weight: Symbol, bias: Symbol) -> Symbol:
+        """x @ weight.T + bias. Unused inputs are zeroed, since a NaN there would reach the weight's gradient."""
+        if (lookup := _small_embedding(x)) is None:
+            return self.in_scan_order(where(active, x, 0) if active.ndim else x) @ weight.T + bias
         table, ids = lookup
-        uses = broadcast_to(cast(running, x.dtype), (length(x, 0), length(x, 1), 1))
+        uses = broadcast_to(cast(active, x.dtype), (length(x, 0), length(x, 1), 1))
         table = where(ScatterRows(0)(uses, ids, length(table, 0)) > 0, table, 0)
-        return GatherRows(0)(table @ weight.T + bias, self.timed(ids))
+        return GatherRows(0)(table @ weight.T + bias, self.in_scan_order(ids))
 
-    def timed(self, x: Symbol) -> Symbol:
+    def in_scan_order(self, x: Symbol) -> Symbol:
         return flip_axis(x, 0) if self.reverse and x.ndim else x
 
     def emit(self, onnx: Emitter, x: Symbol, counts: Symbol, *rest: Symbol) -> list[str]:
-        (op_type, gates), (hidden,) = _ONNX[self.cell], static_shape(rest[1].shape[1:])
+        (op_type, gates), (hidden,) = _ONNX_CELLS[self.cell], static_shape(rest[1].shape[1:])
         order = (np.array(gates)[:, None] * hidden + np.arange(hidden)).ravel()
-        input_weight, state_weight, *biases = (onnx.node("Gather", each, order[None]) for each in rest[:4])
-        settings: dict[str, Any] = {"hidden_size": hidden, "direction": "reverse" if self.reverse else "forward"}
-        settings |= _ONNX_SETTINGS.get(self.cell, {})
+        input_weight, state_weight, *biases = (onnx.node("Gather", tensor, order[None]) for tensor in rest[:4])
+        attributes: dict[str, Any] = {"hidden_size": hidden, "direction": "reverse" if self.reverse else "forward"}
+        attributes |= _ONNX_ATTRIBUTES.get(self.cell, {})
         y, *last = onnx.node_with_outputs(
             self.output_count,
             op_type,
@@ -248,17 +257,17 @@ class RNNScan(Loop):
             state_weight,
             onnx.node("Concat", *biases, axis=1),
             onnx.node("Cast", counts, to=np.dtype("int32")) if counts.ndim else "",
-            *(onnx.node("Unsqueeze", each, [0]) for each in rest[4:]),
-            **settings,
+            *(onnx.node("Unsqueeze", tensor, [0]) for tensor in rest[4:]),
+            **attributes,
         )
-        last = [onnx.node("Squeeze", each, [0]) for each in last]
-        if counts.ndim:  # the runtime gives zeros for a row of no steps
+        last = [onnx.node("Squeeze", tensor, [0]) for tensor in last]
+        if counts.ndim:  # ONNX Runtime gives a zero state for an empty sequence
             is_empty = onnx.node("Equal", onnx.node("Reshape", counts, [-1, 1]), np.array(0))
             last = [onnx.node("Where", is_empty, *pair) for pair in zip(rest[4:], last, strict=True)]
         return [onnx.node("Squeeze", y, [1]), *last]
 
 
-def _short_lookup(x: Symbol) -> tuple[Symbol, Symbol] | None:
+def _small_embedding(x: Symbol) -> tuple[Symbol, Symbol] | None:
     """The table and ids, if x is an embedding with far fewer rows than ids, as for characters.
 
     Projecting the table is then less work than projecting each copy of its rows.
@@ -267,12 +276,12 @@ def _short_lookup(x: Symbol) -> tuple[Symbol, Symbol] | None:
         return None
     table, ids = lookup.inputs
     rows, count = table.shape[0], element_count(ids.shape)
-    is_short = isinstance(rows, int) and isinstance(count, int) and 2 * rows <= count
-    return (table, ids.T) if table.ndim == 2 and is_short else None
+    is_small = isinstance(rows, int) and isinstance(count, int) and 2 * rows <= count
+    return (table, ids.T) if table.ndim == 2 and is_small else None
 
 
 class Recurrent(Op):
-    """The inputs are x, then the lengths and the first state if there are any, then the parameters."""
+    """Base class for recurrent layers. The inputs are x, the optional lengths and initial state, and the parameters."""
 
     gates: ClassVar[int]
     state_count: ClassVar[int] = 1
@@ -326,32 +335,33 @@ class Recurrent(Op):
 
     def expand(self, x: Symbol, *others: Symbol) -> tuple[Symbol, ...]:
         check_parameters(self, [x, *others])
-        rest, sweeps, batch = list(others), self.layers * self.directions, length(x, 0)
+        rest, scans, batch = list(others), self.layers * self.directions, length(x, 0)
         counts = _checked_lengths(rest.pop(0), x) if self.has_lengths else lift(0)
         zeros = broadcast_to(cast(0, x.dtype), (batch, self.hidden))
-        first = [[zeros] * self.state_count] * sweeps
+        initial = [[zeros] * self.state_count] * scans
         if self.has_state:
             given = [rest.pop(0) for _ in range(self.state_count)]
-            if not all(agree(each.shape, (sweeps, *zeros.shape)) for each in given):
-                raise ShapeNotAgree(f"its state would need the shape {(sweeps, *zeros.shape)}")
-            first = [[reshape(slice_axis(x, 0, i, 1), (batch, self.hidden)) for x in given] for i in range(sweeps)]
+            if not all(agree(part.shape, (scans, *zeros.shape)) for part in given):
+                raise ShapeNotAgree(f"its state would need the shape {(scans, *zeros.shape)}")
+            initial = [[reshape(slice_axis(x, 0, i, 1), (batch, self.hidden)) for x in given] for i in range(scans)]
 
         x, last = transpose(x, (1, 0, 2)), []
         for level in range(self.layers):
             outputs = []
             for i in range(level * self.directions, (level + 1) * self.directions):
-                sweep = RNNScan(self.cell, reverse=bool(i % self.directions))
-                y, *state = sweep.apply(x, counts, *rest[4 * i : 4 * i + 4], *first[i])
+                scan = RNNScan(self.cell, reverse=bool(i % self.directions))
+                y, *state = scan.apply(x, counts, *rest[4 * i : 4 * i + 4], *initial[i])
                 outputs.append(y)
-                last.append([reshape(each, (1, batch, self.hidden)) for each in state])
+                last.append([reshape(part, (1, batch, self.hidden)) for part in state])
             x = concatenate(outputs, 2)
-        return transpose(x, (1, 0, 2)), *(concatenate(each, 0) for each in zip(*last, strict=True))
+        return transpose(x, (1, 0, 2)), *(concatenate(part, 0) for part in zip(*last, strict=True))
 
 
 def _checked_lengths(counts: Symbol, x: Symbol) -> Symbol:
     rounded = cast(counts, "int64")
-    bad = (counts != rounded) | (counts < 0) | (counts > length(x, 1))
-    tracer().check(bad, counts, f"the length {{}} is not a whole number from 0 to the {x.shape[1]} steps of the batch")
+    invalid = (counts != rounded) | (counts < 0) | (counts > length(x, 1))
+    message = f"the length {{}} is not a whole number from 0 to the {x.shape[1]} steps of the batch"
+    tracer().check(invalid, counts, message)
     return rounded
 
 
@@ -372,7 +382,7 @@ class Rnn(Recurrent, kind="rnn"):
         return self.activation
 
 
-def _apply(
+def _recurrent_layer(
     kind: type[Recurrent],
     x: Operand,
     hidden: int,
@@ -381,10 +391,10 @@ def _apply(
     lengths: Operand | None,
     state: Sequence[Operand],
     name: str | None,
-    **more: Any,
+    **attributes: Any,
 ) -> tuple[Symbol, ...]:
     sizes = check_int(hidden, "hidden", 1), check_int(layers, "layers", 1)
-    op = kind(*sizes, bool(bidirectional), lengths is not None, len(state) > 0, **more)
+    op = kind(*sizes, bool(bidirectional), lengths is not None, len(state) > 0, **attributes)
     inputs = [x, *([] if lengths is None else [lengths]), *state]
     return layer(op, inputs, [None] * (len(op.slots) - len(inputs)), name)
 
@@ -401,14 +411,34 @@ def lstm(
     return_state: bool = False,
     name: str | None = None,
 ) -> Any:
-    """A long short-term memory over (batch, time, features). Gives (batch, time, hidden × directions).
+    """A long short-term memory (LSTM) layer.
 
-    Steps past a row's entry in `lengths` give zeros, and change no state. `state` is the first (h, c), each
-    (layers × directions, batch, hidden). With `return_state`, the result is `(output, (h, c))` with the last ones.
-    The parameters are `weight_ih_l0`, `weight_hh_l0`, `bias_ih_l0`, `bias_hh_l0` and so on, as in PyTorch.
+    Args:
+        x: (batch, time, features).
+        hidden: The size of the hidden state.
+        layers: The number of stacked layers.
+        bidirectional: Whether each layer also runs backward in time, so that there are 2 directions.
+        lengths: The sequence lengths, (batch,). Later steps output zeros and leave the state unchanged.
+        state: The initial (h, c), each (layers × directions, batch, hidden). The default is zeros.
+        return_state: Whether to return the final state too.
+
+    Parameters created:
+        <name>.weight_ih_l0: (4 × hidden, features), for the input, forget, cell and output gates.
+        <name>.weight_hh_l0: (4 × hidden, hidden).
+        <name>.bias_ih_l0, <name>.bias_hh_l0: (4 × hidden,).
+        As in PyTorch, further layers end in `_l1` and so on, and the backward direction adds `_reverse`. All are
+            initially uniform in ±1 / √hidden.
+
+    Returns:
+        (batch, time, directions × hidden), or with `return_state`, `(output, (h, c))`.
+
+    Example:
+        >>> y, (h, c) = sym.lstm(sym.variable("x", shape=(8, 5, 3)), 16, bidirectional=True, return_state=True)
+        >>> y.shape, h.shape
+        ((8, 5, 32), (2, 8, 16))
     """
     require(state is None or (isinstance(state, tuple | list) and len(state) == 2), "state must be a pair (h, c).")
-    y, h, c = _apply(Lstm, x, hidden, layers, bidirectional, lengths, state or (), name)
+    y, h, c = _recurrent_layer(Lstm, x, hidden, layers, bidirectional, lengths, state or (), name)
     return (y, (h, c)) if return_state else y
 
 
@@ -424,8 +454,28 @@ def gru(
     return_state: bool = False,
     name: str | None = None,
 ) -> Any:
-    """A gated recurrent unit, with the settings of `lstm`. Its state is h alone."""
-    y, h = _apply(Gru, x, hidden, layers, bidirectional, lengths, () if state is None else [state], name)
+    """A gated recurrent unit (GRU) layer.
+
+    Args:
+        x: (batch, time, features).
+        hidden: The size of the hidden state.
+        layers: The number of stacked layers.
+        bidirectional: Whether each layer also runs backward in time, so that there are 2 directions.
+        lengths: The sequence lengths, (batch,). Later steps output zeros and leave the state unchanged.
+        state: The initial h, (layers × directions, batch, hidden). The default is zeros.
+        return_state: Whether to return the final state too.
+
+    Parameters created:
+        Those of `lstm`, with 3 × hidden rows: the reset, update and candidate gates.
+
+    Returns:
+        (batch, time, directions × hidden), or with `return_state`, `(output, h)`.
+
+    Example:
+        >>> sym.gru(sym.variable("x", shape=(8, 5, 3)), 16).shape
+        (8, 5, 16)
+    """
+    y, h = _recurrent_layer(Gru, x, hidden, layers, bidirectional, lengths, () if state is None else [state], name)
     return (y, h) if return_state else y
 
 
@@ -442,8 +492,29 @@ def rnn(
     return_state: bool = False,
     name: str | None = None,
 ) -> Any:
-    """A plain recurrent layer, with the settings of `lstm`. Its state is h alone."""
+    """An Elman RNN layer: h = activation(x @ weight_ih.T + bias_ih + h @ weight_hh.T + bias_hh).
+
+    Args:
+        x: (batch, time, features).
+        hidden: The size of the hidden state.
+        layers: The number of stacked layers.
+        bidirectional: Whether each layer also runs backward in time, so that there are 2 directions.
+        lengths: The sequence lengths, (batch,). Later steps output zeros and leave the state unchanged.
+        activation: "tanh" or "relu".
+        state: The initial h, (layers × directions, batch, hidden). The default is zeros.
+        return_state: Whether to return the final state too.
+
+    Parameters created:
+        Those of `lstm`, with `hidden` rows.
+
+    Returns:
+        (batch, time, directions × hidden), or with `return_state`, `(output, h)`.
+
+    Example:
+        >>> sym.rnn(sym.variable("x", shape=(8, 5, 3)), 16, layers=2).shape
+        (8, 5, 16)
+    """
     require(activation in ("tanh", "relu"), f"activation must be 'tanh' or 'relu', not {activation!r:.80}.")
-    first = () if state is None else [state]
-    y, h = _apply(Rnn, x, hidden, layers, bidirectional, lengths, first, name, activation=activation)
+    initial = () if state is None else [state]
+    y, h = _recurrent_layer(Rnn, x, hidden, layers, bidirectional, lengths, initial, name, activation=activation)
     return (y, h) if return_state else y

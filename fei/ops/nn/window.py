@@ -1,4 +1,4 @@
-"""The geometry of a sliding window, which convolution and pooling share."""
+"""Sliding-window geometry, shared by convolution and pooling."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ PaddingLike: TypeAlias = int | Sequence[int | Sequence[int]]
 
 @dataclass(frozen=True)
 class Window:
-    """One entry for each spatial axis. `pads` holds (before, after)."""
+    """A sliding window. Each field has one entry for each spatial axis, and `pads` holds (before, after) pairs."""
 
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
@@ -28,9 +28,9 @@ class Window:
 
     @classmethod
     def over(cls, x: Symbol, kernel: PerAxis, stride: PerAxis, pad: Padding, dilation: PerAxis = 1) -> "Window":
-        """Spread a layer's settings over the spatial axes of its input."""
+        """The window for input x, with each argument broadcast over the spatial axes."""
         rank = spatial_rank(x)
-        pads = [per_axis(each, 2, "each pad") for each in per_axis(pad, rank, "pad")]
+        pads = [per_axis(amount, 2, "each pad") for amount in per_axis(pad, rank, "pad")]
         return cls(
             per_axis(kernel, rank, "kernel"),
             per_axis(stride, rank, "stride"),
@@ -40,26 +40,26 @@ class Window:
 
     @property
     def spans(self) -> tuple[int, ...]:
-        """How far the window reaches along each axis."""
+        """The extent of the dilated kernel along each axis."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True))
 
     def travel(self, image: Sequence[Dim]) -> list[Dim]:
         """How far the window can move along each axis of a padded image."""
-        room = [dim + sum(pad) - span for dim, pad, span in zip(image, self.pads, self.spans, strict=True)]
-        if any(isinstance(each, int) and each < 0 for each in room):
+        distances = [dim + sum(pad) - span for dim, pad, span in zip(image, self.pads, self.spans, strict=True)]
+        if any(isinstance(distance, int) and distance < 0 for distance in distances):
             raise ShapeNotAgree(f"a window of {self.spans} does not fit in {tuple(image)} with its padding")
-        return room
+        return distances
 
     def positions(self, image: Sequence[Dim]) -> tuple[Dim, ...]:
         """The spatial shape of the output."""
         return tuple(room // stride + 1 for room, stride in zip(self.travel(image), self.strides, strict=True))
 
     def leftover(self, image: Sequence[Dim]) -> tuple[int, ...]:
-        """The trailing elements of a padded image that no window reaches."""
-        left = [room - room // stride * stride for room, stride in zip(self.travel(image), self.strides, strict=True)]
-        if not all(isinstance(each, int) for each in left):
+        """For each axis, the number of trailing elements of the padded image that no window covers."""
+        counts = [room - room // stride * stride for room, stride in zip(self.travel(image), self.strides, strict=True)]
+        if not all(isinstance(count, int) for count in counts):
             raise ShapeNotAgree("a strided window needs the image's size in advance here")
-        return tuple(each for each in left if isinstance(each, int))
+        return tuple(count for count in counts if isinstance(count, int))
 
     def image(self, positions: Sequence[Dim], leftover: Sequence[int]) -> tuple[Dim, ...]:
         """The spatial shape of the input, from that of the output."""
@@ -70,12 +70,12 @@ class Window:
         return shape
 
     def attributes(self) -> dict[str, Any]:
-        """As ONNX spells it."""
+        """The window as ONNX attributes."""
         pads = [pad[side] for side in (0, 1) for pad in self.pads]
         return {"kernel_shape": self.kernel, "strides": self.strides, "pads": pads, "dilations": self.dilations}
 
     def taps(self, x: Symbol) -> Iterator[Symbol]:
-        """What each element of the window sees as it slides over x, in row-major order."""
+        """For each kernel element, in row-major order, the strided slice of x that it is applied to."""
         padded = pad_axes(x, dict(enumerate(self.pads, 2)))
         for offsets in itertools.product(*map(range, self.kernel)):
             tap = padded
@@ -86,14 +86,14 @@ class Window:
 
 
 def spatial_rank(x: Symbol) -> int:
-    """How many axes follow (batch, channels)."""
+    """The number of axes after (batch, channels), which must be 1, 2 or 3."""
     if not 3 <= x.ndim <= 5:
         raise ShapeNotAgree("it must be (batch, channels) followed by 1, 2 or 3 spatial axes")
     return x.ndim - 2
 
 
 def per_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
-    """A setting given once or for each axis, as one for each axis."""
+    """Broadcast an argument that is one number, or one for each axis, to a tuple of `rank` items."""
     if isinstance(value, int):
         return (value,) * rank
     if len(value) != rank:
@@ -101,10 +101,11 @@ def per_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def as_padding(pad: PaddingLike) -> Padding:
-    """The `pad` argument as a setting: one number, or one for each axis, which may be (before, after)."""
-    return (
-        tuple(check_ints(each, "pad", 0) for each in pad)
-        if isinstance(pad, list | tuple)
-        else check_ints(pad, "pad", 0)
-    )
+def check_window(
+    kernel: int | Sequence[int], stride: int | Sequence[int], pad: PaddingLike
+) -> tuple[PerAxis, PerAxis, Padding]:
+    """Validate a layer's `kernel`, `stride` and `pad` arguments, and return them as operator attributes."""
+    kernel, stride = check_ints(kernel, "kernel", 1), check_ints(stride, "stride", 1)
+    if isinstance(pad, list | tuple):
+        return kernel, stride, tuple(check_ints(amount, "pad", 0) for amount in pad)
+    return kernel, stride, check_ints(pad, "pad", 0)

@@ -1,4 +1,4 @@
-"""Tensors made from sizes alone: positions, constant fills and noise."""
+"""Tensor creation: ranges and constant fills."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from fei.ops.tensor.dims import as_length, range_length
 
 
 class Iota(Op):
-    """0, 1, 2 and so on."""
+    """The int64 vector 0, 1, ..., count - 1."""
 
     def infer(self, count: Symbol) -> TensorType:
         return TensorType((dim_of(count),), INT64)
@@ -32,7 +32,7 @@ class Iota(Op):
 
 class Arange(Op, kind="arange"):
     step: int | float = 1
-    count: int | None = None  # set for a range of floats, whose length must not depend on the graph's precision
+    count: int | None = None  # set for a float range, whose size must not depend on the graph's precision
 
     def expand(self, start: Symbol, stop: Symbol) -> Symbol:
         count = range_length(as_length(start), as_length(stop), int(self.step)) if self.count is None else self.count
@@ -43,7 +43,7 @@ class Full(Op, kind="full"):
     dtype: str | None = None
 
     def expand(self, value: Symbol, *sizes: Symbol) -> Symbol:
-        return broadcast_to(cast(value, self.dtype or value.dtype), [as_length(each) for each in sizes])
+        return broadcast_to(cast(value, self.dtype or value.dtype), [as_length(size) for size in sizes])
 
 
 class FullLike(Op, kind="full_like"):
@@ -60,10 +60,10 @@ class ZerosLike(Op, kind="zeros_like"):
 def arange(
     start: float | Symbol, stop: float | Symbol | None = None, step: float = 1, *, name: str | None = None
 ) -> Symbol:
-    """Numbers `step` apart, from `start` (or 0) to just before `stop`. Whole bounds may be `sym.size` symbols."""
+    """Values `step` apart, from `start` (or 0) up to but excluding `stop`. Integer bounds may be `sym.size` symbols."""
     first, last = (0, start) if stop is None else (start, stop)
     require(check_number(step, "step") != 0, "step cannot be 0.")
-    if all(isinstance(each, Symbol | int | np.integer) for each in (first, last, step)):
+    if all(isinstance(value, Symbol | int | np.integer) for value in (first, last, step)):
         return Arange(int(step))(first, last, name=name)
     has_size = isinstance(first, Symbol) or isinstance(last, Symbol)
     require(not has_size, "with a sym.size as a bound, arange needs whole numbers. Scale its result instead.")
@@ -75,10 +75,10 @@ def arange(
 def full(
     shape: DimSize | Sequence[DimSize], fill_value: Operand, dtype: DTypeLike | None = None, *, name: str | None = None
 ) -> Symbol:
-    """One value everywhere in a shape, whose lengths may be `sym.size` symbols."""
+    """A tensor filled with one value. The dimensions may be `sym.size` symbols."""
     op = Full(None if dtype is None else as_dtype(dtype, "a filled tensor").name)
     if op.dtype and not isinstance(fill_value, Symbol):
-        fill_value = ConstantOp(as_constant_array(fill_value))()  # not weak, which would round it to the graph's floats
+        fill_value = ConstantOp(as_constant_array(fill_value))()  # not weakly typed, which would round it to float32
     return op(fill_value, *as_lengths(shape, "a shape"), name=name)
 
 
@@ -96,7 +96,7 @@ def ones(shape: DimSize | Sequence[DimSize], dtype: DTypeLike | None = None, *, 
 
 @function
 def full_like(x: Operand, fill_value: Operand, *, name: str | None = None) -> Symbol:
-    """One value in the shape and dtype of x."""
+    """A tensor with the shape and dtype of x, filled with one value."""
     return FullLike()(x, fill_value, name=name)
 
 

@@ -1,4 +1,4 @@
-"""Products over axes, and running sums."""
+"""`cumsum` and `prod`."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from fei.ops.base.size import DimSize, lengths, product
 from fei.ops.math.reduction import Axis, Reduction, as_axis
 from fei.ops.tensor.slicing import concatenate, slice_axis
 
-# Enough halvings for any length that is only known at run time.
-_HALVINGS = 31
+# Enough halvings for any dynamic dimension.
+_MAX_HALVINGS = 31
 
 
 class Prod(Reduction, kind="prod"):
@@ -39,17 +39,20 @@ class Prod(Reduction, kind="prod"):
     def emit(self, onnx: Emitter, x: Symbol) -> str:
         return self.reduce(onnx, "ReduceProd", x, x)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
         axes, count = self.axes(x), self.count(x)
         order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
         moved = transpose(x, order)
         columns = reshape(moved, [count, *lengths(moved)[len(axes) :]])
-        others = _product_of_others(columns, count, _HALVINGS)
-        return self.restore(head, x) * transpose(reshape(others, lengths(moved)), inverse(order))
+        others = _product_of_others(columns, count, _MAX_HALVINGS)
+        return self.restore(cotangent, x) * transpose(reshape(others, lengths(moved)), inverse(order))
 
 
 def _product_of_others(x: Symbol, count: DimSize, halvings: int) -> Symbol:
-    """For each element, the product of the rest of axis 0. It never divides, so zeros are right at every order."""
+    """For each element, the product of the other elements on axis 0, computed as a tree.
+
+    It never divides, so derivatives of every order are correct at zeros.
+    """
     if not halvings or (isinstance(count, int) and count < 2):
         return filled_like(x, 1)
     half = (count + 1) // 2
@@ -76,8 +79,8 @@ class Cumsum(Op, kind="cumsum"):
     def emit(self, onnx: Emitter, x: Symbol) -> str:
         return onnx.node("CumSum", x, np.array(self.axis), reverse=int(self.reverse))
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return Cumsum(self.axis, not self.reverse)(head)
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return Cumsum(self.axis, not self.reverse)(cotangent)
 
 
 @function
@@ -88,5 +91,5 @@ def prod(x: Operand, axis: Axis = None, keepdims: bool = False, *, name: str | N
 
 @function
 def cumsum(x: Operand, axis: int | None = None, *, name: str | None = None) -> Symbol:
-    """The running sum along an axis, or along all of x made flat."""
+    """The cumulative sum along an axis, or over the flattened x."""
     return Cumsum(None if axis is None else check_int(axis, "axis"))(x, name=name)

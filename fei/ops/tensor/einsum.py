@@ -1,4 +1,4 @@
-"""Einstein summation, as a chain of batched matrix products."""
+"""Einstein summation, as a sequence of batched matrix multiplications in a greedy order."""
 
 import itertools
 import math
@@ -14,29 +14,29 @@ from fei.ops.base.size import DimSize, length, product
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import gather_rows
 
-_TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
-_GUESSED_LENGTH = 64  # for choosing the order of products when a length is unknown
+_SUBSCRIPT_PATTERN = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+_ASSUMED_DIM = 64  # the size assumed for a dynamic axis when ordering the contractions
 
 
-class Term(NamedTuple):
-    """A tensor with a label for each axis: a letter, or for an ellipsis a number that counts from its end."""
+class LabeledTensor(NamedTuple):
+    """A tensor with a label for each axis: a letter, or in an ellipsis a number that counts from its end."""
 
     x: Symbol
     labels: list[str]
 
     def lengths(self, labels: Sequence[str]) -> list[DimSize]:
-        """The length for each label, or 1 for one that the term lacks."""
-        return [length(self.x, self.labels.index(each)) if each in self.labels else 1 for each in labels]
+        """The size of each label's axis, or 1 for a missing label."""
+        return [length(self.x, self.labels.index(label)) if label in self.labels else 1 for label in labels]
 
     def arranged(self, labels: Sequence[str]) -> Symbol:
-        """x with its axes in this order, and with length 1 for a label that it lacks."""
-        order = [self.labels.index(each) for each in labels if each in self.labels]
+        """x with its axes in this order, and with an axis of size 1 for each missing label."""
+        order = [self.labels.index(label) for label in labels if label in self.labels]
         return reshape(transpose(self.x, order), self.lengths(labels))
 
-    def summed(self, kept: Collection[str]) -> "Term":
-        """The sum over every label but these."""
-        axes = [axis for axis, each in enumerate(self.labels) if each not in kept]
-        return Term(self.x.sum(axes), [each for each in self.labels if each in kept])
+    def summed(self, kept: Collection[str]) -> "LabeledTensor":
+        """The sum over every label that is not in `kept`."""
+        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
+        return LabeledTensor(self.x.sum(axes), [label for label in self.labels if label in kept])
 
 
 class Einsum(Op, kind="einsum"):
@@ -44,17 +44,17 @@ class Einsum(Op, kind="einsum"):
     operands = "number"
 
     def expand(self, first: Symbol, *others: Symbol) -> Symbol:
-        texts, wanted = _parse(self.subscripts, 1 + len(others))
+        texts, output_text = _parse(self.subscripts, 1 + len(others))
         terms = [_diagonals(x, _labels(text, x.ndim)) for text, x in zip(texts, (first, *others), strict=True)]
         dims = _dims(terms)
         dots = sum(label.isdigit() for label in dims)
-        if dots and "..." not in wanted:
+        if dots and "..." not in output_text:
             raise ShapeNotAgree("the output needs an ellipsis (...) for the axes that have no letter")
-        output = _labels(wanted, len(wanted.replace("...", "")) + dots)
-        # An axis of length 1 broadcasts, which is the same as not being there.
-        terms = [_without_ones(term) for term in terms]
+        output = _labels(output_text, len(output_text.replace("...", "")) + dots)
+        # An axis of size 1 broadcasts, so it can be dropped.
+        terms = [_squeeze(term) for term in terms]
         while len(terms) > 1:
-            terms = _multiply_cheapest(terms, output, dims)
+            terms = _contract_cheapest(terms, output, dims)
         return terms[0].summed(output).arranged(output)
 
 
@@ -62,11 +62,11 @@ def _parse(subscripts: str, count: int) -> tuple[list[str], str]:
     """The subscripts of each operand, and of the output."""
     left, arrow, output = subscripts.replace(" ", "").partition("->")
     texts = left.split(",")
-    is_valid = all(re.fullmatch(_TERM, text) for text in (*texts, output))
+    is_valid = all(re.fullmatch(_SUBSCRIPT_PATTERN, text) for text in (*texts, output))
     require(is_valid, f"{subscripts!r:.80} is not einsum's notation. Write it like 'bij,bjk->bik'.")
     require(len(texts) == count, f"{subscripts!r} describes {len(texts)} operands, but there are {count}.")
     if not arrow:
-        return texts, "..." + "".join(sorted(each for each in left if each.isalpha() and left.count(each) == 1))
+        return texts, "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
     for letter in output.replace("...", ""):
         require(letter in left, f"the output of {subscripts!r} has the letter {letter}, which no operand has.")
         require(output.count(letter) == 1, f"the output of {subscripts!r} has the letter {letter} twice.")
@@ -74,15 +74,15 @@ def _parse(subscripts: str, count: int) -> tuple[list[str], str]:
 
 
 def _labels(text: str, rank: int) -> list[str]:
-    head, dots, tail = text.partition("...")
-    spare = rank - len(head) - len(tail)
-    if spare < 0 or (spare and not dots):
+    before, dots, after = text.partition("...")
+    ellipsis_rank = rank - len(before) - len(after)
+    if ellipsis_rank < 0 or (ellipsis_rank and not dots):
         raise ShapeNotAgree(f"{text!r} does not describe {rank} axes")
-    return [*head, *map(str, range(spare, 0, -1)), *tail]
+    return [*before, *map(str, range(ellipsis_rank, 0, -1)), *after]
 
 
-def _diagonals(x: Symbol, labels: list[str]) -> Term:
-    """Where a letter repeats, the elements whose indices for it are equal."""
+def _diagonals(x: Symbol, labels: list[str]) -> LabeledTensor:
+    """Take the diagonal of each pair of axes that have the same label."""
     for a, b in itertools.combinations(range(len(labels)), 2):
         if labels[a] == labels[b]:
             if differ(x.shape[a], x.shape[b]):
@@ -91,30 +91,30 @@ def _diagonals(x: Symbol, labels: list[str]) -> Term:
             merged = reshape(transpose(x, [a, b, *rest]), [size * size, *(length(x, axis) for axis in rest)])
             diagonal = gather_rows(merged, Iota()(size) * (size + 1), 0)
             return _diagonals(diagonal, [labels[axis] for axis in (a, *rest)])
-    return Term(x, labels)
+    return LabeledTensor(x, labels)
 
 
-def _dims(terms: list[Term]) -> dict[str, Dim]:
+def _dims(terms: list[LabeledTensor]) -> dict[str, Dim]:
     dims: dict[str, Dim] = {}
     for term in terms:
         for label, dim in zip(term.labels, term.x.shape, strict=True):
             if dims.get(label, 1) == 1:
                 dims[label] = dim
             elif dim != 1 and differ(dim, dims[label]):
-                shown = "an axis of the ellipsis" if label.isdigit() else label
-                raise ShapeNotAgree(f"{shown} has the lengths {dims[label]} and {dim}")
+                axis_name = "an axis of the ellipsis" if label.isdigit() else label
+                raise ShapeNotAgree(f"{axis_name} has the lengths {dims[label]} and {dim}")
     return dims
 
 
-def _without_ones(term: Term) -> Term:
+def _squeeze(term: LabeledTensor) -> LabeledTensor:
     labels = [label for label, dim in zip(term.labels, term.x.shape, strict=True) if dim != 1]
-    return Term(reshape(term.x, term.lengths(labels)), labels)
+    return LabeledTensor(reshape(term.x, term.lengths(labels)), labels)
 
 
-def _multiply_cheapest(terms: list[Term], output: list[str], dims: dict[str, Dim]) -> list[Term]:
-    """Replace the two terms whose product is smallest by that product."""
+def _contract_cheapest(terms: list[LabeledTensor], output: list[str], dims: dict[str, Dim]) -> list[LabeledTensor]:
+    """Replace the pair of terms whose contraction is smallest by that contraction."""
 
-    def rest(pair: tuple[int, int]) -> list[Term]:
+    def rest(pair: tuple[int, int]) -> list[LabeledTensor]:
         return [term for i, term in enumerate(terms) if i not in pair]
 
     def needed(pair: tuple[int, int]) -> set[str]:
@@ -122,32 +122,33 @@ def _multiply_cheapest(terms: list[Term], output: list[str], dims: dict[str, Dim
 
     def size(pair: tuple[int, int]) -> int:
         labels = needed(pair) & {label for i in pair for label in terms[i].labels}
-        return math.prod(dim if isinstance(dim := dims[label], int) else _GUESSED_LENGTH for label in labels)
+        return math.prod(dim if isinstance(dim := dims[label], int) else _ASSUMED_DIM for label in labels)
 
     pair = min(itertools.combinations(range(len(terms)), 2), key=size)
-    return [_multiply(terms[pair[0]], terms[pair[1]], needed(pair)), *rest(pair)]
+    return [_contract(terms[pair[0]], terms[pair[1]], needed(pair)), *rest(pair)]
 
 
-def _multiply(a: Term, b: Term, needed: set[str]) -> Term:
+def _contract(a: LabeledTensor, b: LabeledTensor, needed: set[str]) -> LabeledTensor:
+    """Contract two terms with one batched matmul, keeping the `needed` labels."""
     a, b = a.summed(needed | set(b.labels)), b.summed(needed | set(a.labels))
-    batch = [each for each in a.labels if each in b.labels and each in needed]
-    inner = [each for each in a.labels if each not in needed]
-    rows, columns = ([each for each in p.labels if each not in q.labels] for p, q in ((a, b), (b, a)))
+    batch = [label for label in a.labels if label in b.labels and label in needed]
+    inner = [label for label in a.labels if label not in needed]
+    rows, columns = ([label for label in p.labels if label not in q.labels] for p, q in ((a, b), (b, a)))
     labels = batch + rows + columns
     if not inner:
-        return Term(a.arranged(labels) * b.arranged(labels), labels)
+        return LabeledTensor(a.arranged(labels) * b.arranged(labels), labels)
 
-    def matrices(term: Term, down: list[str], across: list[str]) -> Symbol:
-        shape = [*term.lengths(batch), product(term.lengths(down)), product(term.lengths(across))]
-        return reshape(term.arranged(batch + down + across), shape)
+    def matrices(term: LabeledTensor, row_labels: list[str], column_labels: list[str]) -> Symbol:
+        shape = [*term.lengths(batch), product(term.lengths(row_labels)), product(term.lengths(column_labels))]
+        return reshape(term.arranged(batch + row_labels + column_labels), shape)
 
     result = matrices(a, rows, inner) @ matrices(b, inner, columns)
-    return Term(reshape(result, a.lengths(batch + rows) + b.lengths(columns)), labels)
+    return LabeledTensor(reshape(result, a.lengths(batch + rows) + b.lengths(columns)), labels)
 
 
 @function
 def einsum(subscripts: str, *operands: Operand, name: str | None = None) -> Symbol:
-    """Products summed over the letters that the output lacks, as in `einsum("bij,bjk->bik", a, b)`."""
+    """Einstein summation, as in `einsum("bij,bjk->bik", a, b)`: products summed over the letters not in the output."""
     require(isinstance(subscripts, str), "einsum takes its subscripts first, as text such as 'ij,jk->ik'.")
     _parse(subscripts, len(operands))
     return Einsum(subscripts)(*operands, name=name)

@@ -1,4 +1,4 @@
-"""Looking things up by id: `take`, one-hot rows and the embedding layer."""
+"""Gather and scatter-add, which are each other's VJPs, and `take` and `take_along_axis`."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ INDICES = Slot("indices", Role.INDEX)
 
 
 class GatherRows(Rearrangement):
-    """The slices of x at `ids` along an axis. The axes of `ids` take that axis's place."""
+    """The slices of x at `ids` along an axis. The axes of `ids` replace that axis."""
 
     axis: int
 
@@ -33,12 +33,12 @@ class GatherRows(Rearrangement):
     def emit(self, onnx: Emitter, x: Symbol, ids: Symbol) -> str:
         return onnx.node("Gather", x, ids, axis=self.axis)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, ids: Symbol) -> Symbol:
-        return ScatterRows(self.axis)(head, ids, length(x, self.axis))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol, ids: Symbol) -> Symbol:
+        return ScatterRows(self.axis)(cotangent, ids, length(x, self.axis))
 
 
 class ScatterRows(Op):
-    """`count` slices of zeros along an axis, with each slice of `values` added to the one at its id."""
+    """Scatter-add of slices: `count` slices of zeros along an axis, with each slice of `values` added at its id."""
 
     axis: int
 
@@ -48,17 +48,17 @@ class ScatterRows(Op):
 
     def emit(self, onnx: Emitter, values: Symbol, ids: Symbol, count: Symbol) -> str:
         end = self.axis + ids.ndim
-        rows = onnx.node("Reshape", values, _shape_with(onnx, values, self.axis, end, onnx.count(ids)))
+        rows = onnx.node("Reshape", values, _replace_axes(onnx, values, self.axis, end, onnx.count(ids)))
         column = onnx.node("Reshape", ids, [-1] + [1] * (values.ndim - end))
-        places = onnx.node("Expand", column, onnx.node("Shape", rows))
-        return _scatter_add(onnx, _shape_with(onnx, values, self.axis, end, count), places, rows, self.axis, values)
+        indices = onnx.node("Expand", column, onnx.node("Shape", rows))
+        return _scatter_add(onnx, _replace_axes(onnx, values, self.axis, end, count), indices, rows, self.axis, values)
 
-    def gradient(self, head: Symbol, y: Symbol, values: Symbol, ids: Symbol, count: Symbol) -> Symbol:
-        return GatherRows(self.axis)(head, ids)
+    def gradient(self, cotangent: Symbol, y: Symbol, values: Symbol, ids: Symbol, count: Symbol) -> Symbol:
+        return GatherRows(self.axis)(cotangent, ids)
 
 
 class GatherElements(Rearrangement):
-    """The element of x at each id along an axis. On the other axes, x and `ids` have the same lengths."""
+    """The element of x at each id along an axis. On the other axes, x and `ids` have the same sizes."""
 
     axis: int
 
@@ -71,12 +71,12 @@ class GatherElements(Rearrangement):
     def emit(self, onnx: Emitter, x: Symbol, ids: Symbol) -> str:
         return onnx.node("GatherElements", x, ids, axis=self.axis)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, ids: Symbol) -> Symbol:
-        return ScatterElements(self.axis)(head, ids, length(x, self.axis))
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol, ids: Symbol) -> Symbol:
+        return ScatterElements(self.axis)(cotangent, ids, length(x, self.axis))
 
 
 class ScatterElements(Op):
-    """Zeros, `count` long on an axis, with each element of `values` added at its id."""
+    """Scatter-add of elements: zeros of size `count` on an axis, with each of `values` added at its id."""
 
     axis: int
 
@@ -84,15 +84,15 @@ class ScatterElements(Op):
         return TensorType((*values.shape[: self.axis], dim_of(count), *values.shape[self.axis + 1 :]), values.dtype)
 
     def emit(self, onnx: Emitter, values: Symbol, ids: Symbol, count: Symbol) -> str:
-        shape = _shape_with(onnx, values, self.axis, self.axis + 1, count)
+        shape = _replace_axes(onnx, values, self.axis, self.axis + 1, count)
         return _scatter_add(onnx, shape, ids, values, self.axis, values)
 
-    def gradient(self, head: Symbol, y: Symbol, values: Symbol, ids: Symbol, count: Symbol) -> Symbol:
-        return GatherElements(self.axis)(head, ids)
+    def gradient(self, cotangent: Symbol, y: Symbol, values: Symbol, ids: Symbol, count: Symbol) -> Symbol:
+        return GatherElements(self.axis)(cotangent, ids)
 
 
-class LastUse(Op):
-    """For each id below `count`, its last position in the vector `ids`, or -1 if it is not there."""
+class LastOccurrence(Op):
+    """For each id below `count`, its last position in the vector `ids`, or -1 if it does not occur."""
 
     def infer(self, ids: Symbol, count: Symbol) -> TensorType:
         return TensorType((dim_of(count),), INT64)
@@ -103,13 +103,13 @@ class LastUse(Op):
         return last
 
     def emit(self, onnx: Emitter, ids: Symbol, count: Symbol) -> str:
-        # A scatter that overwrites may do so in any order, but the largest position is always the last.
+        # An overwriting scatter has no defined order, so take the maximum position.
         positions = onnx.node("Range", np.array(0), onnx.node("Size", ids), np.array(1))
         return onnx.node("ScatterElements", onnx.node("Expand", np.array(-1), [count]), ids, positions, reduction="max")
 
 
-def _shape_with(onnx: Emitter, x: Symbol, start: int, end: int, count: Symbol | str | int) -> str:
-    """The shape of x, with one length in place of the axes from `start` to `end`."""
+def _replace_axes(onnx: Emitter, x: Symbol, start: int, end: int, count: Symbol | str | int) -> str:
+    """Emit the shape of x, with the axes from `start` to `end` replaced by one of size `count`."""
     shape = onnx.lengths(x)
     return onnx.name([*shape[:start], count, *shape[end:]])
 
@@ -121,34 +121,35 @@ def _scatter_add(onnx: Emitter, shape: str, ids: Symbol | str, values: Symbol | 
 
 
 def checked_ids(ids: Symbol, count: DimSize, *, wrap: bool) -> Symbol:
-    """For rules: ids as int64 from 0 to count - 1. With `wrap`, negative ones count from the end.
+    """Bounds-check ids, and return them as int64 in [0, count). With `wrap`, negative ids count from the end.
 
-    A bad id fails the run, and stands in as 0 until then. An export has no checks, and leaves wrapping to ONNX.
+    An invalid id fails the run, and is replaced by 0 until the error is raised. An export has no checks, and leaves
+    the wrapping to ONNX.
     """
-    whole_ids = cast(stop_gradient(ids) if ids.dtype.kind == "f" else ids, INT64)
+    int_ids = cast(stop_gradient(ids) if ids.dtype.kind == "f" else ids, INT64)
     if not isinstance(count, int) or 0 in ids.shape:
-        return whole_ids
+        return int_ids
     low = -count if wrap else 0
     message = f"the {'index' if wrap else 'id'} {{}} is not a whole number from {low} to {count - 1}"
     if count == 0:
         raise ShapeNotAgree("nothing can be taken from an empty axis")
     if isinstance(ids.node.op, ConstantOp):
         values = ids.node.op.value
-        bad = ~((values >= low) & (values < count) & (np.floor(values) == values))
-        if bad.any():
-            raise BadInput(message.format(values[bad][0]))
+        is_invalid = ~((values >= low) & (values < count) & (np.floor(values) == values))
+        if is_invalid.any():
+            raise BadInput(message.format(values[is_invalid][0]))
         return tracer().constant(np.asarray(values.astype(INT64) % count))
     if not tracer().checked:
-        return whole_ids
-    good = (whole_ids >= low) & (whole_ids < count)
+        return int_ids
+    is_valid = (int_ids >= low) & (int_ids < count)
     if ids.dtype.kind == "f":
-        good = good & (cast(whole_ids, ids.dtype) == ids)
-    tracer().check(~good, ids, message)
-    return where(good, whole_ids % count if wrap else whole_ids, 0)
+        is_valid = is_valid & (cast(int_ids, ids.dtype) == ids)
+    tracer().check(~is_valid, ids, message)
+    return where(is_valid, int_ids % count if wrap else int_ids, 0)
 
 
 def gather_rows(x: Symbol, ids: Symbol, axis: int) -> Symbol:
-    """For rules: the slices of x at ids that are known to be in range."""
+    """The slices of x at ids that are known to be in range."""
     if 0 in ids.shape or 0 in x.shape:
         shape = lengths(x)
         return broadcast_to(cast(0, x.dtype), [*shape[:axis], *lengths(ids), *shape[axis + 1 :]])
@@ -156,43 +157,42 @@ def gather_rows(x: Symbol, ids: Symbol, axis: int) -> Symbol:
 
 
 def flat_or_axis(x: Symbol, axis: int | None) -> tuple[Symbol, int]:
-    """For rules: NumPy's `axis=None`, which works on x as one vector."""
+    """Resolve NumPy's `axis` argument: None flattens x and gives axis 0."""
     return (reshape(x, [product(lengths(x))]), 0) if axis is None else (x, one_axis(axis, x.ndim))
 
 
-class Take(Op, kind="take"):
+class Take(Rearrangement, kind="take"):
     axis: int | None = None
     slots = (None, INDICES)
-    rearranges = True
 
     def expand(self, x: Symbol, indices: Symbol) -> Symbol:
         x, axis = flat_or_axis(x, self.axis)
         return gather_rows(x, checked_ids(indices, length(x, axis), wrap=True), axis)
 
 
-class TakeAlongAxis(Op, kind="take_along_axis"):
+class TakeAlongAxis(Rearrangement, kind="take_along_axis"):
     axis: int | None = -1
     slots = (None, INDICES)
-    rearranges = True
 
     def expand(self, x: Symbol, indices: Symbol) -> Symbol:
         x, axis = flat_or_axis(x, self.axis)
         if indices.ndim != x.ndim:
             raise ShapeNotAgree(f"the indices need {x.ndim} axes, as many as what they index")
-        broadcast_shapes(*((*each.shape[:axis], 1, *each.shape[axis + 1 :]) for each in (x, indices)))
+        broadcast_shapes(*((*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in (x, indices)))
         ids = checked_ids(indices, length(x, axis), wrap=True)
-        shape = [length(ids if _yields(x.shape[i], ids.shape[i]) else x, i) for i in range(x.ndim)]
-        x, ids = (broadcast_to(each, [*shape[:axis], length(each, axis), *shape[axis + 1 :]]) for each in (x, ids))
+        shape = [length(ids if _broadcasts_to(x.shape[i], ids.shape[i]) else x, i) for i in range(x.ndim)]
+        x, ids = (broadcast_to(part, [*shape[:axis], length(part, axis), *shape[axis + 1 :]]) for part in (x, ids))
         return filled_like(cast(ids, x.dtype), 0) if 0 in ids.shape else GatherElements(axis)(x, ids)
 
 
-def _yields(dim: Dim, other: Dim) -> bool:
+def _broadcasts_to(dim: Dim, other: Dim) -> bool:
+    """Whether `other`, and not `dim`, should give the size of the broadcast result."""
     return dim == 1 or (other != 1 and isinstance(other, int))
 
 
 @function
 def take(x: Operand, indices: Operand, axis: int | None = None, *, name: str | None = None) -> Symbol:
-    """The slices of x at `indices` along an axis, or its elements in flat order. Negative ones count from the end."""
+    """The slices of x at `indices` along an axis, or elements of the flattened x. Negative indices wrap around."""
     return Take(None if axis is None else check_int(axis, "axis"))(x, indices, name=name)
 
 

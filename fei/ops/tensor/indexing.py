@@ -1,4 +1,4 @@
-"""NumPy's indexing as four steps: slice, reshape, transpose and one gather. Undoing them writes to the same places."""
+"""NumPy-style indexing, as four steps: slice, reshape, transpose and one gather. Updates invert those steps."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,31 +17,31 @@ from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math.arithmetic import maximum
 from fei.ops.math.logic import Comparison, where
 from fei.ops.tensor.dims import as_length, is_nonnegative, max_dim, min_dim, range_length
-from fei.ops.tensor.gather_scatter import INDICES, LastUse, ScatterRows, checked_ids, gather_rows
+from fei.ops.tensor.gather_scatter import INDICES, LastOccurrence, ScatterRows, checked_ids, gather_rows
 from fei.ops.tensor.slicing import slice_axis, unslice_axis
 
 Item: TypeAlias = Any  # an int, a slice, a symbol, None or Ellipsis
 
-_BOOLEAN = (
+_BOOLEAN_INDEX_ERROR = (
     "a boolean symbol cannot be an index, because the result's shape would depend on its values. "
     "Use sym.where(mask, a, b) instead."
 )
 
 
-_ENDLESS = 2**62  # ONNX writes an open end as the largest int64
+_OPEN_END = 2**62  # ONNX writes an open end as the largest int64
 
 
-def encode(key: Any) -> tuple[tuple[str, ...], list[Symbol]]:
-    """A key's items as text, and the inputs that they refer to."""
+def encode_key(key: Any) -> tuple[tuple[str, ...], list[Symbol]]:
+    """Serialize an index key as one string for each item, with "?" for each symbol. Also return those symbols."""
     inputs: list[Symbol] = []
 
-    def refer(symbol: Symbol) -> str:
+    def placeholder(symbol: Symbol) -> str:
         inputs.append(symbol)
         return "?"
 
     def bound(value: Any) -> str:
         if isinstance(value, Symbol):
-            return refer(value)
+            return placeholder(value)
         return "" if value is None else str(check_int(value, "a slice's bound"))
 
     def text(item: Item) -> str:
@@ -53,7 +53,7 @@ def encode(key: Any) -> tuple[tuple[str, ...], list[Symbol]]:
             return f"{bound(item.start)}:{bound(item.stop)}" + (f":{step}" if step != 1 else "")
         if isinstance(item, int | np.integer) and not isinstance(item, bool):
             return str(item)
-        return refer(_as_symbol(item))
+        return placeholder(_as_symbol(item))
 
     items = tuple(map(text, key if isinstance(key, tuple) else (key,)))
     require(items.count("...") < 2, "an index can have only one ellipsis (...).")
@@ -62,18 +62,18 @@ def encode(key: Any) -> tuple[tuple[str, ...], list[Symbol]]:
 
 def _as_symbol(item: Item) -> Symbol:
     if isinstance(item, Symbol):
-        require(not isinstance(item.node.op, Comparison), _BOOLEAN)
+        require(not isinstance(item.node.op, Comparison), _BOOLEAN_INDEX_ERROR)
         return item
     array = as_constant_array(item)
     if array.dtype.kind == "f":
-        is_whole = array.size == 0 or (array.ndim and np.isfinite(array).all() and (array % 1 == 0).all())
-        require(is_whole, f"an index must hold integers, not {item!r:.80}.")
+        is_integral = array.size == 0 or (array.ndim and np.isfinite(array).all() and (array % 1 == 0).all())
+        require(is_integral, f"an index must hold integers, not {item!r:.80}.")
         array = array.astype(INT64)
     return lift(array)
 
 
-def decode(items: Iterable[str], inputs: Iterable[Symbol]) -> list[Item]:
-    """For rules: the key that `encode` was given."""
+def decode_key(items: Iterable[str], inputs: Iterable[Symbol]) -> list[Item]:
+    """The inverse of `encode_key`."""
     remaining = iter(inputs)
     try:
         return [_decode_item(text, remaining) for text in items]
@@ -86,7 +86,7 @@ def _decode_item(text: str, inputs: Iterator[Symbol]) -> Item:
         return None if text == "None" else Ellipsis
     parts = [next(inputs) if part == "?" else int(part) if part else None for part in text.split(":")]
     if is_mask(parts[0]) and not isinstance(parts[0].node.op, ConstantOp):  # type: ignore[union-attr]
-        raise BadArgument(_BOOLEAN)
+        raise BadArgument(_BOOLEAN_INDEX_ERROR)
     return slice(*parts) if len(parts) > 1 else parts[0]
 
 
@@ -96,16 +96,16 @@ def is_mask(item: Item) -> bool:
 
 
 def slice_range(item: slice, size: DimSize) -> tuple[DimSize, DimSize, int]:
-    """For rules: the start, count and step of a Python slice, on an axis whose length may be unknown."""
+    """The start, count and step of a Python slice, on an axis whose size may be symbolic."""
     step = item.step or 1
-    # Going backwards, a slice starts at the last element at most, and may stop just before the first.
+    # With a negative step, a slice starts at the last element at most, and may stop just before the first.
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def clipped(bound: DimSize | None, default: DimSize) -> DimSize:
         if bound is None:
             return default
         bound = as_length(bound)
-        if isinstance(bound, int) and abs(bound) > _ENDLESS:
+        if isinstance(bound, int) and abs(bound) > _OPEN_END:
             return high if bound > 0 else low
         if is_nonnegative(bound):
             return min_dim(bound, high)
@@ -117,8 +117,8 @@ def slice_range(item: slice, size: DimSize) -> tuple[DimSize, DimSize, int]:
     return max_dim(start, 0), range_length(start, stop, step), step
 
 
-class Selection:
-    """The elements of x that a key picks."""
+class IndexPlan:
+    """The steps that select the elements of x[key], for both reading and updating."""
 
     def __init__(self, x: Symbol, key: list[Item]) -> None:
         self.x = x
@@ -130,9 +130,9 @@ class Selection:
             axis += self._add(item, axis, x.ndim - sum(map(_axes_used, key)))
         self.shape += lengths(x)[axis:]
 
-        # The arrays' axes stay where they are if they, and the ints, stand side by side. Otherwise they come first.
-        places = [i for i, item in enumerate(key) if isinstance(item, int | Symbol)]
-        self.axis = min(self.arrays) if self.arrays and places[-1] - places[0] < len(places) else 0
+        # NumPy's rule: the advanced indices' axes stay in place if they are adjacent, and otherwise come first.
+        positions = [i for i, item in enumerate(key) if isinstance(item, int | Symbol)]
+        self.axis = min(self.arrays) if self.arrays and positions[-1] - positions[0] < len(positions) else 0
         others = [axis for axis in range(len(self.shape)) if axis not in self.arrays]
         self.order = [*others[: self.axis], *self.arrays, *others[self.axis :]]
         self.count = product([self.shape[axis] for axis in self.arrays])
@@ -140,13 +140,13 @@ class Selection:
         self.after = [self.shape[axis] for axis in others[self.axis :]]
         self.ids = self._flat_ids() if self.arrays else None
 
-    def _add(self, item: Item, axis: int, spare: int) -> int:
-        """Take in one item of the key, and give the number of axes of x that it stands for."""
-        if spare < 0:
-            raise ShapeNotAgree(f"it has {self.x.ndim} axes, but the index has {self.x.ndim - spare}")
+    def _add(self, item: Item, axis: int, ellipsis_rank: int) -> int:
+        """Process one item of the key, and return the number of axes of x that it consumes."""
+        if ellipsis_rank < 0:
+            raise ShapeNotAgree(f"it has {self.x.ndim} axes, but the index has {self.x.ndim - ellipsis_rank}")
         if item is Ellipsis:
-            self.shape += lengths(self.x)[axis : axis + spare]
-            return spare
+            self.shape += lengths(self.x)[axis : axis + ellipsis_rank]
+            return ellipsis_rank
         if item is None:
             self.shape.append(1)
         elif isinstance(item, slice):
@@ -156,11 +156,11 @@ class Selection:
             size = length(self.x, axis)
             if isinstance(size, int) and not -size <= item < size:
                 raise ShapeNotAgree(f"the index {item} is out of range for axis {axis}, whose length is {size}")
-            # Out of range in an export, -1 gives an empty slice and so an error, where -2 would wrap round again.
+            # In an export, an out-of-range index becomes -1: an empty slice, and so an error. -2 would wrap again.
             self.ranges[axis] = (max_dim(item + size, -1) if item < 0 else item, 1, 1)
         elif is_mask(item):
-            if not agree(item.shape, wanted := self.x.shape[axis : axis + item.ndim]):
-                raise ShapeNotAgree(f"the mask would need the shape {wanted}")
+            if not agree(item.shape, expected := self.x.shape[axis : axis + item.ndim]):
+                raise ShapeNotAgree(f"the mask would need the shape {expected}")
             mask = np.atleast_1d(item.value)
             for ids, size in zip(mask.nonzero(), mask.shape, strict=True):
                 self._add_array(lift(ids), size)
@@ -173,7 +173,7 @@ class Selection:
         self.shape.append(size)
 
     def _flat_ids(self) -> Symbol:
-        """The arrays as one, which indexes their axes merged into one."""
+        """Combine the index arrays into one that indexes their merged axes."""
         if len(self.arrays) == 1:
             return next(iter(self.arrays.values()))
         try:
@@ -187,22 +187,22 @@ class Selection:
 
     @property
     def result_shape(self) -> list[DimSize]:
-        """The shape of what is picked."""
+        """The shape of x[key]."""
         return self.shape if self.ids is None else [*self.before, *lengths(self.ids), *self.after]
 
-    def read(self) -> Symbol:
+    def gather(self) -> Symbol:
         """x[key]."""
         x = self.x
-        for axis, cut in self.ranges.items():
-            x = slice_axis(x, axis, *cut)
+        for axis, bounds in self.ranges.items():
+            x = slice_axis(x, axis, *bounds)
         x = reshape(x, self.shape)
         if self.ids is None:
             return x
         merged = reshape(transpose(x, self.order), [*self.before, self.count, *self.after])
         return gather_rows(merged, self.ids, self.axis)
 
-    def place(self, values: Symbol, *, keep_last: bool) -> Symbol:
-        """Zeros in the shape of x, with `values` where `read` looks. Those with the same place add up, or overwrite."""
+    def scatter(self, values: Symbol, *, keep_last: bool) -> Symbol:
+        """Zeros in the shape of x, with `values` at the key. Repeated indices add up, unless `keep_last`."""
         if self.ids is not None:
             if keep_last:
                 merged = self._last_rows(values, self.ids)
@@ -216,9 +216,9 @@ class Selection:
         return values
 
     def _last_rows(self, values: Symbol, ids: Symbol) -> Symbol:
-        """Each place gathers the last row sent to it, so that only that row gets a gradient."""
+        """An overwriting scatter, written as a gather so that only the last row for each id gets a gradient."""
         total = product(lengths(ids))
-        last = LastUse()(reshape(ids, [total]), self.count)
+        last = LastOccurrence()(reshape(ids, [total]), self.count)
         rows = gather_rows(reshape(values, [*self.before, total, *self.after]), maximum(last, 0), self.axis)
         return where(reshape(last >= 0, [self.count] + [1] * len(self.after)), rows, 0)
 
@@ -227,67 +227,67 @@ def _axes_used(item: Item) -> int:
     return int(item.ndim) if is_mask(item) else int(item is not None and item is not Ellipsis)
 
 
-class Keyed(Op):
-    """An operator whose last inputs are the symbols in its key."""
+class IndexBase(Op):
+    """Base class for operators with an encoded index key. The key's symbols are their last inputs."""
 
     key: tuple[str, ...]
-    leading: ClassVar[int] = 1  # how many inputs come before those
+    operand_count: ClassVar[int] = 1  # the number of inputs before the key's symbols
 
     @property
     def slots(self) -> Sequence[Slot | None]:
         roles = [INDICES if item == "?" else None for item in self.key for _ in range(item.count("?"))]
-        return [None] * self.leading + roles
+        return [None] * self.operand_count + roles
 
     def accepts(self, count: int) -> bool:
         return count == len(self.slots)
 
 
-class Index(Keyed, kind="index"):
+class Index(IndexBase, kind="index"):
     rearranges = True
 
     def expand(self, x: Symbol, *inputs: Symbol) -> Symbol:
-        return Selection(x, decode(self.key, inputs)).read()
+        return IndexPlan(x, decode_key(self.key, inputs)).gather()
 
 
-class Update(Keyed):
-    """x with new values at a key. The result has the dtype that x + values would have."""
+class IndexUpdate(IndexBase):
+    """Base class for functional updates of x[key]. The result has the dtype of x + values."""
 
-    leading = 2
+    operand_count = 2
     operands, promoted = "same", slice(2)
 
     def expand(self, x: Symbol, values: Symbol, *inputs: Symbol) -> Symbol:
         if x.dtype == BOOL:
             return self.expand(cast(x, FLOAT32), cast(values, FLOAT32), *inputs) > 0
-        selection = Selection(x, decode(self.key, inputs))
-        shape = selection.result_shape
+        plan = IndexPlan(x, decode_key(self.key, inputs))
+        shape = plan.result_shape
         while values.ndim > len(shape) and values.shape[0] == 1:
             values = reshape(values, lengths(values)[1:])
         try:
             values = broadcast_to(values, shape)
         except ShapeNotAgree:
-            shown = tuple(each if isinstance(each, int) else None for each in shape)
-            raise ShapeNotAgree(f"the values do not broadcast to {shown}, the shape that the index picks") from None
-        return x if 0 in values.shape else self.combine(x, selection, values)
+            static = tuple(dim if isinstance(dim, int) else None for dim in shape)
+            raise ShapeNotAgree(f"the values do not broadcast to {static}, the shape that the index picks") from None
+        return x if 0 in values.shape else self.combine(x, plan, values)
 
-    def combine(self, x: Symbol, selection: Selection, values: Symbol) -> Symbol:
-        """The result, given values in the shape of the selection."""
+    def combine(self, x: Symbol, plan: IndexPlan, values: Symbol) -> Symbol:
+        """The updated x, given values in the shape of x[key]."""
         raise NotImplementedError
 
 
-class IndexSet(Update, kind="index_set"):
-    def combine(self, x: Symbol, selection: Selection, values: Symbol) -> Symbol:
-        picked = selection.place(broadcast_to(cast(1, x.dtype), lengths(values)), keep_last=True) > 0
-        return where(picked, selection.place(values, keep_last=True), x)
+class IndexSet(IndexUpdate, kind="index_set"):
+    def combine(self, x: Symbol, plan: IndexPlan, values: Symbol) -> Symbol:
+        is_updated = plan.scatter(broadcast_to(cast(1, x.dtype), lengths(values)), keep_last=True) > 0
+        return where(is_updated, plan.scatter(values, keep_last=True), x)
 
 
-class IndexAdd(Update, kind="index_add"):
-    def combine(self, x: Symbol, selection: Selection, values: Symbol) -> Symbol:
-        return x + selection.place(values, keep_last=False)
+class IndexAdd(IndexUpdate, kind="index_add"):
+    def combine(self, x: Symbol, plan: IndexPlan, values: Symbol) -> Symbol:
+        return x + plan.scatter(values, keep_last=False)
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """What `x.at[key]` gives. Its methods give a changed copy of x."""
+class IndexUpdateRef:
+    """The result of `x.at[key]`. Its methods return an updated copy of x."""
 
     x: Operand
     key: tuple[str, ...]
@@ -303,23 +303,28 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
-class At:
-    """What `x.at` gives, waiting for its square brackets."""
+class IndexUpdateHelper:
+    """The result of `x.at`. Indexing it gives an `IndexUpdateRef`."""
 
     x: Operand
 
-    def __getitem__(self, key: Any) -> Part:
-        return Part(self.x, *encode(key))
+    def __getitem__(self, key: Any) -> IndexUpdateRef:
+        return IndexUpdateRef(self.x, *encode_key(key))
 
 
 @function
 def index(x: Operand, key: Any, *, name: str | None = None) -> Symbol:
-    """x[key], as in NumPy. Bounds may be `sym.size` symbols and arrays may be symbols, but a mask must be constant."""
-    items, inputs = encode(key)
+    """x[key], as in NumPy. Slice bounds and index arrays may be symbols, but a boolean mask must be constant."""
+    items, inputs = encode_key(key)
     return Index(items)(x, *inputs, name=name)
 
 
 @function
-def at(x: Operand) -> At:
-    """`at(x)[key].set(values)` and `at(x)[key].add(values)` give a copy of x with a part changed. Also `x.at`."""
-    return At(x)
+def at(x: Operand) -> IndexUpdateHelper:
+    """Functional updates: `at(x)[key].set(values)` and `.add(values)` return an updated copy of x. Also `x.at`.
+
+    Example:
+        >>> fei.evaluate(lambda x: x.at[[0, 0, 2]].add(1.0))(np.zeros(3))
+        array([2., 0., 1.])
+    """
+    return IndexUpdateHelper(x)

@@ -1,4 +1,4 @@
-"""Adding, removing and moving axes, and stacking and splitting along them."""
+"""Shape manipulation: adding and moving axes, stacking, splitting, tiling, flipping and rolling."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from fei.graph.naming import user_line
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import agree, one_axis, some_axes
 from fei.graph.validation import check_int, check_ints
-from fei.ops.base.reshape import broadcast_to, reshape, transpose
+from fei.ops.base.reshape import Rearrangement, broadcast_to, reshape, transpose
 from fei.ops.base.size import DimSize, as_lengths, length, lengths
 from fei.ops.tensor.dims import as_length
 from fei.ops.tensor.gather_scatter import flat_or_axis, gather_rows
@@ -19,9 +19,8 @@ from fei.ops.tensor.indexing import slice_range
 from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis, split_axis
 
 
-class Squeeze(Op, kind="squeeze"):
+class Squeeze(Rearrangement, kind="squeeze"):
     axis: int | tuple[int, ...] | None = None
-    rearranges = True
 
     def expand(self, x: Symbol) -> Symbol:
         axes = [axis for axis in some_axes(self.axis, x.ndim) if self.axis is not None or x.shape[axis] == 1]
@@ -31,9 +30,8 @@ class Squeeze(Op, kind="squeeze"):
         return reshape(x, [length(x, axis) for axis in range(x.ndim) if axis not in axes])
 
 
-class ExpandDims(Op, kind="expand_dims"):
+class ExpandDims(Rearrangement, kind="expand_dims"):
     axis: int | tuple[int, ...]
-    rearranges = True
 
     def expand(self, x: Symbol) -> Symbol:
         shape = lengths(x)
@@ -42,27 +40,25 @@ class ExpandDims(Op, kind="expand_dims"):
         return reshape(x, shape)
 
 
-class SwapAxes(Op, kind="swapaxes"):
+class SwapAxes(Rearrangement, kind="swapaxes"):
     axis1: int
     axis2: int
-    rearranges = True
 
     def expand(self, x: Symbol) -> Symbol:
         a, b = one_axis(self.axis1, x.ndim), one_axis(self.axis2, x.ndim)
         return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
 
-class MoveAxis(Op, kind="moveaxis"):
+class MoveAxis(Rearrangement, kind="moveaxis"):
     source: int | tuple[int, ...]
     destination: int | tuple[int, ...]
-    rearranges = True
 
     def expand(self, x: Symbol) -> Symbol:
         source, destination = some_axes(self.source, x.ndim), some_axes(self.destination, x.ndim)
         require(len(source) == len(destination), "source and destination must list as many axes")
         order = [axis for axis in range(x.ndim) if axis not in source]
-        for place, axis in sorted(zip(destination, source, strict=True)):
-            order.insert(place, axis)
+        for position, axis in sorted(zip(destination, source, strict=True)):
+            order.insert(position, axis)
         return transpose(x, order)
 
 
@@ -71,24 +67,23 @@ class Stack(Op, kind="stack"):
     operands = "same"
 
     def expand(self, first: Symbol, *others: Symbol) -> Symbol:
-        if not all(agree(first.shape, each.shape) for each in others):
+        if not all(agree(first.shape, part.shape) for part in others):
             raise ShapeNotAgree("they must all have the same shape")
-        return concatenate([expand_dims(each, self.axis) for each in (first, *others)], self.axis)
+        return concatenate([expand_dims(part, self.axis) for part in (first, *others)], self.axis)
 
 
-class Cutting(Op):
-    """An operator that cuts an axis into `count` outputs."""
+class SplitBase(Rearrangement):
+    """Base class for operators that split an axis into `count` outputs."""
 
     count: int
     axis: int = 0
-    rearranges = True
 
     @property
     def output_count(self) -> int:
         return self.count
 
 
-class Split(Cutting, kind="split"):
+class Split(SplitBase, kind="split"):
     def expand(self, x: Symbol, *cuts: Symbol) -> tuple[Symbol, ...]:
         axis = one_axis(self.axis, x.ndim)
         size = length(x, axis)
@@ -99,12 +94,12 @@ class Split(Cutting, kind="split"):
         ranges = [slice_range(slice(*ends), size) for ends in itertools.pairwise([None, *cuts, None])]
         sizes = [count for _, count, _ in ranges]
         # Cuts that are out of order give parts that overlap.
-        if all(isinstance(each, int) and each for each in (size, *sizes)) and sum(sizes) == size:
+        if all(isinstance(dim, int) and dim for dim in (size, *sizes)) and sum(sizes) == size:
             return split_axis(x, axis, sizes)
-        return tuple(slice_axis(x, axis, *each) for each in ranges)
+        return tuple(slice_axis(x, axis, *bounds) for bounds in ranges)
 
 
-class Unstack(Cutting, kind="unstack"):
+class Unstack(SplitBase, kind="unstack"):
     def expand(self, x: Symbol) -> tuple[Symbol, ...]:
         axis = one_axis(self.axis, x.ndim)
         if differ(x.shape[axis], self.count):
@@ -125,40 +120,39 @@ def _declared_length(x: Symbol, axis: int) -> int:
     raise UnknownShape(message, location=user_line())
 
 
-def _copies(x: Symbol, axis: int, count: DimSize, *, whole_axis: bool) -> Symbol:
-    """An axis made `count` times as long, with copies of all of it or of each element."""
-    shape, place = lengths(x), axis if whole_axis else axis + 1
-    spread = broadcast_to(reshape(x, [*shape[:place], 1, *shape[place:]]), [*shape[:place], count, *shape[place:]])
-    return reshape(spread, [*shape[:axis], shape[axis] * count, *shape[axis + 1 :]])
+def repeat_axis(x: Symbol, axis: int, count: DimSize, *, tiled: bool) -> Symbol:
+    """Make an axis `count` times as long, by tiling it or else by repeating each element.
+
+    It is a broadcast, so it fuses with its consumers, and its VJP is a sum.
+    """
+    shape, index = lengths(x), axis if tiled else axis + 1
+    broadcast = broadcast_to(reshape(x, [*shape[:index], 1, *shape[index:]]), [*shape[:index], count, *shape[index:]])
+    return reshape(broadcast, [*shape[:axis], shape[axis] * count, *shape[axis + 1 :]])
 
 
-class Tile(Op, kind="tile"):
-    rearranges = True
-
+class Tile(Rearrangement, kind="tile"):
     def expand(self, x: Symbol, *reps: Symbol) -> Symbol:
         x = reshape(x, [*[1] * (len(reps) - x.ndim), *lengths(x)])
         for axis, count in enumerate(reps, x.ndim - len(reps)):
-            x = _copies(x, axis, as_length(count), whole_axis=True)
+            x = repeat_axis(x, axis, as_length(count), tiled=True)
         return x
 
 
-class Repeat(Op, kind="repeat"):
+class Repeat(Rearrangement, kind="repeat"):
     axis: int | None = None
-    rearranges = True
 
     def expand(self, x: Symbol, repeats: Symbol) -> Symbol:
         x, axis = flat_or_axis(x, self.axis)
         if repeats.shape in ((), (1,)):
-            return _copies(x, axis, as_length(reshape(repeats, ())), whole_axis=False)
+            return repeat_axis(x, axis, as_length(reshape(repeats, ())), tiled=False)
         counts = repeats.value
         if counts is None or counts.ndim != 1 or counts.dtype.kind != "i" or differ(len(counts), x.shape[axis]):
             raise ShapeNotAgree(f"repeats must be one whole number, or a list of {x.shape[axis]}")
         return gather_rows(x, lift(np.arange(len(counts)).repeat(counts)), axis)
 
 
-class Flip(Op, kind="flip"):
+class Flip(Rearrangement, kind="flip"):
     axis: int | tuple[int, ...] | None = None
-    rearranges = True
 
     def expand(self, x: Symbol) -> Symbol:
         for axis in some_axes(self.axis, x.ndim):
@@ -166,38 +160,37 @@ class Flip(Op, kind="flip"):
         return x
 
 
-class Roll(Op, kind="roll"):
+class Roll(Rearrangement, kind="roll"):
     shifts: tuple[int, ...]
     axes: tuple[int, ...] | None = None
-    rearranges = True
 
     def expand(self, x: Symbol) -> Symbol:
         if 0 in x.shape:
             return x
         if self.axes is None:
-            return reshape(_rotate(flat_or_axis(x, None)[0], sum(self.shifts), 0), lengths(x))
+            return reshape(_roll_axis(flat_or_axis(x, None)[0], sum(self.shifts), 0), lengths(x))
         for shift, axis in zip(self.shifts, self.axes, strict=True):
-            x = _rotate(x, shift, one_axis(axis, x.ndim))
+            x = _roll_axis(x, shift, one_axis(axis, x.ndim))
         return x
 
 
-def _rotate(x: Symbol, shift: int, axis: int) -> Symbol:
+def _roll_axis(x: Symbol, shift: int, axis: int) -> Symbol:
     size = length(x, axis)
-    moved = shift % size
-    if isinstance(moved, int) and moved == 0:
+    offset = shift % size
+    if isinstance(offset, int) and offset == 0:
         return x
-    return concatenate([slice_axis(x, axis, size - moved, moved), slice_axis(x, axis, 0, size - moved)], axis)
+    return concatenate([slice_axis(x, axis, size - offset, offset), slice_axis(x, axis, 0, size - offset)], axis)
 
 
 @function
 def squeeze(x: Operand, axis: int | Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
-    """x without some axes of length 1. With no `axis` they all go, and so would a batch of one row."""
+    """Remove axes of size 1. Without `axis` all of them are removed, including a batch axis of size 1."""
     return Squeeze(None if axis is None else check_ints(axis, "axis"))(x, name=name)
 
 
 @function
 def expand_dims(x: Operand, axis: int | Sequence[int], *, name: str | None = None) -> Symbol:
-    """x with new axes of length 1, at these places in the result."""
+    """Insert axes of size 1, at these positions in the result."""
     return ExpandDims(check_ints(axis, "axis"))(x, name=name)
 
 
@@ -211,7 +204,7 @@ def swapaxes(x: Operand, axis1: int, axis2: int, *, name: str | None = None) -> 
 def moveaxis(
     x: Operand, source: int | Sequence[int], destination: int | Sequence[int], *, name: str | None = None
 ) -> Symbol:
-    """x with some axes moved to new places, and the others in their old order."""
+    """Move some axes to new positions. The others keep their order."""
     return MoveAxis(check_ints(source, "source"), check_ints(destination, "destination"))(x, name=name)
 
 
@@ -226,32 +219,36 @@ def stack(parts: Sequence[Operand], axis: int = 0, *, name: str | None = None) -
 def split(
     x: Operand, indices_or_sections: int | Sequence[DimSize], axis: int = 0, *, name: str | None = None
 ) -> list[Symbol]:
-    """x in a number of equal parts along an axis, or cut before each of some indices."""
+    """Split x along an axis, into a number of equal parts or before each of some indices."""
     axis = check_int(axis, "axis")
     if not isinstance(indices_or_sections, Sequence | np.ndarray):
         return list(Split(check_int(indices_or_sections, "the number of parts", 1), axis).apply(x, name=name))
-    cuts = [each if isinstance(each, Symbol) else check_int(each, "each index") for each in indices_or_sections]
+    cuts = [cut if isinstance(cut, Symbol) else check_int(cut, "each index") for cut in indices_or_sections]
     return list(Split(len(cuts) + 1, axis).apply(x, *cuts, name=name))
 
 
 @function
 def unstack(x: Operand, axis: int = 0, *, count: int | None = None, name: str | None = None) -> tuple[Symbol, ...]:
-    """The slices of x along an axis. Give their `count` unless it follows from the variables' declared shapes."""
+    """The slices of x along an axis. Give their `count` unless it follows from the variables' declared shapes.
+
+    Example:
+        >>> [part.shape for part in sym.unstack(sym.variable("x", shape=(2, 5)))]
+        [(5,), (5,)]
+    """
     x, axis = lift(x), check_int(axis, "axis")
-    return Unstack(_declared_length(x, axis) if count is None else check_int(count, "count", 1), axis).apply(
-        x, name=name
-    )
+    count = _declared_length(x, axis) if count is None else check_int(count, "count", 1)
+    return Unstack(count, axis).apply(x, name=name)
 
 
 @function
 def tile(x: Operand, reps: DimSize | Sequence[DimSize], *, name: str | None = None) -> Symbol:
-    """Copies of all of x side by side, as many along each of the last axes as `reps` says."""
+    """Repeat all of x, `reps` times along each of its last axes."""
     return Tile()(x, *as_lengths(reps, "reps"), name=name)
 
 
 @function
 def repeat(x: Operand, repeats: DimSize | Sequence[int], axis: int | None = None, *, name: str | None = None) -> Symbol:
-    """Each slice along an axis, or each element, several times in a row. A list gives a count for each."""
+    """Repeat each slice along an axis, or each element of the flattened x. A list gives one count for each."""
     counts = repeats if isinstance(repeats, Symbol) else check_ints(repeats, "repeats", 0)
     return Repeat(None if axis is None else check_int(axis, "axis"))(x, counts, name=name)
 
@@ -266,11 +263,9 @@ def flip(x: Operand, axis: int | Sequence[int] | None = None, *, name: str | Non
 def roll(
     x: Operand, shift: int | Sequence[int], axis: int | Sequence[int] | None = None, *, name: str | None = None
 ) -> Symbol:
-    """x shifted along some axes, or in flat order. What falls off one end comes back at the other."""
-    shifts, axes = (
-        np.atleast_1d(check_ints(shift, "shift")),
-        np.atleast_1d(0 if axis is None else check_ints(axis, "axis")),
-    )
+    """Shift x cyclically along some axes, or in flattened order."""
+    shifts = np.atleast_1d(check_ints(shift, "shift"))
+    axes = np.atleast_1d(0 if axis is None else check_ints(axis, "axis"))
     require(len(shifts) == len(axes) or 1 in (len(shifts), len(axes)), "roll needs one shift, or one for each axis.")
-    each_shift, each_axis = (tuple(each.tolist()) for each in np.broadcast_arrays(shifts, axes))
-    return Roll(each_shift, None if axis is None else each_axis)(x, name=name)
+    shift_tuple, axis_tuple = (tuple(array.tolist()) for array in np.broadcast_arrays(shifts, axes))
+    return Roll(shift_tuple, None if axis is None else axis_tuple)(x, name=name)

@@ -1,4 +1,4 @@
-"""Filling a tensor's borders and corners: padding, and the triangles of a matrix."""
+"""Padding, and the lower and upper triangles of a matrix."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
@@ -19,13 +19,13 @@ from fei.ops.tensor.gather_scatter import gather_rows
 from fei.ops.tensor.indexing import index
 from fei.ops.tensor.slicing import concatenate, pad_axes
 
-Mode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
+PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 
 
-class Padded(Op, kind="pad"):
-    """The inputs after the fill are the amounts: one pair for each axis, or one pair for all."""
+class NumpyPad(Op, kind="pad"):
+    """`numpy.pad`. The inputs are x, the fill value, and a (before, after) pair for each axis or one for all."""
 
-    mode: Mode = "constant"
+    mode: PadMode = "constant"
 
     def expand(self, x: Symbol, fill: Symbol, *amounts: Symbol) -> Symbol:
         if len(amounts) not in (2, 2 * x.ndim):
@@ -33,32 +33,32 @@ class Padded(Op, kind="pad"):
         fill = cast(fill, x.dtype)
         for axis in range(x.ndim):
             before, after = (as_length(amounts[(2 * axis + side) % len(amounts)]) for side in (0, 1))
-            if any(isinstance(each, int) and each < 0 for each in (before, after)):
+            if any(isinstance(amount, int) and amount < 0 for amount in (before, after)):
                 raise ShapeNotAgree("pad_width cannot be negative")
             if isinstance(before, int) and isinstance(after, int) and before == after == 0:
                 continue
             if self.mode != "constant":
-                x = gather_rows(x, self.sources(length(x, axis), before, after), axis)
+                x = gather_rows(x, self.source_indices(length(x, axis), before, after), axis)
             elif is_number(fill, 0) and x.dtype.kind == "f":
                 x = pad_axes(x, {axis: (before, after)})
             else:
-                x = _between(x, axis, before, after, broadcast_to(fill, (x.ndim, 2)) if fill.ndim else fill)
+                x = _pad_constant(x, axis, before, after, broadcast_to(fill, (x.ndim, 2)) if fill.ndim else fill)
         return x
 
-    def sources(self, size: DimSize, before: DimSize, after: DimSize) -> Symbol:
-        """The position that each element of the padded axis is copied from."""
+    def source_indices(self, size: DimSize, before: DimSize, after: DimSize) -> Symbol:
+        """The index in x that each element of the padded axis is copied from."""
         if isinstance(size, int) and size == 0:
             raise ShapeNotAgree(f"an empty axis has nothing to pad with in the mode {self.mode}")
-        places = Iota()(before + size + after) - before
+        positions = Iota()(before + size + after) - before
         if self.mode == "edge":
-            return minimum(maximum(places, 0), size - 1)
+            return minimum(maximum(positions, 0), size - 1)
         if self.mode == "wrap":
-            return places % size
+            return positions % size
         period = max_dim(2 * size - 2, 1)
-        return minimum(places % period, period - places % period)
+        return minimum(positions % period, period - positions % period)
 
 
-def _between(x: Symbol, axis: int, before: DimSize, after: DimSize, fill: Symbol) -> Symbol:
+def _pad_constant(x: Symbol, axis: int, before: DimSize, after: DimSize, fill: Symbol) -> Symbol:
     shape = lengths(x)
     first, last = (
         broadcast_to(index(fill, (axis, side)) if fill.ndim else fill, [*shape[:axis], amount, *shape[axis + 1 :]])
@@ -67,8 +67,8 @@ def _between(x: Symbol, axis: int, before: DimSize, after: DimSize, fill: Symbol
     return concatenate([part for part in (first, x, last) if part.shape[axis] != 0], axis)
 
 
-class Triangle(Op):
-    """An operator that keeps one side of diagonal `k` of the last two axes."""
+class TriangularMask(Op):
+    """Base class for operators that keep one side of diagonal `k` of the last two axes."""
 
     k: int = 0
 
@@ -77,24 +77,24 @@ class Triangle(Op):
             raise ShapeNotAgree("a scalar has no diagonal")
         rows = length(x, max(x.ndim - 2, 0))
         diagonals = Iota()(length(x, -1)) - reshape(Iota()(rows), [rows, 1])
-        return where(self.keeps(diagonals), x, cast(0, x.dtype))
+        return where(self.mask(diagonals), x, cast(0, x.dtype))
 
-    def keeps(self, diagonals: Symbol) -> Symbol:
-        """Which elements stay, given the diagonal that each is on."""
+    def mask(self, diagonals: Symbol) -> Symbol:
+        """True for the elements to keep, given each element's diagonal."""
         raise NotImplementedError
 
 
-class Tril(Triangle, kind="tril"):
-    def keeps(self, diagonals: Symbol) -> Symbol:
+class Tril(TriangularMask, kind="tril"):
+    def mask(self, diagonals: Symbol) -> Symbol:
         return diagonals <= self.k
 
 
-class Triu(Triangle, kind="triu"):
-    def keeps(self, diagonals: Symbol) -> Symbol:
+class Triu(TriangularMask, kind="triu"):
+    def mask(self, diagonals: Symbol) -> Symbol:
         return diagonals >= self.k
 
 
-def _rows(widths: Any) -> list[Any]:
+def _as_pairs(widths: Any) -> list[Any]:
     lists = (list, tuple, np.ndarray)
     return list(widths) if isinstance(widths, lists) and any(isinstance(row, lists) for row in widths) else [widths]
 
@@ -103,19 +103,27 @@ def _rows(widths: Any) -> list[Any]:
 def pad(
     x: Operand,
     pad_width: DimSize | Sequence[DimSize | Sequence[DimSize]],
-    mode: Mode = "constant",
+    mode: PadMode = "constant",
     constant_values: Operand = 0,
     *,
     name: str | None = None,
 ) -> Symbol:
-    """x with a border. `pad_width` and `constant_values` are one number, one (before, after), or a pair for each axis.
+    """Pad x with a constant, or with its own elements.
 
-    The other modes repeat the "edge", "reflect" about it, or "wrap" round from the far side.
+    Args:
+        x: Any tensor.
+        pad_width: One number, one (before, after) pair, or a pair for each axis. Numbers may be `sym.size` symbols.
+        mode: "constant", "edge" (repeat the edge), "reflect" (mirror about it) or "wrap" (periodic).
+        constant_values: The fill for "constant", in the same forms as `pad_width`.
+
+    Example:
+        >>> fei.evaluate(lambda x: sym.pad(x, (2, 1), "reflect"))(np.array([1, 2, 3]))
+        array([3, 2, 1, 2, 3, 2])
     """
-    require(mode in get_args(Mode), f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r:.80}.")
-    pairs = [as_lengths(row, "pad_width") for row in _rows(pad_width)]
+    require(mode in get_args(PadMode), f"mode must be one of {', '.join(get_args(PadMode))}, not {mode!r:.80}.")
+    pairs = [as_lengths(row, "pad_width") for row in _as_pairs(pad_width)]
     require(all(len(pair) in (1, 2) for pair in pairs), "pad_width needs a pair (before, after) for each axis.")
-    return Padded(mode)(x, constant_values, *(pair[side] for pair in pairs for side in (0, -1)), name=name)
+    return NumpyPad(mode)(x, constant_values, *(pair[side] for pair in pairs for side in (0, -1)), name=name)
 
 
 @function

@@ -1,4 +1,4 @@
-"""Cutting along an axis and putting back together. Slice and pad are each other's gradients, as are split and join."""
+"""Slice and pad, and split and concatenate, along one axis. The operators of each pair are each other's VJPs."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def _with_length(shape: Shape, axis: int, dim: Dim) -> Shape:
 
 
 class Slice(Rearrangement):
-    """`count` elements of one axis, from `start`, which must all be in range."""
+    """`count` elements of one axis, `step` apart from `start`. All of them must be in range."""
 
     axis: int
     step: int = 1
@@ -47,22 +47,22 @@ class Slice(Rearrangement):
         first, number = dim_of(start), dim_of(count)
         if number == 0:
             return onnx.node("Slice", x, [0], [0], [self.axis])
-        # ONNX counts a negative stop from the end, so running off the front needs a stop beyond any length.
-        beyond = np.array([np.iinfo(np.int64).min])
+        # ONNX counts a negative stop from the end, so a reversed slice that includes 0 stops at the lowest int64.
+        before_start = np.array([np.iinfo(np.int64).min])
         if isinstance(first, int) and isinstance(number, int):
-            stop: Any = [first + number * self.step] if first + number * self.step >= 0 else beyond
+            stop: Any = [first + number * self.step] if first + number * self.step >= 0 else before_start
         else:
             stop = onnx.node("Add", [start], onnx.node("Mul", [count], [self.step]))
             if self.step < 0:
-                stop = onnx.node("Where", onnx.node("Less", stop, [0]), beyond, stop)
+                stop = onnx.node("Where", onnx.node("Less", stop, [0]), before_start, stop)
         return onnx.node("Slice", x, [start], stop, [self.axis], [self.step])
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, start: Symbol, count: Symbol) -> Symbol | None:
-        return None if dim_of(count) == 0 else unslice_axis(head, self.axis, start, length(x, self.axis), self.step)
+    def gradient(self, dy: Symbol, y: Symbol, x: Symbol, start: Symbol, count: Symbol) -> Symbol | None:
+        return None if dim_of(count) == 0 else unslice_axis(dy, self.axis, start, length(x, self.axis), self.step)
 
 
 class Pad(Op):
-    """Zeros before and after each of `axes`. The inputs after x are those amounts, in pairs."""
+    """Zero padding. The inputs after x are a (before, after) pair for each of `axes`."""
 
     axes: tuple[int, ...]
 
@@ -73,15 +73,15 @@ class Pad(Op):
         return TensorType(tuple(shape), x.dtype)
 
     def simplify(self, x: Symbol, *amounts: Symbol) -> Symbol | None:
-        return x if all(dim_of(each) == 0 for each in amounts) else None
+        return x if all(dim_of(amount) == 0 for amount in amounts) else None
 
     def emit(self, onnx: Emitter, x: Symbol, *amounts: Symbol) -> str:
         return onnx.node("Pad", x, [*amounts[::2], *amounts[1::2]], "", self.axes)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, *amounts: Symbol) -> Symbol:
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol, *amounts: Symbol) -> Symbol:
         for axis, before in zip(self.axes, amounts[::2], strict=True):
-            head = slice_axis(head, axis, before, length(x, axis))
-        return head
+            cotangent = slice_axis(cotangent, axis, before, length(x, axis))
+        return cotangent
 
 
 class Concatenate(Op, kind="concatenate"):
@@ -109,12 +109,12 @@ class Concatenate(Op, kind="concatenate"):
     def emit(self, onnx: Emitter, *parts: Symbol) -> str:
         return onnx.node("Concat", *parts, axis=self.axis)
 
-    def gradient(self, head: Symbol, y: Symbol, *parts: Symbol) -> Sequence[Symbol]:
-        return split_axis(head, self.axis, [length(each, self.axis) for each in parts])
+    def gradient(self, cotangent: Symbol, y: Symbol, *parts: Symbol) -> Sequence[Symbol]:
+        return split_axis(cotangent, self.axis, [length(part, self.axis) for part in parts])
 
 
 class SplitAxis(Rearrangement):
-    """One axis cut into consecutive parts. Its gradient is one join, where slices would need a pad each."""
+    """Splits one axis into consecutive parts. Its VJP is one concatenation, where slices would need a pad each."""
 
     axis: int
     count: int
@@ -135,41 +135,41 @@ class SplitAxis(Rearrangement):
     def emit(self, onnx: Emitter, x: Symbol, *sizes: Symbol) -> list[str]:
         return onnx.node_with_outputs(self.count, "Split", x, sizes, axis=self.axis)
 
-    def gradient(self, heads: Sequence[Symbol | None], parts: Sequence[Symbol], *inputs: Symbol) -> Symbol:
-        filled = [filled_like(part, 0) if head is None else head for head, part in zip(heads, parts, strict=True)]
+    def gradient(self, cotangents: Sequence[Symbol | None], parts: Sequence[Symbol], *inputs: Symbol) -> Symbol:
+        filled = [filled_like(part, 0) if dy is None else dy for dy, part in zip(cotangents, parts, strict=True)]
         return concatenate(filled, self.axis)
 
 
 def slice_axis(x: Symbol, axis: int, start: DimSize, count: DimSize, step: int = 1) -> Symbol:
-    """For rules: `count` elements of one axis."""
+    """`count` elements of one axis."""
     return Slice(axis % x.ndim, step)(x, start, count)
 
 
 def unslice_axis(x: Symbol, axis: int, start: DimSize, size: DimSize, step: int = 1) -> Symbol:
-    """For rules: a slice put back in its place on an axis of length `size`, with zeros elsewhere."""
-    spread = interleave_zeros(flip_axis(x, axis) if step < 0 else x, axis, abs(step))
-    span = length(spread, axis)
+    """The VJP of `slice_axis`: x at its position on an axis of `size` elements, with zeros elsewhere."""
+    dilated = interleave_zeros(flip_axis(x, axis) if step < 0 else x, axis, abs(step))
+    span = length(dilated, axis)
     first = start - (span - 1) if step < 0 else start
-    return pad_axes(spread, {axis: (first, size - first - span)})
+    return pad_axes(dilated, {axis: (first, size - first - span)})
 
 
 def split_axis(x: Symbol, axis: int, sizes: Sequence[DimSize]) -> tuple[Symbol, ...]:
-    """For rules: consecutive parts of one axis, whose sizes add up to its length."""
+    """Consecutive parts of one axis, whose sizes add up to its length."""
     return (x,) if len(sizes) == 1 else SplitAxis(axis % x.ndim, len(sizes)).apply(x, *sizes)
 
 
 def pad_axes(x: Symbol, amounts: dict[int, tuple[DimSize, DimSize]]) -> Symbol:
-    """For rules: zeros before and after some axes."""
+    """Zeros before and after some axes."""
     return Pad(tuple(axis % x.ndim for axis in amounts))(x, *itertools.chain(*amounts.values()))
 
 
 def flip_axis(x: Symbol, axis: int) -> Symbol:
-    """For rules: one axis reversed."""
+    """One axis reversed."""
     return slice_axis(x, axis, length(x, axis) - 1, length(x, axis), -1)
 
 
 def interleave_zeros(x: Symbol, axis: int, step: int) -> Symbol:
-    """For rules: x's elements `step` apart along an axis, with zeros between them."""
+    """Dilate an axis: the elements of x `step` apart, with zeros between them."""
     if step == 1:
         return x
     shape = lengths(x)

@@ -1,4 +1,4 @@
-"""Where the largest and smallest elements are."""
+"""`argmax`, `argmin` and `top_k`."""
 
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from fei.ops.math.reduction import Reduction
 from fei.ops.tensor.gather_scatter import take_along_axis
 
 
-class Position(Reduction):
+class OnnxArgReduce(Reduction):
     """ONNX's ArgMax or ArgMin along one axis."""
 
     largest: bool = True
@@ -34,7 +34,9 @@ class Position(Reduction):
         return onnx.node("ArgMax" if self.largest else "ArgMin", x, axis=self.axes(x)[0], keepdims=int(self.keepdims))
 
 
-class Extreme(Op):
+class ArgReduce(Op):
+    """Base class for `argmax` and `argmin`, with NumPy's handling of NaN and of `axis=None`."""
+
     axis: int | None = None
     keepdims: bool = False
     operands = "number"
@@ -42,25 +44,27 @@ class Extreme(Op):
 
     def expand(self, x: Symbol) -> Symbol:
         if self.axis is None:
-            found = type(self)(0)(reshape(x, -1))
-            return reshape(found, [1] * x.ndim) if self.keepdims else found
-        found = Position(self.axis, self.keepdims, self.largest)(x)
+            index = type(self)(0)(reshape(x, -1))
+            return reshape(index, [1] * x.ndim) if self.keepdims else index
+        index = OnnxArgReduce(self.axis, self.keepdims, self.largest)(x)
         if x.dtype.kind != "f":
-            return found
-        # NumPy points at the first NaN, which the runtime passes over.
-        first_nan = Position(self.axis, self.keepdims)(cast(isnan(x), x.dtype))
-        return where(reduction.any(isnan(x), self.axis, self.keepdims), first_nan, found)
+            return index
+        # NumPy returns the index of the first NaN, which ONNX Runtime ignores.
+        first_nan = OnnxArgReduce(self.axis, self.keepdims)(cast(isnan(x), x.dtype))
+        return where(reduction.any(isnan(x), self.axis, self.keepdims), first_nan, index)
 
 
-class ArgMax(Extreme, kind="argmax"):
+class ArgMax(ArgReduce, kind="argmax"):
     largest = True
 
 
-class ArgMin(Extreme, kind="argmin"):
+class ArgMin(ArgReduce, kind="argmin"):
     largest = False
 
 
-class TopPositions(Op):
+class TopKIndices(Op):
+    """The indices that ONNX's TopK gives."""
+
     k: int
     axis: int
 
@@ -81,25 +85,33 @@ class TopKOp(Op, kind="top_k"):
     output_count = 2
 
     def expand(self, x: Symbol) -> tuple[Symbol, Symbol]:
-        # A NaN has no order, and would disturb that of the others.
-        indices = TopPositions(self.k, self.axis)(where(isnan(x), np.inf, x) if x.dtype.kind == "f" else x)
+        # NaN is unordered, and would corrupt the order of the other elements.
+        indices = TopKIndices(self.k, self.axis)(where(isnan(x), np.inf, x) if x.dtype.kind == "f" else x)
         return take_along_axis(x, indices, self.axis), indices
 
 
 @function
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
-    """The index of the first largest element along an axis, or in all of x made flat."""
+    """The index of the first maximum along an axis, or in the flattened x."""
     return ArgMax(None if axis is None else check_int(axis, "axis"), bool(keepdims))(x, name=name)
 
 
 @function
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False, *, name: str | None = None) -> Symbol:
-    """The index of the first smallest element along an axis, or in all of x made flat."""
+    """The index of the first minimum along an axis, or in the flattened x."""
     return ArgMin(None if axis is None else check_int(axis, "axis"), bool(keepdims))(x, name=name)
 
 
 @function
 def top_k(x: Operand, k: int, axis: int = -1, *, name: str | None = None) -> tuple[Symbol, Symbol]:
-    """The k largest values along an axis, largest first, and their indices. NaN ranks as infinity."""
+    """The k largest values along an axis, in descending order, and their indices. NaN ranks as infinity.
+
+    Returns:
+        (values, indices), each in the shape of x with size k on `axis`.
+
+    Example:
+        >>> fei.evaluate(lambda x: sym.top_k(x, 2))(np.array([1.0, 5.0, 3.0]))
+        (array([5., 3.]), array([1, 2]))
+    """
     values, indices = TopKOp(check_int(k, "k", 1), check_int(axis, "axis")).apply(x, name=name)
     return values, indices
