@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fei.data.dataset import Batch, Dataset, Indices
+from fei.data.validation import check_same_length
 from fei.errors import DataError
 
 
@@ -35,7 +36,10 @@ class ArrayDataset(Dataset):
             )
         self._columns = {name: _column(name, values) for name, values in named.items()}
         self._gives_tuples = isinstance(arrays, tuple)
-        super().__init__(_common_length(self._columns), batch_size, shuffle, seed, drop_last)
+        if not named:
+            raise DataError("ArrayDataset needs at least one array.")
+        check_same_length("arrays", self._columns.items())
+        super().__init__(len(next(iter(self._columns.values()))), batch_size, shuffle, seed, drop_last)
 
     def read(self, indices: Indices) -> Batch:
         batch = {name: column[indices] for name, column in self._columns.items()}
@@ -52,13 +56,3 @@ def _column(name: str, values: ArrayLike) -> NDArray[Any]:
     if column.dtype == object:
         raise DataError(f"{name!r} holds Python objects, such as None or rows of different lengths, not numbers.")
     return column
-
-
-def _common_length(columns: Mapping[str, NDArray[Any]]) -> int:
-    lengths = {len(column) for column in columns.values()}
-    if not lengths:
-        raise DataError("ArrayDataset needs at least one array.")
-    if len(lengths) > 1:
-        counts = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
-        raise DataError(f"the arrays must have the same number of rows, but {counts}.")
-    return lengths.pop()

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices, Visit
 from fei.data.dataset import Dataset
-from fei.data.validation import whole_number
+from fei.data.validation import check_same_length
 from fei.errors import BadArgument, DataError, suggest
+from fei.graph.validation import check_int
 
 # Each width is compiled once, so there should be few.
 _DEFAULT_BUCKETS = 6
@@ -42,10 +43,10 @@ def buckets(
     lengths_name = "lengths" if lengths is True else lengths or None
     if lengths_name in columns:
         raise BadArgument(f"there is a column named {lengths_name!r} already. Give `lengths` another name.")
-    return Buckets(columns, boundaries, fills, lengths_name).rebatch(batch_size, shuffle=shuffle, seed=seed)
+    return BucketDataset(columns, boundaries, fills, lengths_name).rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
-class Buckets(Dataset):
+class BucketDataset(Dataset):
     """Pads rows as it reads them. `Dataset` groups them by the `widths` set here."""
 
     def __init__(
@@ -56,10 +57,8 @@ class Buckets(Dataset):
         lengths_name: str | None,
     ) -> None:
         self._columns = {name: _Column(name, rows, fills[name]) for name, rows in columns.items()}
-        first, *others = self._columns.values()
-        if any(len(column.rows) != len(first.rows) for column in others):
-            counts = ", ".join(f"{name!r} has {len(column.rows)}" for name, column in self._columns.items())
-            raise DataError(f"the columns must have the same number of rows, but {counts}.")
+        check_same_length("columns", ((name, column.rows) for name, column in self._columns.items()))
+        first = next(iter(self._columns.values()))
         if not first.rows[0].ndim:
             raise DataError(f"the first column, {next(iter(columns))!r}, must hold sequences, not single numbers.")
         super().__init__(len(first.rows))
@@ -113,9 +112,9 @@ class _Column:
         if width is None:
             return np.array([self.rows[index] for index in indices], self.dtype)
         batch = np.full((len(indices), width, *self.example.shape[1:]), self.fill, self.dtype)
-        for place, index in enumerate(indices):
+        for position, index in enumerate(indices):
             if length := self.lengths[index]:
-                batch[place, :length] = self.rows[index]
+                batch[position, :length] = self.rows[index]
         return batch
 
 
@@ -128,7 +127,7 @@ def _widths(lengths: NDArray[np.int64], boundaries: Sequence[int] | None) -> Ind
     else:
         if np.ndim(boundaries) != 1 or not len(boundaries):
             raise BadArgument(f"boundaries must be a list of lengths, such as [10, 20, 40], not {boundaries!r:.80}.")
-        edges = np.unique([whole_number("a boundary", edge, least=1) for edge in boundaries])
+        edges = np.unique([check_int(edge, "a boundary", minimum=1) for edge in boundaries])
     if lengths.max() > edges[-1]:
         raise DataError(
             f"row {lengths.argmax()} has length {lengths.max()}, but the last boundary is {edges[-1]}. "

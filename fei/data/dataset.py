@@ -11,14 +11,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fei.data.batch import Batch, Indices, Visit
-from fei.data.prefetch import ReadAhead
-from fei.data.sampler import Order
+from fei.data.prefetch import PrefetchIterator
+from fei.data.sampler import BatchSampler
 from fei.data.transforms import Transform, apply, describe
-from fei.data.validation import flag, row_numbers, whole_number, worker_part
+from fei.data.validation import check_bool, check_indices, check_part
 from fei.errors import BadArgument, DataError
+from fei.graph.validation import check_int
 from fei.registry import Registry
 
-__all__ = ["SOURCES", "Batch", "Dataset", "Indices", "View"]
+__all__ = ["SOURCES", "Batch", "Dataset", "DatasetView", "Indices", "Preprocessing"]
+
+Preprocessing = dict[str, Any]  # plain JSON
+SOURCES: "Registry[Dataset]" = Registry("data source")
 
 
 class Dataset(ABC):
@@ -28,7 +32,7 @@ class Dataset(ABC):
     """
 
     #: Plain JSON that says how a file's rows become inputs. It is saved with the model.
-    preprocessing: dict[str, Any] | None = None
+    preprocessing: Preprocessing | None = None
     #: A name for each row, such as an image's file name.
     row_names: list[str] | None = None
     #: For sequences, the length that each row is padded to. Rows of one width share batches.
@@ -44,15 +48,15 @@ class Dataset(ABC):
         if rows == 0:
             raise DataError("the dataset has no rows.")
         self.rows = rows
-        self.batch_size = whole_number("batch_size", batch_size, least=1)
-        self.shuffle = flag("shuffle", shuffle)
-        self.seed = whole_number("seed", seed, least=0)
-        self.drop_last = flag("drop_last", drop_last)
+        self.batch_size = check_int(batch_size, "batch_size", minimum=1)
+        self.shuffle = check_bool("shuffle", shuffle)
+        self.seed = check_int(seed, "seed", minimum=0)
+        self.drop_last = check_bool("drop_last", drop_last)
         self._passes = 0
         if self.drop_last and len(self) == 0:
-            spread = ", in several buckets" * (self._order.groups is not None)
+            detail = ", in several buckets" * (self._sampler.groups is not None)
             raise BadArgument(
-                f"drop_last leaves no batch: batch_size is {batch_size}, but there are {rows} rows{spread}."
+                f"drop_last leaves no batch: batch_size is {batch_size}, but there are {rows} rows{detail}."
             )
 
     @abstractmethod
@@ -64,7 +68,7 @@ class Dataset(ABC):
         return self.read(indices)
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._sampler)
 
     def __iter__(self) -> Iterator[Batch]:
         """The first pass is epoch 0, the next epoch 1, so that a hand-written loop is reshuffled too."""
@@ -83,19 +87,19 @@ class Dataset(ABC):
 
         With `part=(rank, count)`, only that worker's share of each batch is read. An empty share gives None.
         """
-        rank, count = worker_part(part)
+        rank, count = check_part(part)
 
-        def share_of(indices: Indices) -> Batch | None:
-            share = np.array_split(indices, count)[rank]
+        def read_shard(indices: Indices) -> Batch | None:
+            shard = np.array_split(indices, count)[rank]
             visit = Visit(self.seed, int(epoch), self.training, self.width_of(indices))
-            return self.serve(share, visit) if share.size else None
+            return self.serve(shard, visit) if shard.size else None
 
-        batches = (share_of(indices) for indices in self.batch_indices(epoch, start))
-        return ReadAhead(batches, self.ahead) if self.ahead else batches
+        batches = (read_shard(indices) for indices in self.batch_indices(epoch, start))
+        return PrefetchIterator(batches, self.ahead) if self.ahead else batches
 
     def batch_indices(self, epoch: int = 0, start: int = 0) -> Iterator[Indices]:
         """The row numbers of each of those batches: a pure function of the seed and the epoch."""
-        return self._order.batches(whole_number("epoch", epoch, least=0), whole_number("start", start, least=0))
+        return self._sampler.batches(check_int(epoch, "epoch", minimum=0), check_int(start, "start", minimum=0))
 
     def width_of(self, indices: Indices) -> int | None:
         """The length that these rows are padded to in one batch, or None if they are not sequences."""
@@ -105,9 +109,9 @@ class Dataset(ABC):
         return int((self.widths[indices] if self.training else self.widths).max(initial=0))
 
     @property
-    def _order(self) -> Order:
+    def _sampler(self) -> BatchSampler:
         groups = self.widths if self.training else None
-        return Order(self.rows, self.batch_size, self.shuffle, self.seed, self.drop_last, groups)
+        return BatchSampler(self.rows, self.batch_size, self.shuffle, self.seed, self.drop_last, groups)
 
     def rebatch(
         self,
@@ -142,27 +146,27 @@ class Dataset(ABC):
     def prefetch(self, ahead: int = 2) -> Self:
         """A dataset that reads this many batches ahead, in a background thread."""
         other = self.rebatch()
-        other.ahead = whole_number("ahead", ahead, least=1)
+        other.ahead = check_int(ahead, "ahead", minimum=1)
         return other
 
     def map(self, function: Callable[[Any], Batch]) -> "Dataset":
         """A dataset of `function(batch)`. The function should treat each row alone, and keep them all, in order."""
         if not callable(function):
             raise BadArgument(f"map takes a function of one batch, not {function!r:.80}.")
-        return Mapped(self, function)
+        return MappedDataset(self, function)
 
     def transform(self, *transforms: Transform) -> "Dataset":
         """A dataset whose input goes through these transforms in turn. They are recorded in `preprocessing`."""
-        return Transformed(self, transforms) if transforms else self
+        return TransformedDataset(self, transforms) if transforms else self
 
     def take(self, count: int) -> "Dataset":
         """A dataset of the rows in the first `count` batches of epoch 0."""
-        first = itertools.islice(self.batch_indices(), whole_number("count", count, least=1))
+        first = itertools.islice(self.batch_indices(), check_int(count, "count", minimum=1))
         return self.select(np.concatenate(list(first)))
 
     def select(self, indices: ArrayLike) -> "Dataset":
         """A dataset of the rows with these numbers, with the same settings. No row is read or copied."""
-        return Selection(self, indices)
+        return Subset(self, indices)
 
     def split(self, share: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Hold out a random share of the rows, and return `(rest, held_out)`.
@@ -174,11 +178,11 @@ class Dataset(ABC):
         count = round(float(share) * self.rows)
         if not 0 < count < self.rows:
             raise BadArgument(f"holding out {share} of {self.rows} rows leaves one part with no rows.")
-        order = np.random.default_rng(whole_number("seed", seed, least=0)).permutation(self.rows)
+        order = np.random.default_rng(check_int(seed, "seed", minimum=0)).permutation(self.rows)
         return self.select(np.sort(order[count:])), self.in_order().select(np.sort(order[:count]))
 
 
-class View(Dataset):
+class DatasetView(Dataset):
     """A dataset made from another, whose settings it starts with. A subclass implements `serve`."""
 
     def __init__(self, source: Dataset) -> None:
@@ -197,12 +201,12 @@ class View(Dataset):
         Dataset.__init__(self, rows, self.batch_size, self.shuffle, self.seed, self.drop_last)
 
 
-class Selection(View):
+class Subset(DatasetView):
     """Some rows of another dataset."""
 
     def __init__(self, source: Dataset, indices: ArrayLike) -> None:
         super().__init__(source)
-        self._indices = row_numbers(indices, source.rows)
+        self._indices = check_indices(indices, source.rows)
         if source.widths is not None:
             self.widths = source.widths[self._indices]
         if source.row_names is not None:
@@ -213,7 +217,7 @@ class Selection(View):
         return self._source.serve(self._indices[indices], visit)
 
 
-class Mapped(View):
+class MappedDataset(DatasetView):
     """Another dataset's batches, passed through a function."""
 
     def __init__(self, source: Dataset, function: Callable[[Any], Batch]) -> None:
@@ -227,18 +231,15 @@ class Mapped(View):
         return batch
 
 
-class Transformed(View):
+class TransformedDataset(DatasetView):
     """Another dataset's batches, with transforms applied to the input."""
 
     def __init__(self, source: Dataset, transforms: tuple[Transform, ...]) -> None:
         super().__init__(source)
-        steps = source.preprocessing or {"source": "arrays"}
-        earlier = steps.get("transforms", [])
-        self.preprocessing = {**steps, "transforms": [*earlier, *map(describe, transforms)]}
+        preprocessing = source.preprocessing or {"source": "arrays"}
+        earlier = preprocessing.get("transforms", [])
+        self.preprocessing = {**preprocessing, "transforms": [*earlier, *map(describe, transforms)]}
         self._transforms, self._first_stream = transforms, len(earlier)
 
     def serve(self, indices: Indices, visit: Visit) -> Batch:
         return apply(self._transforms, self._source.serve(indices, visit), indices, visit, self._first_stream)
-
-
-SOURCES: Registry[Dataset] = Registry("data source")

@@ -7,19 +7,17 @@ import numpy as np
 
 from fei.data import tables
 from fei.data.batch import Batch
-from fei.data.dataset import Dataset
-from fei.data.io.errors import located
+from fei.data.dataset import Dataset, Preprocessing
 from fei.data.io.image import SUFFIXES
 from fei.data.sources.cifar import CifarFile
+from fei.data.sources.common import absolute_path
 from fei.data.sources.image_folder import ImageFiles, find_images
-from fei.data.sources.libsvm import SparseRows
-from fei.data.sources.numpy import Keys, MappedFile, NumpyRows, read_npz
+from fei.data.sources.libsvm import LibsvmDataset
+from fei.data.sources.numpy import Keys, MappedFile, NumpyDataset, read_npz
 from fei.data.sources.recordio import ImageRecords, RecordFile
 from fei.data.sources.text import prompts
 from fei.data.transforms import TRANSFORMS
 from fei.errors import DataError
-
-Steps = dict[str, Any]
 
 _KINDS = {
     **dict.fromkeys(SUFFIXES, "image"),
@@ -29,37 +27,37 @@ _KINDS = {
 }
 
 
-def for_prediction(preprocessing: Steps | None, path: str | Path, batch_size: int = 256) -> Dataset:
+def for_prediction(preprocessing: Preprocessing | None, path: str | Path, batch_size: int = 256) -> Dataset:
     """The inputs in a file or a folder of images, in order, with the saved steps applied. Labels are left out."""
-    steps = dict(preprocessing or {})
-    transforms = [TRANSFORMS.build(*entry) for saved in steps.pop("transforms", []) for entry in saved.items()]
-    return _read(steps, located(path)).transform(*transforms).rebatch(batch_size).in_order()
+    preprocessing = dict(preprocessing or {})
+    transforms = [TRANSFORMS.build(*entry) for saved in preprocessing.pop("transforms", []) for entry in saved.items()]
+    return _read(preprocessing, absolute_path(path)).transform(*transforms).rebatch(batch_size).in_order()
 
 
-def _read(steps: Steps, path: Path) -> Dataset:
+def _read(preprocessing: Preprocessing, path: Path) -> Dataset:
     if not path.exists():
         raise DataError(f"there is no file or folder {path}.")
-    source = steps.get("source")
+    source = preprocessing.get("source")
     kind = "image" if path.is_dir() else _KINDS.get(path.suffix.lower())
     if kind == "arrays":
-        return _arrays(steps, path)
+        return _arrays(preprocessing, path)
     if kind in ("image", "recordio"):
         if source in ("csv", "libsvm", "text"):
             raise DataError(f"the model was trained on {source} data, so it cannot read the images in {path}.")
         if kind == "recordio":
-            return ImageRecords(RecordFile(path), steps, labelled=False)
-        return ImageFiles(*((path, find_images(path)) if path.is_dir() else (path.parent, [path.name])), steps)
+            return ImageRecords(RecordFile(path), preprocessing, labelled=False)
+        return ImageFiles(*((path, find_images(path)) if path.is_dir() else (path.parent, [path.name])), preprocessing)
     # Text formats go by many suffixes, so the training source decides first.
     if source == "text":
-        return prompts(path, steps["vocabulary"], steps["length"])
+        return prompts(path, preprocessing["vocabulary"], preprocessing["length"])
     if source == "csv" and kind != "libsvm":
-        return tables.csv(path, like=steps, ignore=steps["label"])
+        return tables.csv(path, like=preprocessing, ignore=preprocessing["label"])
     if source == "cifar10" and path.suffix == ".bin":
         return CifarFile(path).map(lambda batch: {"data": batch["data"]})
     if kind == "csv":
         return _plain_table(path)
     if source != "csv" and "libsvm" in (source, kind):
-        return SparseRows(path, steps)
+        return LibsvmDataset(path, preprocessing)
     raise DataError(
         f"cannot tell how to read {path} for this model. "
         "Give a file like the training data, or an image, a folder of images, or a .npy, .npz, .csv or .libsvm file."
@@ -75,35 +73,35 @@ def _plain_table(path: Path) -> Dataset:
     return table
 
 
-def _arrays(steps: Steps, path: Path) -> Dataset:
+def _arrays(preprocessing: Preprocessing, path: Path) -> Dataset:
     columns: dict[str, Any]
     if path.suffix.lower() == ".npz":
-        columns, _ = read_npz(path, lambda keys: _npz_inputs(steps, keys))
+        columns, _ = read_npz(path, lambda keys: _npz_inputs(preprocessing, keys))
     else:
         columns = {"data": MappedFile(path)}
-    rows = NumpyRows(columns, steps or {"source": path.suffix.lower()[1:]}, path, {})
-    if steps.get("source") == "csv":
+    rows = NumpyDataset(columns, preprocessing or {"source": path.suffix.lower()[1:]}, path, {})
+    if preprocessing.get("source") == "csv":
         # The columns are raw values, as in the training table, and still have to be standardized.
-        names, values = [column["name"] for column in steps["columns"]], next(iter(columns.values()))
+        names, values = [column["name"] for column in preprocessing["columns"]], next(iter(columns.values()))
         if len(columns) > 1 or values.shape[1:] != (len(names),):
             raise DataError(f"{path} must hold one array with the columns {names}. Or give a CSV file.")
         frame = dict(zip(names, values[np.arange(rows.rows)].T, strict=True))
-        return tables.data_frame(frame, like=steps | {"units": {}})  # an array cannot hold a percent sign
-    if "size" in steps and "data" in columns:
-        shape = (steps["channels"], *steps["size"])
+        return tables.data_frame(frame, like=preprocessing | {"units": {}})  # an array cannot hold a percent sign
+    if "size" in preprocessing and "data" in columns:
+        shape = (preprocessing["channels"], *preprocessing["size"])
 
         def as_image(batch: dict[str, Any]) -> Batch:
             images = batch["data"][:, np.newaxis] if (1, *batch["data"].shape[1:]) == shape else batch["data"]
             # The model saw pixels from 0 to 1, never bytes.
-            scaled = images / np.float32(steps.get("brightest", 255)) if images.dtype == np.uint8 else images
+            scaled = images / np.float32(preprocessing.get("brightest", 255)) if images.dtype == np.uint8 else images
             return batch | {"data": scaled}
 
         return rows.map(as_image)
     return rows
 
 
-def _npz_inputs(steps: Steps, keys: list[str]) -> Keys:
-    saved = steps.get("arrays", {"data": "data"} if steps.get("source", "arrays") != "arrays" else {})
+def _npz_inputs(preprocessing: Preprocessing, keys: list[str]) -> Keys:
+    saved = preprocessing.get("arrays", {"data": "data"} if preprocessing.get("source", "arrays") != "arrays" else {})
     inputs = {name: key for name, key in saved.items() if name != "label"}
     unlabelled = [key for key in keys if key not in ("label", saved.get("label"))]
     if len(unlabelled) == 1 and list(inputs) in ([], ["data"]):

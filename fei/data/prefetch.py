@@ -10,20 +10,21 @@ from typing import Any, TypeVar
 from fei.errors import DataError
 
 T = TypeVar("T")
+Results = SimpleQueue[tuple[Any, BaseException | None]]
 
 
-class ReadAhead(Iterator[T]):
+class PrefetchIterator(Iterator[T]):
     """The same items and errors, in the same order. The thread stops once this iterator is closed or dropped."""
 
     def __init__(self, items: Iterable[T], ahead: int) -> None:
         self._requests: SimpleQueue[None] = SimpleQueue()
-        self._results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self._results: Results = SimpleQueue()
         for _ in range(ahead):
             self._requests.put(None)
         # The thread must not refer to `self`, or an abandoned iterator would never be collected.
         stopped = threading.Event()
         arguments = (iter(items), self._requests, self._results, stopped)
-        self._thread = threading.Thread(target=_work, args=arguments, name="fei-prefetch", daemon=True)
+        self._thread = threading.Thread(target=_worker, args=arguments, name="fei-prefetch", daemon=True)
         self._stop = weakref.finalize(self, _stop, self._thread, self._requests, stopped)
 
     def __next__(self) -> T:
@@ -46,12 +47,7 @@ class ReadAhead(Iterator[T]):
         self._stop()
 
 
-def _work(
-    items: Iterator[Any],
-    requests: SimpleQueue[None],
-    results: SimpleQueue[tuple[Any, BaseException | None]],
-    stopped: threading.Event,
-) -> None:
+def _worker(items: Iterator[Any], requests: SimpleQueue[None], results: Results, stopped: threading.Event) -> None:
     try:
         while True:
             requests.get()

@@ -9,7 +9,7 @@ from fei.data.batch import Indices
 
 
 @dataclass(frozen=True)
-class Order:
+class BatchSampler:
     """The batches of row numbers that some settings give."""
 
     rows: int
@@ -26,18 +26,18 @@ class Order:
     def batches(self, epoch: int, start: int) -> Iterator[Indices]:
         """One epoch's batches, from number `start` on."""
         order = np.arange(self.rows)
-        random = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch]))
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch]))
         if self.shuffle:
-            random.shuffle(order)
+            rng.shuffle(order)
         if self.groups is None:
-            return self._cut(order, start)
+            return self._chunk(order, start)
         groups = self.groups[order]
-        batches = [batch for group in np.unique(groups) for batch in self._cut(order[groups == group])]
+        batches = [batch for group in np.unique(groups) for batch in self._chunk(order[groups == group])]
         if self.shuffle:
-            batches = [batches[number] for number in random.permutation(len(batches))]
+            batches = [batches[number] for number in rng.permutation(len(batches))]
         return iter(batches[start:])
 
-    def _cut(self, order: Indices, start: int = 0) -> Iterator[Indices]:
+    def _chunk(self, order: Indices, start: int = 0) -> Iterator[Indices]:
         size = self.batch_size
         stop = len(order) - size + 1 if self.drop_last else len(order)
         return (order[first : first + size] for first in range(start * size, stop, size))

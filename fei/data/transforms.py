@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices, Visit
-from fei.data.validation import height_and_width, whole_number
+from fei.data.validation import check_image_size
 from fei.errors import BadArgument, DataError
+from fei.graph.validation import check_int
 from fei.registry import Registry
 
 Draws = NDArray[np.float64] | None
+TRANSFORMS: "Registry[Transform]" = Registry("transform")
 
 
 class Transform(ABC):
@@ -29,9 +31,6 @@ class Transform(ABC):
         """The changed rows. `draws` has uniform numbers in [0, 1) for each row, or is None if randomness is off."""
 
 
-TRANSFORMS: Registry[Transform] = Registry("transform")
-
-
 @TRANSFORMS.register("random_crop")
 @dataclass
 class random_crop(Transform):
@@ -42,12 +41,12 @@ class random_crop(Transform):
     draws: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
-        self.size = height_and_width(self.size)
-        self.pad = whole_number("pad", self.pad, least=0)
+        self.size = check_image_size(self.size)
+        self.pad = check_int(self.pad, "pad", minimum=0)
 
     def __call__(self, values: NDArray[Any], draws: Draws = None) -> NDArray[Any]:
         _check_images("random_crop", values)
-        size = height_and_width(self.size)
+        size = check_image_size(self.size)
         spare = np.array(values.shape[-2:]) + 2 * self.pad - size
         if spare.min() < 0:
             raise DataError(

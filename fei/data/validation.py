@@ -1,44 +1,42 @@
 """Checks of the settings that datasets share."""
 
+from collections.abc import Iterable, Sized
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fei.errors import BadArgument
+from fei.errors import BadArgument, DataError
+from fei.graph.validation import check_int
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def whole_number(name: str, value: object, least: int) -> int:
-    """The value as an int, if it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise BadArgument(f"{name} must be a whole number of at least {least}, not {value!r:.80}.")
-    return int(value)
-
-
-def flag(name: str, value: object) -> bool:
+def check_bool(name: str, value: object) -> bool:
     """The value as a bool, if it is one."""
     if not isinstance(value, bool | np.bool_):
         raise BadArgument(f"{name} must be True or False, not {value!r:.80}.")
     return bool(value)
 
 
-def worker_part(part: object) -> tuple[int, int]:
+def check_part(part: object) -> tuple[int, int]:
     """The value as `(rank, count)`, if it names one of `count` workers."""
     if not isinstance(part, tuple | list) or len(part) != 2:
         raise BadArgument(f"part must be a pair (rank, count), not {part!r:.80}.")
-    rank, count = whole_number("part's rank", part[0], least=0), whole_number("part's count", part[1], least=1)
+    rank, count = check_int(part[0], "part's rank", minimum=0), check_int(part[1], "part's count", minimum=1)
     if rank >= count:
         raise BadArgument(f"part's rank must be from 0 to {count - 1}, not {rank}.")
     return rank, count
 
 
-def height_and_width(size: object) -> tuple[int, int]:
+def check_image_size(size: object) -> tuple[int, int]:
     """An image size given as one number or as a pair."""
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise BadArgument(f"size must be one number or (height, width), not {size!r:.80}.")
-    return whole_number("size", sides[0], least=1), whole_number("size", sides[1], least=1)
+    return check_int(sides[0], "size", minimum=1), check_int(sides[1], "size", minimum=1)
 
 
-def row_numbers(indices: ArrayLike, rows: int) -> NDArray[np.intp]:
+def check_indices(indices: ArrayLike, rows: int) -> NDArray[np.intp]:
     """The value as an array, if it lists some of that many rows."""
     chosen = np.asarray(indices)
     if chosen.size and (chosen.ndim != 1 or chosen.dtype.kind not in "iu"):
@@ -47,3 +45,11 @@ def row_numbers(indices: ArrayLike, rows: int) -> NDArray[np.intp]:
     if outside.size:
         raise BadArgument(f"there is no row {outside[0]}: rows are numbered from 0 to {rows - 1}.")
     return chosen.astype(np.intp)
+
+
+def check_same_length(what: str, columns: Iterable[tuple[str, Sized]]) -> None:
+    """Raise `DataError` unless all the named columns have the same number of rows."""
+    lengths = [(name, len(column)) for name, column in columns]
+    if len({length for _, length in lengths}) > 1:
+        counts = ", ".join(f"{name!r} has {length}" for name, length in lengths)
+        raise DataError(f"the {what} must have the same number of rows, but {counts}.")

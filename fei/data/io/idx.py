@@ -16,7 +16,7 @@ _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: 
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_RANK = 32
 _CHUNK = 1 << 18
-_FIRST_LOOK = 1 << 24  # bytes counted before the limit applies, so that a damaged header is reported as such
+_PROBE_BYTES = 1 << 24  # bytes counted before the limit applies, so that a damaged header is reported as such
 
 
 def read_idx(path: str | Path) -> NDArray[Any]:
@@ -32,13 +32,13 @@ def _read_array(stream: io.BufferedIOBase, file_size: int) -> NDArray[Any]:
 
     # The header may lie, and so may gzip's own record of the size. Count the bytes before making room for them.
     start = stream.tell()
-    held = _count_bytes(stream, limit=min(claimed + 1, _FIRST_LOOK))
-    if held == _FIRST_LOOK and isinstance(stream, gzip.GzipFile):
+    available = _count_bytes(stream, limit=min(claimed + 1, _PROBE_BYTES))
+    if available == _PROBE_BYTES and isinstance(stream, gzip.GzipFile):
         check_unpacked_size(claimed, file_size, "Unpack it with gunzip first")
-    held += _count_bytes(stream, limit=claimed + 1 - held)
-    if held != claimed:
-        found = "more" if held > claimed else f"only {held:,}"
-        raise ValueError(f"its header gives the shape {shape}, which takes {claimed:,} bytes, but it holds {found}")
+    available += _count_bytes(stream, limit=claimed + 1 - available)
+    if available != claimed:
+        actual = "more" if available > claimed else f"only {available:,}"
+        raise ValueError(f"its header gives the shape {shape}, which takes {claimed:,} bytes, but it holds {actual}")
     stream.seek(start)
 
     values = np.empty(claimed, np.uint8)

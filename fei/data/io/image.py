@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.io.errors import reading
-from fei.data.validation import height_and_width
+from fei.data.validation import check_image_size
 from fei.errors import BadArgument
 
 if TYPE_CHECKING:
@@ -23,13 +23,13 @@ SUFFIXES = frozenset(
 # Pillow knows more, but some of those start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 # A large image cannot be packed more tightly than this, so a header that says so is damaged.
-_LARGE, _MOST_PIXELS_PER_BYTE = 1 << 22, 10_000
+_LARGE, _MAX_PIXELS_PER_BYTE = 1 << 22, 10_000
 _CONVERTED_FIRST = {"La": "LA", "LAB": "RGB"}  # modes that Pillow converts to no other
 _PNG_BIT_DEPTH = 24  # its offset in the file
 _WHITE_IS_ZERO, _YCBCR = 0, 6  # TIFF's photometric interpretations
 
 
-class _Samples(NamedTuple):
+class _GrayRange(NamedTuple):
     """The meaning of gray values that Pillow leaves as they are stored."""
 
     brightest: int | None = None
@@ -44,7 +44,7 @@ def image_settings(
     if channels not in (1, 3):
         raise BadArgument(f"channels must be 1 for gray or 3 for colour, not {channels!r:.80}.")
     sides = (like.get("size") or first().shape[1:]) if size is None else size
-    return {"size": list(height_and_width(sides)), "channels": int(channels)}
+    return {"size": list(check_image_size(sides)), "channels": int(channels)}
 
 
 def decode_image(
@@ -60,41 +60,41 @@ def decode_image(
             image: Image.Image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
         except UnidentifiedImageError:
             raise ValueError("it is damaged, or in an unknown format") from None
-        if image.width * image.height > max(_LARGE, _MOST_PIXELS_PER_BYTE * len(content)):
+        if image.width * image.height > max(_LARGE, _MAX_PIXELS_PER_BYTE * len(content)):
             raise ValueError(f"its {len(content):,} bytes cannot hold {image.width}×{image.height} pixels")
-        samples = _tiff_samples(image) if image.format == "TIFF" else _Samples()
+        gray_range = _tiff_gray_range(image) if image.format == "TIFF" else _GrayRange()
         image.load()
         if image.format == "PNG":
             _scale_png_transparency(image, bits=content[_PNG_BIT_DEPTH])
         # Pillow turns the pixels first, and then rewrites the other tags, any of which may be damaged.
         with contextlib.suppress(Exception):
             ImageOps.exif_transpose(image, in_place=True)
-        image, brightest = _plain(image, samples, channels)
+        image, brightest = _to_gray_or_rgb(image, gray_range, channels)
         if size is not None:
             image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
         pixels = np.atleast_3d(np.asarray(image, np.float32) / np.float32(brightest)).transpose(2, 0, 1)
     return np.broadcast_to(pixels, (channels, *pixels.shape[1:]))
 
 
-def _tiff_samples(image: Any) -> _Samples:
+def _tiff_gray_range(image: Any) -> _GrayRange:
     """What the tags say, for the layouts that Pillow decodes right. It scrambles the others with no error."""
     from PIL import TiffImagePlugin as tiff
 
     tags = image.tag_v2
     bits, kind = tags.get(tiff.BITSPERSAMPLE, (1,))[0], tags.get(tiff.PHOTOMETRIC_INTERPRETATION)
-    is_packed, is_big_endian = image.info["compression"] != "raw", tags.prefix == tiff.MM
+    is_compressed, is_big_endian = image.info["compression"] != "raw", tags.prefix == tiff.MM
     if tags.get(tiff.PLANAR_CONFIGURATION) == 2:
         is_plain = (bits in (1, 8) or (bits == 32 and not is_big_endian)) and tags.get(tiff.FILLORDER, 1) == 1
         is_plain &= kind not in (_WHITE_IS_ZERO, _YCBCR) and (bits, image.mode) != (1, "P")
-        if image.mode in ("LA", "La", "PA", "LAB") or not (is_packed or is_plain):
+        if image.mode in ("LA", "La", "PA", "LAB") or not (is_compressed or is_plain):
             raise ValueError(f"its {bits}-bit {image.mode} channels lie in separate planes. Save it interleaved")
     is_signed = tags.get(tiff.SAMPLEFORMAT, (1,))[0] == 2
-    if is_packed and is_big_endian and bits > 8 and (is_signed or image.mode == "F"):
+    if is_compressed and is_big_endian and bits > 8 and (is_signed or image.mode == "F"):
         raise ValueError("it is compressed and big-endian, with signed or float pixels. Save it little-endian")
     if bits <= 8 and not is_signed:
-        return _Samples()
+        return _GrayRange()
     # No tag gives the range of 32-bit integers, which mostly hold the values of a 16-bit image.
-    return _Samples(65535 if bits == 32 else 2 ** (bits - is_signed) - 1, is_inverted=kind == _WHITE_IS_ZERO)
+    return _GrayRange(65535 if bits == 32 else 2 ** (bits - is_signed) - 1, is_inverted=kind == _WHITE_IS_ZERO)
 
 
 def _scale_png_transparency(image: "Image", bits: int) -> None:
@@ -107,18 +107,18 @@ def _scale_png_transparency(image: "Image", bits: int) -> None:
         raise ValueError("it marks one 16-bit colour as transparent. Save it with an alpha channel")
 
 
-def _plain(image: "Image", samples: _Samples, channels: int) -> tuple["Image", int]:
+def _to_gray_or_rgb(image: "Image", gray_range: _GrayRange, channels: int) -> tuple["Image", int]:
     """The image in gray or RGB, and the value that stands for white."""
     from PIL import Image
 
-    if image.mode.startswith("I") or image.mode == "F" or (image.mode == "L" and samples.brightest):
+    if image.mode.startswith("I") or image.mode == "F" or (image.mode == "L" and gray_range.brightest):
         # Pillow's own conversion clips deep pixels at 255, where they should be scaled.
-        values, brightest = np.array(image, np.float32), 1 if image.mode == "F" else samples.brightest or 65535
+        values, brightest = np.array(image, np.float32), 1 if image.mode == "F" else gray_range.brightest or 65535
         if not 0 <= values.min() <= values.max() <= brightest:
             raise ValueError(f"its pixels are not from 0 to {brightest}. Scale them, or use the npy source")
         if "transparency" in image.info:
             values[values == image.info["transparency"]] = brightest
-        return Image.fromarray(brightest - values if samples.is_inverted else values), brightest
+        return Image.fromarray(brightest - values if gray_range.is_inverted else values), brightest
     if image.mode in _CONVERTED_FIRST:
         image = image.convert(_CONVERTED_FIRST[image.mode])
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:

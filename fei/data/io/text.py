@@ -39,21 +39,21 @@ def read_text(path: Path, encoding: str | None = None, kind: str = "plain text")
         content = path.read_bytes()
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}.") from None
-    for signature, found in _BINARY_FORMATS.items():
+    for signature, file_type in _BINARY_FORMATS.items():
         if content.startswith(signature):
-            raise DataError(f"{path} is {found}. Save it as {kind}.")
+            raise DataError(f"{path} is {file_type}. Save it as {kind}.")
     try:
         if "\0" not in (text := as_text(content, encoding, path)):
             return text
         line = text.count("\n", 0, text.index("\0")) + 1
-        clue = f"line {line} holds a zero byte"
+        reason = f"line {line} holds a zero byte"
     except LookupError:
         raise BadArgument(f"there is no text encoding named {encoding!r}.") from None
     except UnicodeError as error:
         if encoding:
             raise DataError(f"{path} is not {encoding} text ({error}). Pass another encoding=, or none.") from None
-        clue = "it is neither Unicode nor Windows-1252"
+        reason = "it is neither Unicode nor Windows-1252"
     raise DataError(
-        f"{path} is a binary file, or text in an unusual encoding: {clue}. "
+        f"{path} is a binary file, or text in an unusual encoding: {reason}. "
         f"Save it as {kind} in UTF-8, or name the encoding, as in encoding='utf-16-le'."
     )

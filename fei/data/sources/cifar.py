@@ -8,8 +8,8 @@ import numpy as np
 from fei.data.batch import Batch, Indices
 from fei.data.combinators import concatenate
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.io.errors import Like, located, reading
-from fei.data.sources.image_base import Split, check_split
+from fei.data.io.errors import reading
+from fei.data.sources.common import Like, Split, absolute_path, check_split
 from fei.errors import DataError
 
 _CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -32,7 +32,7 @@ def cifar10(
     The classes are fixed, so `like` changes nothing. By Krizhevsky, Nair and Hinton.
     """
     check_split(split)
-    files = [located(path)] if located(path).is_file() else _find(located(path), _FILES[split])
+    files = [absolute_path(path)] if absolute_path(path).is_file() else _find(absolute_path(path), _FILES[split])
     return concatenate([CifarFile(file) for file in files]).rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 

@@ -5,7 +5,7 @@ from importlib import resources
 import numpy as np
 
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.sources.image_base import LabelledImages, Split, check_split
+from fei.data.sources.common import LabelledImages, Split, check_split
 
 
 @SOURCES.register("digits")

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.io.errors import Like, class_ids, located, reading, steps_of
+from fei.data.io.errors import reading
 from fei.data.io.image import SUFFIXES, decode_image, image_settings
+from fei.data.sources.common import Like, absolute_path, class_ids, preprocessing_of
 from fei.errors import DataError
 
 HELD_OUT = ("val", "valid", "validation", "test")  # what people call the folder beside "train"
@@ -35,23 +36,23 @@ def image_folder(
 
     Each is stretched to `size`, (height, width), by default the first image's. `channels` is 3, or 1 for gray.
     """
-    folder, steps = located(path), steps_of(like)
-    found = find_images(folder)
-    names = [name for name in found if "/" in name]
+    folder, preprocessing = absolute_path(path), preprocessing_of(like)
+    all_names = find_images(folder)
+    names = [name for name in all_names if "/" in name]
     if not names:
         raise DataError(f"{path} needs one subfolder of images for each class, as in {folder / 'cat' / '1.jpg'}.")
     parts = {name.partition("/")[0] for name in names}
     if {part.lower() for part in parts} <= {"train", *HELD_OUT} and all(name.count("/") > 1 for name in names):
         raise DataError(f"{path} is split into parts, not classes. Give one, such as {Path(path, min(parts))}.")
-    if len(names) < len(found):
-        warnings.warn(f"{len(found) - len(names)} images in {path} are in no class's folder.", stacklevel=2)
-    labels, classes = class_ids([_as_text(name.partition("/")[0]) for name in names], steps, folder)
-    images = ImageFiles(folder, names, steps, size, channels, labels)
+    if len(names) < len(all_names):
+        warnings.warn(f"{len(all_names) - len(names)} images in {path} are in no class's folder.", stacklevel=2)
+    labels, classes = class_ids([_class_name(name.partition("/")[0]) for name in names], preprocessing, folder)
+    images = ImageFiles(folder, names, preprocessing, size, channels, labels)
     images.preprocessing["classes"] = classes
     return images.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
-def _as_text(file_name: str) -> str:
+def _class_name(file_name: str) -> str:
     """Bytes that the locale could not decode are read as UTF-8, so that a class has one name in every locale."""
     return file_name.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
@@ -69,14 +70,14 @@ def find_images(folder: Path) -> list[str]:
     return names
 
 
-def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
-    if folder.resolve() in above:  # A link back to a parent.
+def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
+    if folder.resolve() in ancestors:  # A link back to a parent.
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
             continue
         if entry.is_dir():
-            yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", above | {folder.resolve()})
+            yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", ancestors | {folder.resolve()})
         else:
             yield prefix + entry.name
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from fei.data.batch import Batch, Indices
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.io.errors import Like, class_ids, located, steps_of
 from fei.data.io.text import read_text
-from fei.data.validation import whole_number
+from fei.data.sources.common import Like, absolute_path, class_ids, preprocessing_of
+from fei.data.validation import FLOAT32_MAX
 from fei.errors import DataError
+from fei.graph.validation import check_int
 
 # Batches are dense, so one damaged index could otherwise ask for gigabytes.
-_MOST_FEATURES_INFERRED = 1 << 21
-_LARGEST = float(np.finfo(np.float32).max)
+_MAX_INFERRED_FEATURES = 1 << 21
 
 
 @SOURCES.register("libsvm")
@@ -35,12 +35,12 @@ def libsvm(
 
     With `classes`, which is the default for labels of -1 and +1, the sorted distinct labels become class ids.
     """
-    rows = SparseRows(located(path), steps_of(like), features, zero_based)
-    rows.use_labels(classes, steps_of(like))
+    rows = LibsvmDataset(absolute_path(path), preprocessing_of(like), features, zero_based)
+    rows.use_labels(classes, preprocessing_of(like))
     return rows.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
-class SparseRows(Dataset):
+class LibsvmDataset(Dataset):
     """A LibSVM file's inputs, and after `use_labels` its labels."""
 
     preprocessing: dict[str, Any]
@@ -59,45 +59,45 @@ class SparseRows(Dataset):
         self._columns = self._columns - (0 if zero_based else 1)
         needed = int(self._columns.max(initial=0)) + 1
         if features is not None:
-            if needed > whole_number("features", features, least=1):
+            if needed > check_int(features, "features", minimum=1):
                 raise DataError(f"{path} has {needed} features, but features is {features}.")
         elif "features" in like:
             features = like["features"]
             if needed > features:
                 warnings.warn(f"{path} has features beyond the {features} trained on. They are ignored.", stacklevel=3)
-        elif needed > _MOST_FEATURES_INFERRED:
+        elif needed > _MAX_INFERRED_FEATURES:
             raise DataError(f"{path} seems to have {needed:,} features. If that is right, give it as `features`.")
         self.preprocessing = {"source": "libsvm", "features": int(features or needed), "zero_based": bool(zero_based)}
         self._labels: Any = None
 
     def use_labels(self, classes: bool | None, like: dict[str, Any]) -> None:
         """Give "label" too, as class ids or as the numbers written."""
-        if None in self._written:
-            raise DataError(f"row {self._written.index(None) + 1} of {self._path} has no label.")
+        if None in self._raw_labels:
+            raise DataError(f"row {self._raw_labels.index(None) + 1} of {self._path} has no label.")
         if classes is None:
-            classes = "classes" in like if like else set(self._written) == {-1, 1}
+            classes = "classes" in like if like else set(self._raw_labels) == {-1, 1}
         if classes:
-            self._labels, self.preprocessing["classes"] = class_ids(self._written, like, self._path)
+            self._labels, self.preprocessing["classes"] = class_ids(self._raw_labels, like, self._path)
         else:
-            self._labels = np.array(self._written, np.float32)
+            self._labels = np.array(self._raw_labels, np.float32)
 
     def read(self, indices: Indices) -> Batch:
         width = self.preprocessing["features"]
         data = np.zeros((len(indices), width), np.float32)
-        for place, row in enumerate(indices):
+        for position, row in enumerate(indices):
             entries = slice(self._starts[row], self._starts[row + 1])
             known = self._columns[entries] < width
-            data[place, self._columns[entries][known]] = self._values[entries][known]
+            data[position, self._columns[entries][known]] = self._values[entries][known]
         return {"data": data} if self._labels is None else {"data": data, "label": self._labels[indices]}
 
     def _parse(self) -> None:
-        self._written: list[float | None] = []
+        self._raw_labels: list[float | None] = []
         starts, columns, values = array("q", [0]), array("q"), array("f")
         for number, line in enumerate(read_text(self._path).split("\n"), 1):
             if not (words := line.partition("#")[0].split()):
                 continue
             try:
-                self._written.append(None if ":" in words[0] else _number(words.pop(0)))
+                self._raw_labels.append(None if ":" in words[0] else _number(words.pop(0)))
                 pairs = [word.split(":") for word in words if not word.startswith("qid:")]
                 row = {int(index): _number(value) for index, value in pairs}
                 if len(row) < len(pairs) or min(row, default=0) < 0:
@@ -110,13 +110,13 @@ class SparseRows(Dataset):
                     f"and finite values, but is {line!r:.80}."
                 ) from None
             starts.append(len(columns))
-        if not self._written:
+        if not self._raw_labels:
             raise DataError(f"{self._path} has no rows.")
         self._starts, self._columns, self._values = np.array(starts), np.array(columns), np.array(values)
 
 
 def _number(word: str) -> float:
     value = float(word)
-    if not abs(value) <= _LARGEST:
+    if not abs(value) <= FLOAT32_MAX:
         raise ValueError
     return int(value) if value.is_integer() else value

@@ -9,7 +9,7 @@ import numpy as np
 from fei.data.dataset import SOURCES, Dataset
 from fei.data.io.download import cache_folder, download
 from fei.data.io.idx import read_idx
-from fei.data.sources.image_base import LabelledImages, Split, check_split
+from fei.data.sources.common import LabelledImages, Split, check_split
 from fei.errors import DataError
 
 _FILES = {
@@ -19,7 +19,7 @@ _FILES = {
 
 
 @dataclass(frozen=True)
-class Origin:
+class DownloadSpec:
     """Where a dataset is published, with the SHA-256 of each gzipped file, and where a system package puts it."""
 
     name: str
@@ -28,7 +28,7 @@ class Origin:
     system_folder: Path | None = None
 
 
-MNIST = Origin(
+MNIST = DownloadSpec(
     "mnist",
     "https://storage.googleapis.com/cvdf-datasets/mnist",
     {
@@ -38,7 +38,7 @@ MNIST = Origin(
         "t10k-labels-idx1-ubyte": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
     },
 )
-FASHION_MNIST = Origin(
+FASHION_MNIST = DownloadSpec(
     "fashion_mnist",
     "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
     {
@@ -85,7 +85,7 @@ def fashion_mnist(
     return _load(FASHION_MNIST, split, path).rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
-def _load(origin: Origin, split: Split, path: str | Path | None) -> Dataset:
+def _load(origin: DownloadSpec, split: Split, path: str | Path | None) -> Dataset:
     check_split(split)
     image_file, label_file = (_locate(origin, name, path) for name in _FILES[split])
     pixels, labels = read_idx(image_file), read_idx(label_file)
@@ -99,14 +99,14 @@ def _load(origin: Origin, split: Split, path: str | Path | None) -> Dataset:
     return LabelledImages(pixels, labels, brightest=255, source=origin.name)
 
 
-def _locate(origin: Origin, name: str, path: str | Path | None) -> Path:
+def _locate(origin: DownloadSpec, name: str, path: str | Path | None) -> Path:
     if path is not None:
         # Looking elsewhere after a misspelt folder would train on other data than the user meant.
-        if found := _find_in(Path(path).expanduser(), name):
-            return found
+        if file := _find_in(Path(path).expanduser(), name):
+            return file
         raise DataError(f"found neither {name} nor {name}.gz in the folder {path}.")
-    if origin.system_folder and (found := _find_in(origin.system_folder, name)):
-        return found
+    if origin.system_folder and (file := _find_in(origin.system_folder, name)):
+        return file
     return download(f"{origin.url}/{name}.gz", origin.checksums[name], cache_folder(origin.name))
 
 

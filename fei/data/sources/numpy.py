@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.io.errors import Like, check_unpacked_size, class_ids, located, reading, steps_of
+from fei.data.io.errors import check_unpacked_size, reading
+from fei.data.sources.common import Like, absolute_path, class_ids, preprocessing_of
 from fei.errors import DataError, suggest
 
 Keys = dict[str, str]  # a batch's names to a file's keys
@@ -32,10 +33,10 @@ def npy(
     seed: int = 0,
 ) -> Dataset:
     """Inputs from one .npy file and labels from another. Both stay on disk. Text labels become class ids."""
-    columns = {"data": MappedFile(located(path))}
+    columns = {"data": MappedFile(absolute_path(path))}
     if label is not None:
-        columns["label"] = MappedFile(located(label))
-    rows = NumpyRows(columns, {"source": "npy"}, located(path), steps_of(like))
+        columns["label"] = MappedFile(absolute_path(label))
+    rows = NumpyDataset(columns, {"source": "npy"}, absolute_path(path), preprocessing_of(like))
     return rows.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
@@ -54,8 +55,8 @@ def npz(
 
     Otherwise a lone array is "data", a pair such as x and y is "data" and "label", and others keep their names.
     """
-    columns, names = read_npz(located(path), lambda keys: _chosen_names(keys, data, label))
-    rows = NumpyRows(columns, {"source": "npz", "arrays": names}, located(path), steps_of(like))
+    columns, names = read_npz(absolute_path(path), lambda keys: _chosen_names(keys, data, label))
+    rows = NumpyDataset(columns, {"source": "npz", "arrays": names}, absolute_path(path), preprocessing_of(like))
     return rows.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
@@ -79,9 +80,9 @@ def _check_size(file: IO[bytes], size: int) -> None:
     shape, _, dtype = read(start)
     if dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which fei never loads. Save an array of numbers")
-    claimed, held = math.prod(shape) * dtype.itemsize, size - start.tell()
-    if min(shape, default=0) < 0 or claimed != held:
-        raise ValueError(f"the shape {shape} takes {claimed:,} bytes, but it holds {held:,}")
+    claimed, available = math.prod(shape) * dtype.itemsize, size - start.tell()
+    if min(shape, default=0) < 0 or claimed != available:
+        raise ValueError(f"the shape {shape} takes {claimed:,} bytes, but it holds {available:,}")
 
 
 class MappedFile:
@@ -102,7 +103,7 @@ class MappedFile:
 def read_npz(path: Path, choose: Callable[[list[str]], Keys]) -> tuple[dict[str, NDArray[Any]], Keys]:
     """The arrays of an .npz file that `choose` picks from its keys, and that choice. No others are unpacked."""
     with reading(path, "an .npz file"), zipfile.ZipFile(path) as listing:
-        entries = {x.filename.removesuffix(".npy"): x for x in listing.infolist() if x.filename.endswith(".npy")}
+        entries = {info.filename[:-4]: info for info in listing.infolist() if info.filename.endswith(".npy")}
         if not entries:
             raise ValueError("it holds no arrays")
         keys = choose(list(entries))
@@ -122,22 +123,22 @@ def read_npz(path: Path, choose: Callable[[list[str]], Keys]) -> tuple[dict[str,
     return arrays, keys
 
 
-class NumpyRows(Dataset):
+class NumpyDataset(Dataset):
     """Arrays from the file at `path`, in memory or mapped."""
 
     def __init__(
-        self, columns: Mapping[str, MappedFile | NDArray[Any]], steps: dict[str, Any], path: Path, like: dict[str, Any]
+        self, columns: Mapping[str, MappedFile | NDArray[Any]], fitted: dict[str, Any], path: Path, like: dict[str, Any]
     ) -> None:
         counts = {column.shape[:1] for column in columns.values()}
         if len(counts) != 1 or counts & {(), (0,)}:
             shapes = ", ".join(f"{name!r} has shape {column.shape}" for name, column in columns.items())
             raise DataError(f"the arrays for {path} must have the same number of rows, at least 1, but {shapes}.")
         super().__init__(counts.pop()[0])
-        self._columns, self.preprocessing = dict(columns), steps
+        self._columns, self.preprocessing = dict(columns), fitted
         if "label" in columns and columns["label"].dtype.kind in "US":
             names = columns["label"][np.arange(self.rows)]
             with reading(path, "a file with class names"):
-                ids, steps["classes"] = class_ids(names.astype(str).ravel().tolist(), like, path)
+                ids, fitted["classes"] = class_ids(names.astype(str).ravel().tolist(), like, path)
             self._columns["label"] = ids.reshape(names.shape)
         for name, column in self._columns.items():
             if column.dtype.kind not in "biuf":

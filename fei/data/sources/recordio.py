@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.io.errors import Like, located, reading, steps_of
+from fei.data.io.errors import reading
 from fei.data.io.image import decode_image, image_settings
 from fei.data.io.text import read_text
-from fei.data.validation import whole_number
+from fei.data.sources.common import Like, absolute_path, preprocessing_of
 from fei.errors import DataError
+from fei.graph.validation import check_int
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
-_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_COMPLETE, _FIRST, _MIDDLE, _LAST = range(4)
 _IMAGE_HEADER = struct.Struct("<IfQQ")
 
 
@@ -29,7 +30,7 @@ class RecordFile:
     """
 
     def __init__(self, path: str | Path) -> None:
-        self.path = located(path)
+        self.path = absolute_path(path)
         self._offsets = array("q")
         with reading(self.path, "RecordIO"), self.path.open("rb") as file:
             self._size = self.path.stat().st_size
@@ -65,14 +66,14 @@ class RecordFile:
             if len(header) < 8:
                 raise ValueError(f"it is cut short, in the record at byte {offset:,}")
             flag, length = divmod(int.from_bytes(header[4:], "little"), 1 << 29)
-            if header[:4] != _MAGIC or flag not in ((_MIDDLE, _LAST) if chunks else (_WHOLE, _FIRST)):
+            if header[:4] != _MAGIC or flag not in ((_MIDDLE, _LAST) if chunks else (_COMPLETE, _FIRST)):
                 raise ValueError(f"there is no valid record at byte {offset:,}")
             end = offset + 8 + length + -length % 4
             if end > self._size:
                 raise ValueError(f"the record at byte {offset:,} claims {length:,} bytes, which is past the end")
             chunks.append((offset + 8, length))
             file.seek(end)
-            if flag in (_WHOLE, _LAST):
+            if flag in (_COMPLETE, _LAST):
                 return chunks
 
     def _read_index(self, index: Path) -> dict[int | str, int]:
@@ -129,7 +130,7 @@ def recordio(
 
     `label_width` keeps that many of each record's labels. Without it, all records must have equally many.
     """
-    images = ImageRecords(RecordFile(path), steps_of(like), size, channels, label_width)
+    images = ImageRecords(RecordFile(path), preprocessing_of(like), size, channels, label_width)
     return images.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
@@ -150,7 +151,7 @@ class ImageRecords(Dataset):
         super().__init__(len(records))
         self._records, self._labelled, self._cuts_labels = records, labelled, label_width is not None
         first = unpack_record(records[0], self._name(0))
-        self._width = first.label.size if label_width is None else whole_number("label_width", label_width, least=1)
+        self._width = first.label.size if label_width is None else check_int(label_width, "label_width", minimum=1)
         self._settings = image_settings(size, channels, like, lambda: decode_image(first.image, self._name(0)))
         self.preprocessing = {"source": "recordio", **self._settings}
 

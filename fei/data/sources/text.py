@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices
 from fei.data.dataset import SOURCES, Dataset
-from fei.data.io.errors import Like, located, steps_of
 from fei.data.io.text import read_text
-from fei.data.validation import whole_number
+from fei.data.sources.common import Like, absolute_path, preprocessing_of
 from fei.errors import BadArgument, DataError
+from fei.graph.validation import check_int
 
 
 @SOURCES.register("text")
@@ -31,17 +31,17 @@ def text(
     A window starts every `stride` characters, by default where the last one ended.
     An id is a place in `preprocessing["vocabulary"]`: the file's sorted characters, unless `vocabulary` lists them.
     """
-    steps, file = steps_of(like), located(path)
-    length = whole_number("length", steps.get("length", 64) if length is None else length, least=1)
-    stride = whole_number("stride", length if stride is None else stride, least=1)
+    preprocessing, file = preprocessing_of(like), absolute_path(path)
+    length = check_int(preprocessing.get("length", 64) if length is None else length, "length", minimum=1)
+    stride = check_int(length if stride is None else stride, "stride", minimum=1)
     content = read_text(file, encoding)
     if len(content) <= length:
         raise DataError(f"{path} has {len(content)} characters, but length={length} needs at least {length + 1}.")
-    characters = list(vocabulary or steps.get("vocabulary") or sorted(set(content)))
+    characters = list(vocabulary or preprocessing.get("vocabulary") or sorted(set(content)))
     if len(set(characters)) < len(characters):
         raise BadArgument("vocabulary must list each character once.")
     starts = np.arange(0, len(content) - length, stride)
-    windows = Windows(encode(content, characters, file), starts, length, labelled=True)
+    windows = TextDataset(encode(content, characters, file), starts, length, labelled=True)
     windows.preprocessing = {"source": "text", "length": length, "vocabulary": characters, "classes": characters}
     return windows.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
@@ -52,7 +52,7 @@ def prompts(path: Path, vocabulary: list[str], length: int) -> Dataset:
     if not len(ids):
         raise DataError(f"{path} is empty.")
     length = min(length, len(ids))
-    return Windows(ids, np.minimum(np.arange(0, len(ids), length), len(ids) - length), length, labelled=False)
+    return TextDataset(ids, np.minimum(np.arange(0, len(ids), length), len(ids) - length), length, labelled=False)
 
 
 def encode(content: str, vocabulary: list[str], path: Path) -> NDArray[np.uint32]:
@@ -70,7 +70,7 @@ def encode(content: str, vocabulary: list[str], path: Path) -> NDArray[np.uint32
     return np.asarray(table[np.frombuffer(content.encode("utf-32-le"), "<u4")])
 
 
-class Windows(Dataset):
+class TextDataset(Dataset):
     """Stretches of one long row of ids."""
 
     def __init__(self, ids: NDArray[np.uint32], starts: Indices, length: int, labelled: bool) -> None:
@@ -78,8 +78,8 @@ class Windows(Dataset):
         self._ids, self._starts, self._length, self._labelled = ids, starts, length, labelled
 
     def read(self, indices: Indices) -> Batch:
-        places = self._starts[indices, np.newaxis] + np.arange(self._length)
-        batch = {"data": self._ids[places].astype(np.int64)}
+        positions = self._starts[indices, np.newaxis] + np.arange(self._length)
+        batch = {"data": self._ids[positions].astype(np.int64)}
         if self._labelled:
-            batch["label"] = self._ids[places + 1].astype(np.int64)
+            batch["label"] = self._ids[positions + 1].astype(np.int64)
         return batch

@@ -14,12 +14,14 @@ def spelling_key(text: str) -> str:
 
 def spelling_variants(texts: Sequence[str]) -> dict[str, str]:
     """The most common spelling, for each that is less so."""
-    usual: dict[str, str] = {}
-    found = {text: usual.setdefault(spelling_key(text), text) for text, _ in Counter(filter(None, texts)).most_common()}
-    return {text: spelling for text, spelling in found.items() if text != spelling}
+    by_key: dict[str, str] = {}
+    canonical = {
+        text: by_key.setdefault(spelling_key(text), text) for text, _ in Counter(filter(None, texts)).most_common()
+    }
+    return {text: spelling for text, spelling in canonical.items() if text != spelling}
 
 
 def unify_spellings(texts: Sequence[str]) -> list[str]:
     """Each text under its most common spelling."""
-    others = spelling_variants(texts)
-    return [others.get(text, text) for text in texts]
+    variants = spelling_variants(texts)
+    return [variants.get(text, text) for text in texts]

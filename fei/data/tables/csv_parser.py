@@ -14,6 +14,7 @@ from fei.data.io.text import read_text
 from fei.data.tables.number_parsing import is_amount, is_number
 from fei.data.tables.table import Table, name_key
 from fei.errors import BadArgument, DataError
+from fei.graph.validation import check_int
 
 Record = tuple[int, tuple[str, ...]]  # the line that it starts on, and its cells
 
@@ -40,10 +41,8 @@ def parse_csv(
         raise BadArgument(f"separator must be one character, such as ';' or a tab, not {separator!r}.")
     if isinstance(header, str) or not isinstance(header, bool | Sequence | None):
         raise BadArgument(f"header must be True, False or a list of column names, not {header!r:.80}.")
-    if not isinstance(skip_lines, int) or skip_lines < 0:
-        raise BadArgument(f"skip_lines must be a whole number of at least 0, not {skip_lines!r:.80}.")
-    if skip_last is not None and (not isinstance(skip_last, int) or skip_last < 0):
-        raise BadArgument(f"skip_last must be a whole number of at least 0, not {skip_last!r:.80}.")
+    for option, count in (("skip_lines", skip_lines), ("skip_last", 0 if skip_last is None else skip_last)):
+        check_int(int(count) if isinstance(count, bool) else count, option, minimum=0)
     has_header = header is None or header is True
 
     lines = io.StringIO(read_text(path, encoding, "CSV")).readlines()
@@ -72,11 +71,11 @@ def parse_csv(
         width = max((_width(cells) for _, cells in records), default=0)
         names = list(header) if isinstance(header, Sequence) else [str(position) for position in range(width)]
     if skip_last is None:
-        _refuse_totals(path, records)
+        _check_no_totals_row(path, records)
     return _assemble(path, names, records[: -skip_last if skip_last else None], header_line, separator)
 
 
-def _refuse_totals(path: Path, records: Sequence[Record]) -> None:
+def _check_no_totals_row(path: Path, records: Sequence[Record]) -> None:
     """A spreadsheet's last row often adds up the others."""
     for line, cells in records[1:][-1:]:
         for position, cell in enumerate(cells):

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fei.data.dataset import Batch, Dataset, Indices
-from fei.data.tables.fit import Steps, with_statistics
+from fei.data.dataset import Batch, Dataset, Indices, Preprocessing
+from fei.data.tables.fit import with_statistics
 from fei.data.tables.table import Table
-from fei.data.tables.transform import Encoder
-from fei.data.validation import row_numbers
+from fei.data.tables.transform import FeatureEncoder
+from fei.data.validation import check_indices
 
 
 class TableDataset(Dataset):
@@ -18,17 +18,23 @@ class TableDataset(Dataset):
     `preprocessing` holds the fitted steps. `table.header` and `table.rows` hold the text of the same rows.
     """
 
-    preprocessing: Steps
+    preprocessing: Preprocessing
 
     def __init__(
-        self, table: Table, values: NDArray[np.float64], labels: NDArray[Any] | None, steps: Steps, *, refits: bool
+        self,
+        table: Table,
+        values: NDArray[np.float64],
+        labels: NDArray[Any] | None,
+        fitted: Preprocessing,
+        *,
+        refits: bool,
     ) -> None:
         super().__init__(len(values))
         self.table = table
         self._values = np.ascontiguousarray(values)
         self._labels = labels
         self._refits = refits
-        self._use(steps)
+        self._set_preprocessing(fitted)
 
     def read(self, indices: Indices) -> Batch:
         data = self._encoder(self._values[indices])
@@ -36,7 +42,7 @@ class TableDataset(Dataset):
 
     def select(self, indices: ArrayLike) -> "TableDataset":
         """A dataset of the rows with these numbers, with the same settings and steps."""
-        rows = row_numbers(indices, self.rows)
+        rows = check_indices(indices, self.rows)
         labels = None if self._labels is None else self._labels[rows]
         part = TableDataset(self.table.take(rows), self._values[rows], labels, self.preprocessing, refits=self._refits)
         part.training, part.ahead = self.training, self.ahead
@@ -47,15 +53,15 @@ class TableDataset(Dataset):
         rest, held_out = super().split(share, seed)
         assert isinstance(rest, TableDataset) and isinstance(held_out, TableDataset)
         if self._refits:
-            steps = with_statistics(self.preprocessing, rest._values)
-            rest._use(steps)
-            held_out._use(steps)
+            fitted = with_statistics(self.preprocessing, rest._values)
+            rest._set_preprocessing(fitted)
+            held_out._set_preprocessing(fitted)
         return rest, held_out
 
-    def _use(self, steps: Steps) -> None:
-        self.preprocessing = steps
-        self._encoder = Encoder(steps)
+    def _set_preprocessing(self, fitted: Preprocessing) -> None:
+        self.preprocessing = fitted
+        self._encoder = FeatureEncoder(fitted)
         for row, feature in self._encoder.overflows(self._values)[:1]:
-            position = self.table.matches(steps["columns"][feature]["name"])[0]
+            position = self.table.matches(fitted["columns"][feature]["name"])[0]
             problem = "the value is too large for float32 once standardized. Correct it, or pass standardize=False."
             raise self.table.error(row, position, problem)

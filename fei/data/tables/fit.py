@@ -3,18 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fei.data.dataset import Preprocessing
 from fei.data.tables.category_normalization import spelling_variants, unify_spellings
 from fei.data.tables.missing_values import CellOptions
 from fei.data.tables.number_parsing import exact_value, is_amount, read_numbers
 from fei.data.tables.table import Column, Table
 from fei.errors import BadArgument
 
-Steps = dict[str, Any]
 Task = Literal["classification", "regression"]
 
 MAX_CATEGORIES = 1000
@@ -29,7 +29,7 @@ def choose_columns(
     labels = [table.find(column) for column in label]
     ignored = {position for column in ignore for position in table.matches(str(column)) or [table.find(column)]}
     if columns is None:
-        features = [at for at in range(len(table.header)) if at not in labels and not _is_filler(table, at)]
+        features = [at for at in range(len(table.header)) if at not in labels and not _is_index_or_empty(table, at)]
     else:
         features = [table.find(column) for column in columns]
     features = [position for position in features if position not in ignored]
@@ -49,7 +49,7 @@ def choose_columns(
     return features, labels
 
 
-def _is_filler(table: Table, position: int) -> bool:
+def _is_index_or_empty(table: Table, position: int) -> bool:
     """A column with no name that is empty, or that counts the rows as pandas and R do."""
     if table.header[position]:
         return False
@@ -58,10 +58,10 @@ def _is_filler(table: Table, position: int) -> bool:
 
 
 def fit_features(
-    table: Table, columns: dict[int, list[str]], categorical: set[int], cleaning: CellOptions
-) -> list[Steps]:
+    table: Table, columns: dict[int, list[str]], categorical: set[int], options: CellOptions
+) -> list[Preprocessing]:
     """Each feature's name, and its categories if it has any. `with_statistics` completes the numeric ones."""
-    fitted: list[Steps] = []
+    fitted: list[Preprocessing] = []
     for position, texts in columns.items():
         name = table.header[position]
         if not any(texts):
@@ -70,14 +70,14 @@ def fit_features(
             fitted.append({"name": name})
             continue
         if position not in categorical:
-            texts = unify_spellings(texts) if cleaning.merge_spellings else texts
+            texts = unify_spellings(texts) if options.merge_spellings else texts
             _check_categories(table, position, texts, f"Pass ignore=[{name!r}]")
-        fitted.append({"name": name, "categories": _in_order(set(texts) - {""})})
+        fitted.append({"name": name, "categories": _sort_categories(set(texts) - {""})})
     return fitted
 
 
 def fit_classes(
-    table: Table, columns: dict[int, list[str]], categorical: set[int], task: Task | None, cleaning: CellOptions
+    table: Table, columns: dict[int, list[str]], categorical: set[int], task: Task | None, options: CellOptions
 ) -> list[str] | None:
     """The classes of the label, or None for regression."""
     if task not in (None, "classification", "regression"):
@@ -88,13 +88,13 @@ def fit_classes(
         return None
     [(position, texts)] = columns.items()
     if position in categorical:
-        return _in_order(set(texts))
+        return _sort_categories(set(texts))
     if not _is_numeric(texts):
-        texts = unify_spellings(texts) if cleaning.merge_spellings else texts
+        texts = unify_spellings(texts) if options.merge_spellings else texts
         _check_categories(table, position, texts, "Choose another label")
-        return _in_order(set(texts))
+        return _sort_categories(set(texts))
 
-    values = read_numbers(table, columns, cleaning.decimal)[position]
+    values = read_numbers(table, columns, options.decimal)[position]
     if task is None and not _are_class_ids(table, position, np.unique(values)):
         return None
     _check_categories(table, position, texts, "Pass task='regression', with a loss such as mean_squared_error")
@@ -152,16 +152,16 @@ def are_dates(texts: set[str]) -> bool:
     return 2 * sum(bool(_DATE.fullmatch(text)) for text in texts) > len(texts)
 
 
-def _in_order(texts: set[str]) -> list[str]:
+def _sort_categories(texts: set[str]) -> list[str]:
     """Numbers by value, and then words by code point."""
     values = {text: exact_value(text) for text in texts}
     return sorted(texts, key=lambda text: (values[text] is None, values[text] or 0, text))
 
 
-def with_statistics(steps: Steps, values: NDArray[np.float64]) -> Steps:
+def with_statistics(preprocessing: Preprocessing, values: NDArray[np.float64]) -> Preprocessing:
     """The steps with each numeric column's mean and scale taken from these rows, gaps aside."""
     columns = []
-    for column, known in zip(steps["columns"], values.T, strict=True):
+    for column, known in zip(preprocessing["columns"], values.T, strict=True):
         if "categories" not in column:
             known = known[~np.isnan(known)]
             # The mean of equal numbers can be off by a rounding error, which must not become the scale.
@@ -171,4 +171,4 @@ def with_statistics(steps: Steps, values: NDArray[np.float64]) -> Steps:
                 mean, scale = float(known[0]) if known.size else 0.0, 1.0
             column = {"name": column["name"], "mean": mean, "scale": scale}
         columns.append(column)
-    return {**steps, "columns": columns}
+    return {**preprocessing, "columns": columns}

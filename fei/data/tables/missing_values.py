@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from fei.data.tables.number_parsing import LARGEST, exact_value
+from fei.data.tables.number_parsing import exact_value
 from fei.data.tables.table import Table
-from fei.data.validation import flag
+from fei.data.validation import FLOAT32_MAX, check_bool
 from fei.errors import BadArgument, DataError
 
 Missing = Literal["error", "mean", "drop"] | float
@@ -33,12 +33,14 @@ class CellOptions:
     def __post_init__(self) -> None:
         missing = self.missing
         is_fill = isinstance(missing, int | float) and not isinstance(missing, bool)
-        if not (math.fabs(float(missing or 0)) <= LARGEST if is_fill else missing in (None, "error", "mean", "drop")):
+        if not (
+            math.fabs(float(missing or 0)) <= FLOAT32_MAX if is_fill else missing in (None, "error", "mean", "drop")
+        ):
             raise BadArgument(f"missing must be 'error', 'mean', 'drop' or a finite number, not {missing!r:.80}.")
         if self.unknown not in (None, "error", "ignore"):
             raise BadArgument(f"unknown must be 'error' or 'ignore', not {self.unknown!r:.80}.")
-        flag("merge_spellings", self.merge_spellings)
-        flag("drop_unlabelled", self.drop_unlabelled)
+        check_bool("merge_spellings", self.merge_spellings)
+        check_bool("drop_unlabelled", self.drop_unlabelled)
         if self.decimal not in (None, ".", ","):
             raise BadArgument(f"decimal must be '.' or ',', not {self.decimal!r:.80}.")
 
@@ -56,21 +58,17 @@ class CellOptions:
         """The rows to use, and these columns of them by position. Gaps remain only where they will be filled."""
         columns = {position: self.texts(table, position) for position in [*features, *labels]}
         gaps = [position for position, texts in columns.items() if "" in texts]
-        if self.drop_unlabelled and (bare := [columns[position] for position in labels if position in gaps]):
-            kept = np.flatnonzero(np.all([list(map(bool, texts)) for texts in bare], axis=0))
-            if not kept.size:
-                raise DataError(f"{table.origin}: no row has a label.")
-            return self.complete_rows(table.take(kept), features, labels)
-        if self.missing != "drop":
-            for position in gaps:
-                if position in labels or self.missing in (None, "error"):
-                    raise _gap_error(table, columns[position].index(""), position, position in labels)
-        elif gaps:
-            kept = np.flatnonzero(np.all([list(map(bool, columns[position])) for position in gaps], axis=0))
-            if not kept.size:
-                worst = table.header[max(gaps, key=lambda position: columns[position].count(""))]
-                raise DataError(f"{table.origin}: missing='drop' leaves no rows. Try ignore=[{worst!r}].")
-            return self.complete_rows(table.take(kept), features, labels)
+        unlabelled = [position for position in labels if position in gaps] if self.drop_unlabelled else []
+        if dropped := unlabelled or (gaps if self.missing == "drop" else []):
+            kept = np.flatnonzero(np.all([list(map(bool, columns[position])) for position in dropped], axis=0))
+            if kept.size:
+                return self.complete_rows(table.take(kept), features, labels)
+            worst = table.header[max(gaps, key=lambda position: columns[position].count(""))]
+            problem = "no row has a label." if unlabelled else f"missing='drop' leaves no rows. Try ignore=[{worst!r}]."
+            raise DataError(f"{table.origin}: {problem}")
+        for position in gaps:
+            if position in labels or self.missing in (None, "error"):
+                raise _gap_error(table, columns[position].index(""), position, position in labels)
         return table, columns
 
 

@@ -10,45 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.tables.table import Table
+from fei.data.validation import FLOAT32_MAX
 
 _SIGN = r"[A-Z]{0,2}\$|[€£¥₹₩₽₺₪]"
 _CODE = "USD|EUR|GBP|CHF|JPY|INR|CAD|AUD|kr|zł"
 _BEFORE = re.compile(rf"([-+−(]?)({_SIGN}|(?:{_CODE}) )(.*)")
 _AFTER = re.compile(rf"(.*?)({_SIGN}|{_CODE}|%)(\)?)")
-_LONGEST = 100  # no amount is longer, and the patterns would be slow on a page of text
-
-
-def split_unit(text: str) -> tuple[str, str]:
-    """What is left for the number, and the unit or "": `($1,200)` gives `-1,200` and `$`."""
-    unit = ""
-    if len(text) > _LONGEST:
-        return text, unit
-    if found := _BEFORE.fullmatch(text) or _AFTER.fullmatch(text):
-        text, unit = found[1].strip() + found[3].strip(), found[2].strip()
-    if text.startswith("(") and text.endswith(")"):
-        return f"-{text[1:-1].strip()}", unit
-    # Without decimals, 2- is as likely a grade and 65- a range.
-    if text.endswith("-") and ("." in text or "," in text):
-        return f"-{text[:-1]}", unit
-    return text, unit
-
-
-def settle_unit(table: Table, position: int, units: Sequence[str | None], trained: str | None) -> str:
-    """The one unit of a column, given each cell's, or None where it does not matter. A currency may be left off."""
-    rows = {unit: row for row, unit in reversed(list(enumerate(units))) if unit is not None}
-    in_order = sorted(rows, key=rows.__getitem__)
-    usual = trained or next(filter(None, in_order), "")
-    if usual == "%" and trained == "":
-        usual = ""
-    for unit in in_order:
-        if unit != usual and ("%" in (unit, usual) or (unit and usual)):
-            where = "the training data" if usual == trained else f"{table.unit} {table.lines[rows[usual]]}"
-            problem = f"this value has {unit or 'no unit'}, but {where} has {usual or 'no unit'}."
-            raise table.error(rows[unit], position, f"{problem} Write the column in one unit.")
-    return usual
-
-
-LARGEST = float(np.finfo(np.float32).max)
+_MAX_AMOUNT_LENGTH = 100  # no amount is longer, and the patterns would be slow on a page of text
 _SPACERS = " \u00a0\u202f\u2009'’"
 
 
@@ -61,10 +29,7 @@ def _grammar(mark: str, other: str) -> re.Pattern[str]:
 
 # By decimal mark: what a number looks like, how to make it one that `float` reads, and what needs no closer look.
 _GRAMMAR = {".": _grammar(".", ","), ",": _grammar(",", ".")}
-_TO_PLAIN = {
-    ".": str.maketrans("−", "-", "," + _SPACERS),
-    ",": str.maketrans("−,", "-.", "." + _SPACERS),
-}
+_TO_PLAIN = {".": str.maketrans("−", "-", "," + _SPACERS), ",": str.maketrans("−,", "-.", "." + _SPACERS)}
 _PLAIN = {".": re.compile(r"[-+0-9eE.]*"), ",": re.compile(r"[-+0-9eE,]*")}
 _NOT_BARE = re.compile(r"[^-+0-9eE.,\n]|-\n")
 
@@ -101,24 +66,24 @@ def read_numbers(
 ) -> dict[int, NDArray[np.float64]]:
     """The values of columns, by position. An empty text gives NaN."""
     trained = trained or Notation()
-    bare = {at: without_unit(table, at, texts, trained.units.get(at)) for at, texts in columns.items()}
-    clues = {position: decimal or _decimal_mark(texts) for position, (texts, _) in bare.items()}
-    in_file = {mark for mark in clues.values() if mark}
+    bare = {at: strip_units(table, at, texts, trained.units.get(at)) for at, texts in columns.items()}
+    detected = {position: decimal or _decimal_mark(texts) for position, (texts, _) in bare.items()}
+    in_file = {mark for mark in detected.values() if mark}
     # Training's marks settle what is ambiguous, unless this table shows that it was written in another way.
-    is_alike = len({trained.separator, table.visible_separator} - {None}) < 2 and all(
-        mark in (None, trained.marks.get(at, mark)) for at, mark in clues.items() if at not in table.floats
+    same_notation = len({trained.separator, table.visible_separator} - {None}) < 2 and all(
+        mark in (None, trained.marks.get(at, mark)) for at, mark in detected.items() if at not in table.floats
     )
     numbers = {}
     for position, (texts, unit) in bare.items():
         saved = trained.marks.get(position)
         if position in table.floats and not any("," in text for text in texts):
             mark = "."
-        elif known := clues[position] or (saved if is_alike else None):
+        elif known := detected[position] or (saved if same_notation else None):
             mark = known
         else:
-            mark = _borrow_mark(table, position, texts, in_file, unit not in ("", "%"), saved)
+            mark = _infer_mark(table, position, texts, in_file, unit not in ("", "%"), saved)
         values = _parse(table, position, texts, mark)
-        for row in np.flatnonzero(np.abs(values) > LARGEST)[:1]:
+        for row in np.flatnonzero(np.abs(values) > FLOAT32_MAX)[:1]:
             raise table.error(
                 row,
                 position,
@@ -131,14 +96,44 @@ def read_numbers(
 
 def decimal_marks(table: Table, columns: Mapping[int, Sequence[str]], decimal: str | None) -> dict[int, str]:
     """The mark of each column, by position, where `decimal` or the text of the table tells it."""
-    written = {at: without_unit(table, at, texts)[0] for at, texts in columns.items() if at not in table.floats}
-    clues = {position: decimal or _decimal_mark(texts) for position, texts in written.items()}
-    in_file = set(clues.values()) - {None}
+    written = {at: strip_units(table, at, texts)[0] for at, texts in columns.items() if at not in table.floats}
+    detected = {position: decimal or _decimal_mark(texts) for position, texts in written.items()}
+    in_file = set(detected.values()) - {None}
     usual = in_file.pop() if len(in_file) == 1 else None
-    return {position: mark for position, clue in clues.items() if (mark := clue or usual)}
+    return {position: mark for position, shown in detected.items() if (mark := shown or usual)}
 
 
-def without_unit(
+def split_unit(text: str) -> tuple[str, str]:
+    """What is left for the number, and the unit or "": `($1,200)` gives `-1,200` and `$`."""
+    unit = ""
+    if len(text) > _MAX_AMOUNT_LENGTH:
+        return text, unit
+    if match := _BEFORE.fullmatch(text) or _AFTER.fullmatch(text):
+        text, unit = match[1].strip() + match[3].strip(), match[2].strip()
+    if text.startswith("(") and text.endswith(")"):
+        return f"-{text[1:-1].strip()}", unit
+    # Without decimals, 2- is as likely a grade and 65- a range.
+    if text.endswith("-") and ("." in text or "," in text):
+        return f"-{text[:-1]}", unit
+    return text, unit
+
+
+def resolve_unit(table: Table, position: int, units: Sequence[str | None], trained: str | None) -> str:
+    """The one unit of a column, given each cell's, or None where it does not matter. A currency may be left off."""
+    rows = {unit: row for row, unit in reversed(list(enumerate(units))) if unit is not None}
+    in_order = sorted(rows, key=rows.__getitem__)
+    usual = trained or next(filter(None, in_order), "")
+    if usual == "%" and trained == "":
+        usual = ""
+    for unit in in_order:
+        if unit != usual and ("%" in (unit, usual) or (unit and usual)):
+            where = "the training data" if usual == trained else f"{table.unit} {table.lines[rows[usual]]}"
+            problem = f"this value has {unit or 'no unit'}, but {where} has {usual or 'no unit'}."
+            raise table.error(rows[unit], position, f"{problem} Write the column in one unit.")
+    return usual
+
+
+def strip_units(
     table: Table, position: int, texts: Sequence[str], trained: str | None = None
 ) -> tuple[Sequence[str], str]:
     """A column's bare numbers, and their unit or "". What is no amount stays as it is."""
@@ -147,7 +142,7 @@ def without_unit(
     parts = {text: split for text in set(texts) if is_number((split := split_unit(text))[0])}
     # Zero is the same in every unit, and is often typed with none.
     units = [parts[text][1] if text in parts and text != "0" else None for text in texts]
-    return [parts[text][0] if text in parts else text for text in texts], settle_unit(table, position, units, trained)
+    return [parts[text][0] if text in parts else text for text in texts], resolve_unit(table, position, units, trained)
 
 
 def _decimal_mark(texts: Sequence[str]) -> str | None:
@@ -160,7 +155,7 @@ def _decimal_mark(texts: Sequence[str]) -> str | None:
     return None
 
 
-def _borrow_mark(
+def _infer_mark(
     table: Table, position: int, texts: Sequence[str], in_file: set[str], is_money: bool, saved: str | None
 ) -> str:
     """The decimal mark for a column that shows none of its own."""

@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fei.data.dataset import SOURCES, Dataset
+from fei.data.dataset import SOURCES, Dataset, Preprocessing
 from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.dataset import TableDataset
-from fei.data.tables.fit import Steps, Task, choose_columns, fit_classes, fit_features, with_statistics
+from fei.data.tables.fit import Task, choose_columns, fit_classes, fit_features, with_statistics
 from fei.data.tables.missing_values import CellOptions, Missing, Unknown
-from fei.data.tables.number_parsing import decimal_marks, without_unit
+from fei.data.tables.number_parsing import decimal_marks, strip_units
 from fei.data.tables.table import Column, Table, frame_table, name_key
-from fei.data.tables.transform import read_values, saved_steps
-from fei.data.validation import flag
+from fei.data.tables.transform import read_values, saved_preprocessing
+from fei.data.validation import check_bool
 from fei.errors import BadArgument
 
 Columns = Column | Sequence[Column]
@@ -55,11 +55,11 @@ def csv(
     """
     if not isinstance(path, str | Path):
         raise BadArgument(f"csv takes a file's path, not {type(path).__name__}. For a table in memory, use data_frame.")
-    steps = None if like is None else saved_steps(like)
-    expected = [name for names in (label, columns, ignore, categorical) for name in _listed(names)]
-    if steps is not None:
-        expected += [column["name"] for column in steps["columns"]] + steps["label"]
-        header = False if header is None and "positions" in steps else header
+    fitted = None if like is None else saved_preprocessing(like)
+    expected = [name for names in (label, columns, ignore, categorical) for name in _as_columns(names)]
+    if fitted is not None:
+        expected += [column["name"] for column in fitted["columns"]] + fitted["label"]
+        header = False if header is None and "positions" in fitted else header
     table = parse_csv(
         Path(path).expanduser(),
         separator=separator,
@@ -69,11 +69,11 @@ def csv(
         encoding=encoding,
         expected=[name for name in expected if isinstance(name, str)],
     )
-    cleaning = CellOptions(missing, _words(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
-    if steps is None:
-        dataset = _fit(table, label, task, columns, ignore, categorical, standardize, cleaning)
+    options = CellOptions(missing, _missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
+    if fitted is None:
+        dataset = _fit(table, label, task, columns, ignore, categorical, standardize, options)
     else:
-        dataset = _apply(_with_saved_names(table, steps) if header is False else table, steps, label, ignore, cleaning)
+        dataset = _apply(_with_saved_names(table, fitted) if header is False else table, fitted, label, ignore, options)
     return dataset.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
@@ -99,11 +99,11 @@ def data_frame(
 ) -> TableDataset:
     """A pandas or polars DataFrame, or a dict of columns, read as `csv` reads a file. The steps of either fit both."""
     table = frame_table(frame)
-    cleaning = CellOptions(missing, _words(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
+    options = CellOptions(missing, _missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
     if like is None:
-        dataset = _fit(table, label, task, columns, ignore, categorical, standardize, cleaning)
+        dataset = _fit(table, label, task, columns, ignore, categorical, standardize, options)
     else:
-        dataset = _apply(table, saved_steps(like), label, ignore, cleaning)
+        dataset = _apply(table, saved_preprocessing(like), label, ignore, options)
     return dataset.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
@@ -115,84 +115,86 @@ def _fit(
     ignore: Columns,
     categorical: Columns,
     standardize: bool,
-    cleaning: CellOptions,
+    options: CellOptions,
 ) -> TableDataset:
-    chosen = None if columns is None else _listed(columns)
-    features, labels = choose_columns(table, _listed(label), chosen, _listed(ignore))
-    as_text = {table.find(column) for column in _listed(categorical)}
-    table, texts = cleaning.complete_rows(table, features, labels)
-    steps: Steps = {
+    chosen = None if columns is None else _as_columns(columns)
+    features, labels = choose_columns(table, _as_columns(label), chosen, _as_columns(ignore))
+    forced = {table.find(column) for column in _as_columns(categorical)}
+    table, texts = options.complete_rows(table, features, labels)
+    fitted: Preprocessing = {
         "source": "csv",
-        "columns": fit_features(table, {position: texts[position] for position in features}, as_text, cleaning),
+        "columns": fit_features(table, {position: texts[position] for position in features}, forced, options),
         "label": [table.header[position] for position in labels],
-        "standardize": flag("standardize", standardize),
-        "missing": "error" if cleaning.missing is None else cleaning.missing,
-        "missing_values": cleaning.missing_values,
-        "unknown": cleaning.unknown or "error",
+        "standardize": check_bool("standardize", standardize),
+        "missing": "error" if options.missing is None else options.missing,
+        "missing_values": options.missing_values,
+        "unknown": options.unknown or "error",
     }
-    if classes := fit_classes(table, {position: texts[position] for position in labels}, as_text, task, cleaning):
-        steps["classes"] = classes
-    numeric = [at for at, column in zip(features, steps["columns"], strict=True) if "categories" not in column]
+    if classes := fit_classes(table, {position: texts[position] for position in labels}, forced, task, options):
+        fitted["classes"] = classes
+    numeric = [at for at, column in zip(features, fitted["columns"], strict=True) if "categories" not in column]
     numeric += [] if classes else labels
-    if units := {table.header[at]: unit for at in numeric if (unit := without_unit(table, at, texts[at])[1])}:
-        steps["units"] = units
+    if units := {table.header[at]: unit for at in numeric if (unit := strip_units(table, at, texts[at])[1])}:
+        fitted["units"] = units
     if table.unit == "line" and table.header_line is None:
-        steps["positions"] = table.header
-    values, targets = read_values(steps, table, features, labels, texts, cleaning)
-    if marks := decimal_marks(table, {position: texts[position] for position in numeric}, cleaning.decimal):
-        steps["decimals"] = {table.header[position]: mark for position, mark in marks.items()}
-        steps["separator"] = table.visible_separator
-    return TableDataset(table, values, targets, with_statistics(steps, values), refits=True)
+        fitted["positions"] = table.header
+    values, targets = read_values(fitted, table, features, labels, texts, options)
+    if marks := decimal_marks(table, {position: texts[position] for position in numeric}, options.decimal):
+        fitted["decimals"] = {table.header[position]: mark for position, mark in marks.items()}
+        fitted["separator"] = table.visible_separator
+    return TableDataset(table, values, targets, with_statistics(fitted, values), refits=True)
 
 
-def _apply(table: Table, steps: Steps, label: Columns | None, ignore: Columns, cleaning: CellOptions) -> TableDataset:
-    steps.pop("transforms", None)  # they belong to the dataset that was given them
-    steps |= {
-        key: value for key in ("missing", "missing_values", "unknown") if (value := getattr(cleaning, key)) is not None
+def _apply(
+    table: Table, fitted: Preprocessing, label: Columns | None, ignore: Columns, options: CellOptions
+) -> TableDataset:
+    fitted.pop("transforms", None)  # they belong to the dataset that was given them
+    fitted |= {
+        key: value for key in ("missing", "missing_values", "unknown") if (value := getattr(options, key)) is not None
     }
-    asked_to_drop = cleaning.missing == "drop"
-    cleaning = CellOptions(
-        steps["missing"], steps["missing_values"], steps["unknown"], cleaning.decimal, False, cleaning.drop_unlabelled
+    asked_to_drop = options.missing == "drop"
+    options = CellOptions(
+        fitted["missing"], fitted["missing_values"], fitted["unknown"], options.decimal, False, options.drop_unlabelled
     )
     advice = "The model was trained with it: add it, or name the file's columns with header=[...] and skip_lines=1."
-    features = [table.find(column["name"], advice if table.unit == "line" else "") for column in steps["columns"]]
+    features = [table.find(column["name"], advice if table.unit == "line" else "") for column in fitted["columns"]]
 
-    ignored = {name_key(str(name)) for name in _listed(ignore)}
+    ignored = {name_key(str(name)) for name in _as_columns(ignore)}
     if label is not None:
-        labels = [table.find(column) for column in _listed(label)]
-    elif any(table.matches(name) and name_key(name) not in ignored for name in steps["label"]):
-        labels = [table.find(name) for name in steps["label"]]
+        labels = [table.find(column) for column in _as_columns(label)]
+    elif any(table.matches(name) and name_key(name) not in ignored for name in fitted["label"]):
+        labels = [table.find(name) for name in fitted["label"]]
         # A file to predict often has the label's column, left empty.
-        labels = labels if any(any(cleaning.texts(table, position)) for position in labels) else []
+        labels = labels if any(any(options.texts(table, position)) for position in labels) else []
     else:
         labels = []
-    if labels and (len(labels) != len(steps["label"]) or set(labels) & set(features)):
-        raise BadArgument(f"label={label!r} does not fit the saved steps, whose label is {steps['label']}.")
+    if labels and (len(labels) != len(fitted["label"]) or set(labels) & set(features)):
+        raise BadArgument(f"label={label!r} does not fit the saved steps, whose label is {fitted['label']}.")
     # Whoever predicts expects an answer for each row, whatever training left out.
-    if not labels and cleaning.missing == "drop" and not asked_to_drop:
-        cleaning = replace(cleaning, missing="error")
-    table, texts = cleaning.complete_rows(table, features, labels)
-    values, targets = read_values(steps, table, features, labels, texts, cleaning)
-    return TableDataset(table, values, targets, steps, refits=False)
+    if not labels and options.missing == "drop" and not asked_to_drop:
+        options = replace(options, missing="error")
+    table, texts = options.complete_rows(table, features, labels)
+    values, targets = read_values(fitted, table, features, labels, texts, options)
+    return TableDataset(table, values, targets, fitted, refits=False)
 
 
-def _with_saved_names(table: Table, steps: Steps) -> Table:
+def _with_saved_names(table: Table, fitted: Preprocessing) -> Table:
     """A table with no header has the training table's columns, with or without the labels."""
-    features = [column["name"] for column in steps["columns"]]
-    if "positions" not in steps:
+    features = [column["name"] for column in fitted["columns"]]
+    if "positions" not in fitted:
         raise table.header_error(f"the columns have no names. Give them in the file's order, as in header={features}.")
-    for names in (steps["positions"], [name for name in steps["positions"] if name not in steps["label"]]):
+    for names in (fitted["positions"], [name for name in fitted["positions"] if name not in fitted["label"]]):
         if len(names) == len(table.header):
             named = replace(table, header=names)
             repeats_names = list(map(name_key, table.cells[0])) == list(map(name_key, names))
             return named.take(slice(1, None)) if repeats_names and not names[0].isdigit() else named
     raise table.header_error(
-        f"there are {len(table.header)} columns, but the training file had {len(steps['positions'])} and no header. "
+        f"there are {len(table.header)} columns, but the training file had {len(fitted['positions'])} and no header. "
         f"Name them in the file's order with header=[...], using the names {features}."
     )
 
 
-def _listed(columns: Columns | None) -> list[Column]:
+def _as_columns(columns: Columns | None) -> list[Column]:
     if columns is None:
         return []
     listed = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
@@ -201,7 +203,7 @@ def _listed(columns: Columns | None) -> list[Column]:
     return listed
 
 
-def _words(missing_values: Sequence[str | int] | None) -> list[str] | None:
+def _missing_markers(missing_values: Sequence[str | int] | None) -> list[str] | None:
     if missing_values is None:
         return None
     return [str(word).strip() for word in ([missing_values] if isinstance(missing_values, str) else missing_values)]

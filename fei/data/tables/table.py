@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fei.data.validation import check_same_length
 from fei.errors import DataError, suggest
 
 Column = str | int  # a name, or a position from 0
@@ -21,10 +22,10 @@ _FULL_WIDTH_NUMBER = re.compile("[０-９．，＋－.,+-]+")
 
 def name_key(name: str) -> str:
     """What names are compared by: "Sepal Length" and "sepal_length" are the same column."""
-    return "".join(_usual_spelling(name).casefold().replace("_", " ").split())
+    return "".join(_normalize(name).casefold().replace("_", " ").split())
 
 
-def _usual_spelling(text: str) -> str:
+def _normalize(text: str) -> str:
     if text.isascii():
         return text
     # NFKC is only for full-width digits: elsewhere it would turn 10² into 102.
@@ -64,7 +65,7 @@ class Table:
     def texts(self, position: int) -> list[str]:
         """One column, without the spaces round its values, and with one spelling for what looks the same."""
         texts = list(map(str.strip, self.cells[:, position].tolist()))
-        return texts if all(map(str.isascii, texts)) else list(map(_usual_spelling, texts))
+        return texts if all(map(str.isascii, texts)) else list(map(_normalize, texts))
 
     def matches(self, name: str) -> list[int]:
         """The positions of the columns with this name. An exact match comes before a loose one."""
@@ -80,11 +81,11 @@ class Table:
 
     def find(self, column: Column, advice: str = "") -> int:
         """The position of the one column with this name, or else with this position."""
-        found = self.matches(str(column))
-        if len(found) > 1:
-            raise self.duplicate_error(found)
-        if found:
-            return found[0]
+        positions = self.matches(str(column))
+        if len(positions) > 1:
+            raise self.duplicate_error(positions)
+        if positions:
+            return positions[0]
         if isinstance(column, int) and -len(self.header) <= column < len(self.header):
             return column % len(self.header)
         raise self.header_error(f"there is no column {column!r}. {suggest(column, self.header)} {advice}".strip())
@@ -122,9 +123,7 @@ def frame_table(frame: Any) -> Table:
     values = [_as_list(str(name), column) for name, column in named]
     columns = [["" if value is None else str(value) for value in column] for column in values]
     floats = frozenset(position for position, column in enumerate(values) if any(map(_is_fraction, column)))
-    if len(set(map(len, columns))) > 1:
-        counts = ", ".join(f"{name!r} has {len(column)}" for name, column in zip(header, columns, strict=True))
-        raise DataError(f"the columns must have the same number of rows, but {counts}.")
+    check_same_length("columns", zip(header, columns, strict=True))
     if not columns or not columns[0]:
         raise DataError("the data frame has no rows.")
     cells = np.array(columns, object).T

@@ -8,52 +8,53 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fei.data.dataset import Preprocessing
 from fei.data.tables.category_normalization import spelling_key
-from fei.data.tables.fit import Steps
 from fei.data.tables.missing_values import CellOptions
-from fei.data.tables.number_parsing import LARGEST, Notation, exact_value, read_numbers
+from fei.data.tables.number_parsing import Notation, exact_value, read_numbers
 from fei.data.tables.table import Table
+from fei.data.validation import FLOAT32_MAX
 from fei.errors import BadArgument, suggest
 
 _KEYS = {"columns", "label", "standardize", "missing", "missing_values", "unknown"}
 
 
-def saved_steps(like: object) -> Steps:
+def saved_preprocessing(like: object) -> Preprocessing:
     """A copy of the steps that `like=` stands for."""
-    steps = getattr(like, "preprocessing", like)
-    if not isinstance(steps, Mapping) or steps.get("source") != "csv" or not steps.keys() >= _KEYS:
+    fitted = getattr(like, "preprocessing", like)
+    if not isinstance(fitted, Mapping) or fitted.get("source") != "csv" or not fitted.keys() >= _KEYS:
         raise BadArgument(f"like takes a dataset from csv or data_frame, or its preprocessing, not {like!r:.80}.")
-    return copy.deepcopy(dict(steps))
+    return copy.deepcopy(dict(fitted))
 
 
 def read_values(
-    steps: Steps,
+    fitted: Preprocessing,
     table: Table,
     features: Sequence[int],
     labels: Sequence[int],
     texts: Mapping[int, list[str]],
-    cleaning: CellOptions,
+    options: CellOptions,
 ) -> tuple[NDArray[np.float64], NDArray[Any] | None]:
     """The features, as one number or category code for each cell and NaN for a gap, and the labels."""
-    columns = dict(zip(features, steps["columns"], strict=True))
+    columns = dict(zip(features, fitted["columns"], strict=True))
     names = {position: column["name"] for position, column in columns.items() if "categories" not in column}
-    names |= {} if "classes" in steps else dict(zip(labels, steps["label"], strict=False))
-    units = {position: steps.get("units", {}).get(name, "") for position, name in names.items()}
-    marks = {position: mark for position, name in names.items() if (mark := steps.get("decimals", {}).get(name))}
-    trained = Notation(units, marks, steps.get("separator"))
-    values = read_numbers(table, {position: texts[position] for position in names}, cleaning.decimal, trained)
+    names |= {} if "classes" in fitted else dict(zip(labels, fitted["label"], strict=False))
+    units = {position: fitted.get("units", {}).get(name, "") for position, name in names.items()}
+    marks = {position: mark for position, name in names.items() if (mark := fitted.get("decimals", {}).get(name))}
+    trained = Notation(units, marks, fitted.get("separator"))
+    values = read_numbers(table, {position: texts[position] for position in names}, options.decimal, trained)
     for position, column in columns.items():
         if "categories" in column:
-            fix = None if cleaning.unknown == "ignore" else "Pass unknown='ignore' to read it as none of them."
+            fix = None if options.unknown == "ignore" else "Pass unknown='ignore' to read it as none of them."
             values[position] = _codes(table, position, texts[position], column["categories"], "category", fix)
     data = np.array([values[position] for position in features]).T
 
     if not labels:
         return data, None
-    if "classes" not in steps:
+    if "classes" not in fitted:
         return data, np.stack([values[position] for position in labels], axis=1, dtype=np.float32)
-    fix = f"To predict without the labels, pass ignore={steps['label']}."
-    return data, _codes(table, labels[0], texts[labels[0]], steps["classes"], "class", fix).astype(np.int64)
+    fix = f"To predict without the labels, pass ignore={fitted['label']}."
+    return data, _codes(table, labels[0], texts[labels[0]], fitted["classes"], "class", fix).astype(np.int64)
 
 
 def _codes(
@@ -80,20 +81,20 @@ def _codes(
     return np.array([codes[text] for text in texts], np.float64)
 
 
-class Encoder:
+class FeatureEncoder:
     """Fills gaps, standardizes and makes one-hot columns. It works on batches, so wide tables stay small in memory."""
 
-    def __init__(self, steps: Steps) -> None:
-        columns = steps["columns"]
+    def __init__(self, fitted: Preprocessing) -> None:
+        columns = fitted["columns"]
         self._is_code = np.array(["categories" in column for column in columns])
         widths = [len(column["categories"]) if "categories" in column else 1 for column in columns]
         self._starts = np.cumsum([0, *widths[:-1]])
         self.width = sum(widths)
         means = np.array([column["mean"] for column in columns if "mean" in column])
         scales = np.array([column["scale"] for column in columns if "mean" in column])
-        self._fill = means if isinstance(steps["missing"], str) else steps["missing"]
-        self._shift = means if steps["standardize"] else np.zeros(())
-        self._scale = scales if steps["standardize"] else np.ones(())
+        self._fill = means if isinstance(fitted["missing"], str) else fitted["missing"]
+        self._shift = means if fitted["standardize"] else np.zeros(())
+        self._scale = scales if fitted["standardize"] else np.ones(())
 
     def __call__(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
         data = np.zeros((len(values), self.width), np.float32)
@@ -105,7 +106,7 @@ class Encoder:
 
     def overflows(self, values: NDArray[np.float64]) -> list[tuple[int, int]]:
         """The row and feature of each value that standardizing takes beyond float32."""
-        rows, columns = np.nonzero(np.abs(self._numbers(values)) > LARGEST)
+        rows, columns = np.nonzero(np.abs(self._numbers(values)) > FLOAT32_MAX)
         return list(zip(rows.tolist(), np.flatnonzero(~self._is_code)[columns].tolist(), strict=True))
 
     def _numbers(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
