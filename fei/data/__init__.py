@@ -1,4 +1,4 @@
-"""Datasets: rows in memory or on disk, served as batches in a repeatable order."""
+"""Datasets: samples in memory or on disk, batched in a reproducible order."""
 
 from fei.data.arrays import ArrayDataset
 from fei.data.batch import Batch

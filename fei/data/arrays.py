@@ -12,9 +12,18 @@ from fei.errors import DataError
 
 
 class ArrayDataset(Dataset):
-    """Batches cut from arrays along axis 0. A dict of arrays gives dicts, and a tuple gives tuples.
+    """A dataset that slices arrays along axis 0.
 
     The arrays are not copied, so they may be memory-mapped. Each batch is a copy.
+
+    Args:
+        arrays: Arrays of shape (rows, ...). A dict gives dict batches, and a tuple gives tuples.
+        batch_size, shuffle, seed, drop_last: As for `Dataset`.
+
+    Example:
+        >>> dataset = fei.data.ArrayDataset({"data": np.zeros((5, 3)), "label": np.arange(5)}, batch_size=2)
+        >>> [batch["label"].tolist() for batch in dataset]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(

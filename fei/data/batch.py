@@ -1,4 +1,4 @@
-"""What a batch is, and what reading one may depend on."""
+"""The batch and index types, and the context in which a batch is read."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class Visit:
-    """What a read may depend on besides the row numbers. Every share of one batch gets the same."""
+    """The context of one read: seed, epoch and padded length. All shards of a batch get the same one."""
 
     seed: int = 0
     epoch: int = 0
@@ -20,9 +20,9 @@ class Visit:
     width: int | None = None  # The length that sequences are padded to.
 
     def draws(self, rows: Indices, stream: int, count: int) -> NDArray[np.float64]:
-        """`count` uniform numbers in [0, 1) for each row, whichever other rows are read with it.
+        """Return uniform numbers in [0, 1) of shape (len(rows), count), independent of the batch's other rows.
 
-        A generator's numbers would depend on the order of reading, so these are SplitMix64 hashes of a counter.
+        This is a counter-based RNG (SplitMix64). A stateful generator would depend on the order of reading.
         """
         key = np.random.SeedSequence(self.seed, spawn_key=[self.epoch, stream]).generate_state(1, np.uint64)
         counter = (rows[:, np.newaxis] * count + np.arange(count)).astype(np.uint64)

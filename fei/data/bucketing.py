@@ -1,4 +1,4 @@
-"""Sequences of different lengths, batched with others of about their length."""
+"""Length bucketing: batches of padded sequences of similar length."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from fei.data.validation import check_same_length
 from fei.errors import BadArgument, DataError, suggest
 from fei.graph.validation import check_int
 
-# Each width is compiled once, so there should be few.
+# Each padded length needs its own compilation, so the default is small.
 _DEFAULT_BUCKETS = 6
 
 
@@ -28,11 +28,25 @@ def buckets(
     ignore_label: int = -1,
     lengths: bool | str = False,
 ) -> Dataset:
-    """Batches of sequences, each padded at its end to the first of `boundaries` that holds it.
+    """A dataset of variable-length sequences, each padded at its end to the smallest boundary that fits it.
 
-    The first column holds sequences. The others hold sequences too, or one number or fixed array per row.
-    Columns named in `labels` ("label" by default) are padded with `ignore_label`, and the others with `pad`.
-    `lengths` adds the first column's true lengths, as "lengths" or under the name given.
+    Args:
+        columns: The rows by name. The first column holds sequences of shape (length, ...). The others hold
+            sequences too, or one number or fixed-shape array per row.
+        boundaries: The padded lengths. By default, up to six are chosen from the lengths' quantiles.
+        batch_size, shuffle, seed: As for `Dataset`.
+        pad: The padding value of inputs.
+        labels: The columns that are padded with `ignore_label`. By default, "label".
+        ignore_label: The padding value of labels. Give the loss the same one.
+        lengths: Add the first column's unpadded lengths, shape (N,), as "lengths" or under the name given.
+
+    Returns:
+        A dataset whose sequence columns have shape (N, boundary, ...).
+
+    Example:
+        >>> batch = next(fei.data.buckets({"data": [[4, 2, 7], [5, 1]]}, [3, 8], lengths=True).batches())
+        >>> batch["data"].tolist(), batch["lengths"].tolist()
+        ([[4, 2, 7], [5, 1, 0]], [3, 2])
     """
     if not isinstance(columns, Mapping) or not columns:
         raise DataError("buckets takes a dict such as {'data': sequences, 'label': labels}.")
@@ -47,7 +61,7 @@ def buckets(
 
 
 class BucketDataset(Dataset):
-    """Pads rows as it reads them. `Dataset` groups them by the `widths` set here."""
+    """Sequences that are padded when read. The sampler groups them by `widths`."""
 
     def __init__(
         self,
@@ -85,12 +99,14 @@ class BucketDataset(Dataset):
 
 
 class _Column:
+    """One column's rows, with their lengths, common dtype and padding value."""
+
     def __init__(self, name: str, rows: Sequence[Any], fill: float) -> None:
         try:
             self.rows = [np.asarray(row) for row in rows]
         except (TypeError, ValueError):
             raise DataError(f"{name!r} must be a list of rows that differ only in their length.") from None
-        # An empty list says nothing about its type or its features.
+        # Empty rows have no meaningful dtype or feature shape.
         filled = [(number, row) for number, row in enumerate(self.rows) if row.size]
         if not filled:
             raise DataError(f"{name!r} holds no values.")
@@ -105,7 +121,7 @@ class _Column:
                 )
         self.lengths = np.array([len(row) if row.ndim else 0 for row in self.rows], np.int64)
         self.dtype = np.result_type(*{row.dtype for _, row in filled})
-        if fill and self.dtype.kind != "f":  # A byte cannot hold -1.
+        if fill and self.dtype.kind != "f":  # Widen the type: uint8 cannot hold -1.
             self.dtype = np.dtype(np.int64 if float(fill).is_integer() else np.float64)
 
     def stack(self, indices: Indices, width: int | None) -> NDArray[Any]:
@@ -119,6 +135,7 @@ class _Column:
 
 
 def _widths(lengths: NDArray[np.int64], boundaries: Sequence[int] | None) -> Indices:
+    """Return each row's padded length."""
     if boundaries is None:
         # Quantiles fill the buckets evenly.
         edges = np.unique(lengths.clip(min=1))

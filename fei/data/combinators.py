@@ -1,4 +1,4 @@
-"""Datasets made from several others, and reading ahead for any iterable."""
+"""`zip`, `concatenate` and `prefetch`: datasets and iterables built from others."""
 
 import builtins
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,12 +16,32 @@ T = TypeVar("T")
 
 
 def zip(*datasets: Dataset) -> Dataset:
-    """Row `i` of each dataset, side by side: dicts are merged and tuples joined. The first one's settings apply."""
+    """Join datasets side by side: row `i` has the arrays of row `i` of each.
+
+    Args:
+        *datasets: Datasets with the same number of rows. Dict batches are merged, and tuples are joined.
+            The first dataset's batch settings apply.
+
+    Example:
+        >>> x, y = fei.data.ArrayDataset({"x": [1, 2]}), fei.data.ArrayDataset({"y": [3, 4]})
+        >>> next(fei.data.zip(x, y).batches())
+        {'x': array([1, 2]), 'y': array([3, 4])}
+    """
     return ZipDataset(_check_datasets("zip", datasets))
 
 
 def concatenate(*datasets: Dataset | Sequence[Dataset]) -> Dataset:
-    """The rows of each dataset in turn. The first one's settings apply."""
+    """Join datasets end to end.
+
+    Args:
+        *datasets: Datasets, or one list of them, with the same array names, row shapes and preprocessing.
+            The first dataset's batch settings apply.
+
+    Example:
+        >>> first, second = fei.data.ArrayDataset({"x": [1, 2]}), fei.data.ArrayDataset({"x": [3]})
+        >>> next(fei.data.concatenate(first, second).batches())
+        {'x': array([1, 2, 3])}
+    """
     return ConcatDataset(_check_datasets("concatenate", datasets))
 
 
@@ -30,7 +50,16 @@ def prefetch(batches: Dataset, ahead: int = 2) -> Dataset: ...
 @overload
 def prefetch(batches: Iterable[T], ahead: int = 2) -> Iterable[T]: ...
 def prefetch(batches: Iterable[Any], ahead: int = 2) -> Iterable[Any]:
-    """The same batches, read ahead in a background thread. An error arrives in the place of its batch."""
+    """Read batches ahead in a background thread. An error is raised at the batch that caused it.
+
+    Args:
+        batches: A dataset or any iterable of batches.
+        ahead: The number of batches to buffer.
+
+    Example:
+        >>> [batch["x"] for batch in fei.data.prefetch({"x": step} for step in range(3))]
+        [0, 1, 2]
+    """
     ahead = check_int(ahead, "ahead", minimum=1)
     if isinstance(batches, Dataset):
         return batches.prefetch(ahead)
@@ -40,7 +69,7 @@ def prefetch(batches: Iterable[Any], ahead: int = 2) -> Iterable[Any]:
 
 
 class PrefetchIterable(Generic[T]):
-    """An iterable that reads each pass ahead. It has `batches` and `preprocessing` if its source does."""
+    """An iterable that prefetches each pass. It forwards its source's `batches` and `preprocessing`."""
 
     def __init__(self, source: Iterable[T], ahead: int) -> None:
         self._source, self._ahead = source, ahead
@@ -88,7 +117,7 @@ class ConcatDataset(DatasetView):
     """Several datasets with the same arrays, end to end."""
 
     def __init__(self, parts: Sequence[Dataset]) -> None:
-        # Otherwise one id would stand for different classes in different rows.
+        # With different preprocessing, one id could mean different classes in different rows.
         settings = [_comparable(part.preprocessing) for part in parts if part.preprocessing]
         for other in settings[1:]:
             if different := sorted(key for key in other.keys() & settings[0].keys() if other[key] != settings[0][key]):
@@ -106,7 +135,7 @@ class ConcatDataset(DatasetView):
         names = [name for part in parts for name in part.row_names or ()]
         self.row_names = names if len(names) == self._starts[-1] else None
         self._set_rows(int(self._starts[-1]))
-        # One row of each shows a mismatch now, and not in whichever batch first mixes them.
+        # Read one row of each part, so that a mismatch fails now and not at the first mixed batch.
         visit = Visit(width=None if self.widths is None else int(self.widths.max()))
         first, *others = (_row_shapes(part.serve(np.arange(1), visit)) for part in parts)
         for shapes in others:
@@ -119,7 +148,7 @@ class ConcatDataset(DatasetView):
             self._parts[owner].serve(indices[owners == owner] - self._starts[owner], visit)
             for owner in np.unique(owners)
         ]
-        # The pieces hold the rows sorted by owner. Put them back in the order asked for.
+        # The rows were read grouped by dataset. Restore the requested order.
         inverse = np.argsort(np.argsort(owners, kind="stable"))
         if isinstance(batches[0], tuple):
             return tuple(np.concatenate(arrays)[inverse] for arrays in builtins.zip(*batches, strict=True))
@@ -127,6 +156,7 @@ class ConcatDataset(DatasetView):
 
 
 def _comparable(preprocessing: dict[str, Any]) -> dict[str, Any]:
+    """Return the preprocessing with the keys that may differ between concatenated datasets masked."""
     return {"transforms": [], **preprocessing, "source": None, "arrays": None, "brightest": None}
 
 

@@ -1,4 +1,4 @@
-"""The base of every dataset: a subclass reads rows by number, and gains batches and the datasets made from it."""
+"""`Dataset`, the base class of all datasets, and the views that its methods return."""
 
 import copy
 import itertools
@@ -26,20 +26,34 @@ SOURCES: "Registry[Dataset]" = Registry("data source")
 
 
 class Dataset(ABC):
-    """Numbered rows, served as batches. A subclass says how many rows there are and implements `read`.
+    """A map-style dataset: rows (samples) that are read by index and served in batches.
 
-    `len(dataset)` counts batches. The last one may be short, and is never padded.
+    A subclass passes its number of rows to this constructor and implements `read`. `len(dataset)` counts batches.
+
+    Args:
+        rows: The number of rows.
+        batch_size: Rows per batch. The last batch may be smaller, and is never padded.
+        shuffle: Whether each epoch has its own random order.
+        seed: The seed of the order and of random transforms.
+        drop_last: Whether to drop an incomplete last batch.
+
+    Example:
+        >>> class Squares(fei.data.Dataset):
+        ...     def read(self, indices):
+        ...         return {"data": indices, "label": indices**2}
+        >>> [batch["label"].tolist() for batch in Squares(5, batch_size=3)]
+        [[0, 1, 4], [9, 16]]
     """
 
-    #: Plain JSON that says how a file's rows become inputs. It is saved with the model.
+    #: The fitted preprocessing, as plain JSON. It is saved with the model.
     preprocessing: Preprocessing | None = None
     #: A name for each row, such as an image's file name.
     row_names: list[str] | None = None
-    #: For sequences, the length that each row is padded to. Rows of one width share batches.
+    #: For sequences, the length that each row is padded to. A batch has rows of one width.
     widths: Indices | None = None
     #: False after `in_order()`, which turns off random transforms and grouping by width.
     training: bool = True
-    #: How many batches a background thread reads ahead.
+    #: The number of batches to prefetch in a background thread.
     ahead: int = 0
 
     def __init__(
@@ -61,17 +75,40 @@ class Dataset(ABC):
 
     @abstractmethod
     def read(self, indices: Indices) -> Batch:
-        """The rows with these numbers, in this order, as new arrays that the caller may change."""
+        """Read rows by index.
+
+        Args:
+            indices: An integer array of shape (N,).
+
+        Returns:
+            A dict or tuple of new arrays of shape (N, ...), in the order of `indices`. The caller may change them.
+
+        Example:
+            >>> fei.data.ArrayDataset({"x": [10, 11, 12]}).read(np.array([2, 0]))
+            {'x': array([12, 10])}
+        """
 
     def serve(self, indices: Indices, visit: Visit) -> Batch:
-        """These rows as one epoch sees them. Only a dataset that pads, draws at random or wraps another needs it."""
+        """Read rows for one epoch. The default calls `read`; override it to pad, randomize or wrap a dataset.
+
+        Args:
+            indices: An integer array of shape (N,).
+            visit: The `seed` and `epoch`, whether `random` transforms are on, and the padded `width`.
+
+        Example:
+            >>> class Epochs(fei.data.ArrayDataset):
+            ...     def serve(self, indices, visit):
+            ...         return self.read(indices) | {"epoch": np.full(len(indices), visit.epoch)}
+            >>> next(Epochs({"x": [7, 8]}).batches(epoch=3))
+            {'x': array([7, 8]), 'epoch': array([3, 3])}
+        """
         return self.read(indices)
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Batch]:
-        """The first pass is epoch 0, the next epoch 1, so that a hand-written loop is reshuffled too."""
+        """Iterate over the next epoch, starting from 0, so that a custom loop is reshuffled too."""
         self._passes += 1
         return self.batches(self._passes - 1)
 
@@ -83,9 +120,17 @@ class Dataset(ABC):
     @overload
     def batches(self, epoch: int = 0, start: int = 0, part: tuple[int, int] = ...) -> Iterator[Batch | None]: ...
     def batches(self, epoch: int = 0, start: int = 0, part: tuple[int, int] = (0, 1)) -> Iterator[Batch | None]:
-        """One epoch's batches from number `start` on, both counted from 0. Earlier batches are never read.
+        """Iterate over the batches of one epoch.
 
-        With `part=(rank, count)`, only that worker's share of each batch is read. An empty share gives None.
+        Args:
+            epoch: The epoch, counted from 0.
+            start: The first batch, counted from 0. Earlier batches are never read.
+            part: `(rank, count)`: read only this worker's contiguous shard of each batch. An empty shard gives None.
+
+        Example:
+            >>> dataset = fei.data.ArrayDataset({"x": range(8)}, batch_size=4)
+            >>> list(dataset.batches(start=1, part=(1, 2)))
+            [{'x': array([6, 7])}]
         """
         rank, count = check_part(part)
 
@@ -98,14 +143,30 @@ class Dataset(ABC):
         return PrefetchIterator(batches, self.ahead) if self.ahead else batches
 
     def batch_indices(self, epoch: int = 0, start: int = 0) -> Iterator[Indices]:
-        """The row numbers of each of those batches: a pure function of the seed and the epoch."""
+        """Iterate over each batch's row indices, which depend only on the settings and the epoch.
+
+        Args:
+            epoch, start: As for `batches`.
+
+        Example:
+            >>> list(fei.data.ArrayDataset({"x": range(3)}, batch_size=2).batch_indices())
+            [array([0, 1]), array([2])]
+        """
         return self._sampler.batches(check_int(epoch, "epoch", minimum=0), check_int(start, "start", minimum=0))
 
     def width_of(self, indices: Indices) -> int | None:
-        """The length that these rows are padded to in one batch, or None if they are not sequences."""
+        """Return the length that a batch of these rows is padded to, or None if they are not sequences.
+
+        Args:
+            indices: An integer array of shape (N,).
+
+        Example:
+            >>> fei.data.buckets({"data": [[1], [1, 2, 3]]}, [2, 4]).width_of(np.array([0]))
+            2
+        """
         if self.widths is None:
             return None
-        # In order, all batches have one width, so that their outputs join and the batch size changes no result.
+        # Evaluation uses one width, so that outputs concatenate and do not depend on the batch size.
         return int((self.widths[indices] if self.training else self.widths).max(initial=0))
 
     @property
@@ -121,7 +182,15 @@ class Dataset(ABC):
         seed: int | None = None,
         drop_last: bool | None = None,
     ) -> Self:
-        """A dataset that shares these rows, with the given settings changed and the others kept."""
+        """Return a dataset that shares these rows, with other batch settings.
+
+        Args:
+            batch_size, shuffle, seed, drop_last: As for `Dataset`. None keeps the current setting.
+
+        Example:
+            >>> len(fei.data.ArrayDataset({"x": range(10)}).rebatch(4, drop_last=True))
+            2
+        """
         other = copy.copy(self)
         Dataset.__init__(
             other,
@@ -134,44 +203,109 @@ class Dataset(ABC):
         return other
 
     def in_order(self) -> Self:
-        """A dataset of every row once, in order and with no random transform, as predicting and scoring need."""
+        """Return a dataset for evaluation: every row once, in order, with random transforms off.
+
+        Example:
+            >>> next(fei.data.ArrayDataset({"x": range(4)}, shuffle=True).in_order().batches())
+            {'x': array([0, 1, 2, 3])}
+        """
         other = self.rebatch(shuffle=False, drop_last=False)
         other.training = False
         return other
 
     def shuffled(self, seed: int = 0) -> Self:
-        """A dataset with a new order in each epoch."""
+        """Return a dataset with a new random order in each epoch.
+
+        Args:
+            seed: The seed of the orders.
+
+        Example:
+            >>> fei.data.ArrayDataset({"x": range(4)}).shuffled(seed=1)
+            <ArrayDataset: 4 rows, batch_size=32, shuffle=True>
+        """
         return self.rebatch(shuffle=True, seed=seed)
 
     def prefetch(self, ahead: int = 2) -> Self:
-        """A dataset that reads this many batches ahead, in a background thread."""
+        """Return a dataset that reads its batches ahead in a background thread.
+
+        Args:
+            ahead: The number of batches to buffer.
+
+        Example:
+            >>> list(fei.data.ArrayDataset({"x": range(3)}, batch_size=2).prefetch())
+            [{'x': array([0, 1])}, {'x': array([2])}]
+        """
         other = self.rebatch()
         other.ahead = check_int(ahead, "ahead", minimum=1)
         return other
 
     def map(self, function: Callable[[Any], Batch]) -> "Dataset":
-        """A dataset of `function(batch)`. The function should treat each row alone, and keep them all, in order."""
+        """Return a dataset whose batches pass through a function. The function is not saved with the model.
+
+        Args:
+            function: Takes a batch and returns a dict or tuple of arrays. It must treat the rows independently,
+                and keep all of them in order.
+
+        Example:
+            >>> next(fei.data.ArrayDataset({"x": [1, 2]}).map(lambda batch: {"data": 2 * batch["x"]}).batches())
+            {'data': array([2, 4])}
+        """
         if not callable(function):
             raise BadArgument(f"map takes a function of one batch, not {function!r:.80}.")
         return MappedDataset(self, function)
 
     def transform(self, *transforms: Transform) -> "Dataset":
-        """A dataset whose input goes through these transforms in turn. They are recorded in `preprocessing`."""
+        """Return a dataset with transforms applied to "data", or else to the first array of a batch.
+
+        Args:
+            *transforms: Registered transforms, applied in order. They are recorded in `preprocessing`.
+
+        Example:
+            >>> dataset = fei.data.ArrayDataset({"data": [[1.0], [5.0]]}).transform(fei.data.normalize(3, 2))
+            >>> next(dataset.batches())["data"].tolist()
+            [[-1.0], [1.0]]
+        """
         return TransformedDataset(self, transforms) if transforms else self
 
     def take(self, count: int) -> "Dataset":
-        """A dataset of the rows in the first `count` batches of epoch 0."""
+        """Return a dataset of the rows in the first batches of epoch 0.
+
+        Args:
+            count: The number of batches, not of rows.
+
+        Example:
+            >>> fei.data.ArrayDataset({"x": range(100)}, batch_size=8).take(2).rows
+            16
+        """
         first = itertools.islice(self.batch_indices(), check_int(count, "count", minimum=1))
         return self.select(np.concatenate(list(first)))
 
     def select(self, indices: ArrayLike) -> "Dataset":
-        """A dataset of the rows with these numbers, with the same settings. No row is read or copied."""
+        """Return a subset with the same settings. No row is read or copied.
+
+        Args:
+            indices: Row indices, shape (N,).
+
+        Example:
+            >>> next(fei.data.ArrayDataset({"x": [10, 11, 12]}).select([2, 0]).batches())
+            {'x': array([12, 10])}
+        """
         return Subset(self, indices)
 
     def split(self, share: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Hold out a random share of the rows, and return `(rest, held_out)`.
+        """Split the rows at random, without stratification.
 
-        The rest keeps this dataset's settings. The held-out part gives every row once, in order.
+        Args:
+            share: The fraction to hold out, between 0 and 1.
+            seed: The seed of the split.
+
+        Returns:
+            `(rest, held_out)`. The rest keeps this dataset's settings, and the held-out part is `in_order()`.
+
+        Example:
+            >>> train, val = fei.data.ArrayDataset({"x": range(10)}).split(0.2)
+            >>> train.rows, val.rows
+            (8, 2)
         """
         if not isinstance(share, numbers.Real) or not 0 < float(share) < 1:
             raise BadArgument(f"the share to hold out must be a number between 0 and 1, not {share!r}.")
@@ -183,7 +317,7 @@ class Dataset(ABC):
 
 
 class DatasetView(Dataset):
-    """A dataset made from another, whose settings it starts with. A subclass implements `serve`."""
+    """A dataset that wraps another and inherits its settings. Subclasses override `serve`."""
 
     def __init__(self, source: Dataset) -> None:
         self._source = source

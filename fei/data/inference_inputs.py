@@ -1,4 +1,4 @@
-"""New inputs from a file, prepared as the training data was."""
+"""Loads inputs for prediction, with the preprocessing of the training data."""
 
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,19 @@ _KINDS = {
 
 
 def for_prediction(preprocessing: Preprocessing | None, path: str | Path, batch_size: int = 256) -> Dataset:
-    """The inputs in a file or a folder of images, in order, with the saved steps applied. Labels are left out."""
+    """Load unlabelled inputs in order, and apply saved preprocessing.
+
+    Args:
+        preprocessing: The training dataset's `preprocessing`, or None.
+        path: An image, a folder of images, or a .npy, .npz, .rec, CSV, LibSVM or text file.
+        batch_size: Rows per batch.
+
+    Example:
+        >>> train = fei.data.data_frame({"x": [1, 3], "kind": ["a", "b"]}, "kind")
+        >>> np.save("new.npy", [[5.0]])
+        >>> next(fei.data.for_prediction(train.preprocessing, "new.npy").batches())["data"].tolist()
+        [[3.0]]
+    """
     preprocessing = dict(preprocessing or {})
     transforms = [TRANSFORMS.build(*entry) for saved in preprocessing.pop("transforms", []) for entry in saved.items()]
     return _read(preprocessing, absolute_path(path)).transform(*transforms).rebatch(batch_size).in_order()
@@ -47,7 +59,7 @@ def _read(preprocessing: Preprocessing, path: Path) -> Dataset:
         if kind == "recordio":
             return ImageRecords(RecordFile(path), preprocessing, labelled=False)
         return ImageFiles(*((path, find_images(path)) if path.is_dir() else (path.parent, [path.name])), preprocessing)
-    # Text formats go by many suffixes, so the training source decides first.
+    # Text formats have many suffixes, so the training source takes precedence.
     if source == "text":
         return prompts(path, preprocessing["vocabulary"], preprocessing["length"])
     if source == "csv" and kind != "libsvm":
@@ -66,7 +78,7 @@ def _read(preprocessing: Preprocessing, path: Path) -> Dataset:
 
 def _plain_table(path: Path) -> Dataset:
     table = tables.csv(path, standardize=False)
-    # Codes fitted to this file would mean nothing to the model.
+    # Category codes fitted to this file would not match the model's inputs.
     for column in table.preprocessing["columns"]:
         if "categories" in column:
             raise DataError(f"column {column['name']!r} of {path} holds text, but the model has no codes for it.")
@@ -92,7 +104,7 @@ def _arrays(preprocessing: Preprocessing, path: Path) -> Dataset:
 
         def as_image(batch: dict[str, Any]) -> Batch:
             images = batch["data"][:, np.newaxis] if (1, *batch["data"].shape[1:]) == shape else batch["data"]
-            # The model saw pixels from 0 to 1, never bytes.
+            # The model was trained on pixels in [0, 1].
             scaled = images / np.float32(preprocessing.get("brightest", 255)) if images.dtype == np.uint8 else images
             return batch | {"data": scaled}
 
@@ -101,6 +113,7 @@ def _arrays(preprocessing: Preprocessing, path: Path) -> Dataset:
 
 
 def _npz_inputs(preprocessing: Preprocessing, keys: list[str]) -> Keys:
+    """Choose the arrays of an .npz file that are model inputs."""
     saved = preprocessing.get("arrays", {"data": "data"} if preprocessing.get("source", "arrays") != "arrays" else {})
     inputs = {name: key for name, key in saved.items() if name != "label"}
     unlabelled = [key for key in keys if key not in ("label", saved.get("label"))]
@@ -108,5 +121,5 @@ def _npz_inputs(preprocessing: Preprocessing, keys: list[str]) -> Keys:
         return {"data": unlabelled[0]}
     if len(inputs) == 1:
         return inputs
-    # Among several arrays, only the model knows which were labels. It reports a missing input by name.
+    # The labels cannot be identified here, so pass every array. The model reports a missing input by name.
     return {name: key for name, key in inputs.items() if key in keys} or {key: key for key in unlabelled}

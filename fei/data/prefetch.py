@@ -1,4 +1,4 @@
-"""Reads ahead in a background thread, so that loading overlaps with training."""
+"""Prefetching in a background thread, so that loading overlaps with training."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ Results = SimpleQueue[tuple[Any, BaseException | None]]
 
 
 class PrefetchIterator(Iterator[T]):
-    """The same items and errors, in the same order. The thread stops once this iterator is closed or dropped."""
+    """An iterator that buffers items and errors in order. Its thread stops when it is closed or dropped."""
 
     def __init__(self, items: Iterable[T], ahead: int) -> None:
         self._requests: SimpleQueue[None] = SimpleQueue()
@@ -43,7 +43,7 @@ class PrefetchIterator(Iterator[T]):
         return item  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        """Stop reading."""
+        """Stop the background thread."""
         self._stop()
 
 
@@ -54,7 +54,7 @@ def _worker(items: Iterator[Any], requests: SimpleQueue[None], results: Results,
             if stopped.is_set():
                 return
             results.put((next(items), None))
-    except BaseException as error:  # The end of the items travels the same way, as StopIteration.
+    except BaseException as error:  # This includes StopIteration, which marks the end.
         results.put((None, error))
 
 
@@ -62,4 +62,4 @@ def _stop(thread: threading.Thread, requests: SimpleQueue[None], stopped: thread
     stopped.set()
     requests.put(None)
     if thread.is_alive() and thread is not threading.current_thread():
-        thread.join(timeout=1)  # A source that blocks must not block the caller too.
+        thread.join(timeout=1)  # Do not wait indefinitely for a blocked source.

@@ -1,4 +1,4 @@
-"""Which rows make up each batch of an epoch. `groups` has a number for each row, and only equal ones share a batch."""
+"""The batch sampler: chooses the row indices of each batch of an epoch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from fei.data.batch import Indices
 
 @dataclass(frozen=True)
 class BatchSampler:
-    """The batches of row numbers that some settings give."""
+    """Batches of row indices. If `groups` gives an id per row, each batch has rows of one group."""
 
     rows: int
     batch_size: int
@@ -24,7 +24,7 @@ class BatchSampler:
         return int((counts // self.batch_size if self.drop_last else -(-counts // self.batch_size)).sum())
 
     def batches(self, epoch: int, start: int) -> Iterator[Indices]:
-        """One epoch's batches, from number `start` on."""
+        """Iterate over one epoch's batches, from batch `start` on."""
         order = np.arange(self.rows)
         rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch]))
         if self.shuffle:

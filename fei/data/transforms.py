@@ -1,4 +1,4 @@
-"""Changes to a batch's input that configs can name and a saved model can repeat."""
+"""Input transforms that configs can name and that are saved with the model."""
 
 import dataclasses
 import json
@@ -21,20 +21,44 @@ TRANSFORMS: "Registry[Transform]" = Registry("transform")
 
 
 class Transform(ABC):
-    """A subclass is a dataclass of JSON settings, registered in `TRANSFORMS`."""
+    """The base class of transforms. A subclass is a dataclass of JSON values, registered in `TRANSFORMS`.
 
-    #: How many random numbers each row needs.
+    Example:
+        >>> class negate(fei.data.Transform):
+        ...     def __call__(self, values, draws=None):
+        ...         return -values
+        >>> negate()(np.array([1, 2]))
+        array([-1, -2])
+    """
+
+    #: The number of random values needed per row.
     draws: ClassVar[int] = 0
 
     @abstractmethod
     def __call__(self, values: NDArray[Any], draws: Draws = None) -> NDArray[Any]:
-        """The changed rows. `draws` has uniform numbers in [0, 1) for each row, or is None if randomness is off."""
+        """Return the transformed batch.
+
+        Args:
+            values: The input, shape (N, ...).
+            draws: Uniform numbers in [0, 1) of shape (N, self.draws), or None in evaluation.
+        """
 
 
 @TRANSFORMS.register("random_crop")
 @dataclass
 class random_crop(Transform):
-    """Pad each side of an image with `pad` zeros, then cut out `size` at a random place, or else at the centre."""
+    """Zero-pad images and crop them at a random position, or at the centre in evaluation.
+
+    Maps (N, C, H, W) to (N, C, height, width).
+
+    Args:
+        size: The crop's (height, width), or one number for both.
+        pad: The number of zeros added on each side first.
+
+    Example:
+        >>> fei.data.random_crop(6, pad=1)(np.ones((2, 3, 8, 8))).shape
+        (2, 3, 6, 6)
+    """
 
     size: int | tuple[int, int]
     pad: int = 0
@@ -62,7 +86,16 @@ class random_crop(Transform):
 @TRANSFORMS.register("random_flip")
 @dataclass
 class random_flip(Transform):
-    """Mirror each image left to right, with the given probability."""
+    """Flip images of shape (N, C, H, W) horizontally at random. In evaluation none is flipped.
+
+    Args:
+        probability: The probability that an image is flipped.
+
+    Example:
+        >>> images = fei.data.ArrayDataset({"data": [[[[1, 2, 3]]]]}).transform(fei.data.random_flip(1.0))
+        >>> next(images.batches())["data"].tolist()
+        [[[[3, 2, 1]]]]
+    """
 
     probability: float = 0.5
     draws: ClassVar[int] = 1
@@ -84,7 +117,16 @@ class random_flip(Transform):
 @TRANSFORMS.register("normalize")
 @dataclass
 class normalize(Transform):
-    """`(x - mean) / std`, with one number for all channels or one for each. Channels are on axis 1."""
+    """Compute `(x - mean) / std` on inputs of shape (N, C, ...).
+
+    Args:
+        mean: One number, or one per channel.
+        std: One positive number, or one per channel.
+
+    Example:
+        >>> fei.data.normalize([1, 2], 2)(np.array([[3.0, 8.0]])).tolist()
+        [[1.0, 3.0]]
+    """
 
     mean: float | list[float]
     std: float | list[float]
@@ -107,7 +149,7 @@ class normalize(Transform):
 
 
 def describe(transform: Transform) -> dict[str, Any]:
-    """The transform as a config writes it: `{name: {arguments}}`."""
+    """Return a transform in config form: `{name: {arguments}}`."""
     name = TRANSFORMS.name_of(type(transform))
     if name is None or not dataclasses.is_dataclass(transform):
         raise BadArgument(
@@ -118,7 +160,7 @@ def describe(transform: Transform) -> dict[str, Any]:
 
 
 def apply(transforms: Sequence[Transform], batch: Batch, rows: Indices, visit: Visit, first_stream: int) -> Batch:
-    """The batch with its input transformed: "data", or else its first array."""
+    """Apply transforms to the batch's "data", or else to its first array. Each has its own RNG stream."""
     arrays: dict[Any, NDArray[Any]] = dict(batch) if isinstance(batch, dict) else dict(enumerate(batch))
     key = "data" if "data" in arrays else next(iter(arrays))
     for stream, transform in enumerate(transforms, first_stream):

@@ -1,4 +1,4 @@
-"""Checks of the settings that datasets share."""
+"""Argument checks shared by the datasets."""
 
 from collections.abc import Iterable, Sized
 
@@ -12,14 +12,14 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def check_bool(name: str, value: object) -> bool:
-    """The value as a bool, if it is one."""
+    """Return the value as a bool, or raise `BadArgument`."""
     if not isinstance(value, bool | np.bool_):
         raise BadArgument(f"{name} must be True or False, not {value!r:.80}.")
     return bool(value)
 
 
 def check_part(part: object) -> tuple[int, int]:
-    """The value as `(rank, count)`, if it names one of `count` workers."""
+    """Return a valid `(rank, count)` pair, or raise `BadArgument`."""
     if not isinstance(part, tuple | list) or len(part) != 2:
         raise BadArgument(f"part must be a pair (rank, count), not {part!r:.80}.")
     rank, count = check_int(part[0], "part's rank", minimum=0), check_int(part[1], "part's count", minimum=1)
@@ -29,7 +29,7 @@ def check_part(part: object) -> tuple[int, int]:
 
 
 def check_image_size(size: object) -> tuple[int, int]:
-    """An image size given as one number or as a pair."""
+    """Return `(height, width)` from one number or a pair."""
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise BadArgument(f"size must be one number or (height, width), not {size!r:.80}.")
@@ -37,7 +37,7 @@ def check_image_size(size: object) -> tuple[int, int]:
 
 
 def check_indices(indices: ArrayLike, rows: int) -> NDArray[np.intp]:
-    """The value as an array, if it lists some of that many rows."""
+    """Return the indices as an array, after checking that each is in `range(rows)`."""
     chosen = np.asarray(indices)
     if chosen.size and (chosen.ndim != 1 or chosen.dtype.kind not in "iu"):
         raise BadArgument(f"select takes a list of row numbers, not {chosen.dtype} of shape {chosen.shape}.")

@@ -44,14 +44,14 @@ def threads():
         lambda: bucketed().in_order(),
     ],
 )
-def test_shares_and_resumed_runs_see_the_same_numbers(make):
-    whole = list(make().batches(3))
-    assert len(whole) == len(make())
+def test_shards_and_resumed_runs_get_the_same_batches(make):
+    unsharded = list(make().batches(3))
+    assert len(unsharded) == len(make())
     parts = [list(make().batches(3, 1, (rank, 3))) for rank in range(3)]
-    for batch, *shares in zip(whole[1:], *parts, strict=True):
+    for batch, *shards in zip(unsharded[1:], *parts, strict=True):
         for name, values in batch.items():
-            for share, expected in zip(shares, np.array_split(values, 3), strict=True):
-                assert np.array_equal(share[name], expected) if len(expected) else share is None
+            for shard, expected in zip(shards, np.array_split(values, 3), strict=True):
+                assert np.array_equal(shard[name], expected) if len(expected) else shard is None
 
 
 def test_other_workers_rows_are_not_read():
@@ -118,7 +118,7 @@ def test_buckets_pad_each_row_once(boundaries):
         bucketed(boundaries=[5])
 
 
-def test_prefetch_gives_an_error_in_its_place():
+def test_prefetch_raises_at_the_failed_batch():
     items = data.prefetch(1 / n for n in (1, 2, 4, 0, 5))
     assert list(itertools.islice(items, 3)) == [1, 0.5, 0.25]
     with pytest.raises(ZeroDivisionError):

@@ -57,9 +57,9 @@ def test_a_plain_loop_goes_through_the_epochs_and_leaves_batches_alone():
 
 @pytest.mark.parametrize("start", [0, 2, 3, 4, 9])
 def test_starting_late_reads_only_the_remaining_batches(start):
-    whole = listed(Counting(14, batch_size=4, shuffle=True).batches(5))
+    full = listed(Counting(14, batch_size=4, shuffle=True).batches(5))
     dataset = Counting(14, batch_size=4, shuffle=True)
-    assert listed(dataset.batches(5, start)) == whole[start:]
+    assert listed(dataset.batches(5, start)) == full[start:]
     assert len(dataset.rows_read) == max(0, 14 - 4 * start)
 
 

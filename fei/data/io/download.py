@@ -7,12 +7,12 @@ from fei.filesystem import cache_root
 
 
 def cache_folder(dataset: str) -> Path:
-    """Where a dataset's downloads are kept: under `FEI_CACHE_DIR`, or else in the user's cache."""
+    """Return a dataset's download folder, under `FEI_CACHE_DIR` or else in the user's cache."""
     return cache_root() / "datasets" / dataset
 
 
 def download(url: str, sha256: str, folder: Path) -> Path:
-    """The file in `folder`, fetched first unless it is there with the right checksum. A wrong file is never kept."""
+    """Download a file into `folder` unless it is there with the right checksum. A mismatch is never kept."""
     import pooch
 
     name = url.rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""What the sources that read files share: their errors and `like=`."""
+"""Error reporting for file readers, and the guard against decompression bombs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ def reading(what: object, kind: str) -> Iterator[None]:
 
 
 def check_unpacked_size(unpacked: int, packed: int, advice: str) -> None:
-    """Refuse compressed data that would take far more memory than its size suggests. Call it inside `reading`."""
+    """Raise if compressed data would expand past the limit. Call it inside `reading`."""
     if unpacked > max(_ALWAYS_ALLOWED, _MAX_COMPRESSION_RATIO * packed):
         limit = f"{_ALWAYS_ALLOWED >> 30} GiB, or {_MAX_COMPRESSION_RATIO} times the packed size if that is more"
         raise ValueError(f"{packed:,} bytes would unpack to {unpacked:,}, and the limit is {limit}. {advice}")

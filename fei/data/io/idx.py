@@ -20,7 +20,17 @@ _PROBE_BYTES = 1 << 24  # bytes counted before the limit applies, so that a dama
 
 
 def read_idx(path: str | Path) -> NDArray[Any]:
-    """The array in an IDX file, gzipped or not, whatever its name. A damaged file raises `DataError`."""
+    """Read the array in an IDX file. A damaged file raises `DataError`.
+
+    Args:
+        path: The file, gzipped or not, under any name.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("labels.idx").write_bytes(bytes([0, 0, 8, 1, 0, 0, 0, 2, 7, 9]))
+        >>> fei.data.read_idx("labels.idx")
+        array([7, 9], dtype=uint8)
+    """
     with reading(path, "an IDX file"), Path(path).open("rb") as file:
         gzipped = file.peek(2).startswith(_GZIP_MAGIC)
         return _read_array(gzip.GzipFile(fileobj=file) if gzipped else file, Path(path).stat().st_size)
@@ -30,7 +40,7 @@ def _read_array(stream: io.BufferedIOBase, file_size: int) -> NDArray[Any]:
     dtype, shape = _read_header(stream)
     claimed = math.prod(shape) * dtype.itemsize
 
-    # The header may lie, and so may gzip's own record of the size. Count the bytes before making room for them.
+    # The sizes in the IDX header and the gzip trailer are untrusted. Count the bytes before allocating.
     start = stream.tell()
     available = _count_bytes(stream, limit=min(claimed + 1, _PROBE_BYTES))
     if available == _PROBE_BYTES and isinstance(stream, gzip.GzipFile):

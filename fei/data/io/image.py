@@ -1,4 +1,4 @@
-"""Image files of any ordinary kind, as float32 arrays of one shape."""
+"""Decodes image files to float32 arrays, with Pillow."""
 
 import contextlib
 import io
@@ -20,9 +20,9 @@ SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm"}
     | {".tif", ".tiff", ".webp"}
 )
-# Pillow knows more, but some of those start other programs.
+# Pillow supports more formats, but some of them run external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-# A large image cannot be packed more tightly than this, so a header that says so is damaged.
+# A large image that declares a higher compression ratio than this has a damaged header.
 _LARGE, _MAX_PIXELS_PER_BYTE = 1 << 22, 10_000
 _CONVERTED_FIRST = {"La": "LA", "LAB": "RGB"}  # modes that Pillow converts to no other
 _PNG_BIT_DEPTH = 24  # its offset in the file
@@ -30,7 +30,7 @@ _WHITE_IS_ZERO, _YCBCR = 0, 6  # TIFF's photometric interpretations
 
 
 class _GrayRange(NamedTuple):
-    """The meaning of gray values that Pillow leaves as they are stored."""
+    """The maximum value and polarity of gray pixels that Pillow does not rescale."""
 
     brightest: int | None = None
     is_inverted: bool = False
@@ -39,7 +39,7 @@ class _GrayRange(NamedTuple):
 def image_settings(
     size: int | tuple[int, int] | None, channels: int | None, like: dict[str, Any], first: Callable[[], NDArray[Any]]
 ) -> dict[str, Any]:
-    """The size and channels as given, or else those of `like`, or else the first image's size in colour."""
+    """Resolve size and channels: the arguments, else those of `like`, else the first image's size and 3."""
     channels = like.get("channels", 3) if channels is None else channels
     if channels not in (1, 3):
         raise BadArgument(f"channels must be 1 for gray or 3 for colour, not {channels!r:.80}.")
@@ -50,7 +50,7 @@ def image_settings(
 def decode_image(
     source: Path | bytes, name: object, size: list[int] | None = None, channels: int = 3
 ) -> NDArray[np.float32]:
-    """The image as (channels, height, width) in [0, 1]: upright, over white, and stretched to `size`."""
+    """Decode an image to (channels, height, width) in [0, 1], EXIF-rotated, composited on white and resized."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     Image.init()
@@ -66,7 +66,7 @@ def decode_image(
         image.load()
         if image.format == "PNG":
             _scale_png_transparency(image, bits=content[_PNG_BIT_DEPTH])
-        # Pillow turns the pixels first, and then rewrites the other tags, any of which may be damaged.
+        # Pillow rotates the pixels first, and then rewrites the other tags, any of which may be damaged.
         with contextlib.suppress(Exception):
             ImageOps.exif_transpose(image, in_place=True)
         image, brightest = _to_gray_or_rgb(image, gray_range, channels)
@@ -77,7 +77,7 @@ def decode_image(
 
 
 def _tiff_gray_range(image: Any) -> _GrayRange:
-    """What the tags say, for the layouts that Pillow decodes right. It scrambles the others with no error."""
+    """Read the gray range from a TIFF's tags. Raise for the layouts that Pillow silently decodes wrongly."""
     from PIL import TiffImagePlugin as tiff
 
     tags = image.tag_v2
@@ -98,7 +98,7 @@ def _tiff_gray_range(image: Any) -> _GrayRange:
 
 
 def _scale_png_transparency(image: "Image", bits: int) -> None:
-    """Pillow brings the pixels to 8 bits, but not the colour that stands for transparent."""
+    """Scale a PNG's transparent colour to 8 bits, since Pillow scales only the pixels."""
     if "transparency" not in image.info:
         return
     if image.mode == "L":
@@ -108,7 +108,7 @@ def _scale_png_transparency(image: "Image", bits: int) -> None:
 
 
 def _to_gray_or_rgb(image: "Image", gray_range: _GrayRange, channels: int) -> tuple["Image", int]:
-    """The image in gray or RGB, and the value that stands for white."""
+    """Convert to gray or RGB, and return the image with the pixel value of white."""
     from PIL import Image
 
     if image.mode.startswith("I") or image.mode == "F" or (image.mode == "L" and gray_range.brightest):

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text."""
+"""Decodes bytes to text."""
 
 import sys
 import warnings
@@ -34,7 +34,7 @@ def as_text(content: bytes, encoding: str | None = None, name: object = "the fil
 
 
 def read_text(path: Path, encoding: str | None = None, kind: str = "plain text") -> str:
-    """A data file's text, or an error that says what the file is in place of `kind`."""
+    """Read a text file. For a binary file, the error names its type and advises saving it as `kind`."""
     try:
         content = path.read_bytes()
     except OSError as error:

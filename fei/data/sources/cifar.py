@@ -27,9 +27,21 @@ def cifar10(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """Ten kinds of things, of shape (3, 32, 32), from the folder of the binary version or from one of its files.
+    """CIFAR-10, by Krizhevsky, Nair and Hinton: colour images in ten classes. It is not downloaded.
 
-    The classes are fixed, so `like` changes nothing. By Krizhevsky, Nair and Hinton.
+    Args:
+        split: "train" or "test".
+        path: The folder of the binary version, or one of its files.
+        like: Ignored, since the classes are fixed.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, 3, 32, 32) in [0, 1], and "label", int64 (N,).
+
+    Example:
+        >>> np.zeros((2, 3073), np.uint8).tofile("test_batch.bin")
+        >>> next(fei.data.cifar10("test", path=".").batches())["data"].shape
+        (2, 3, 32, 32)
     """
     check_split(split)
     files = [absolute_path(path)] if absolute_path(path).is_file() else _find(absolute_path(path), _FILES[split])
@@ -48,7 +60,7 @@ def _find(folder: Path, names: list[str]) -> list[Path]:
 
 
 class CifarFile(Dataset):
-    """One file, mapped anew for each batch."""
+    """One CIFAR-10 file, memory-mapped again for each batch."""
 
     def __init__(self, path: Path) -> None:
         rows, left_over = divmod(path.stat().st_size, _ROW_BYTES)

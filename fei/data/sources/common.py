@@ -1,4 +1,4 @@
-"""Helpers shared by the file sources: paths, `like=` and class ids."""
+"""Helpers shared by the data sources: paths, `like=`, class ids, splits and in-memory images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +15,12 @@ Split = Literal["train", "test"]
 
 
 def absolute_path(path: str | Path) -> Path:
-    """The absolute path, since files are opened again for each batch, perhaps from another working folder."""
+    """Make a path absolute. Files are reopened for each batch, and the working directory may change."""
     return Path(path).expanduser().absolute()
 
 
 def preprocessing_of(like: Like) -> dict[str, Any]:
-    """The preprocessing that `like=` stands for, which is empty if there is none."""
+    """Return the preprocessing of a `like=` argument, or an empty dict."""
     if isinstance(like, Dataset):
         return like.preprocessing or {}
     if like is not None and not isinstance(like, dict):
@@ -29,7 +29,7 @@ def preprocessing_of(like: Like) -> dict[str, Any]:
 
 
 def class_ids(names: Sequence[Any], preprocessing: dict[str, Any], path: Path) -> tuple[NDArray[np.int64], list[Any]]:
-    """Each name's id, and the classes: those of `preprocessing`, or else the sorted names."""
+    """Return each name's class id, and the classes: those of `preprocessing`, or else the sorted names."""
     classes = list(preprocessing.get("classes") or sorted(set(names)))
     ids = {name: number for number, name in enumerate(classes)}
     if unknown := sorted(set(names) - ids.keys()):
@@ -39,15 +39,15 @@ def class_ids(names: Sequence[Any], preprocessing: dict[str, Any], path: Path) -
 
 
 def check_split(split: str) -> None:
-    """Refuse a split that the built-in sets do not have."""
+    """Raise `BadArgument` unless the split is "train" or "test"."""
     if split not in get_args(Split):
         raise BadArgument(f"there is no split named {split!r}. {suggest(split, get_args(Split))}")
 
 
 class LabelledImages(Dataset):
-    """Gives "data", float32 images of shape (N, 1, height, width) in [0, 1], and "label", int64 classes.
+    """Gray images in memory: "data" is float32 (N, 1, H, W) in [0, 1], and "label" is int64 (N,).
 
-    `pixels` is (N, height, width), from 0 to `brightest`. Bytes take a quarter of the memory of floats.
+    `pixels` has shape (rows, H, W) and values up to `brightest`. It stays uint8 until read, to save memory.
     """
 
     def __init__(self, pixels: NDArray[np.uint8], labels: NDArray[np.uint8], brightest: int, source: str) -> None:

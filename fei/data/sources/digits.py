@@ -1,4 +1,4 @@
-"""The small handwritten digits that ship with fei. Their credit, licence and format head uci_digits.txt."""
+"""The UCI handwritten digits that ship with fei. The header of digits.txt gives their credit, licence and format."""
 
 from importlib import resources
 
@@ -10,9 +10,20 @@ from fei.data.sources.common import LabelledImages, Split, check_split
 
 @SOURCES.register("digits")
 def digits(split: Split = "train", *, batch_size: int = 32, shuffle: bool = False, seed: int = 0) -> Dataset:
-    """1,797 handwritten digits of shape (1, 8, 8): 1,442 in "train" and 355 in "test". Needs no network.
+    """1,797 small handwritten digits, which ship with fei.
 
     By E. Alpaydin and C. Kaynak (1998), UCI Machine Learning Repository, under CC BY 4.0.
+
+    Args:
+        split: "train" (1,442 images) or "test" (355).
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, 1, 8, 8) in [0, 1], and "label", int64 (N,).
+
+    Example:
+        >>> next(fei.data.digits("test", batch_size=16).batches())["data"].shape
+        (16, 1, 8, 8)
     """
     check_split(split)
     text = resources.files("fei.data.sources").joinpath("digits.txt").read_text(encoding="utf-8")
@@ -20,7 +31,7 @@ def digits(split: Split = "train", *, batch_size: int = 32, shuffle: bool = Fals
     table = np.array([[int(character, 17) for character in line] for line in lines], np.uint8)
     labels, pixels = table[:, 0], table[:, 1:].reshape(-1, 8, 8)
 
-    # Every fifth image of each class is for testing: stratified, and free of any random generator's version.
+    # Every fifth image of each class is for testing: stratified, and independent of any RNG's version.
     in_test = np.zeros(len(labels), bool)
     for digit in range(10):
         in_test[np.flatnonzero(labels == digit)[4::5]] = True

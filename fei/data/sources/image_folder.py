@@ -16,8 +16,8 @@ from fei.data.io.image import SUFFIXES, decode_image, image_settings
 from fei.data.sources.common import Like, absolute_path, class_ids, preprocessing_of
 from fei.errors import DataError
 
-HELD_OUT = ("val", "valid", "validation", "test")  # what people call the folder beside "train"
-# Photographs that would otherwise be passed over as stray files.
+HELD_OUT = ("val", "valid", "validation", "test")  # usual names of the folder beside "train"
+# Unsupported photo formats, which are skipped with a warning.
 _UNREADABLE = frozenset({".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"})
 
 
@@ -32,9 +32,25 @@ def image_folder(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """Images in [0, 1], labelled by the subfolder they are in. Class ids follow the subfolders' sorted names.
+    """A dataset of images with one subfolder per class. Class ids follow the sorted folder names.
 
-    Each is stretched to `size`, (height, width), by default the first image's. `channels` is 3, or 1 for gray.
+    Args:
+        path: The folder that holds the classes' folders.
+        size: The (height, width) that images are resized to, or one number. By default, the first image's.
+        channels: 3 for colour (the default), or 1 for gray.
+        like: A dataset or its `preprocessing`, whose classes, size and channels are used.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, channels, height, width) in [0, 1], and "label", int64 (N,).
+
+    Example:
+        >>> import os, PIL.Image
+        >>> os.makedirs("pets/cat")
+        >>> PIL.Image.new("RGB", (20, 10)).save("pets/cat/1.png")
+        >>> pets = fei.data.image_folder("pets", size=8)
+        >>> pets.preprocessing["classes"], next(pets.batches())["data"].shape
+        (['cat'], (1, 3, 8, 8))
     """
     folder, preprocessing = absolute_path(path), preprocessing_of(like)
     all_names = find_images(folder)
@@ -53,12 +69,12 @@ def image_folder(
 
 
 def _class_name(file_name: str) -> str:
-    """Bytes that the locale could not decode are read as UTF-8, so that a class has one name in every locale."""
+    """Decode a folder name's surrogate escapes as UTF-8, so that a class has the same name in every locale."""
     return file_name.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
 
 def find_images(folder: Path) -> list[str]:
-    """The images at any depth, as sorted relative paths. Hidden files and folders are passed over."""
+    """List the images at any depth, as sorted relative paths. Hidden files and folders are skipped."""
     with reading(folder, "a folder of images"):
         files = list(_walk(folder, "", frozenset()))
         names = [name for name in files if Path(name).suffix.lower() in SUFFIXES]
@@ -83,7 +99,7 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str
 
 
 class ImageFiles(Dataset):
-    """The images with these names in a folder."""
+    """A dataset of image files, given by their paths relative to a folder."""
 
     preprocessing: dict[str, Any]
 

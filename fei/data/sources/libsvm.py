@@ -31,9 +31,25 @@ def libsvm(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """Sparse rows, made dense a batch at a time. Indices count from 1, unless the file uses index 0.
+    """A dataset from a LibSVM file. The sparse rows are made dense one batch at a time.
 
-    With `classes`, which is the default for labels of -1 and +1, the sorted distinct labels become class ids.
+    Args:
+        path: The file.
+        features: The number of features. By default it follows from the largest index.
+        zero_based: Whether indices count from 0. By default, only if the file uses index 0.
+        classes: Whether to map the sorted distinct labels to class ids. By default, only for labels -1 and +1.
+        like: A dataset or its `preprocessing`, whose features, index base and classes are used.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, features), and "label" (N,): int64 class ids, or else float32.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("train.svm").write_text("+1 1:2 3:1.5\\n-1 2:4\\n")
+        >>> batch = next(fei.data.libsvm("train.svm").batches())
+        >>> batch["data"].tolist(), batch["label"].tolist()
+        ([[2.0, 0.0, 1.5], [0.0, 4.0, 0.0]], [1, 0])
     """
     rows = LibsvmDataset(absolute_path(path), preprocessing_of(like), features, zero_based)
     rows.use_labels(classes, preprocessing_of(like))
@@ -41,7 +57,7 @@ def libsvm(
 
 
 class LibsvmDataset(Dataset):
-    """A LibSVM file's inputs, and after `use_labels` its labels."""
+    """A LibSVM file in compressed sparse row (CSR) form. Batches have labels only after `use_labels`."""
 
     preprocessing: dict[str, Any]
     _columns: Indices
@@ -71,7 +87,7 @@ class LibsvmDataset(Dataset):
         self._labels: Any = None
 
     def use_labels(self, classes: bool | None, like: dict[str, Any]) -> None:
-        """Give "label" too, as class ids or as the numbers written."""
+        """Add "label" to the batches, as class ids or as the file's numbers."""
         if None in self._raw_labels:
             raise DataError(f"row {self._raw_labels.index(None) + 1} of {self._path} has no label.")
         if classes is None:

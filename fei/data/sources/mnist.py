@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, which share their file names and format, and where to find them."""
+"""MNIST and Fashion-MNIST, which have the same file names and format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _FILES = {
 
 @dataclass(frozen=True)
 class DownloadSpec:
-    """Where a dataset is published, with the SHA-256 of each gzipped file, and where a system package puts it."""
+    """A dataset's URL, the SHA-256 of each gzipped file, and its folder in a system package."""
 
     name: str
     url: str
@@ -61,9 +61,22 @@ def mnist(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """Handwritten digits of shape (1, 28, 28): 60,000 in "train" and 10,000 in "test".
+    """MNIST, by LeCun, Cortes and Burges: handwritten digits.
 
-    Reads the IDX files in the folder `path`, or else downloads them once. By LeCun, Cortes and Burges.
+    Args:
+        split: "train" (60,000 images) or "test" (10,000).
+        path: A folder with the IDX files. By default they are downloaded once.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, 1, 28, 28) in [0, 1], and "label", int64 (N,).
+
+    Example:
+        >>> fei.data.mnist("test").rows  # doctest: +SKIP
+        10000
+        >>> fei.data.mnist("test", path="empty")  # with a path, nothing is downloaded
+        Traceback (most recent call last):
+        fei.errors.DataError: found neither t10k-images-idx3-ubyte nor ... in the folder empty.
     """
     return _load(MNIST, split, path).rebatch(batch_size, shuffle=shuffle, seed=seed)
 
@@ -77,10 +90,20 @@ def fashion_mnist(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """Ten kinds of clothing, of shape (1, 28, 28): 60,000 in "train" and 10,000 in "test".
+    """Fashion-MNIST, by Xiao, Rasul and Vollgraf of Zalando Research: clothing in ten classes.
 
-    Reads the IDX files in the folder `path`, or else those of Debian's `dataset-fashion-mnist` package,
-    or else downloads them once. By Xiao, Rasul and Vollgraf of Zalando Research.
+    Args:
+        split: "train" (60,000 images) or "test" (10,000).
+        path: A folder with the IDX files. By default, Debian's `dataset-fashion-mnist` package is used,
+            or else they are downloaded once.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, 1, 28, 28) in [0, 1], and "label", int64 (N,).
+
+    Example:
+        >>> fei.data.fashion_mnist("test").rows  # doctest: +SKIP
+        10000
     """
     return _load(FASHION_MNIST, split, path).rebatch(batch_size, shuffle=shuffle, seed=seed)
 
@@ -101,7 +124,7 @@ def _load(origin: DownloadSpec, split: Split, path: str | Path | None) -> Datase
 
 def _locate(origin: DownloadSpec, name: str, path: str | Path | None) -> Path:
     if path is not None:
-        # Looking elsewhere after a misspelt folder would train on other data than the user meant.
+        # No fallback: after a misspelt folder it would silently train on other data.
         if file := _find_in(Path(path).expanduser(), name):
             return file
         raise DataError(f"found neither {name} nor {name}.gz in the folder {path}.")

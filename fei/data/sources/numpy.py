@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz files. Nothing is unpickled, and no header is believed before the bytes are there."""
+"""NumPy's .npy and .npz files, read by `np.load` without pickles, after checking each header against the file size."""
 
 import io
 import math
@@ -16,9 +16,9 @@ from fei.data.io.errors import check_unpacked_size, reading
 from fei.data.sources.common import Like, absolute_path, class_ids, preprocessing_of
 from fei.errors import DataError, suggest
 
-Keys = dict[str, str]  # a batch's names to a file's keys
+Keys = dict[str, str]  # maps names in a batch to keys in a file
 
-# What np.savez and its users commonly call an input and its labels.
+# Common (input, label) key pairs in .npz files.
 _USUAL_NAMES = [("x", "y"), ("X", "y"), ("X", "Y"), ("arr_0", "arr_1"), ("data", "labels"), ("images", "labels")]
 
 
@@ -32,7 +32,20 @@ def npy(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """Inputs from one .npy file and labels from another. Both stay on disk. Text labels become class ids."""
+    """A dataset from memory-mapped .npy files.
+
+    Args:
+        path: The file of "data", shape (rows, ...).
+        label: The file of "label", shape (rows, ...). String labels become class ids.
+        like: A dataset or its `preprocessing`, whose classes are used.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Example:
+        >>> np.save("x.npy", np.zeros((3, 4)))
+        >>> np.save("y.npy", ["dog", "cat", "dog"])
+        >>> next(fei.data.npy("x.npy", "y.npy").batches())["label"]
+        array([1, 0, 1])
+    """
     columns = {"data": MappedFile(absolute_path(path))}
     if label is not None:
         columns["label"] = MappedFile(absolute_path(label))
@@ -51,9 +64,21 @@ def npz(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """The arrays of an .npz file, read into memory. `data` and `label` choose two of them.
+    """A dataset from the arrays of an .npz file, each of shape (rows, ...), read into memory.
 
-    Otherwise a lone array is "data", a pair such as x and y is "data" and "label", and others keep their names.
+    By default a single array is "data", a pair such as x and y is "data" and "label", and others keep their names.
+
+    Args:
+        path: The file.
+        data: The key of the array to use as "data".
+        label: The key of the array to use as "label". String labels become class ids.
+        like: A dataset or its `preprocessing`, whose classes are used.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Example:
+        >>> np.savez("train.npz", x=np.zeros((3, 4)), y=np.arange(3))
+        >>> {name: array.shape for name, array in next(fei.data.npz("train.npz").batches()).items()}
+        {'data': (3, 4), 'label': (3,)}
     """
     columns, names = read_npz(absolute_path(path), lambda keys: _chosen_names(keys, data, label))
     rows = NumpyDataset(columns, {"source": "npz", "arrays": names}, absolute_path(path), preprocessing_of(like))
@@ -74,7 +99,7 @@ def _chosen_names(keys: list[str], data: str | None, label: str | None) -> Keys:
 
 
 def _check_size(file: IO[bytes], size: int) -> None:
-    """NumPy allocates what a header claims before it reads, so first compare that with the `size` of the file."""
+    """Check the header's shape against the file's `size`, because NumPy allocates before it reads."""
     start, formats = io.BytesIO(file.read(1 << 16)), np.lib.format
     read = formats.read_array_header_1_0 if formats.read_magic(start) == (1, 0) else formats.read_array_header_2_0
     shape, _, dtype = read(start)
@@ -86,7 +111,7 @@ def _check_size(file: IO[bytes], size: int) -> None:
 
 
 class MappedFile:
-    """The array in an .npy file. It is mapped anew for each read, so that pages read earlier leave memory."""
+    """The array in an .npy file. It is memory-mapped again for each read, so that earlier pages are released."""
 
     def __init__(self, path: Path) -> None:
         with reading(path, "an .npy file"), path.open("rb") as file:
@@ -101,7 +126,7 @@ class MappedFile:
 
 
 def read_npz(path: Path, choose: Callable[[list[str]], Keys]) -> tuple[dict[str, NDArray[Any]], Keys]:
-    """The arrays of an .npz file that `choose` picks from its keys, and that choice. No others are unpacked."""
+    """Return the arrays that `choose` selects from an .npz file, and their keys. No others are decompressed."""
     with reading(path, "an .npz file"), zipfile.ZipFile(path) as listing:
         entries = {info.filename[:-4]: info for info in listing.infolist() if info.filename.endswith(".npy")}
         if not entries:
@@ -124,7 +149,7 @@ def read_npz(path: Path, choose: Callable[[list[str]], Keys]) -> tuple[dict[str,
 
 
 class NumpyDataset(Dataset):
-    """Arrays from the file at `path`, in memory or mapped."""
+    """A dataset of arrays from the file at `path`, in memory or memory-mapped."""
 
     def __init__(
         self, columns: Mapping[str, MappedFile | NDArray[Any]], fitted: dict[str, Any], path: Path, like: dict[str, Any]

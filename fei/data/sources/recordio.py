@@ -24,9 +24,16 @@ _IMAGE_HEADER = struct.Struct("<IfQQ")
 
 
 class RecordFile:
-    """The records of a .rec file, as bytes: iterate over it, or index it by position.
+    """The records of a RecordIO file, as a sequence of bytes. Opening it checks that no record is truncated.
 
-    `keys` maps each key of an .idx file beside it to a position. Opening checks that every record is whole.
+    Args:
+        path: The .rec file. If an .idx file is beside it, `keys` maps each of its keys to a position.
+
+    Example:
+        >>> import pathlib, struct
+        >>> _ = pathlib.Path("a.rec").write_bytes(struct.pack("<II4s", 0xCED7230A, 4, b"data"))
+        >>> list(fei.data.RecordFile("a.rec"))
+        [b'data']
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -55,11 +62,11 @@ class RecordFile:
                 pieces.append(file.read(length))
                 if len(pieces[-1]) < length:
                     raise ValueError("it has become shorter since it was opened")
-        # The writer cuts a record wherever the magic number occurs in it, and leaves those bytes out.
+        # The writer splits a record at each occurrence of the magic number, and omits those bytes.
         return _MAGIC.join(pieces)
 
     def _chunks(self, file: IO[bytes]) -> list[tuple[int, int]]:
-        """Pass over one record, and give the start and length of each of its pieces."""
+        """Seek past one record, and return the offset and length of each of its chunks."""
         chunks: list[tuple[int, int]] = []
         while True:
             offset, header = file.tell(), file.read(8)
@@ -83,7 +90,7 @@ class RecordFile:
             if not line.strip():
                 continue
             key, _, offset = line.strip().rpartition("\t")
-            # This also notices a .rec file that was cut between two records.
+            # This also detects a .rec file that was truncated between two records.
             if not key or offset not in positions:
                 raise DataError(
                     f"line {number} of {index} points to no record of {self.path.name}: {line!r:.80}. "
@@ -94,7 +101,7 @@ class RecordFile:
 
 
 class ImageRecord(NamedTuple):
-    """A record's label (one number, or a row of them), its two ids and its encoded image."""
+    """An unpacked image record: its label (a scalar or a vector), its two ids and its encoded image."""
 
     label: NDArray[np.float32]
     ids: tuple[int, int]
@@ -102,7 +109,17 @@ class ImageRecord(NamedTuple):
 
 
 def unpack_record(record: bytes, name: str = "the record") -> ImageRecord:
-    """Take apart a record that has MXNet's image header."""
+    """Split an MXNet image record into `label`, `ids` and the encoded `image`.
+
+    Args:
+        record: One record of a `RecordFile`.
+        name: The record's name in error messages.
+
+    Example:
+        >>> import struct
+        >>> fei.data.unpack_record(struct.pack("<IfQQ", 0, 3.0, 7, 0) + b"jpeg")
+        ImageRecord(label=array(3., dtype=float32), ids=(7, 0), image=b'jpeg')
+    """
     advice = "If the records are not images, read them with fei.data.RecordFile."
     if len(record) < _IMAGE_HEADER.size:
         raise DataError(f"{name} is too short for an image header. {advice}")
@@ -126,16 +143,33 @@ def recordio(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """The images of a .rec file, with float32 labels. `size` and `channels` are as for `image_folder`.
+    """A dataset of the images in an MXNet RecordIO file.
 
-    `label_width` keeps that many of each record's labels. Without it, all records must have equally many.
+    Args:
+        path: The .rec file.
+        size, channels: As for `image_folder`.
+        label_width: The number of leading labels to keep. By default, all records must have equally many.
+        like: A dataset or its `preprocessing`, whose size and channels are used.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, channels, height, width) in [0, 1], and "label", float32 (N,) or
+        (N, label_width).
+
+    Example:
+        >>> import pathlib, struct
+        >>> record = struct.pack("<IfQQ", 0, 3.0, 0, 0) + b"P5 1 1 255 x"  # label 3, and a one-pixel PGM image
+        >>> _ = pathlib.Path("a.rec").write_bytes(struct.pack("<II", 0xCED7230A, len(record)) + record)
+        >>> batch = next(fei.data.recordio("a.rec", size=4).batches())
+        >>> batch["data"].shape, batch["label"].tolist()
+        ((1, 3, 4, 4), [3.0])
     """
     images = ImageRecords(RecordFile(path), preprocessing_of(like), size, channels, label_width)
     return images.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
 class ImageRecords(Dataset):
-    """Records that hold images, decoded a batch at a time."""
+    """A dataset of image records, decoded one batch at a time."""
 
     def __init__(
         self,

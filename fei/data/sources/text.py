@@ -26,10 +26,27 @@ def text(
     shuffle: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    """Windows of `length` character ids (64 by default), each labelled with the ids one character later.
+    """A dataset of character windows from a text file, for next-character prediction.
 
-    A window starts every `stride` characters, by default where the last one ended.
-    An id is a place in `preprocessing["vocabulary"]`: the file's sorted characters, unless `vocabulary` lists them.
+    Args:
+        path: The file.
+        length: Characters per window, 64 by default.
+        stride: The distance between window starts, `length` by default.
+        vocabulary: The characters in the order of their ids. By default, the file's sorted characters.
+            It is saved as `preprocessing["vocabulary"]`.
+        encoding: The file's encoding. By default UTF-8, UTF-16, UTF-32 or Windows-1252 is detected.
+        like: A dataset or its `preprocessing`, whose length and vocabulary are used.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data" and "label", both int64 (N, length). The labels are the ids one character later.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("book.txt").write_text("abcab")
+        >>> batch = next(fei.data.text("book.txt", length=4).batches())
+        >>> batch["data"].tolist(), batch["label"].tolist()
+        ([[0, 1, 2, 0]], [[1, 2, 0, 1]])
     """
     preprocessing, file = preprocessing_of(like), absolute_path(path)
     length = check_int(preprocessing.get("length", 64) if length is None else length, "length", minimum=1)
@@ -47,7 +64,7 @@ def text(
 
 
 def prompts(path: Path, vocabulary: list[str], length: int) -> Dataset:
-    """Unlabelled windows that cover a file. The last ends where the text does, so it predicts what comes next."""
+    """Return unlabelled windows that cover a file. The last is aligned with the end, to predict the next character."""
     ids = encode(read_text(path), vocabulary, path)
     if not len(ids):
         raise DataError(f"{path} is empty.")
@@ -56,7 +73,7 @@ def prompts(path: Path, vocabulary: list[str], length: int) -> Dataset:
 
 
 def encode(content: str, vocabulary: list[str], path: Path) -> NDArray[np.uint32]:
-    """Each character's place in the vocabulary."""
+    """Return each character's index in the vocabulary."""
     if unknown := set(content).difference(vocabulary):
         first = min(map(content.index, unknown))
         line = content.count("\n", 0, first) + 1
@@ -71,7 +88,7 @@ def encode(content: str, vocabulary: list[str], path: Path) -> NDArray[np.uint32
 
 
 class TextDataset(Dataset):
-    """Stretches of one long row of ids."""
+    """Fixed-length windows over one array of character ids."""
 
     def __init__(self, ids: NDArray[np.uint32], starts: Indices, length: int, labelled: bool) -> None:
         super().__init__(len(starts))

@@ -1,4 +1,4 @@
-"""Tables as datasets: CSV files and data frames, with their columns turned into numbers."""
+"""Tabular data: CSV parsing, data frames, and the preprocessing that turns columns into features."""
 
 from fei.data.tables.dataset import TableDataset
 from fei.data.tables.sources import csv, data_frame

@@ -1,4 +1,4 @@
-"""One category under several spellings, as in "North", "north" and "NORTH"."""
+"""Finds spelling variants of one category, such as "North", "north" and "NORTH"."""
 
 import unicodedata
 from collections import Counter
@@ -8,12 +8,12 @@ from fei.data.tables.number_parsing import is_number
 
 
 def spelling_key(text: str) -> str:
-    """What is the same for texts that differ only in case, spacing or a final period."""
+    """Return a key that is equal for texts that differ only in case, spacing or a final period."""
     return text if is_number(text) else " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
 
 
 def spelling_variants(texts: Sequence[str]) -> dict[str, str]:
-    """The most common spelling, for each that is less so."""
+    """Map each less common spelling to the most common one with the same key."""
     by_key: dict[str, str] = {}
     canonical = {
         text: by_key.setdefault(spelling_key(text), text) for text, _ in Counter(filter(None, texts)).most_common()
@@ -22,6 +22,6 @@ def spelling_variants(texts: Sequence[str]) -> dict[str, str]:
 
 
 def unify_spellings(texts: Sequence[str]) -> list[str]:
-    """Each text under its most common spelling."""
+    """Replace each text with its most common spelling."""
     variants = spelling_variants(texts)
     return [variants.get(text, text) for text in texts]

@@ -1,4 +1,4 @@
-"""From a CSV file to a table: finds the separator and the header, and checks that every row fits."""
+"""CSV parsing: detects the separator and the header row, and checks the number of cells in every row."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ SEPARATORS = "\t;|,"
 SAMPLE_ROWS = 200
 _SEPARATOR_LINE = re.compile(r'\s*"?sep=(.)"?[\t;|, ]*$', re.IGNORECASE)
 _TOTALS = {"total", "totals", "grandtotal", "sum", "summe", "gesamt", "totale", "totaal", "average"}
-_END = "\0"  # read_text lets no text hold this
+_END = "\0"  # a sentinel: read_text rejects text that contains it
 
 
 def parse_csv(
@@ -36,7 +36,7 @@ def parse_csv(
     encoding: str | None = None,
     expected: Sequence[str] = (),
 ) -> Table:
-    """Read a file. `expected` holds column names that help to tell the header from a title above it."""
+    """Parse a CSV file into a `Table`. The column names in `expected` help to tell the header from a title."""
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
         raise BadArgument(f"separator must be one character, such as ';' or a tab, not {separator!r}.")
     if isinstance(header, str) or not isinstance(header, bool | Sequence | None):
@@ -76,7 +76,7 @@ def parse_csv(
 
 
 def _check_no_totals_row(path: Path, records: Sequence[Record]) -> None:
-    """A spreadsheet's last row often adds up the others."""
+    """Raise if the last row looks like a spreadsheet's row of totals."""
     for line, cells in records[1:][-1:]:
         for position, cell in enumerate(cells):
             if name_key(cell).rstrip(":") in _TOTALS and all(cell not in row[position:][:1] for _, row in records[:-1]):
@@ -87,7 +87,7 @@ def _check_no_totals_row(path: Path, records: Sequence[Record]) -> None:
 
 
 def _records(path: Path, lines: list[str], separator: str) -> Iterator[Record]:
-    """The rows that hold anything."""
+    """Yield the non-empty rows, with their line numbers."""
     reader = csv.reader([*lines, _END], delimiter=separator, skipinitialspace=True)
     start = 0
     try:
@@ -106,13 +106,13 @@ def _records(path: Path, lines: list[str], separator: str) -> Iterator[Record]:
 
 
 def _check_quotes(lines: list[str], separator: str) -> None:
-    """A stray quote would swallow the rows after it, so a row of several lines is held to the strict rules."""
+    """Parse a multi-line row strictly, because a stray quote would otherwise absorb the following rows."""
     trimmed = [re.sub(f'" +(?={re.escape(separator)}|$)', '"', line) for line in lines]
     list(csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True))
 
 
 def _find_separator(lines: list[str], has_header: bool) -> str:
-    """The one that cuts the most rows into equally many cells."""
+    """Return the separator that splits the most rows into the same number of cells."""
     sample = list(islice((line[:100_000] for line in lines if line.strip()), SAMPLE_ROWS))
     sample = [line for line in sample if not line.startswith("# ")] or sample
 
@@ -129,12 +129,12 @@ def _find_separator(lines: list[str], has_header: bool) -> str:
     one_column_of_numbers = has_header and all(is_amount(line.strip()) for line in sample if "," in line)
     if score(best) and not (best == "," and one_column_of_numbers):
         return best
-    # One column. Where its values hold commas, they must not be cut.
+    # One column. Where its values hold commas, they must not be split.
     return ";" if one_column_of_numbers and any("," in line for line in sample) else ","
 
 
 def _find_header(records: Sequence[Record], expected: Sequence[str]) -> int:
-    """The first row with the most expected names, or else the first that is as wide as the table."""
+    """Return the index of the first row with the most expected names, or else of the first full-width row."""
     keys = set(map(name_key, expected))
     usual = Counter(_width(cells) for _, cells in reversed(records)).most_common(1)[0][0]
 
@@ -146,7 +146,7 @@ def _find_header(records: Sequence[Record], expected: Sequence[str]) -> int:
         return spread, known, not cells[0].startswith("# "), _width(cells) >= usual
 
     best = max(range(len(records)), key=rank)
-    # A header that is too short must be reported, not passed over as a title.
+    # A header that is too short must be reported, not skipped as a title.
     if best and _looks_like_data([cell.strip() for cell in records[best][1]], expected):
         above = records[best - 1][1]
         return best - 1 if _width(above) > 1 and not above[0].startswith("# ") else best
@@ -160,7 +160,7 @@ def _looks_like_data(names: Sequence[str], expected: Sequence[str]) -> bool:
 
 
 def _count_titles(records: Sequence[Record]) -> int:
-    """With no header to mark the start, only comments and lone texts can be told from data."""
+    """Count the title rows of a headerless file: leading comments and single text cells."""
     several_columns = len(records[-1][1]) > 1
     for number, (_, cells) in enumerate(records):
         if not cells[0].startswith("# ") and not (several_columns and len(cells) == 1 and not is_number(cells[0])):
@@ -169,7 +169,7 @@ def _count_titles(records: Sequence[Record]) -> int:
 
 
 def _width(cells: Sequence[str]) -> int:
-    """The number of cells, not counting empty ones at the end."""
+    """Count the cells, without trailing empty ones."""
     width = len(cells)
     while width and not cells[width - 1].strip():
         width -= 1
@@ -179,7 +179,7 @@ def _width(cells: Sequence[str]) -> int:
 def _assemble(path: Path, names: list[str], records: list[Record], header_line: int | None, separator: str) -> Table:
     width = _width(names)
     if header_line is None and records:
-        # The first rows, not one long one, say how wide a table without names is.
+        # Without a header, the width is the most common one in the first rows, not the largest.
         usual = Counter(len(cells) for _, cells in records[:SAMPLE_ROWS]).most_common(1)[0][0]
         width = min(width, usual) if names == list(map(str, range(width))) else width
     lines, rows = [], []

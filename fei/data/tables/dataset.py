@@ -1,4 +1,4 @@
-"""The dataset that `csv` and `data_frame` give."""
+"""`TableDataset`, which `csv` and `data_frame` return."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ from fei.data.validation import check_indices
 
 
 class TableDataset(Dataset):
-    """A table's rows as batches of "data" and, where there are labels, "label".
+    """A table's rows as batches of "data" and, if there are labels, "label".
 
-    `preprocessing` holds the fitted steps. `table.header` and `table.rows` hold the text of the same rows.
+    `preprocessing` holds the fitted preprocessing. `table.header` and `table.rows` hold the text of the same rows.
     """
 
     preprocessing: Preprocessing
@@ -41,7 +41,7 @@ class TableDataset(Dataset):
         return {"data": data} if self._labels is None else {"data": data, "label": self._labels[indices]}
 
     def select(self, indices: ArrayLike) -> "TableDataset":
-        """A dataset of the rows with these numbers, with the same settings and steps."""
+        """Return the rows with these indices, with the same settings and preprocessing."""
         rows = check_indices(indices, self.rows)
         labels = None if self._labels is None else self._labels[rows]
         part = TableDataset(self.table.take(rows), self._values[rows], labels, self.preprocessing, refits=self._refits)
@@ -49,7 +49,7 @@ class TableDataset(Dataset):
         return part.rebatch(self.batch_size, shuffle=self.shuffle, seed=self.seed, drop_last=self.drop_last)
 
     def split(self, share: float, seed: int = 0) -> tuple["TableDataset", "TableDataset"]:
-        """Return `(rest, held_out)`, both with the means and scales of the rest. Steps from `like=` are kept."""
+        """Return `(rest, held_out)`, both standardized by the rest's statistics, or by those of `like=`."""
         rest, held_out = super().split(share, seed)
         assert isinstance(rest, TableDataset) and isinstance(held_out, TableDataset)
         if self._refits:

@@ -1,4 +1,4 @@
-"""Decides from the training table what each column is. The result is the steps: plain JSON, saved with the model."""
+"""Fits preprocessing to a training table: column types, categories, classes and statistics, as plain JSON."""
 
 import re
 from collections import Counter
@@ -25,11 +25,11 @@ _DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\3
 def choose_columns(
     table: Table, label: Sequence[Column], columns: Sequence[Column] | None, ignore: Sequence[Column]
 ) -> tuple[list[int], list[int]]:
-    """The positions of the features and of the labels."""
+    """Return the positions of the feature columns and of the label columns."""
     labels = [table.find(column) for column in label]
     ignored = {position for column in ignore for position in table.matches(str(column)) or [table.find(column)]}
     if columns is None:
-        features = [at for at in range(len(table.header)) if at not in labels and not _is_index_or_empty(table, at)]
+        features = [col for col in range(len(table.header)) if col not in labels and not _is_index_or_empty(table, col)]
     else:
         features = [table.find(column) for column in columns]
     features = [position for position in features if position not in ignored]
@@ -50,7 +50,7 @@ def choose_columns(
 
 
 def _is_index_or_empty(table: Table, position: int) -> bool:
-    """A column with no name that is empty, or that counts the rows as pandas and R do."""
+    """Whether a column is unnamed, and either empty or a row index as pandas and R write it."""
     if table.header[position]:
         return False
     texts = table.texts(position)
@@ -60,7 +60,7 @@ def _is_index_or_empty(table: Table, position: int) -> bool:
 def fit_features(
     table: Table, columns: dict[int, list[str]], categorical: set[int], options: CellOptions
 ) -> list[Preprocessing]:
-    """Each feature's name, and its categories if it has any. `with_statistics` completes the numeric ones."""
+    """Return each feature's name, and its categories if it has any. `with_statistics` completes numeric ones."""
     fitted: list[Preprocessing] = []
     for position, texts in columns.items():
         name = table.header[position]
@@ -79,7 +79,7 @@ def fit_features(
 def fit_classes(
     table: Table, columns: dict[int, list[str]], categorical: set[int], task: Task | None, options: CellOptions
 ) -> list[str] | None:
-    """The classes of the label, or None for regression."""
+    """Return the label's classes, or None for regression."""
     if task not in (None, "classification", "regression"):
         raise BadArgument(f"task must be 'classification' or 'regression', not {task!r:.80}.")
     if task == "classification" and len(columns) > 1:
@@ -108,7 +108,7 @@ def fit_classes(
 
 
 def _are_class_ids(table: Table, position: int, distinct: NDArray[np.float64]) -> bool:
-    """With no task given, only choices that leave the numbers as they are can be made."""
+    """Whether numeric labels are already the ids 0 to k-1. Raise if they could be classes or amounts."""
     if np.any(distinct % 1):
         return False
     if np.array_equal(distinct, np.arange(len(distinct))):
@@ -122,7 +122,7 @@ def _are_class_ids(table: Table, position: int, distinct: NDArray[np.float64]) -
 
 
 def _is_numeric(texts: Sequence[str]) -> bool:
-    """Whether numbers make up half the cells or half the distinct values. Any word among them is then an error."""
+    """Whether at least half the cells, or half the distinct values, are numbers."""
     sample = texts[:: max(1, len(texts) // 2000)]
     counts = Counter(filter(None, sample)) or Counter(filter(None, texts))
     numeric = [count for text, count in counts.items() if is_amount(text)]
@@ -148,18 +148,18 @@ def _check_categories(table: Table, position: int, texts: Sequence[str], fix: st
 
 
 def are_dates(texts: set[str]) -> bool:
-    """Whether most are written as dates."""
+    """Whether most of the texts look like dates."""
     return 2 * sum(bool(_DATE.fullmatch(text)) for text in texts) > len(texts)
 
 
 def _sort_categories(texts: set[str]) -> list[str]:
-    """Numbers by value, and then words by code point."""
+    """Sort numbers by value, followed by words by code point."""
     values = {text: exact_value(text) for text in texts}
     return sorted(texts, key=lambda text: (values[text] is None, values[text] or 0, text))
 
 
 def with_statistics(preprocessing: Preprocessing, values: NDArray[np.float64]) -> Preprocessing:
-    """The steps with each numeric column's mean and scale taken from these rows, gaps aside."""
+    """Return the preprocessing with each numeric column's mean and scale from these rows, ignoring NaN."""
     columns = []
     for column, known in zip(preprocessing["columns"], values.T, strict=True):
         if "categories" not in column:

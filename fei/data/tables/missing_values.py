@@ -1,4 +1,4 @@
-"""The options for reading cells, and what is done about missing values."""
+"""Options for reading cells, and the handling of missing values."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ MISSING_VALUES = sorted({spelling for word in _WORDS for spelling in (word, word
 
 @dataclass(frozen=True)
 class CellOptions:
-    """How cells are read. `None` leaves a choice to the saved steps, or else to the default."""
+    """Options for reading cells. None stands for the saved preprocessing's choice, or else the default."""
 
     missing: Missing | None = None
     missing_values: Sequence[str] | None = None
@@ -45,7 +45,7 @@ class CellOptions:
             raise BadArgument(f"decimal must be '.' or ',', not {self.decimal!r:.80}.")
 
     def texts(self, table: Table, position: int) -> list[str]:
-        """One column, with each missing value as an empty text."""
+        """Return one column, with each missing value as an empty string."""
         words = frozenset(MISSING_VALUES if self.missing_values is None else self.missing_values)
         texts = table.texts(position)
         if numbers := set(map(exact_value, words)) - {None}:  # -999 also stands for -999.0
@@ -55,7 +55,7 @@ class CellOptions:
     def complete_rows(
         self, table: Table, features: Sequence[int], labels: Sequence[int]
     ) -> tuple[Table, dict[int, list[str]]]:
-        """The rows to use, and these columns of them by position. Gaps remain only where they will be filled."""
+        """Return the rows to use, and these columns by position. Only values to be imputed stay missing."""
         columns = {position: self.texts(table, position) for position in [*features, *labels]}
         gaps = [position for position, texts in columns.items() if "" in texts]
         unlabelled = [position for position in labels if position in gaps] if self.drop_unlabelled else []

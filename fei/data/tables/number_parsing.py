@@ -1,4 +1,4 @@
-"""Numbers as people write them: with either decimal mark, with thousands separators, and with a unit."""
+"""Parses localized numbers: decimal point or comma, thousands separators, currencies and percentages."""
 
 import re
 import warnings
@@ -27,7 +27,7 @@ def _grammar(mark: str, other: str) -> re.Pattern[str]:
     return re.compile(rf"[-+−]?(?:{digits}(?:e[-+]?\d{{1,4}})?|inf|infinity)", re.ASCII | re.IGNORECASE)
 
 
-# By decimal mark: what a number looks like, how to make it one that `float` reads, and what needs no closer look.
+# By decimal mark: the number grammar, the translation to `float` syntax, and the fast path's character set.
 _GRAMMAR = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 _TO_PLAIN = {".": str.maketrans("−", "-", "," + _SPACERS), ",": str.maketrans("−,", "-.", "." + _SPACERS)}
 _PLAIN = {".": re.compile(r"[-+0-9eE.]*"), ",": re.compile(r"[-+0-9eE,]*")}
@@ -45,7 +45,7 @@ def is_amount(text: str) -> bool:
 
 
 def exact_value(text: str) -> Decimal | None:
-    """The number that a class or category stands for, by which 1 and 1.0 are the same and 9 comes before 10."""
+    """Return the exact value of a numeric class or category, so that 1 equals 1.0 and 9 sorts before 10."""
     point, comma = (_GRAMMAR[mark].fullmatch(text) for mark in ".,")
     if not (point or comma) or (point and comma and "," in text):
         return None
@@ -54,7 +54,7 @@ def exact_value(text: str) -> Decimal | None:
 
 @dataclass(frozen=True)
 class Notation:
-    """How the training table wrote its numbers: units and decimal marks by position, and its separator."""
+    """The training table's number format: units and decimal marks by column position, and the separator."""
 
     units: Mapping[int, str] = field(default_factory=dict)
     marks: Mapping[int, str] = field(default_factory=dict)
@@ -64,14 +64,14 @@ class Notation:
 def read_numbers(
     table: Table, columns: Mapping[int, Sequence[str]], decimal: str | None, trained: Notation | None = None
 ) -> dict[int, NDArray[np.float64]]:
-    """The values of columns, by position. An empty text gives NaN."""
+    """Parse columns of text to float64, by position. An empty string gives NaN."""
     trained = trained or Notation()
-    bare = {at: strip_units(table, at, texts, trained.units.get(at)) for at, texts in columns.items()}
+    bare = {col: strip_units(table, col, texts, trained.units.get(col)) for col, texts in columns.items()}
     detected = {position: decimal or _decimal_mark(texts) for position, (texts, _) in bare.items()}
     in_file = {mark for mark in detected.values() if mark}
-    # Training's marks settle what is ambiguous, unless this table shows that it was written in another way.
+    # Ambiguous values use the training marks, unless this table has another separator or other marks.
     same_notation = len({trained.separator, table.visible_separator} - {None}) < 2 and all(
-        mark in (None, trained.marks.get(at, mark)) for at, mark in detected.items() if at not in table.floats
+        mark in (None, trained.marks.get(col, mark)) for col, mark in detected.items() if col not in table.floats
     )
     numbers = {}
     for position, (texts, unit) in bare.items():
@@ -95,8 +95,8 @@ def read_numbers(
 
 
 def decimal_marks(table: Table, columns: Mapping[int, Sequence[str]], decimal: str | None) -> dict[int, str]:
-    """The mark of each column, by position, where `decimal` or the text of the table tells it."""
-    written = {at: strip_units(table, at, texts)[0] for at, texts in columns.items() if at not in table.floats}
+    """Return the decimal mark of each column for which `decimal` or the table's text determines it."""
+    written = {col: strip_units(table, col, texts)[0] for col, texts in columns.items() if col not in table.floats}
     detected = {position: decimal or _decimal_mark(texts) for position, texts in written.items()}
     in_file = set(detected.values()) - {None}
     usual = in_file.pop() if len(in_file) == 1 else None
@@ -104,7 +104,7 @@ def decimal_marks(table: Table, columns: Mapping[int, Sequence[str]], decimal: s
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """What is left for the number, and the unit or "": `($1,200)` gives `-1,200` and `$`."""
+    """Split a text into its number and its unit or "": `($1,200)` gives `-1,200` and `$`."""
     unit = ""
     if len(text) > _MAX_AMOUNT_LENGTH:
         return text, unit
@@ -119,7 +119,7 @@ def split_unit(text: str) -> tuple[str, str]:
 
 
 def resolve_unit(table: Table, position: int, units: Sequence[str | None], trained: str | None) -> str:
-    """The one unit of a column, given each cell's, or None where it does not matter. A currency may be left off."""
+    """Return a column's single unit, or raise. Cells whose unit is None are ignored; a currency is optional."""
     rows = {unit: row for row, unit in reversed(list(enumerate(units))) if unit is not None}
     in_order = sorted(rows, key=rows.__getitem__)
     usual = trained or next(filter(None, in_order), "")
@@ -136,7 +136,7 @@ def resolve_unit(table: Table, position: int, units: Sequence[str | None], train
 def strip_units(
     table: Table, position: int, texts: Sequence[str], trained: str | None = None
 ) -> tuple[Sequence[str], str]:
-    """A column's bare numbers, and their unit or "". What is no amount stays as it is."""
+    """Return a column without its units, and the unit or "". Cells that are not amounts are unchanged."""
     if trained != "%" and not _NOT_BARE.search("\n".join([*texts, ""])):
         return texts, ""
     parts = {text: split for text in set(texts) if is_number((split := split_unit(text))[0])}
@@ -146,7 +146,7 @@ def strip_units(
 
 
 def _decimal_mark(texts: Sequence[str]) -> str | None:
-    """The mark of the first value that can be read in only one way, as 1,5 can and 1,500 cannot."""
+    """Return the decimal mark of the first unambiguous value: 1,5 is unambiguous, and 1,500 is not."""
     for text in texts:
         if "." in text or "," in text:
             fitting = [mark for mark, grammar in _GRAMMAR.items() if grammar.fullmatch(text)]
@@ -158,11 +158,11 @@ def _decimal_mark(texts: Sequence[str]) -> str | None:
 def _infer_mark(
     table: Table, position: int, texts: Sequence[str], in_file: set[str], is_money: bool, saved: str | None
 ) -> str:
-    """The decimal mark for a column that shows none of its own."""
+    """Infer the decimal mark of a column with only ambiguous values from the rest of the table, or raise."""
     row = next((row for row, text in enumerate(texts) if ("." in text or "," in text) and is_number(text)), None)
     if row is None:
         return "."
-    # Between commas, a bare 1.234 is a fraction: those who write it for 1234 separate cells otherwise.
+    # In a comma-separated file, 1.234 is a fraction: locales that write it for 1234 use another separator.
     points_between_commas = table.separator == "," and not is_money and not any("," in text for text in texts)
     marks = in_file | {"."} if points_between_commas else in_file
     if len(marks) == 1 and saved in (None, *marks):

@@ -1,4 +1,4 @@
-"""`csv` and `data_frame`: read a table, then fit steps to it or apply saved ones."""
+"""The `csv` and `data_frame` sources: read a table, then fit its preprocessing or apply a saved one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -45,13 +45,41 @@ def csv(
     shuffle: bool = False,
     seed: int = 0,
 ) -> TableDataset:
-    """A CSV file as batches of "data", float32 (rows, features), and "label". docs/tables.md has every option.
+    """A dataset from a CSV file. Numeric columns are standardized, and text columns are one-hot encoded.
 
-    Columns are given by name or by position from 0. Numeric ones are standardized, and text ones become one-hot.
-    Labels are int64 class ids of shape (rows,), or for regression float32 of shape (rows, label columns).
-    With no `task`, texts and the numbers 0, 1, ... are classes, and fractions or over 20 other numbers are amounts.
+    Columns are given by name, or by position from 0. docs/tables.md has the details.
 
-    `like`, a dataset or its `preprocessing`, applies steps that were fitted before, and fits none.
+    Args:
+        path: The file.
+        label: The label column, or several for regression.
+        task: "classification" or "regression". By default, texts and the integers 0 to k-1 are classes,
+            and fractions or over 20 other integers are regression targets.
+        columns: The feature columns. By default, all but the labels.
+        ignore: Columns to leave out.
+        categorical: Columns to read as categories exactly as written, even if they are numeric.
+        merge_spellings: Whether to merge categories that differ only in case, spacing or a final period.
+        standardize: Whether to scale numeric features to zero mean and unit variance.
+        missing: For missing values: "error" (the default), "drop" the row, or impute the "mean" or a number.
+        missing_values: The texts that mark a missing value, in place of NA, N/A, NaN, null and ?.
+        drop_unlabelled: Whether to drop the rows that have no label.
+        unknown: For a category unseen in training: "error" (the default), or "ignore" for all zeros.
+        like: A dataset or its `preprocessing`, which is applied in place of fitting a new one.
+        separator, decimal, encoding: Override what is detected.
+        header: False or a list of names for a file with no header, and True for a header of numbers.
+        skip_lines: The number of lines to skip at the start.
+        skip_last: The number of rows to skip at the end.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, features), and "label": int64 class ids (N,), or float32
+        (N, label columns) for regression.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("flowers.csv").write_text("length,soil,species\\n1,clay,iris\\n5,sand,rose\\n")
+        >>> batch = next(fei.data.csv("flowers.csv", label="species").batches())
+        >>> batch["data"].tolist(), batch["label"].tolist()
+        ([[-1.0, 1.0, 0.0], [1.0, 0.0, 1.0]], [0, 1])
     """
     if not isinstance(path, str | Path):
         raise BadArgument(f"csv takes a file's path, not {type(path).__name__}. For a table in memory, use data_frame.")
@@ -97,7 +125,22 @@ def data_frame(
     shuffle: bool = False,
     seed: int = 0,
 ) -> TableDataset:
-    """A pandas or polars DataFrame, or a dict of columns, read as `csv` reads a file. The steps of either fit both."""
+    """A dataset from a table in memory, preprocessed as `csv` does. Either accepts the other as `like`.
+
+    Args:
+        frame: A pandas or polars DataFrame, or a dict of columns.
+        label, task, columns, ignore, categorical, merge_spellings, standardize: As for `csv`.
+        missing, missing_values, drop_unlabelled, unknown, like, decimal: As for `csv`.
+        batch_size, shuffle, seed: As for `Dataset`.
+
+    Returns:
+        A dataset of "data", float32 (N, features), and "label", as for `csv`.
+
+    Example:
+        >>> batch = next(fei.data.data_frame({"area": [40, 80], "price": [1.5, 2.5]}, label="price").batches())
+        >>> batch["data"].tolist(), batch["label"].tolist()
+        ([[-1.0], [1.0]], [[1.5], [2.5]])
+    """
     table = frame_table(frame)
     options = CellOptions(missing, _missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
     if like is None:
@@ -117,6 +160,7 @@ def _fit(
     standardize: bool,
     options: CellOptions,
 ) -> TableDataset:
+    """Fit preprocessing to a training table, and return its dataset."""
     chosen = None if columns is None else _as_columns(columns)
     features, labels = choose_columns(table, _as_columns(label), chosen, _as_columns(ignore))
     forced = {table.find(column) for column in _as_columns(categorical)}
@@ -132,9 +176,9 @@ def _fit(
     }
     if classes := fit_classes(table, {position: texts[position] for position in labels}, forced, task, options):
         fitted["classes"] = classes
-    numeric = [at for at, column in zip(features, fitted["columns"], strict=True) if "categories" not in column]
+    numeric = [col for col, column in zip(features, fitted["columns"], strict=True) if "categories" not in column]
     numeric += [] if classes else labels
-    if units := {table.header[at]: unit for at in numeric if (unit := strip_units(table, at, texts[at])[1])}:
+    if units := {table.header[col]: unit for col in numeric if (unit := strip_units(table, col, texts[col])[1])}:
         fitted["units"] = units
     if table.unit == "line" and table.header_line is None:
         fitted["positions"] = table.header
@@ -148,7 +192,8 @@ def _fit(
 def _apply(
     table: Table, fitted: Preprocessing, label: Columns | None, ignore: Columns, options: CellOptions
 ) -> TableDataset:
-    fitted.pop("transforms", None)  # they belong to the dataset that was given them
+    """Apply saved preprocessing to a table, whose labels may be absent."""
+    fitted.pop("transforms", None)  # like= does not copy transforms
     fitted |= {
         key: value for key in ("missing", "missing_values", "unknown") if (value := getattr(options, key)) is not None
     }
@@ -170,7 +215,7 @@ def _apply(
         labels = []
     if labels and (len(labels) != len(fitted["label"]) or set(labels) & set(features)):
         raise BadArgument(f"label={label!r} does not fit the saved steps, whose label is {fitted['label']}.")
-    # Whoever predicts expects an answer for each row, whatever training left out.
+    # Prediction must give an output for every row, even if training dropped incomplete ones.
     if not labels and options.missing == "drop" and not asked_to_drop:
         options = replace(options, missing="error")
     table, texts = options.complete_rows(table, features, labels)
@@ -179,7 +224,7 @@ def _apply(
 
 
 def _with_saved_names(table: Table, fitted: Preprocessing) -> Table:
-    """A table with no header has the training table's columns, with or without the labels."""
+    """Name a headerless table's columns after the training table's, with or without the labels."""
     features = [column["name"] for column in fitted["columns"]]
     if "positions" not in fitted:
         raise table.header_error(f"the columns have no names. Give them in the file's order, as in header={features}.")

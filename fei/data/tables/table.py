@@ -1,4 +1,4 @@
-"""A table of text that knows where each cell came from, so that errors can point at it."""
+"""`Table`: cells as text, with their line numbers for error messages."""
 
 import functools
 import re
@@ -21,7 +21,7 @@ _FULL_WIDTH_NUMBER = re.compile("[０-９．，＋－.,+-]+")
 
 
 def name_key(name: str) -> str:
-    """What names are compared by: "Sepal Length" and "sepal_length" are the same column."""
+    """Normalize a column name for comparison, so that "Sepal Length" matches "sepal_length"."""
     return "".join(_normalize(name).casefold().replace("_", " ").split())
 
 
@@ -36,7 +36,7 @@ def _normalize(text: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """The header and the cells as written, without title lines and empty rows."""
+    """A parsed table: its header and raw cells, without title lines and empty rows."""
 
     origin: str
     header: list[str]
@@ -49,26 +49,26 @@ class Table:
 
     @property
     def rows(self) -> list[list[str]]:
-        """Each row's cells."""
+        """The cells, as a list of rows."""
         rows: list[list[str]] = self.cells.tolist()
         return rows
 
     @property
     def visible_separator(self) -> str | None:
-        """The separator, or None for a data frame or a lone column, which show none."""
+        """The separator, or None for a data frame or a single column."""
         return self.separator if self.unit == "line" and len(self.header) > 1 else None
 
     def take(self, rows: NDArray[Any] | slice) -> "Table":
-        """The table with only these rows."""
+        """Return a table of only these rows."""
         return replace(self, cells=self.cells[rows], lines=self.lines[rows])
 
     def texts(self, position: int) -> list[str]:
-        """One column, without the spaces round its values, and with one spelling for what looks the same."""
+        """Return one column, stripped of surrounding spaces and Unicode-normalized."""
         texts = list(map(str.strip, self.cells[:, position].tolist()))
         return texts if all(map(str.isascii, texts)) else list(map(_normalize, texts))
 
     def matches(self, name: str) -> list[int]:
-        """The positions of the columns with this name. An exact match comes before a loose one."""
+        """Return the positions of the columns with this name. Exact matches take precedence over normalized ones."""
         loose = self._positions.get(name_key(name), [])
         return [position for position in loose if self.header[position] == name] or list(loose)
 
@@ -80,7 +80,7 @@ class Table:
         return positions
 
     def find(self, column: Column, advice: str = "") -> int:
-        """The position of the one column with this name, or else with this position."""
+        """Return the position of a column given by name or by position, or raise."""
         positions = self.matches(str(column))
         if len(positions) > 1:
             raise self.duplicate_error(positions)
@@ -91,17 +91,17 @@ class Table:
         raise self.header_error(f"there is no column {column!r}. {suggest(column, self.header)} {advice}".strip())
 
     def error(self, row: int, position: int, problem: str) -> DataError:
-        """An error about one cell."""
+        """Build an error that names a cell's line and column."""
         column = self.header[position] or position
         return DataError(f"{self.origin}, {self.unit} {self.lines[row]}, column {column!r}: {problem}")
 
     def header_error(self, problem: str) -> DataError:
-        """An error about the columns' names."""
+        """Build an error about the header."""
         line = "" if self.header_line is None else f", line {self.header_line}"
         return DataError(f"{self.origin}{line}: {problem}")
 
     def duplicate_error(self, positions: Sequence[int]) -> DataError:
-        """An error about columns that share a name."""
+        """Build an error about columns with the same name."""
         first, second = positions[:2]
         return self.header_error(
             f"the column name {self.header[second]!r} appears twice, at positions {first} and {second}. "
@@ -110,7 +110,7 @@ class Table:
 
 
 def frame_table(frame: Any) -> Table:
-    """A data frame or a dict of columns as text, which loses nothing and lets it be read as a file is."""
+    """Convert a data frame or a dict of columns to text, losslessly, so that it is read like a CSV file."""
     if hasattr(frame, "items"):
         named = list(frame.items())
     elif hasattr(frame, "get_columns"):

@@ -1,4 +1,4 @@
-"""Applies fitted steps: from a table's text to values, and from values to a model's input."""
+"""Applies fitted preprocessing: from a table's text to values, and from values to model inputs."""
 
 import copy
 from collections import Counter
@@ -20,7 +20,7 @@ _KEYS = {"columns", "label", "standardize", "missing", "missing_values", "unknow
 
 
 def saved_preprocessing(like: object) -> Preprocessing:
-    """A copy of the steps that `like=` stands for."""
+    """Return a copy of the table preprocessing of a `like=` argument."""
     fitted = getattr(like, "preprocessing", like)
     if not isinstance(fitted, Mapping) or fitted.get("source") != "csv" or not fitted.keys() >= _KEYS:
         raise BadArgument(f"like takes a dataset from csv or data_frame, or its preprocessing, not {like!r:.80}.")
@@ -35,7 +35,7 @@ def read_values(
     texts: Mapping[int, list[str]],
     options: CellOptions,
 ) -> tuple[NDArray[np.float64], NDArray[Any] | None]:
-    """The features, as one number or category code for each cell and NaN for a gap, and the labels."""
+    """Return the features, with a number, a category code or NaN (missing) per cell, and the labels."""
     columns = dict(zip(features, fitted["columns"], strict=True))
     names = {position: column["name"] for position, column in columns.items() if "categories" not in column}
     names |= {} if "classes" in fitted else dict(zip(labels, fitted["label"], strict=False))
@@ -60,13 +60,13 @@ def read_values(
 def _codes(
     table: Table, position: int, texts: list[str], known: Sequence[str], kind: str, fix: str | None
 ) -> NDArray[np.float64]:
-    """Each text's place among the known ones. An unseen text is an error that offers `fix`, or NaN if there is none."""
+    """Return each text's index in `known`. An unseen text raises an error that suggests `fix`, or else gives NaN."""
     codes: dict[str, float] = {"": np.nan} | {text: code for code, text in enumerate(known)}
     values = [exact_value(text) for text in known]
     counts = Counter(values)
     by_value = {value: code for code, value in enumerate(values) if value is not None and counts[value] == 1}
     by_spelling = {spelling_key(text): code for code, text in enumerate(known)}
-    is_loose = len(by_spelling) == len(known)  # where training told "a" from "A", only exact spellings will do
+    is_loose = len(by_spelling) == len(known)  # if training kept "a" and "A" apart, match exactly
     for text in dict.fromkeys(texts):
         if text in codes:
             continue
@@ -82,7 +82,7 @@ def _codes(
 
 
 class FeatureEncoder:
-    """Fills gaps, standardizes and makes one-hot columns. It works on batches, so wide tables stay small in memory."""
+    """Imputes, standardizes and one-hot encodes features. It runs per batch, to keep memory use small."""
 
     def __init__(self, fitted: Preprocessing) -> None:
         columns = fitted["columns"]
@@ -105,7 +105,7 @@ class FeatureEncoder:
         return data
 
     def overflows(self, values: NDArray[np.float64]) -> list[tuple[int, int]]:
-        """The row and feature of each value that standardizing takes beyond float32."""
+        """Return the row and feature of each value that overflows float32 once standardized."""
         rows, columns = np.nonzero(np.abs(self._numbers(values)) > FLOAT32_MAX)
         return list(zip(rows.tolist(), np.flatnonzero(~self._is_code)[columns].tolist(), strict=True))
 

@@ -11,7 +11,7 @@ CLASS_COUNTS = [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
 DIGEST = "1b6a09f730bfe751d1f30985598ff7efda82a45af4d78e296c3c508586c103ad"
 
 
-def whole(split):
+def read_all(split):
     (batch,) = digits(split, batch_size=2000)
     return batch
 
@@ -19,18 +19,18 @@ def whole(split):
 def test_the_two_splits_hold_exactly_the_published_images():
     rows = [
         bytes([label]) + (image * 16).astype(np.uint8).tobytes()
-        for batch in (whole("train"), whole("test"))
+        for batch in (read_all("train"), read_all("test"))
         for image, label in zip(batch["data"], batch["label"], strict=True)
     ]
     assert hashlib.sha256(b"".join(sorted(rows))).hexdigest() == DIGEST
 
 
 def test_a_fifth_of_each_class_is_for_testing():
-    assert np.bincount(whole("test")["label"]).tolist() == [count // 5 for count in CLASS_COUNTS]
+    assert np.bincount(read_all("test")["label"]).tolist() == [count // 5 for count in CLASS_COUNTS]
 
 
 def test_shapes_types_and_range():
-    batch = whole("train")
+    batch = read_all("train")
     assert (batch["data"].shape, batch["data"].dtype) == ((1442, 1, 8, 8), np.float32)
     assert (batch["label"].shape, batch["label"].dtype) == ((1442,), np.int64)
     assert (batch["data"].min(), batch["data"].max()) == (0, 1)

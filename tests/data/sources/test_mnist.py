@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from fei.data import SOURCES, fashion_mnist, mnist
-from fei.data.sources import mnist as mnist_family
+from fei.data.sources import mnist as mnist_module
 from fei.errors import DataError
 
 IMAGES, LABELS = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
 PUBLISHED_LABELS = [4, 5, 6]
-DEBIAN_FOLDER = mnist_family.FASHION_MNIST.system_folder
+DEBIAN_FOLDER = mnist_module.FASHION_MNIST.system_folder
 
 
 def idx_files(labels, side=28):
@@ -60,9 +60,9 @@ def server(monkeypatch, tmp_path):
         server.requests = []
         url = f"http://127.0.0.1:{server.server_port}"
         for constant, folder in [("MNIST", None), ("FASHION_MNIST", tmp_path / "system")]:
-            origin = getattr(mnist_family, constant)
+            origin = getattr(mnist_module, constant)
             local = dataclasses.replace(origin, url=url, checksums=checksums, system_folder=folder)
-            monkeypatch.setattr(mnist_family, constant, local)
+            monkeypatch.setattr(mnist_module, constant, local)
         monkeypatch.setenv("FEI_CACHE_DIR", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()

@@ -9,6 +9,8 @@ import fei
 from fei.data.tables import csv
 from fei.errors import DataError
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*Windows-1252")
+
 CLEAN = "size,count,city,kind\n1.5,1200,Zürich,thé\n-2.25,7,São Paulo,café\n0.125,34000,Zürich,thé\n"
 DATA = [[1.5, 1200, 0, 1], [-2.25, 7, 1, 0], [0.125, 34000, 0, 1]]
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -65,9 +67,9 @@ def test_every_form_gives_the_clean_result(read, form):
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
-def test_saved_steps_read_every_form(read, form):
-    steps = json.loads(json.dumps(read(GERMAN, "kind").preprocessing))
-    assert batch(read(SAVED_AS[form], None, like=steps)) == {"data": DATA, "label": [1, 0, 1]}
+def test_saved_preprocessing_reads_every_form(read, form):
+    fitted = json.loads(json.dumps(read(GERMAN, "kind").preprocessing))
+    assert batch(read(SAVED_AS[form], None, like=fitted)) == {"data": DATA, "label": [1, 0, 1]}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -105,7 +107,7 @@ def test_other_encodings_are_named(read):
         ("1,a\n2,b", "line 1.*header=False", {"header": ["x", "y"]}, [[1], [2]]),
     ],
 )
-def test_the_option_that_an_error_names_settles_it(read, content, message, option, data):
+def test_the_option_that_an_error_names_resolves_it(read, content, message, option, data):
     with pytest.raises(DataError, match=f"t.csv.*{message}"):
         read(content)
     assert batch(read(content, **option))["data"] == data
@@ -175,11 +177,11 @@ def test_a_row_of_totals_is_not_taken_for_data(read):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf16_without_a_mark(read, encoding):
+def test_utf16_without_a_bom(read, encoding):
     assert read("x,y\n1,é\n".encode(encoding)).preprocessing["classes"] == ["é"]
 
 
-def test_rows_with_no_label_can_go_while_other_gaps_are_filled(tmp_path):
+def test_unlabelled_rows_are_dropped_while_features_are_imputed(tmp_path):
     (path := tmp_path / "t.csv").write_text("x,y\n1,a\n9,\n,b\n3,a\n")
     dataset = fei.data.csv(path, "y", missing="mean", drop_unlabelled=True, standardize=False)
     assert next(iter(dataset))["data"].tolist() == [[1], [2], [3]]

@@ -19,8 +19,8 @@ def file(tmp_path):
     return file
 
 
-@pytest.fixture(params=[",", None], ids=["given", "found"])
-def steps(request, file):
+@pytest.fixture(params=[",", None], ids=["given", "detected"])
+def fitted(request, file):
     dataset = data.csv(file(GERMAN), label="price", decimal=request.param, standardize=False)
     assert rows(dataset)[0] == [1500, 3]
     return json.loads(json.dumps(dataset.preprocessing))
@@ -30,14 +30,14 @@ def rows(dataset):
     return next(iter(dataset))["data"].tolist()
 
 
-def test_predicting(steps, file):
-    assert rows(data.for_prediction(steps, file("km;kg\n1.500;1,250\n"))) == [[1500, 1.25]]
+def test_predicting(fitted, file):
+    assert rows(data.for_prediction(fitted, file("km;kg\n1.500;1,250\n"))) == [[1500, 1.25]]
 
 
 @pytest.mark.parametrize("text", ["km,kg\n1.500,2.5\n", "km;kg\n1.500;2.5\n"])
-def test_a_file_that_shows_another_mark_is_followed_with_a_warning(steps, file, text):
+def test_a_file_that_shows_another_mark_is_followed_with_a_warning(fitted, file, text):
     with pytest.warns(UserWarning, match="column 'km'.* but training had ','"):
-        assert rows(data.for_prediction(steps, file(text))) == [[1.5, 2.5]]
+        assert rows(data.for_prediction(fitted, file(text))) == [[1.5, 2.5]]
 
 
 def test_a_lone_column(file):
@@ -45,14 +45,14 @@ def test_a_lone_column(file):
     assert rows(data.csv(file("km\n1.500\n"), like=train)) == [[1500]]
 
 
-def test_another_separator_leaves_it_open(steps, file):
+def test_another_separator_leaves_the_mark_ambiguous(fitted, file):
     with pytest.raises(DataError, match=r"'1\.500' is ambiguous"):
-        data.csv(file("km,kg\n1.500,2\n"), like=steps)
-    assert rows(data.csv(file("km,kg\n1.500,2\n"), like=steps, decimal=".")) == [[1.5, 2]]
+        data.csv(file("km,kg\n1.500,2\n"), like=fitted)
+    assert rows(data.csv(file("km,kg\n1.500,2\n"), like=fitted, decimal=".")) == [[1.5, 2]]
 
 
-def test_a_float_in_a_data_frame_has_no_thousands(steps):
-    assert rows(data.data_frame({"km": ["1.500"], "kg": [1.125]}, like=steps)) == [[1500, 1.125]]
+def test_a_float_in_a_data_frame_has_no_thousands(fitted):
+    assert rows(data.data_frame({"km": ["1.500"], "kg": [1.125]}, like=fitted)) == [[1500, 1.125]]
     assert rows(data.data_frame({"kg": [1.125]}, decimal=",", standardize=False)) == [[1.125]]
 
 
@@ -62,6 +62,6 @@ def test_each_column_keeps_its_own_mark(file):
     assert rows(data.csv(file("a;b\n1.250;2.5\n"), like=train)) == [[1250, 2.5]]
 
 
-def test_steps_saved_without_marks_go_by_the_file(steps, file):
-    del steps["decimals"], steps["separator"]
-    assert rows(data.csv(file("km;kg\n1.500;2,5\n"), like=steps)) == [[1500, 2.5]]
+def test_without_saved_marks_the_file_decides(fitted, file):
+    del fitted["decimals"], fitted["separator"]
+    assert rows(data.csv(file("km;kg\n1.500;2,5\n"), like=fitted)) == [[1500, 2.5]]

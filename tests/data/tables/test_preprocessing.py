@@ -54,19 +54,19 @@ def test_regression_on_several_columns():
 def test_split_takes_statistics_from_the_training_part():
     x = np.random.default_rng(0).normal(1e9, 3, 30)
     x[::7] = np.nan
-    whole = data_frame(
+    full = data_frame(
         {"x": x, "same": [0.1] * 30, "y": range(30)}, "y", task="regression", missing="mean", shuffle=True
     )
-    before = json.dumps(whole.preprocessing)
-    rest, held_out = whole.split(0.3, seed=1)
+    before = json.dumps(full.preprocessing)
+    rest, held_out = full.split(0.3, seed=1)
     known = x[everything(rest)["label"][:, 0].astype(int)]
     for part in (rest, held_out):
         rows = everything(part)["label"][:, 0].astype(int)
         expected = np.nan_to_num((x[rows] - np.nanmean(known)) / np.nanstd(known))
         np.testing.assert_allclose(everything(part)["data"], np.c_[expected, 0 * rows], atol=1e-6)
         assert [row[2] for row in part.table.rows] == list(map(str, rows))
-    assert rest.preprocessing == held_out.preprocessing != whole.preprocessing
-    assert json.dumps(whole.preprocessing) == before
+    assert rest.preprocessing == held_out.preprocessing != full.preprocessing
+    assert json.dumps(full.preprocessing) == before
     assert (rest.shuffle, held_out.shuffle) == (True, False)
 
 
@@ -91,7 +91,7 @@ def test_like_takes_columns_by_name_and_fits_nothing(train):
         ({"x": [None], "c": ["u"]}, "missing='mean'", {"missing": "mean"}, [[0, 1, 0]]),
     ],
 )
-def test_like_names_the_option_that_settles_a_mismatch(train, frame, message, option, data):
+def test_like_names_the_option_that_resolves_a_mismatch(train, frame, message, option, data):
     with pytest.raises(DataError, match=message):
         data_frame(frame, like=train)
     assert everything(data_frame(frame, like=train, **option))["data"].tolist() == data
@@ -104,7 +104,7 @@ def test_like_refuses_a_missing_column_and_overflow(train):
         data_frame({"x": [1e30]}, like=data_frame({"x": [0, 1e-20]}))
 
 
-def test_a_number_that_marks_gaps():
+def test_a_number_that_marks_missing_values():
     dataset = data_frame({"x": [-999.0, 2.0]}, missing_values=[-999], missing=7, standardize=False)
     assert everything(dataset)["data"].tolist() == [[7], [2]]
 
