@@ -16,10 +16,14 @@ import pytest
 import fei
 from fei import sym
 from fei.errors import NoGradient
-from tests.ops import subjects
+from tests.ops import valid_inputs
 
 EXAMPLES = int(os.environ.get("FEI_EXAMPLES", "8"))
-FAMILIES = {"row": subjects.row_subjects(), "onnx": subjects.onnx_subjects(), "mxnet": subjects.mxnet_subjects()}
+FAMILIES = {
+    "row": valid_inputs.row_subjects(),
+    "onnx": valid_inputs.onnx_subjects(),
+    "mxnet": valid_inputs.mxnet_subjects(),
+}
 SUBJECTS = {f"{family} {name}": subject for family, found in FAMILIES.items() for name, subject in found.items()}
 
 
