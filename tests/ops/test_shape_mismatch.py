@@ -1,4 +1,4 @@
-"""Operators and converters on ill-matched shapes: each case is refused with a FeiError, or is computed right.
+"""Operators and converters on mismatched shapes: each case is refused with a FeiError, or is computed right.
 
 A case takes inputs that fit, and changes the shape of one. Both paths must refuse it, or else agree in values and
 gradients, with each other and with ONNX Runtime where that takes the node. `.ci/sanitize` runs this too.
@@ -24,15 +24,15 @@ FAMILIES = {
     "onnx": valid_inputs.onnx_subjects(),
     "mxnet": valid_inputs.mxnet_subjects(),
 }
-SUBJECTS = {f"{family} {name}": subject for family, found in FAMILIES.items() for name, subject in found.items()}
+SUBJECTS = {f"{family} {name}": subject for family, subjects in FAMILIES.items() for name, subject in subjects.items()}
 
 
 def other_shapes(shape):
     """One axis is cut to 1, shortened, lengthened, dropped or added, or the axes are reversed, or there are none."""
-    found = [(), shape[::-1], (1, *shape), (2, *shape), (*shape, 1), (*shape, 2)]
+    shapes = [(), shape[::-1], (1, *shape), (2, *shape), (*shape, 1), (*shape, 2)]
     for axis, size in enumerate(shape):
-        found += [(*shape[:axis], *new, *shape[axis + 1 :]) for new in ((1,), (size - 1,), (size + 1,), ())]
-    return [new for new in dict.fromkeys(found) if new != shape and 0 not in new]
+        shapes += [(*shape[:axis], *new, *shape[axis + 1 :]) for new in ((1,), (size - 1,), (size + 1,), ())]
+    return [new for new in dict.fromkeys(shapes) if new != shape and 0 not in new]
 
 
 def run(subject, arrays, gradients):
@@ -41,7 +41,7 @@ def run(subject, arrays, gradients):
     variables = {name: x for name, x in internals.items() if name in arrays and x.node.op.kind == "variable"}
     if gradients and (wrt := {name: x for name, x in variables.items() if arrays[name].dtype.kind == "f"}):
         total = sum(sym.square(sym.cast(y, "float32")).sum() for y in outputs.values())
-        outputs |= {f"for {name}": gradient for name, gradient in sym.grad(total, wrt).items()}
+        outputs |= {f"grad {name}": gradient for name, gradient in sym.grad(total, wrt).items()}
     executor = fei.bind(outputs, data={name: arrays[name].shape for name in variables}, threads=1)
     return executor.forward({name: arrays[name] for name in variables}, train=subject.train)
 

@@ -17,7 +17,7 @@ ALL_ROWS = [row for family in FAMILIES for row in importlib.import_module(f"test
 ROWS = {row.name: row for row in ALL_ROWS}
 
 
-def several(result):
+def as_list(result):
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
@@ -28,46 +28,48 @@ def relative_error(actual, expected):
 
 
 class Case:
-    """A row with its data. Its derivatives are those of sum(head * (y + y * y / 2)), which is never linear."""
+    """A row with its data. Its derivatives are those of sum(cotangent * (y + y * y / 2)), which is never linear."""
 
     def __init__(self, row):
         self.row = row
         rng = np.random.default_rng(zlib.crc32(row.name.encode()))
-        makers = {f"x{i}": each for i, each in enumerate(row.inputs)} | (row.params or {})
-        arrays = {name: np.asarray(each(rng) if callable(each) else each) for name, each in makers.items()}
+        makers = {f"x{i}": maker for i, maker in enumerate(row.inputs)} | (row.params or {})
+        arrays = {name: np.asarray(maker(rng) if callable(maker) else maker) for name, maker in makers.items()}
         # Exactly representable in float32, so that both precisions see the same inputs.
         self.arrays = {
             k: x.astype("float32").astype("float64") if x.dtype.kind == "f" else x for k, x in arrays.items()
         }
         self.floats = [name for name, x in self.arrays.items() if x.dtype.kind == "f"]
         self.expected = self.reference(self.arrays)
-        self.heads = [rng.standard_normal(y.shape) for y in self.expected]
+        self.cotangents = [rng.standard_normal(y.shape) for y in self.expected]
         self.directions = [{k: rng.standard_normal(self.arrays[k].shape) for k in self.floats} for _ in range(3)]
         self.order = row.derivatives if self.floats and any(y.dtype.kind == "f" for y in self.expected) else 0
 
     def reference(self, arrays):
-        return [np.asarray(y) for y in several(self.row.reference(*arrays.values()))]
+        return [np.asarray(y) for y in as_list(self.row.reference(*arrays.values()))]
 
     def scalar(self, outputs):
-        triples = zip(self.heads, outputs, self.expected, strict=True)
-        return sum((head * (y + y * y / 2)).sum() for head, y, expected in triples if expected.dtype.kind == "f")
+        triples = zip(self.cotangents, outputs, self.expected, strict=True)
+        return sum(
+            (cotangent * (y + y * y / 2)).sum() for cotangent, y, expected in triples if expected.dtype.kind == "f"
+        )
 
-    def moved(self, direction, step):
-        return self.arrays | {name: self.arrays[name] + step * each for name, each in direction.items()}
+    def perturbed(self, direction, step):
+        return self.arrays | {name: self.arrays[name] + step * delta for name, delta in direction.items()}
 
     def graph(self, dtype):
         names = [f"x{i}" for i in range(len(self.row.inputs))]
         inputs = [sym.variable(k, dtype=dtype if k in self.floats else self.arrays[k].dtype) for k in names]
-        ys = several(self.row.build(*inputs))
+        ys = as_list(self.row.build(*inputs))
         outputs = {f"y{i}": y for i, y in enumerate(ys)}
         if self.order:
             variables = dict(sym.group(outputs).get_internals()) | dict(zip(names, inputs, strict=True))
             wrt = {name: variables[name] for name in self.floats}
             first = sym.grad(self.scalar(ys), wrt)
-            outputs |= {f"first {name}": each for name, each in first.items()}
+            outputs |= {f"first {name}": gradient for name, gradient in first.items()}
         if self.order > 1:
-            slope = sum((first[name] * each).sum() for name, each in self.directions[0].items())
-            outputs |= {f"second {name}": each for name, each in sym.grad(slope, wrt).items()}
+            slope = sum((first[name] * delta).sum() for name, delta in self.directions[0].items())
+            outputs |= {f"second {name}": gradient for name, gradient in sym.grad(slope, wrt).items()}
         return sym.group(outputs)
 
     def run(self, graph, arrays=None):
@@ -81,9 +83,9 @@ class Case:
     def exact(self):
         return self.run(self.graph("float64"))
 
-    def check_values(self, found, dtype, tolerance):
+    def check_values(self, outputs, dtype, tolerance):
         for i, expected in enumerate(self.expected):
-            actual = found[f"y{i}"]
+            actual = outputs[f"y{i}"]
             assert actual.shape == expected.shape
             if expected.dtype.kind == "f":
                 assert actual.dtype == dtype or not self.floats
@@ -104,11 +106,11 @@ def test_float64_matches_numpy_and_finite_differences(name, monkeypatch):
     c, step = case(name), 1e-6
     c.check_values(c.exact, "float64", 1e-12)
     for direction in c.directions if c.order else ():
-        ahead, behind = (c.scalar(c.reference(c.moved(direction, h))) for h in (step, -step))
-        terms = np.concatenate([(c.exact[f"first {k}"] * each).ravel() for k, each in direction.items()])
+        ahead, behind = (c.scalar(c.reference(c.perturbed(direction, h))) for h in (step, -step))
+        terms = np.concatenate([(c.exact[f"first {k}"] * delta).ravel() for k, delta in direction.items()])
         assert abs(terms.sum() - (ahead - behind) / (2 * step)) < 1e-6 * max(1, np.linalg.norm(terms))
     if c.order > 1:
-        ahead, behind = (c.run(c.graph("float64"), c.moved(c.directions[0], h)) for h in (step, -step))
+        ahead, behind = (c.run(c.graph("float64"), c.perturbed(c.directions[0], h)) for h in (step, -step))
         for k in c.floats:
             numeric = (ahead[f"first {k}"] - behind[f"first {k}"]) / (2 * step)
             assert relative_error(c.exact[f"second {k}"], numeric) < 1e-6
@@ -121,14 +123,14 @@ def test_float32_matches_after_a_round_trip(name, path):
     text = graph.to_json()
     loaded = sym.from_json(text)
     assert loaded.to_json() == text
-    found = c.run(loaded)
-    c.check_values(found, "float32", 1e-5)
-    for key in found.keys() - {f"y{i}" for i in range(len(c.expected))}:
-        assert found[key].dtype == "float32"
-        assert relative_error(found[key], c.exact[key]) < 5e-5, key
+    outputs = c.run(loaded)
+    c.check_values(outputs, "float32", 1e-5)
+    for key in outputs.keys() - {f"y{i}" for i in range(len(c.expected))}:
+        assert outputs[key].dtype == "float32"
+        assert relative_error(outputs[key], c.exact[key]) < 5e-5, key
 
     shapes = graph.infer_shape({k: x.shape for k, x in c.arrays.items() if k in graph.list_arguments()})
-    assert shapes.outputs == {key: each.shape for key, each in found.items()}
+    assert shapes.outputs == {key: array.shape for key, array in outputs.items()}
 
 
 def test_every_operator_has_a_row():

@@ -1,4 +1,4 @@
-"""Scalar functions over their whole range, and values and gradients at the awkward points."""
+"""Scalar functions over their whole range, and values and gradients at singular and boundary points."""
 
 import math
 
@@ -58,9 +58,9 @@ def gradient(f):
 
 def test_functions_have_relative_accuracy_everywhere(dtype):
     x = everywhere(dtype)
-    found = fei.evaluate(lambda x: {name: f(x) for name, (f, _) in FUNCTIONS.items()})(x)
+    results = fei.evaluate(lambda x: {name: f(x) for name, (f, _) in FUNCTIONS.items()})(x)
     for name, (_, reference) in FUNCTIONS.items():
-        assert_within_ulps(found[name], reference, x, name=name)
+        assert_within_ulps(results[name], reference, x, name=name)
 
 
 def test_arctan2_in_every_direction(dtype):
@@ -76,7 +76,7 @@ def test_logarithms_are_exact_at_powers_of_their_base(dtype):
     np.testing.assert_array_equal(tens, n[:11])
 
 
-def test_activations_are_straight_far_from_zero(dtype):
+def test_activations_are_linear_far_from_zero(dtype):
     slopes = {
         sym.softplus: (0, 1),
         sym.gelu: (0, 1),
@@ -89,8 +89,8 @@ def test_activations_are_straight_far_from_zero(dtype):
         sym.hard_swish: (0, 1),
     }
     x = np.array([-INF, -1e38, -1e3, 1e3, 1e38, INF], dtype)
-    found = fei.evaluate(lambda x: [(gradient(f)(x), gradient(gradient(f))(x)) for f in slopes])(x)
-    for (first, second), expected in zip(found, slopes.values(), strict=True):
+    results = fei.evaluate(lambda x: [(gradient(f)(x), gradient(gradient(f))(x)) for f in slopes])(x)
+    for (first, second), expected in zip(results, slopes.values(), strict=True):
         np.testing.assert_allclose(first, np.repeat(expected, 3), rtol=1e-6, atol=1e-30)
         np.testing.assert_allclose(second[1:-1], 0, atol=1e-30)
 
@@ -114,16 +114,16 @@ def test_activations_are_straight_far_from_zero(dtype):
         (lambda x: sym.arctan2(x, 1e200), 0, 0, 1e-200),
     ],
 )
-def test_gradients_at_awkward_points(f, x, value, slope):
-    found, (grad,) = fei.value_and_grad(f)(np.array(x, float))
-    np.testing.assert_allclose(found, value, rtol=1e-14)
+def test_gradients_at_singular_points(f, x, value, slope):
+    results, (grad,) = fei.value_and_grad(f)(np.array(x, float))
+    np.testing.assert_allclose(results, value, rtol=1e-14)
     np.testing.assert_allclose(grad, slope, rtol=1e-14)
 
 
 def test_prelu_starts_at_a_quarter_and_is_not_decayed():
     y = sym.prelu(sym.variable("x"), name="act")
-    found = fei.bind(sym.group({"y": y}), data={"x": (1, 3)}).forward({"x": np.array([[-4.0, 2.0, -8.0]])})
-    np.testing.assert_array_equal(found["y"], [[-1, 2, -2]])
+    results = fei.bind(sym.group({"y": y}), data={"x": (1, 3)}).forward({"x": np.array([[-4.0, 2.0, -8.0]])})
+    np.testing.assert_array_equal(results["y"], [[-1, 2, -2]])
     assert y.attr_dict()["act.slope"]["__wd_mult__"] == "0"
 
 
@@ -144,6 +144,6 @@ def test_gradients_have_shapes_when_the_batch_is_unknown(f):
         (lambda x: sym.top_k(x, 3), "only 2 elements"),
     ],
 )
-def test_refusals(f, reason):
+def test_bad_arguments(f, reason):
     with pytest.raises(fei.FeiError, match=reason):
         fei.evaluate(f)(np.array([[1, -2], [3, 4]]))

@@ -16,12 +16,12 @@ def run(function, prediction, labels, **settings):
     loss = function(x, sym.variable("y"), **settings)
     first = sym.grad(loss, x)
     outputs = {"loss": loss, "count": loss.node.outputs[1], "first": first, "second": sym.grad(first.sum(), x)}
-    return fei.bind(outputs, data={name: each.shape for name, each in data.items()}, threads=1).forward(data)
+    return fei.bind(outputs, data={name: array.shape for name, array in data.items()}, threads=1).forward(data)
 
 
-def check(found, **expected):
+def check(outputs, **expected):
     for name, value in expected.items():
-        np.testing.assert_allclose(found[name], value, rtol=1e-6, atol=1e-7, err_msg=name)
+        np.testing.assert_allclose(outputs[name], value, rtol=1e-6, atol=1e-7, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -33,14 +33,14 @@ def check(found, **expected):
     ],
 )
 def test_extreme_logits(function, labels, path):
-    found = run(function, [[1e4, -1e4, -INF], [1e4, -INF, 0]], labels)
-    check(found, loss=1e4, count=2, first=[[0.5, -0.5, 0], [0, 0, 0]], second=0)
+    outputs = run(function, [[1e4, -1e4, -INF], [1e4, -INF, 0]], labels)
+    check(outputs, loss=1e4, count=2, first=[[0.5, -0.5, 0], [0, 0, 0]], second=0)
 
 
 def test_sigmoid_at_zero_and_at_extremes(path):
-    found = run(sym.sigmoid_cross_entropy, [[0], [0], [1e4], [-1e4], [-INF], [INF]], [0, 1, 0, 1, 0, 1])
+    outputs = run(sym.sigmoid_cross_entropy, [[0], [0], [1e4], [-1e4], [-INF], [INF]], [0, 1, 0, 1, 0, 1])
     first, second = np.array([[0.5, -0.5, 1, -1, 0, 0], [0.25, 0.25, 0, 0, 0, 0]])[..., None] / 6
-    check(found, loss=(2 * np.log(2) + 2e4) / 6, first=first, second=second)
+    check(outputs, loss=(2 * np.log(2) + 2e4) / 6, first=first, second=second)
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,13 @@ def test_sigmoid_at_zero_and_at_extremes(path):
         (sym.huber_loss, [[NAN, 1], [INF, 0]], {"row_weights": [False, False]}),
     ],
 )
-def test_nothing_counts(function, labels, settings, path):
+def test_all_weights_zero(function, labels, settings, path):
     check(run(function, [[1, 2], [3, 5]], labels, **settings), loss=0, count=0, first=0, second=0)
 
 
 def test_a_row_of_weight_zero_may_have_no_target(path):
-    found = run(sym.mean_squared_error, [[1, 2], [3, 5]], [[NAN, NAN], [2, 2]], row_weights=[[0], [3]])
-    check(found, loss=5, count=6, first=[[0, 0], [1, 3]])
+    outputs = run(sym.mean_squared_error, [[1, 2], [3, 5]], [[NAN, NAN], [2, 2]], row_weights=[[0], [3]])
+    check(outputs, loss=5, count=6, first=[[0, 0], [1, 3]])
 
 
 @pytest.mark.parametrize(

@@ -32,16 +32,16 @@ def run_with_unknown_lengths(y, keep=keep_onnx_ops):
 
 @pytest.mark.parametrize("coordinates", COORDINATES)
 @pytest.mark.parametrize(
-    ("mode", "rounding"), [*(("nearest", each) for each in ROUNDINGS), ("linear", "floor"), ("cubic", "floor")]
+    ("mode", "rounding"), [*(("nearest", rounding) for rounding in ROUNDINGS), ("linear", "floor"), ("cubic", "floor")]
 )
-def test_the_expansion_matches_the_runtimes_own_resize(mode, rounding, coordinates):
+def test_the_decomposition_matches_onnx_runtimes_resize(mode, rounding, coordinates):
     for scales in [(2.0, 0.5), (0.25, 2.0)]:
         y = Resize(mode, coordinates, rounding, -0.5, scales)(X)
-        own = run_with_unknown_lengths(y, lambda op, inputs: isinstance(op, Resize) or keep_onnx_ops(op, inputs))
+        native = run_with_unknown_lengths(y, lambda op, inputs: isinstance(op, Resize) or keep_onnx_ops(op, inputs))
         expanded = run_with_unknown_lengths(
             y, lambda op, inputs: not isinstance(op, Resize) and keep_onnx_ops(op, inputs)
         )
-        np.testing.assert_allclose(expanded, own, atol=1e-5, strict=True)
+        np.testing.assert_allclose(expanded, native, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(

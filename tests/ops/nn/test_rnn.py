@@ -1,3 +1,5 @@
+"""Recurrent layers on padded sequences."""
+
 import numpy as np
 import pytest
 
@@ -10,17 +12,13 @@ def test_padding_never_reaches_outputs_or_gradients(path):
     y = sym.lstm(sym.variable("x"), 3, bidirectional=True, lengths=sym.variable("n"))
     module = fei.Module(y, y.sum(), data={"x": (None, None, 2), "n": (None,)})
     x = np.random.default_rng(0).standard_normal((1, 2, 2))
-    short = module.fit({"x": x, "n": [2]})["output"], module.get_gradients()
-    padded = module.fit({"x": np.concatenate([x, x * np.nan], 1), "n": [2]})["output"], module.get_gradients()
+    short = module.forward_backward({"x": x, "n": [2]})["output"], module.get_gradients()
+    padded = (
+        module.forward_backward({"x": np.concatenate([x, x * np.nan], 1), "n": [2]})["output"],
+        module.get_gradients(),
+    )
     np.testing.assert_allclose(padded[0], np.pad(short[0], [(0, 0), (0, 2), (0, 0)]), atol=1e-6)
     for name, gradient in short[1].items():
         np.testing.assert_allclose(padded[1][name], gradient, atol=1e-6)
     with pytest.raises(BadInput, match="the length 3 "):
-        module.fit({"x": x, "n": [3]})
-
-
-def test_an_additive_mask_is_refused():
-    x = sym.variable("x")
-    executor = fei.bind(sym.attention(x, x, x, 1, mask=sym.variable("m")), data={"x": (1, 2, 3), "m": (1, 2)})
-    with pytest.raises(BadInput, match="cannot hold -inf"):
-        executor.forward({"x": np.ones((1, 2, 3)), "m": [[0, -np.inf]]})
+        module.forward_backward({"x": x, "n": [3]})

@@ -6,7 +6,7 @@ from tests.ops.table import Row, normal
 
 @sym.custom_gradient
 def softplus(x):
-    return sym.log(1 + sym.exp(x)), lambda head: head * sym.sigmoid(x)
+    return sym.log(1 + sym.exp(x)), lambda cotangent: cotangent * sym.sigmoid(x)
 
 
 ROWS = [

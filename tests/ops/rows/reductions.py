@@ -11,8 +11,8 @@ TIES_AND_NANS = np.array([[1, 3, 3, 0, 0], [1, np.inf, np.nan, -np.inf, np.nan],
 def norms(name, x, *settings):
     return Row(
         name,
-        lambda x: [sym.norm(x, *each) for each in settings],
-        lambda x: [np.linalg.norm(x, *each) for each in settings],
+        lambda x: [sym.norm(x, *args) for args in settings],
+        lambda x: [np.linalg.norm(x, *args) for args in settings],
         [x],
     )
 

@@ -10,7 +10,7 @@ def per_axis(value, rank):
 
 
 def pairs(pad, rank):
-    return [tuple(per_axis(each, 2)) for each in per_axis(pad, rank)]
+    return [tuple(per_axis(value, 2)) for value in per_axis(pad, rank)]
 
 
 def convolve(x, w, b=0.0, stride=1, pad=0, dilation=1, groups=1):
@@ -27,7 +27,7 @@ def convolve(x, w, b=0.0, stride=1, pad=0, dilation=1, groups=1):
 def convolve_transposed(x, w, b, stride=1, pad=0, output_pad=0, dilation=1, groups=1):
     """Each input element stamps its kernel onto a canvas, whose edges are then cut."""
     rank = x.ndim - 2
-    stride, dilation, extra = (np.array(per_axis(each, rank)) for each in (stride, dilation, output_pad))
+    stride, dilation, extra = (np.array(per_axis(value, rank)) for value in (stride, dilation, output_pad))
     spans = (np.array(w.shape[2:]) - 1) * dilation + 1
     y = np.zeros((len(x), len(b), *((np.array(x.shape[2:]) - 1) * stride + spans + extra)))
     for place in np.ndindex(*x.shape[2:]):
@@ -47,7 +47,7 @@ def pool(x, largest, kernel, stride=None, pad=0, ceil_mode=False, count_include_
         ranges.append([(start, min(start + k, size + after)) for start in range(-before, min(last + 1, size), s)])
     y = np.empty((*x.shape[:2], *map(len, ranges)))
     for place in np.ndindex(*y.shape[2:]):
-        bounds = [each[i] for each, i in zip(ranges, place, strict=True)]
+        bounds = [windows[i] for windows, i in zip(ranges, place, strict=True)]
         seen = x[:, :, *(slice(max(a, 0), b) for a, b in bounds)].reshape(*x.shape[:2], -1)
         count = np.prod([b - a for a, b in bounds]) if count_include_pad else seen.shape[-1]
         y[:, :, *place] = seen.max(-1) if largest else seen.sum(-1) / count
@@ -91,7 +91,7 @@ def adaptive(function, shape, size):
             edges = np.arange(count + 1) * x.shape[axis] / count
             bins = [x.take(range(int(edges[i]), int(np.ceil(edges[i + 1]))), axis) for i in range(count)]
             x = np.stack(
-                [each.max(axis) if function is sym.adaptive_max_pool else each.mean(axis) for each in bins], axis
+                [part.max(axis) if function is sym.adaptive_max_pool else part.mean(axis) for part in bins], axis
             )
         return x
 
@@ -114,8 +114,8 @@ def resizing(name, build, shape, mode, *places):
     """`places` gives the source of each output element, for each spatial axis."""
 
     def reference(x):
-        for axis, each in enumerate(places, 2):
-            x = np.apply_along_axis(sampled, axis, x, np.array(each), mode)
+        for axis, sources in enumerate(places, 2):
+            x = np.apply_along_axis(sampled, axis, x, np.array(sources), mode)
         return x
 
     return Row(f"resize {name}", build, reference, [normal(*shape)])

@@ -50,8 +50,8 @@ def random_key(rng, x):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_keys_match_numpy_with_their_gradients(seed, path):
     rng = np.random.default_rng([seed, path == "plain"])
-    # Small whole numbers make every sum exact.
-    x, head = rng.integers(-9, 9, (2, 3, 4, 2, 5)).astype("float32")
+    # Small integers make every sum exact.
+    x, cotangent = rng.integers(-9, 9, (2, 3, 4, 2, 5)).astype("float32")
     symbol, data, outputs, expected = sym.variable("x"), {"x": x}, {}, {}
     for case in range(8 if path == "plain" else 3):
         key = random_key(rng, x)
@@ -69,15 +69,15 @@ def test_random_keys_match_numpy_with_their_gradients(seed, path):
             "set": (changed, updated(x, key, values, "set")),
             "add": (added, updated(x, key, values, "add")),
             "read by x": (sym.grad((read * values).sum(), {"g": symbol})["g"], updated(0 * x, key, values, "add")),
-            "set by x": (sym.grad((changed * head).sum(), {"g": symbol})["g"], updated(head, key, 0, "set")),
-            "set by v": (sym.grad((changed * head).sum(), {"g": v})["g"], head[key] * wins),
-            "add by v": (sym.grad((added * head).sum(), {"g": v})["g"], head[key]),
+            "set by x": (sym.grad((changed * cotangent).sum(), {"g": symbol})["g"], updated(cotangent, key, 0, "set")),
+            "set by v": (sym.grad((changed * cotangent).sum(), {"g": v})["g"], cotangent[key] * wins),
+            "add by v": (sym.grad((added * cotangent).sum(), {"g": v})["g"], cotangent[key]),
         }
         for what, (output, array) in pairs.items():
             outputs[f"{case} {what}"], expected[f"{case} {what}"] = output, (array, key)
-    for name, found in run(outputs, **data).items():
+    for name, actual in run(outputs, **data).items():
         array, key = expected[name]
-        np.testing.assert_array_equal(found, np.asarray(array, "float32"), f"{name} at {key}", strict=True)
+        np.testing.assert_array_equal(actual, np.asarray(array, "float32"), f"{name} at {key}", strict=True)
 
 
 def with_open_lengths(outputs, shapes):
@@ -87,15 +87,15 @@ def with_open_lengths(outputs, shapes):
     tracer, onnx = Tracer(), Emitter()
     traced = trace(Graph(outputs), outputs, tracer, shapes)
     assert not tracer.checks
-    lowered = Tracer(keep_onnx_ops).retrace(traced[each] for each in outputs)
-    roots = [lowered[traced[each]] for each in outputs]
+    lowered = Tracer(keep_onnx_ops).retrace(traced[output] for output in outputs)
+    roots = [lowered[traced[output]] for output in outputs]
     for node in walk(roots):
         onnx.emit(node)
-    model = onnx.model({onnx.node("Identity", each): each.type for each in roots})
+    model = onnx.model({onnx.node("Identity", root): root.type for root in roots})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda **data: session.run(None, {name: data[each.node.op.name] for name, each in onnx.inputs.items()})
+    return lambda **data: session.run(None, {name: data[symbol.node.op.name] for name, symbol in onnx.inputs.items()})
 
 
 def test_slices_are_right_at_any_length():
@@ -114,10 +114,10 @@ def test_slices_are_right_at_any_length():
     compute = with_open_lengths(outputs, {"x": (None, None)})
     for size in (1, 2, 3, 6):
         array = np.arange(1, 2 * size + 1, dtype="float32").reshape(2, size)
-        found = iter(compute(x=array))
+        actual = iter(compute(x=array))
         for key in keys:
             for expected in (array[key], updated(array, key, array[key], "add")):
-                np.testing.assert_array_equal(next(found), expected, f"{key} of {size}", strict=True)
+                np.testing.assert_array_equal(next(actual), expected, f"{key} of {size}", strict=True)
 
 
 def test_other_operators_are_right_at_any_length():
@@ -143,8 +143,8 @@ def test_other_operators_are_right_at_any_length():
     for size in (1, 2, 5):
         x = np.arange(1, 3 * size + 1, dtype="float32").reshape(3, size)
         data = {"x": x, "table": np.arange(4, dtype="float32"), "ids": np.array([[0, -1]] * 3)}
-        for found, expected in zip(compute(**data), build(np, *data.values()), strict=True):
-            np.testing.assert_array_equal(found, expected, strict=True)
+        for actual, expected in zip(compute(**data), build(np, *data.values()), strict=True):
+            np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def test_shapes_stay_known_beside_unknown_lengths():
@@ -168,8 +168,8 @@ def test_repeated_ids_add_up_on_several_threads(path):
     rows = sym.embedding(symbol, 4, 16, weight=table)
     elements = sym.take_along_axis(table, symbol[:, None], 0)
     outputs = {k: sym.grad(y.sum(), {"g": table})["g"] for k, y in (("rows", rows), ("elements", elements))}
-    for found in run(outputs, threads=4, table=np.ones((4, 16)), ids=ids).values():
-        np.testing.assert_array_equal(found, np.bincount(ids, minlength=4)[:, None].repeat(16, 1))
+    for actual in run(outputs, threads=4, table=np.ones((4, 16)), ids=ids).values():
+        np.testing.assert_array_equal(actual, np.bincount(ids, minlength=4)[:, None].repeat(16, 1))
 
 
 @pytest.mark.parametrize(
@@ -224,11 +224,13 @@ def test_einsum_matches_numpy_on_random_subscripts(monkeypatch):
     for case in range(40):
         texts = ["".join(rng.choice(list(sizes), rng.integers(4))) for _ in range(rng.integers(1, 5))]
         arrays = [rng.integers(-3, 4, [*(2, 1)[rng.integers(3) :], *map(sizes.get, text)]) for text in texts]
-        kept = "".join(each for each in rng.permutation(list(sizes)) if each in "".join(texts) and rng.random() < 0.5)
+        kept = "".join(
+            letter for letter in rng.permutation(list(sizes)) if letter in "".join(texts) and rng.random() < 0.5
+        )
         subscripts = ",".join(f"...{text}" for text in texts) + (f"->{kept}..." if case % 3 else "")
-        named = {f"x{case}_{i}": each for i, each in enumerate(arrays)}
+        named = {f"x{case}_{i}": array for i, array in enumerate(arrays)}
         data |= named
         outputs[f"y{case}"] = sym.einsum(subscripts, *map(sym.variable, named))
         expected[f"y{case}"] = np.einsum(subscripts, *arrays).astype("float32")
-    for name, found in run(outputs, **data).items():
-        np.testing.assert_array_equal(found, expected[name], strict=True)
+    for name, actual in run(outputs, **data).items():
+        np.testing.assert_array_equal(actual, expected[name], strict=True)
