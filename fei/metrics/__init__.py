@@ -2,7 +2,9 @@
 
 from fei.metrics.base import METRICS, Metric
 from fei.metrics.classification import AUC, F1, Accuracy, CrossEntropy, Perplexity, TopK
-from fei.metrics.regression import MAE, MSE, RMSE, Custom, Mean, Norm
+from fei.metrics.custom import Custom
+from fei.metrics.regression import MAE, MSE, RMSE
+from fei.metrics.statistics import Mean, Norm
 
 __all__ = [
     "AUC",

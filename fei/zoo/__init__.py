@@ -2,7 +2,8 @@
 
 from fei.zoo.feedforward import lenet, mlp, vgg
 from fei.zoo.language import gpt, lstm_language_model
-from fei.zoo.resnet import mobilenet_v2, resnet, resnext
+from fei.zoo.mobilenet import mobilenet_v2
+from fei.zoo.resnet import resnet, resnext
 from fei.zoo.unet import unet
 
 __all__ = ["gpt", "lenet", "lstm_language_model", "mlp", "mobilenet_v2", "resnet", "resnext", "unet", "vgg"]

@@ -6,13 +6,11 @@ from typing import Literal
 
 from fei import sym
 from fei.graph.core import Symbol, function, require
-from fei.graph.validation import check_int, check_number
-from fei.zoo.blocks import conv_norm
+from fei.graph.validation import check_int
+from fei.zoo.blocks import conv_norm, pooled_head
 
 # The blocks in each stage.
 _IMAGENET = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
-# For each stage: the expansion, the channels, the blocks and the first block's stride.
-_MOBILE = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
 
 
 @function
@@ -26,11 +24,11 @@ def resnet(
     require(shortcut in (None, "pad", "projection"), f"shortcut must be 'pad' or 'projection', not {shortcut!r:.80}.")
     if check_int(depth, "depth") in _IMAGENET:
         block, first = (_basic, 64) if depth < 50 else (_bottleneck, 256)
-        return _head(_stages(_stem(x), 64, first, _IMAGENET[depth], block, pads=shortcut == "pad"), classes)
+        return pooled_head(_stages(_stem(x), 64, first, _IMAGENET[depth], block, pads=shortcut == "pad"), classes)
     require(depth > 2 and depth % 6 == 2, f"ResNet's depth must be one of {list(_IMAGENET)}, or 6n + 2, not {depth}.")
     with sym.scope("stem"):
         x = sym.relu(conv_norm(x, 16, 3))
-    return _head(_stages(x, 16, 16, [depth // 6] * 3, _basic, pads=shortcut != "projection"), classes)
+    return pooled_head(_stages(x, 16, 16, [depth // 6] * 3, _basic, pads=shortcut != "projection"), classes)
 
 
 @function
@@ -38,17 +36,12 @@ def resnext(x: Symbol, classes: int = 1000, *, depth: int = 50, groups: int = 32
     """ResNeXt (Xie et al., 2016), of depth 50, 101 or 152. The defaults are known as 32×4d."""
     require(depth in (50, 101, 152), f"ResNeXt's depth must be 50, 101 or 152, not {depth!r:.80}.")
     block = functools.partial(_bottleneck, groups=check_int(groups, "groups", 1), width=check_int(width, "width", 1))
-    return _head(_stages(_stem(x), 64, 256, _IMAGENET[depth], block, pads=False), classes)
+    return pooled_head(_stages(_stem(x), 64, 256, _IMAGENET[depth], block, pads=False), classes)
 
 
 def _stem(x: Symbol) -> Symbol:
     with sym.scope("stem"):
         return sym.max_pool(sym.relu(conv_norm(x, 64, 7, stride=2)), 3, stride=2, pad=1)
-
-
-def _head(x: Symbol, classes: int, dropout: float = 0) -> Symbol:
-    x = sym.global_avg_pool(x, name="pooled")
-    return sym.fully_connected(sym.dropout(x, dropout) if dropout else x, classes, name="head")
 
 
 def _stages(
@@ -77,28 +70,3 @@ def _bottleneck(x: Symbol, filters: int, stride: int, groups: int = 1, width: in
     x = sym.relu(conv_norm(x, inner, 1, 1))
     x = sym.relu(conv_norm(x, inner, 3, 2, stride=stride, groups=groups))
     return conv_norm(x, filters, 1, 3)
-
-
-@function
-def mobilenet_v2(x: Symbol, classes: int = 1000, *, width: float = 1, dropout: float = 0.2) -> Symbol:
-    """MobileNetV2 (Sandler et al., 2018). `width` scales the channels."""
-    channels = _rounded(32 * check_number(width, "width", 0))
-    with sym.scope("stem"):
-        x = sym.clip(conv_norm(x, channels, 3, stride=2), 0, 6)
-    for stage, (expansion, base, count, first_stride) in enumerate(_MOBILE, 1):
-        for i in range(count):
-            inner, filters, stride = channels * expansion, _rounded(base * width), 1 if i else first_stride
-            with sym.scope(f"stage{stage}"), sym.scope(f"block{i + 1}"):
-                y = sym.clip(conv_norm(x, inner, 1, 1), 0, 6) if expansion > 1 else x
-                y = sym.clip(conv_norm(y, inner, 3, 2, stride=stride, groups=inner), 0, 6)
-                y = conv_norm(y, filters, 1, 3)
-                x, channels = y + x if stride == 1 and filters == channels else y, filters
-    with sym.scope("top"):
-        x = sym.clip(conv_norm(x, _rounded(1280 * max(width, 1)), 1), 0, 6)
-    return _head(x, classes, dropout)
-
-
-def _rounded(channels: float) -> int:
-    """The nearest multiple of 8 that loses less than a tenth."""
-    nearest = max(8, int(channels + 4) // 8 * 8)
-    return nearest + 8 * (nearest < 0.9 * channels)
