@@ -1,4 +1,4 @@
-"""Ways to look at a model: `draw` and `summary`. Neither allocates a weight."""
+"""Model inspection: `draw` and `summary`. Neither allocates parameters."""
 
 from fei.viz.drawing import draw, notebook_svg
 from fei.viz.summary_table import Summary, summary

@@ -1,4 +1,4 @@
-"""Counts multiply-adds on the primitives that layers trace to, so that a new layer needs no rule of its own."""
+"""Counts multiply-adds on traced primitives, so that a new layer needs no counting rule."""
 
 from collections.abc import Iterable
 
@@ -12,17 +12,15 @@ from fei.ops.nn.rnn import FusedRNN, RNNGrad, RNNScan
 
 
 def multiply_adds(primitives: Iterable[Node]) -> int | None:
-    """The total, taking an unknown batch as one row. None if it depends on another unknown length."""
-    total: Dim = 0
-    for node in primitives:
-        total += _count(node)
+    """Returns the total, with a symbolic batch size taken as 1, or None if it depends on another symbolic size."""
+    total: Dim = sum(map(_count, primitives), start=0)
     if not isinstance(total, SymbolicDim):
         return total
     return sum(total.terms.values()) if all(name == "N" for names in total.terms for name in names) else None
 
 
 def _count(node: Node) -> Dim:
-    op, shapes, output = node.op, [each.shape for each in node.inputs], node.outputs[0].shape
+    op, shapes, output = node.op, [x.shape for x in node.inputs], node.outputs[0].shape
     match op:
         case Gemm():
             return element_count(output) * shapes[0][-2 if op.transpose_a else -1]
@@ -40,7 +38,7 @@ def _count(node: Node) -> Dim:
             return element_count((*output[:2], *shapes[0]))
     if not op.has("expand") or type(op).__module__.startswith(("fei.ops.", "fei.graph.")):
         return 0
-    # Someone's own operator stays whole if it has a gradient rule, but its expansion may still hold products.
+    # A user's operator with a gradient rule is not decomposed in tracing, but its decomposition may hold matmuls.
     with Tracer(float_type=node.outputs[0].dtype).active() as tracer:
         inputs = [tracer.input("", TensorType(x.shape, x.dtype, x.value)) if x.node.inputs else x for x in node.inputs]
         return sum(map(_count, walk(as_tuple(op.expand(*inputs)))), start=0)

@@ -1,4 +1,4 @@
-"""What drawings and summaries know of a model: the kind of each variable, and the shapes that can be inferred."""
+"""The variable kinds and inferred shapes of a model, for drawings and summaries."""
 
 import math
 from collections.abc import Mapping
@@ -21,8 +21,15 @@ from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Kind
 
 
-class Model:
-    """A symbol, a mapping of symbols, a `Net`, a module or an executor, traced as far as its shapes allow."""
+class ModelInfo:
+    """A symbol, a mapping of symbols, a `Net`, a module or an executor, traced as far as its shapes are known.
+
+    Attributes:
+        traced: The typed symbol for each of the graph's symbols whose type could be inferred.
+        kinds: The kind of each variable.
+        parameters: The same, without the inputs.
+        untrained: The reason why each frozen parameter or imported constant is not trained, by name.
+    """
 
     def __init__(
         self,
@@ -36,76 +43,75 @@ class Model:
     ) -> None:
         if isinstance(source, Net):
             source, data, params = source.outputs, data or source.inputs, params or source.params
-        self.outputs, self.loss, binding = _unpack(source)
+        self.outputs, self.loss, binding = _unpack_model(source)
         self.graph = graph = binding.graph if binding else Graph(self.outputs.values())
-        if isinstance(data, tuple | list) and any(not isinstance(each, str) for each in data):
+        if isinstance(data, tuple | list) and any(not isinstance(item, str) for item in data):
             example = {next(iter(graph.variables), "data"): tuple(data)}
             raise BadArgument(f"data takes each shape by name, as in data={example!r:.80}.", location=user_line())
         given = Inputs(graph, data or (), labels or ())
-        shapes = _parameter_shapes(graph, params, given.names)
+        shapes = _param_shapes(graph, params, given.names)
         dtypes = {}
         if binding:
             inputs = {*binding.inputs.names, *given.names}
-            types = {name: each.buffer.type for name, each in binding.parameters.items() if name not in inputs}
-            shapes = binding.inputs.shapes | {name: public_shape(each.shape) for name, each in types.items()} | shapes
-            dtypes = {name: each.dtype for name, each in types.items()}
+            types = {name: param.buffer.type for name, param in binding.parameters.items() if name not in inputs}
+            shapes = binding.inputs.shapes | {name: public_shape(t.shape) for name, t in types.items()} | shapes
+            dtypes = {name: t.dtype for name, t in types.items()}
         else:
             inputs = {*given.names, *_unlisted_inputs(graph, shapes, has_data=bool(data))}
 
-        self.tracer = Tracer(float_type=graph.float_type())
-        # As at bind, a label's shape may stay open.
+        tracer = Tracer(float_type=graph.float_type())
+        # As in `bind`, a label's shape may stay unknown.
         optional = {*given.labels, *(binding.inputs.labels if binding else ())} if needs_shapes else graph.variables
-        everything = [node.outputs[0] for node in graph.nodes]
-        self.traced = trace(graph, everything, self.tracer, shapes | given.shapes, dtypes=dtypes, optional=optional)
+        symbols = [node.outputs[0] for node in graph.nodes]
+        self.traced = trace(graph, symbols, tracer, shapes | given.shapes, dtypes=dtypes, optional=optional)
 
         names = [name for name in graph.variables if name not in inputs]
-        held = select(fixed, names, graph, "fixed")
+        frozen = select(fixed, names, graph, "fixed")
         if binding:
-            held |= {name for name, each in binding.parameters.items() if each.kind is Kind.FIXED}
+            frozen |= {name for name, param in binding.parameters.items() if param.kind is Kind.FIXED}
         self.kinds = {
-            node: Kind.PLACEHOLDER if name in inputs else self._kind(name, name in held)
+            node: Kind.PLACEHOLDER if name in inputs else self._kind(name, name in frozen)
             for name, node in graph.variables.items()
         }
         self.parameters = {node: kind for node, kind in self.kinds.items() if kind is not Kind.PLACEHOLDER}
-        # Why each array does not train. An imported file's constants are not parameters, but could have been.
         notes = {node: node.label.note for node in graph.nodes if node.label and node.label.note}
-        notes |= {x: self._why_fixed(x) for x, kind in self.kinds.items() if kind is Kind.FIXED and x not in notes}
+        notes |= {x: self._frozen_reason(x) for x, kind in self.kinds.items() if kind is Kind.FIXED and x not in notes}
         self.untrained = {graph.names[node]: note for node, note in notes.items()}
         for node in self.parameters:
             if needs_shapes and self.size(node) is None:
                 message = f"the shape of {graph.names[node]} would be {self.shape(node.outputs[0])}. "
                 raise UnknownShape(message + "Replace a None in `data` with a length.", location=node.location)
-        # An input's open second axis is nearly always time.
+        # A symbolic second axis of an input is nearly always time.
         shaped = [self.traced[x].shape for node in self.kinds if (x := node.outputs[0]) in self.traced]
-        times = [shape[1] for shape in shaped if len(shape) in (2, 3) and isinstance(shape[1], SymbolicDim)]
-        self._letters = {SymbolicDim("N"): "N"} | {dim: f"T{i + 1 if i else ''}" for i, dim in enumerate(times)}
+        time_dims = [shape[1] for shape in shaped if len(shape) in (2, 3) and isinstance(shape[1], SymbolicDim)]
+        self._letters = {SymbolicDim("N"): "N"} | {dim: f"T{i + 1 if i else ''}" for i, dim in enumerate(time_dims)}
 
-    def _kind(self, name: str, is_held: bool) -> Kind:
+    def _kind(self, name: str, is_frozen: bool) -> Kind:
         if self.graph.is_auxiliary(name):
             return Kind.AUXILIARY
         trains = self.graph.variable(name).trainable and self.is_float(self.graph.variables[name].outputs[0])
-        return Kind.GRADIENT if trains and not is_held else Kind.FIXED
+        return Kind.GRADIENT if trains and not is_frozen else Kind.FIXED
 
-    def _why_fixed(self, variable: Node) -> str:
+    def _frozen_reason(self, variable: Node) -> str:
         if not self.is_float(variable.outputs[0]):
             return "integers"
         return "listed in fixed" if self.graph.variable(self.graph.names[variable]).trainable else "not trainable"
 
     def is_float(self, symbol: Symbol) -> bool:
-        """Whether a symbol holds floats, for all that is known."""
+        """Whether a symbol has a floating-point type. An untraced symbol is assumed to."""
         return symbol not in self.traced or self.traced[symbol].dtype.kind == "f"
 
     def shape(self, symbol: Symbol) -> PartialShape | None:
-        """A symbol's shape, if even its rank is known."""
+        """Returns a symbol's shape, or None if its rank is unknown."""
         return public_shape(self.traced[symbol].shape) if symbol in self.traced else None
 
     def size(self, variable: Node) -> int | None:
-        """How many numbers a variable holds."""
+        """Returns a variable's number of elements, or None if it is unknown."""
         shape = self.shape(variable.outputs[0])
         return None if shape is None or None in shape else math.prod(dim or 0 for dim in shape)
 
     def dim_text(self, dim: Dim) -> str:
-        """A length, with N for the batch, T for time, and ? for any other unknown."""
+        """Formats a dimension, with N for the batch, T for time, and ? for any other symbolic size."""
         if not isinstance(dim, SymbolicDim):
             return str(dim)
         (names, factor), *others = dim.terms.items()
@@ -113,26 +119,26 @@ class Model:
         return "?" if others or "?" in letters else (str(factor) if factor != 1 else "") + "".join(letters)
 
     def shape_text(self, symbol: Symbol) -> str:
-        """Such as N×3×32×32. Empty if unknown."""
+        """Formats a shape, such as N×3×32×32. An unknown shape gives an empty string."""
         if symbol not in self.traced:
             return ""
         return "×".join(map(self.dim_text, self.traced[symbol].shape)) or "scalar"
 
     def primitives(self) -> dict[Node, list[Node]]:
-        """What each of the user's nodes traces to."""
-        found: dict[Node, list[Node]] = {}
+        """Returns the traced primitives of each of the user's nodes."""
+        by_origin: dict[Node, list[Node]] = {}
         for node in walk(self.traced.values()):
             if node.origin:
-                found.setdefault(node.origin, []).append(node)
-        return found
+                by_origin.setdefault(node.origin, []).append(node)
+        return by_origin
 
 
-def _unpack(source: Any) -> tuple[dict[str, Symbol], Symbol | None, Binding | None]:
-    """Modules are defined in a higher layer, so they are known by what they offer."""
+def _unpack_model(source: Any) -> tuple[dict[str, Symbol], Symbol | None, Binding | None]:
+    """Returns a model's outputs, loss and binding. `Module` is in a higher layer, so it is duck-typed."""
     for prefix in ("", "_"):
         if isinstance(binding := getattr(source, f"{prefix}binding", None), Binding):
             outputs, loss = dict(getattr(source, f"{prefix}outputs")), getattr(source, "loss", None)
-            if loss is not None and not any(each is loss for each in outputs.values()):
+            if loss is not None and not any(y is loss for y in outputs.values()):
                 outputs["loss"] = loss
             return outputs, loss, binding
     if not isinstance(source, Symbol | Mapping):
@@ -141,10 +147,8 @@ def _unpack(source: Any) -> tuple[dict[str, Symbol], Symbol | None, Binding | No
     return as_outputs(source), None, None
 
 
-def _parameter_shapes(
-    graph: Graph, params: Mapping[str, Any] | None, inputs: tuple[str, ...]
-) -> dict[str, PartialShape]:
-    """A tuple is a shape. Anything else is a value, as at bind."""
+def _param_shapes(graph: Graph, params: Mapping[str, Any] | None, inputs: tuple[str, ...]) -> dict[str, PartialShape]:
+    """Returns the shapes in `params`, where a tuple is a shape and anything else is a value."""
     if params is not None and not isinstance(params, Mapping):
         raise BadArgument(f"params must be a mapping by name, not {params!r:.80}.", location=user_line())
     shapes = {
@@ -160,8 +164,12 @@ def _parameter_shapes(
 
 
 def _unlisted_inputs(graph: Graph, params: Mapping[str, PartialShape], has_data: bool) -> list[str]:
-    """Labels and ids give themselves away. With no `data`, so does a variable that nothing else could size or fill."""
-    bare = [
+    """Infers which variables are inputs, although `data` and `labels` do not list them.
+
+    Only variables with no initializer that no layer owns qualify. Those used as labels or indices are inputs. Without
+    `data`, so are the first such variable and those of unknown shape.
+    """
+    candidates = [
         name
         for name in graph.variables
         if name not in params
@@ -169,8 +177,8 @@ def _unlisted_inputs(graph: Graph, params: Mapping[str, PartialShape], has_data:
         and not (variable.slot or variable.initializer or "__init__" in variable.attrs)
         and graph.role(name) in (None, Role.INDEX, Role.TARGET)
     ]
-    answers = [name for name in bare if graph.role(name)]
+    labels_and_ids = [name for name in candidates if graph.role(name)]
     if has_data:
-        return answers
-    open_shaped = [name for name in bare if (shape := graph.declared_shape(name)) is None or None in shape]
-    return [*answers, *open_shaped, *bare[:1]]
+        return labels_and_ids
+    unsized = [name for name in candidates if (shape := graph.declared_shape(name)) is None or None in shape]
+    return [*labels_and_ids, *unsized, *candidates[:1]]

@@ -1,4 +1,4 @@
-"""A `graphviz.Digraph` that renders with the Graphviz inside pygraphviz, so that none has to be installed."""
+"""Renders drawings with the Graphviz library that pygraphviz bundles, so that none has to be installed."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from fei.errors import BackendError, BadArgument
 from fei.filesystem import PathLike, cannot_write, replacing
 from fei.graph.naming import user_line
 
-# A process of its own keeps Graphviz's warnings off the terminal, and lets Ctrl-C end a long layout.
+# A subprocess keeps Graphviz's warnings off the terminal, and lets Ctrl-C end a long layout.
 _RENDER = """
 import sys, pygraphviz
 graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
@@ -24,7 +24,7 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog=sys.argv[2]))
 
 
 class Drawing(graphviz.Digraph):  # type: ignore[misc]
-    """`pipe`, `render`, `view` and display in notebooks all work without a `dot` program."""
+    """A `graphviz.Digraph` whose `pipe`, `render`, `view` and notebook display need no `dot` program."""
 
     def pipe(
         self,
@@ -35,19 +35,16 @@ class Drawing(graphviz.Digraph):  # type: ignore[misc]
         encoding: str | None = None,
         **__: Any,
     ) -> Any:
-        """The picture as bytes, or as text if an `encoding` is given."""
+        """Returns the rendered image as bytes, or as text if an `encoding` is given."""
         format = ":".join(filter(None, [format or self.format, renderer or self.renderer])).lower()
-        result = subprocess.run(
-            [sys.executable, "-P", "-c", _RENDER, format, engine or self.engine],
-            input=self.source.encode(),
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        )
+        command = [sys.executable, "-P", "-c", _RENDER, format, engine or self.engine]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        result = subprocess.run(command, input=self.source.encode(), capture_output=True, env=env)
         if result.returncode:
             lines = result.stderr.decode(errors="replace").splitlines() or ["it stopped"]
             reason = next((line for line in lines if line.startswith("Error")), lines[-1]).rstrip(".")
             raise BackendError(f"Graphviz could not draw this as {format}: {reason}. A .dot file needs no layout.")
-        data = _centred(result.stdout.decode()).encode() if format == "svg" else result.stdout
+        data = _centre_text(result.stdout.decode()).encode() if format == "svg" else result.stdout
         return data.decode(encoding) if encoding else data
 
     def render(
@@ -61,7 +58,7 @@ class Drawing(graphviz.Digraph):  # type: ignore[misc]
         outfile: PathLike | None = None,
         **options: Any,
     ) -> str:
-        """Save the source and the picture, under the names that `graphviz` would choose. Gives the picture's."""
+        """Saves the DOT source and the image under the names that `graphviz` uses, and returns the image's path."""
         if outfile is not None:
             outfile = Path(directory or self.directory, outfile)
             format = format or outfile.suffix[1:]
@@ -77,7 +74,7 @@ class Drawing(graphviz.Digraph):  # type: ignore[misc]
         return str(target)
 
     def write(self, path: PathLike) -> None:
-        """Write one file, in the format that its suffix names."""
+        """Writes one file, in the format that its suffix names."""
         path = Path(path)
         format = path.suffix[1:].lower()
         if format not in ("svg", "png", "pdf", "dot", "gv"):
@@ -94,8 +91,8 @@ def _write(path: Path, data: bytes) -> None:
         draft.write_bytes(data)
 
 
-def _centred(svg: str) -> str:
-    """Graphviz pins each line by its left end, which looks lopsided wherever the reader's font differs."""
+def _centre_text(svg: str) -> str:
+    """Centres the text in each box. Graphviz anchors lines on the left, which is off-centre in any other font."""
 
     def centre(node: re.Match[str]) -> str:
         if not (outline := re.search(r'<(?:path|polygon) [^>]*\b(?:d|points)="([^"]*)"', node[0])):

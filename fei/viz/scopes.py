@@ -1,119 +1,122 @@
-"""Reads scopes from the names of layers, and chooses those that a drawing keeps closed."""
+"""Derives scopes from layer names, and chooses which scopes a drawing collapses."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from fei.errors import BadArgument, suggest
 from fei.graph.core import Node
 from fei.graph.naming import user_line
-from fei.viz.model_info import Model
+from fei.viz.model_info import ModelInfo
 
 Depth: TypeAlias = int | Literal["auto"] | None
 Scope: TypeAlias = tuple[str, ...]
-Run: TypeAlias = tuple[Scope, ...]  # closed scopes that share a box: one, or several alike in a row
+ScopeGroup: TypeAlias = tuple[Scope, ...]  # collapsed scopes in one box: one, or consecutive equal ones
 
-# About as many boxes as can be read on one page.
-PAGE = 24
+MAX_AUTO_BOXES = 24  # about as many as are legible on one page
 
 
-class Scopes:
-    """`places` holds each node's scope, and its name there."""
+class ScopeTree:
+    """The nested scopes of a model. `places` maps each node to its scope and its name within that scope."""
 
     def __init__(
-        self, model: Model, layers: list[Node], weights: Collection[Node], users: Mapping[Node, list[Node]]
+        self, model: ModelInfo, layers: list[Node], weights: Collection[Node], users: Mapping[Node, list[Node]]
     ) -> None:
         self._model, self._layers, self._users = model, layers, users
         names = model.graph.names
-        paths = {node: _split(names[node]) for node in layers if node not in model.kinds}
+        paths = {node: _split_name(names[node]) for node in layers if node not in model.kinds}
         sizes = Counter(path[:end] for path in paths.values() for end in range(1, len(path)))
         self.places: dict[Node, tuple[Scope, str]] = {}
         self._contents: defaultdict[Scope, list[Node]] = defaultdict(list)
         for node, path in paths.items():
-            # A scope around one node is only part of its name.
+            # A scope with a single node is treated as part of that node's name.
             end = max((end for end in range(1, len(path)) if sizes[path[:end]] > 1), default=0)
-            self.places[node] = path[:end], _short(names[node], path, end)
-            for each in range(1, end + 1):
-                self._contents[path[:each]].append(node)
+            self.places[node] = path[:end], _local_name(names[node], path, end)
+            for level in range(1, end + 1):
+                self._contents[path[:level]].append(node)
         for node in reversed(model.graph.nodes):
             if node not in self.places:
                 # Inputs stay outside. A weight goes in the innermost scope that holds all its users.
-                scope = _common([self.places[user][0] for user in users[node] if node in weights])
+                scope = _common_scope([self.places[user][0] for user in users[node] if node in weights])
                 name = names[node].removeprefix("".join(f"{part}." for part in scope))
                 self.places[node] = scope, name or names[node]
-        self._looks = {scope: tuple(map(self._look, nodes)) for scope, nodes in self._contents.items()}
+        self._signatures = {scope: tuple(map(self._signature, nodes)) for scope, nodes in self._contents.items()}
 
-    def close(self, depth: Depth, expand: Collection[str]) -> dict[Node, Run]:
-        """The closed scopes whose box holds each node, which are none for a node that is in view."""
+    def collapse(self, depth: Depth, expand: Collection[str]) -> dict[Node, ScopeGroup]:
+        """Returns the group of collapsed scopes that contains each node. It is empty for a visible node."""
         if depth == "auto":
-            opened = self._fitting(shows_example=not expand)
+            expanded = self._auto_expand(with_example=not expand)
         else:
-            opened = {scope for scope in self._contents if depth is None or len(scope) < depth}
+            expanded = {scope for scope in self._contents if depth is None or len(scope) < depth}
         by_name = {separator.join(scope): scope for scope in self._contents for separator in "/."}
         for name in expand:
             if (chosen := by_name.get(str(name).strip("/"))) is None:
                 known = [".".join(scope) for scope in self._contents]
                 message = f"{name!r} in expand is not a scope. {suggest(str(name), known)}"
                 raise BadArgument(message, location=user_line())
-            opened |= {scope for scope in self._contents if scope[: len(chosen)] == chosen[: len(scope)]}
-        return self._runs(opened, joins=depth == "auto")
+            expanded |= {scope for scope in self._contents if scope[: len(chosen)] == chosen[: len(scope)]}
+        return self._group(expanded, merge_repeats=depth == "auto")
 
-    def _fitting(self, shows_example: bool) -> set[Scope]:
-        def fits(opened: set[Scope]) -> bool:
-            runs = self._runs(opened, joins=True)
-            return len({runs[node] or node for node in self._layers}) <= PAGE
+    def _auto_expand(self, with_example: bool) -> set[Scope]:
+        """Returns the scopes to expand so that the drawing has at most `MAX_AUTO_BOXES` boxes, if possible."""
+
+        def fits(expanded: set[Scope]) -> bool:
+            groups = self._group(expanded, merge_repeats=True)
+            return len({groups[node] or node for node in self._layers}) <= MAX_AUTO_BOXES
 
         contents = self._contents
-        # A scope around nearly the whole model is always opened.
+        # A scope around nearly the whole model is always expanded.
         outer = {scope for scope, nodes in contents.items() if len(nodes) > 0.8 * len(self._layers)}
         levels = range(max(map(len, contents), default=0), 0, -1)
         choices = (outer | {scope for scope in contents if len(scope) <= level} for level in levels)
-        opened = next(filter(fits, choices), outer)
-        # With room to spare, the first block that has a twin shows what is inside the others.
-        titles = {scope: tuple(node.op.title for node in contents[scope]) for scope in self._closed(opened)}
-        twins = Counter(titles.values())
-        example = {scope for scope in [each for each in titles if twins[titles[each]] > 1][:1] if shows_example}
-        return opened | example if fits(opened | example) else opened
+        expanded = next(filter(fits, choices), outer)
+        # If there is room, expand the first repeated block as an example of the others.
+        titles = {scope: tuple(node.op.title for node in contents[scope]) for scope in self._collapsed(expanded)}
+        repeats = Counter(titles.values())
+        example = set([scope for scope in titles if repeats[titles[scope]] > 1][:1] if with_example else [])
+        return expanded | example if fits(expanded | example) else expanded
 
-    def _closed(self, opened: set[Scope]) -> list[Scope]:
-        """The outermost scopes that are not open, in order."""
-        return [scope for scope in self._contents if scope not in opened and (len(scope) == 1 or scope[:-1] in opened)]
+    def _collapsed(self, expanded: set[Scope]) -> list[Scope]:
+        """Returns the outermost scopes that are not expanded, in order."""
+        children = (scope for scope in self._contents if len(scope) == 1 or scope[:-1] in expanded)
+        return [scope for scope in children if scope not in expanded]
 
-    def _runs(self, opened: set[Scope], joins: bool) -> dict[Node, Run]:
-        runs: list[Run] = []
-        for scope in self._closed(opened):
-            if joins and runs and self._repeats(runs[-1][-1], scope):
-                runs[-1] += (scope,)
+    def _group(self, expanded: set[Scope], merge_repeats: bool) -> dict[Node, ScopeGroup]:
+        groups: list[ScopeGroup] = []
+        for scope in self._collapsed(expanded):
+            if merge_repeats and groups and self._repeats(groups[-1][-1], scope):
+                groups[-1] += (scope,)
             else:
-                runs.append((scope,))
-        run_of = {scope: run for run in runs for scope in run}
+                groups.append((scope,))
+        group_of = {scope: group for group in groups for scope in group}
         return {
-            node: next((run_of[scope[:end]] for end in range(1, len(scope) + 1) if scope[:end] in run_of), ())
+            node: next((group_of[scope[:end]] for end in range(1, len(scope) + 1) if scope[:end] in group_of), ())
             for node, (scope, _) in self.places.items()
         }
 
     def _repeats(self, before: Scope, scope: Scope) -> bool:
-        """Whether a scope is just like the one before, and the only user of what that computes."""
-        if before[:-1] != scope[:-1] or self._looks[before] != self._looks[scope]:
+        """Whether a scope has the same structure as the one before it, and is that scope's only consumer."""
+        if before[:-1] != scope[:-1] or self._signatures[before] != self._signatures[scope]:
             return False
         earlier = set(self._contents[before])
-        onward = {user for node in earlier for user in self._users[node]}.intersection(self._layers) - earlier
-        return bool(onward) and onward <= set(self._contents[scope])
+        consumers = {user for node in earlier for user in self._users[node]}.intersection(self._layers) - earlier
+        return bool(consumers) and consumers <= set(self._contents[scope])
 
-    def _look(self, node: Node) -> tuple[object, ...]:
+    def _signature(self, node: Node) -> tuple[object, ...]:
         model = self._model
         kinds = [(model.kinds[x.node], model.shape(x)) for x in node.inputs if x.node in model.parameters]
         return node.op.title, model.shape(node.outputs[0]), kinds
 
 
-def _split(name: str) -> Scope:
-    """Scopes end in dots, or in slashes in a name that has any."""
+def _split_name(name: str) -> Scope:
+    """Splits a name at its slashes, or at its dots if it has no slash."""
     return tuple(filter(None, name.split("/" if "/" in name else "."))) or (name,)
 
 
-def _short(name: str, path: Scope, end: int) -> str:
-    """What is left of a name inside its scope. PyTorch's exports end in a part that only repeats the operator."""
+def _local_name(name: str, path: Scope, end: int) -> str:
+    """Returns a name relative to its scope, without the `Conv_output_0` suffix of PyTorch's exports."""
     if "/" not in name:
         return ".".join(path[end:]) if end else name
     if not re.search(r".+_output_\d+$", name):
@@ -121,8 +124,7 @@ def _short(name: str, path: Scope, end: int) -> str:
     return "/".join(path[end:-1]) or path[-1].removesuffix("_output_0")
 
 
-def _common(scopes: list[Scope]) -> Scope:
-    shared = scopes[0] if scopes else ()
-    while any(scope[: len(shared)] != shared for scope in scopes):
-        shared = shared[:-1]
-    return shared
+def _common_scope(scopes: list[Scope]) -> Scope:
+    """Returns the longest common prefix of some scopes."""
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*scopes, strict=False))
+    return tuple(parts[0] for parts in shared)

@@ -1,4 +1,4 @@
-"""A model as a table of layers, with totals."""
+"""`fei.summary`: a model as a table of layers, with totals."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import io
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from fei.graph.core import Node
 from fei.graph.types import PartialShape
@@ -15,20 +15,20 @@ from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns
 from fei.runtime.parameter import Kind
 from fei.viz.flops import multiply_adds
-from fei.viz.labels import one_line, rounded
-from fei.viz.model_info import Model
+from fei.viz.labels import format_count, single_line
+from fei.viz.model_info import ModelInfo
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, RenderableType
 
 _HEADINGS = ("Layer", "Type", "Output", "Params", "Mult-adds")
-_SIDES = ("left", "left", "left", "right", "right")
+_ALIGNMENTS: Final = ("left", "left", "left", "right", "right")
 _GAP = 2
-_NAMES_SHOWN = 3
+_MAX_NAMES = 3
 
 
-class Layer(NamedTuple):
-    """One row. `parameters` counts the trainable and fixed numbers that no earlier layer uses."""
+class LayerSummary(NamedTuple):
+    """One row of a summary. `parameters` counts the trainable and frozen elements that no earlier layer uses."""
 
     name: str
     type: str
@@ -38,70 +38,74 @@ class Layer(NamedTuple):
 
 
 class Summary:
-    """What `fei.summary` gives. Print it, or read its `layers` and its totals.
+    """The result of `fei.summary`. Print it, or read its attributes.
 
-    `parameters` is `trainable` plus `fixed`; running statistics are `auxiliary`. `multiply_adds` is for the shapes
-    given, with an unknown batch taken as one row. It is None if it depends on any other unknown length.
-    `untrained` says why each fixed parameter, and each constant of an imported file, does not train.
+    Attributes:
+        layers: One `LayerSummary` for each row.
+        trainable: The number of trainable parameter elements.
+        fixed: The number of frozen parameter elements.
+        parameters: `trainable + fixed`.
+        auxiliary: The number of elements of running statistics.
+        multiply_adds: The multiply-adds of one forward pass at the given shapes, with an unknown batch size taken
+            as 1. None if they depend on another unknown size.
+        untrained: The reason why each frozen parameter or imported constant is not trained, by name.
     """
 
-    def __init__(self, model: Model, lists_parameters: bool) -> None:
-        self.layers: list[Layer] = []
+    def __init__(self, model: ModelInfo, lists_parameters: bool) -> None:
+        self.layers: list[LayerSummary] = []
         self._rows: list[tuple[str, ...]] = []
+        self._lists_parameters = lists_parameters
         graph, primitives = model.graph, model.primitives()
         sizes = {node: model.size(node) or 0 for node in model.parameters}
-        used = {each.node for node in graph.nodes for each in node.inputs}
+        used = {x.node for node in graph.nodes for x in node.inputs}
         seen: set[Node] = set()
         for node in graph.nodes:
             if node in sizes and node in used:
                 continue  # it is counted with the first layer that uses it
             if node.op.kind == "constant" and not node.outputs[0].name:
                 continue
-            own = [each for each in dict.fromkeys([node, *(x.node for x in node.inputs)]) if each in sizes]
-            counted = [each for each in own if model.kinds[each] is not Kind.AUXILIARY]
-            count = sum(sizes[each] for each in counted if each not in seen)
-            work = multiply_adds(primitives.get(node, ()))
+            params = [param for param in dict.fromkeys([node, *(x.node for x in node.inputs)]) if param in sizes]
+            counted = [param for param in params if model.kinds[param] is not Kind.AUXILIARY]
+            count = sum(sizes[param] for param in counted if param not in seen)
+            macs = multiply_adds(primitives.get(node, ()))
             title = "input" if model.kinds.get(node) is Kind.PLACEHOLDER else node.op.title
-            mark = "*" if any(model.kinds[each] is Kind.FIXED for each in counted) else ""
+            mark = "*" if any(model.kinds[param] is Kind.FIXED for param in counted) else ""
             text = f"{mark}{count:,}" if count else "tied" if seen.intersection(counted) else ""
             for symbol in node.outputs:
-                name, figures = graph.name(symbol), (text, "?" if work is None else rounded(work) if work else "")
-                self.layers.append(Layer(name, title, model.shape(symbol), count, work))
-                self._rows.append((one_line(name), one_line(title), model.shape_text(symbol) or "?", *figures))
-                count, work, text = 0, 0, ""
-            for each in own if lists_parameters else ():
-                figure = "tied" if each in seen else f"{sizes[each]:,}"
-                name, shape = one_line(graph.names[each]), model.shape_text(each.outputs[0])
-                self._rows.append((f"  {name}", model.kinds[each].value, shape, figure, ""))
-            seen.update(own)
+                name, cost = graph.name(symbol), "?" if macs is None else format_count(macs) if macs else ""
+                self.layers.append(LayerSummary(name, title, model.shape(symbol), count, macs))
+                self._rows.append((single_line(name), single_line(title), model.shape_text(symbol) or "?", text, cost))
+                count, macs, text = 0, 0, ""
+            for param in params if lists_parameters else ():
+                cell = "tied" if param in seen else f"{sizes[param]:,}"
+                name, shape = single_line(graph.names[param]), model.shape_text(param.outputs[0])
+                self._rows.append((f"  {name}", model.kinds[param].value, shape, cell, ""))
+            seen.update(params)
 
-        self.trainable, self.fixed, self.auxiliary = (
-            sum(size for node, size in sizes.items() if model.kinds[node] is kind)
-            for kind in (Kind.GRADIENT, Kind.FIXED, Kind.AUXILIARY)
-        )
+        totals = {kind: sum(size for node, size in sizes.items() if model.kinds[node] is kind) for kind in Kind}
+        self.trainable, self.fixed, self.auxiliary = totals[Kind.GRADIENT], totals[Kind.FIXED], totals[Kind.AUXILIARY]
         self.parameters = self.trainable + self.fixed
         self.untrained = model.untrained
         self._trained = [graph.names[node] for node, kind in model.parameters.items() if kind is Kind.GRADIENT]
-        self._lists_parameters = lists_parameters
-        works = [layer.multiply_adds for layer in self.layers]
-        self.multiply_adds = None if None in works else sum(filter(None, works))
+        per_layer = [layer.multiply_adds for layer in self.layers]
+        self.multiply_adds = None if None in per_layer else sum(filter(None, per_layer))
         self._has_open_batch = any((layer.shape or ())[:1] == (None,) for layer in self.layers)
 
     def _totals(self) -> list[tuple[str, str]]:
         if self.multiply_adds is None:
-            work = "unknown until every length but the batch is given"
+            mult_adds = "unknown until every length but the batch is given"
         else:
-            work = rounded(self.multiply_adds) + (" for N = 1" if self._has_open_batch else "")
+            mult_adds = format_count(self.multiply_adds) + (" for N = 1" if self._has_open_batch else "")
         split = f"{self.trainable:,} trainable, {self.fixed:,} fixed{' *' if self.fixed else ''}"
         totals = [("Parameters", f"{self.parameters:,} ({split})"), ("Auxiliary", f"{self.auxiliary:,}")]
-        return [*totals[: 2 if self.auxiliary else 1], ("Multiply-adds", work), *self.training_notes()]
+        return [*totals[: 2 if self.auxiliary else 1], ("Multiply-adds", mult_adds), *self.training_notes()]
 
     def training_notes(self) -> list[tuple[str, str]]:
-        """Headings and text that say what trains, what does not, and why. There are none if everything trains."""
+        """Returns (heading, text) pairs that say what is trained, what is not, and why. Empty if all is trained."""
 
         def listed(names: list[str]) -> str:
-            shown = names if self._lists_parameters else names[:_NAMES_SHOWN]
-            return ", ".join(map(one_line, shown)) + f" and {len(names) - len(shown)} more" * (shown != names)
+            shown = names if self._lists_parameters else names[:_MAX_NAMES]
+            return ", ".join(map(single_line, shown)) + f" and {len(names) - len(shown)} more" * (shown != names)
 
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.untrained.items():
@@ -121,15 +125,15 @@ class Summary:
 
         def block(rows: list[tuple[str, ...]], style: str = "") -> Table:
             table = Table.grid(padding=(0, _GAP, 0, 0))
-            for width, is_figure in zip(widths, (side == "right" for side in _SIDES), strict=True):
-                table.add_column(width=width, justify="right" if is_figure else "left", overflow="fold")
+            for width, align in zip(widths, _ALIGNMENTS, strict=True):
+                table.add_column(width=width, justify=align, overflow="fold")
             for row in rows:
                 table.add_row(*map(Text, row), style=style or ("dim" if row[1] in list(Kind) else ""))
             return table
 
         yield block([_HEADINGS], "bold")
         yield Text(rule, "dim")
-        # Users copy names, so one that is too long for its column gets a line of its own instead of being cut.
+        # Users copy names, so a name that overflows its column gets its own line instead of being truncated.
         for fits, rows in itertools.groupby(self._rows, lambda row: cell_len(row[0]) <= widths[0]):
             if fits:
                 yield block(list(rows))
@@ -145,7 +149,7 @@ class Summary:
         from rich.cells import cell_len
         from rich.console import Console
 
-        width = max(80, *(cell_len(row[0]) for row in self._rows)) if self._rows else 80
+        width = max([80, *(cell_len(row[0]) for row in self._rows)])
         # Rich draws in ASCII for a file that is not Unicode, so that printing the text cannot fail.
         file = io.TextIOWrapper(io.BytesIO(), getattr(sys.stdout, "encoding", None) or "utf-8", "backslashreplace")
         Console(file=file, width=width, height=25, color_system=None, force_jupyter=False).print(self)
@@ -154,10 +158,8 @@ class Summary:
 
     def _repr_html_(self) -> str:
         def line(tag: str, row: tuple[str, ...]) -> str:
-            cells = (
-                f'<{tag} style="text-align: {side}; white-space: pre">{html.escape(text)}</{tag}>'
-                for side, text in zip(_SIDES, row, strict=True)
-            )
+            cell = '<{0} style="text-align: {1}; white-space: pre">{2}</{0}>'
+            cells = (cell.format(tag, align, html.escape(text)) for align, text in zip(_ALIGNMENTS, row, strict=True))
             return f"<tr>{''.join(cells)}</tr>"
 
         body = "".join(line("td", row) for row in self._rows)
@@ -174,9 +176,22 @@ def summary(
     fixed: Patterns = (),
     weights: bool = False,
 ) -> Summary:
-    """The layers of a symbol, a mapping of symbols, a Module or an Executor, with their shapes, sizes and work.
+    """Lists a model's layers with their output shapes, parameter counts and multiply-adds. It prints nothing.
 
-    It prints nothing itself. `data`, `labels`, `params` and `fixed` are as in `fei.bind`, and `params` may also
-    give shapes, as tuples. `weights` lists each parameter with its kind.
+    Args:
+        model: A symbol, a mapping of symbols, a `Module` or an `Executor`.
+        data: The inputs' shapes by name, as in `fei.bind`.
+        labels: The labels' names or shapes, as in `fei.bind`.
+        params: Parameter values by name, as in `fei.bind`, or their shapes as tuples.
+        fixed: Name patterns of the frozen parameters, as in `fei.bind`.
+        weights: Whether to list each parameter with its kind.
+
+    Returns:
+        A `Summary`.
+
+    Example:
+        >>> table = fei.summary(sym.fully_connected(sym.variable("x"), 10), data={"x": (None, 4)})
+        >>> table.parameters, table.multiply_adds
+        (50, 40)
     """
-    return Summary(Model(model, data, labels, params, fixed, needs_shapes=True), weights)
+    return Summary(ModelInfo(model, data, labels, params, fixed, needs_shapes=True), weights)

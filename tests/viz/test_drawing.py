@@ -17,12 +17,12 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 
 def read(drawing):
-    """The lines of text in each box, and each visible arrow by the headings of its ends."""
+    """The lines of text in each box, and each visible edge by the headings of its ends."""
     graph = pygraphviz.AGraph(string=drawing.source)
     lines = {node: re.findall(r">([^<>]+)<", node.attr["label"]) for node in graph.nodes()}
     visible = [edge for edge in graph.edges() if edge.attr["style"] != "invis"]
-    arrows = [(lines[edge[0]][0], lines[edge[1]][0], edge.attr["label"].strip()) for edge in visible]
-    return {each[0]: each[1:] for each in reversed(lines.values())}, arrows
+    edges = [(lines[edge[0]][0], lines[edge[1]][0], edge.attr["label"].strip()) for edge in visible]
+    return {text[0]: text[1:] for text in reversed(lines.values())}, edges
 
 
 def small():
@@ -62,12 +62,12 @@ def test_every_format_renders_with_no_dot_program(tmp_path, monkeypatch, capfd):
     assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
     assert (tmp_path / "a.dot").read_text(encoding="utf-8") == drawing.source
     assert Path(drawing.render("b", tmp_path, format="png", cleanup=True)) == tmp_path / "b.png"
-    assert sorted(each.name for each in tmp_path.glob("b*")) == ["b.png"]
+    assert sorted(file.name for file in tmp_path.glob("b*")) == ["b.png"]
     assert "<svg" in drawing._repr_mimebundle_()["image/svg+xml"]
     assert capfd.readouterr() == ("", "")
 
 
-def test_settings_constants_weights_and_frozen_layers():
+def test_attributes_constants_weights_and_frozen_layers():
     boxes, _ = read(draw(small(), data=DATA, fixed="conv"))
     assert boxes["conv"] == ["convolution 3×3/2, 4", "frozen"]
     assert boxes["multiply0"] == ["x * 0.5"]
@@ -89,12 +89,12 @@ def test_without_shapes_and_in_notebooks():
 def test_backward_stops_where_nothing_is_trained():
     y = small()
     loss = sym.softmax_cross_entropy(y, sym.variable("label"), name="error")
-    boxes, arrows = read(draw(fei.Module(y, loss, data=DATA, labels=["label"], fixed="conv"), backward=True))
+    boxes, edges = read(draw(fei.Module(y, loss, data=DATA, labels=["label"], fixed="conv"), backward=True))
     assert {name[2:] for name in boxes if name[0] == "∂"} == {"norm", "flatten0", "multiply0", "fc", "error"}
-    assert ("∂ norm", "∂ flatten0", "N×4×3×3") in arrows
+    assert ("∂ norm", "∂ flatten0", "N×4×3×3") in edges
 
 
-def test_scopes_close_to_fit_a_page():
+def test_scopes_collapse_to_fit_a_page():
     net, data = zoo.resnet(sym.variable("x"), depth=50), {"x": (None, 3, 224, 224)}
     drawing = draw(net, data=data)
     assert read(drawing)[0]["block2 … block6"] == ["5 × 10 layers, 5.59 M parameters"]
@@ -144,8 +144,8 @@ def test_hostile_names_stay_text():
         with sym.scope(name):
             x = outputs[name] = sym.relu(sym.fully_connected(x, 2, name=name))
     root = ElementTree.fromstring(draw(outputs, data={" ": (None, 2)}, depth=None, weights=True).pipe("svg"))
-    texts = [each.text for each in root.iter(f"{SVG}text")]
-    tips = [each.get("{http://www.w3.org/1999/xlink}title") for each in root.iter(f"{SVG}a")]
+    texts = [element.text for element in root.iter(f"{SVG}text")]
+    tips = [element.get("{http://www.w3.org/1999/xlink}title") for element in root.iter(f"{SVG}a")]
     for text in shown.values():
         assert texts.count(text) == 3, text  # the cluster, the layer and the output
         assert f"{text}.{text}" in tips
