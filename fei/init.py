@@ -1,4 +1,4 @@
-"""Initializers: where a parameter's starting value comes from."""
+"""Parameter initializers."""
 
 import contextlib
 import dataclasses
@@ -36,15 +36,29 @@ Shape: TypeAlias = tuple[int, ...]
 Fan: TypeAlias = Literal["in", "out", "average"]
 Distribution: TypeAlias = Literal["uniform", "gaussian"]
 
+INITIALIZERS: Registry["Initializer"] = Registry("initializer")
+_UNSAVED = "function"  # the stored name of an initializer that cannot be serialized
+
 
 class Initializer:
-    """Makes an array of a given shape. A subclass defines `__call__`, and draws only from `rng`."""
+    """Base class of initializers.
+
+    A subclass defines `__call__(shape, rng)`, which returns an array of that shape. It must take all its random
+    numbers from `rng`, a `np.random.Generator`.
+
+    Example:
+        >>> class Eye(fei.init.Initializer):
+        ...     def __call__(self, shape, rng):
+        ...         return np.eye(*shape)
+        >>> fei.bind(sym.variable("w", shape=(2, 2), init=Eye())).parameters["w"].value.tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
 
     def __call__(self, shape: Shape, rng: "np.random.Generator") -> ArrayLike:
         raise NotImplementedError
 
     def to_text(self) -> str:
-        """The form that the `__init__` attribute holds."""
+        """Returns the JSON text that a variable's `__init__` attribute stores."""
         name = INITIALIZERS.name_of(type(self))
         if name is None or not dataclasses.is_dataclass(self):
             return json.dumps([_UNSAVED, {}])
@@ -52,8 +66,6 @@ class Initializer:
 
 
 InitializerLike: TypeAlias = Initializer | str | ArrayLike | Callable[..., ArrayLike]
-INITIALIZERS: Registry[Initializer] = Registry("initializer")
-_UNSAVED = "function"
 
 
 def _require(condition: object, message: str) -> None:
@@ -69,7 +81,14 @@ def _is_number(value: object) -> bool:
 @INITIALIZERS.register("zero")
 @dataclass(frozen=True)
 class Zeros(Initializer):
-    """All 0."""
+    """Fills a parameter with 0.
+
+    Example:
+        >>> w = sym.variable("w", shape=(2,), init=fei.init.Zeros())
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> value.tolist()
+        [0.0, 0.0]
+    """
 
     def __call__(self, shape: Shape, rng: "np.random.Generator") -> ArrayLike:
         return np.zeros(shape)
@@ -79,7 +98,14 @@ class Zeros(Initializer):
 @INITIALIZERS.register("one")
 @dataclass(frozen=True)
 class Ones(Initializer):
-    """All 1."""
+    """Fills a parameter with 1.
+
+    Example:
+        >>> w = sym.variable("w", shape=(2,), init=fei.init.Ones())
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> value.tolist()
+        [1.0, 1.0]
+    """
 
     def __call__(self, shape: Shape, rng: "np.random.Generator") -> ArrayLike:
         return np.ones(shape)
@@ -88,7 +114,17 @@ class Ones(Initializer):
 @INITIALIZERS.register("constant")
 @dataclass(frozen=True)
 class Constant(Initializer):
-    """One number everywhere."""
+    """Fills a parameter with one number.
+
+    Args:
+        value: A finite number.
+
+    Example:
+        >>> w = sym.variable("w", shape=(2,), init=fei.init.Constant(0.5))
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> value.tolist()
+        [0.5, 0.5]
+    """
 
     value: float
 
@@ -103,7 +139,17 @@ class Constant(Initializer):
 @INITIALIZERS.register("values")
 @dataclass(frozen=True, eq=False)
 class Values(Initializer):
-    """Literal values: an array of the parameter's shape, a flat list of all its elements, or one number."""
+    """Sets a parameter to given values.
+
+    Args:
+        values: An array of the parameter's shape, a flat list of all its elements, or one number.
+
+    Example:
+        >>> w = sym.variable("w", shape=(2, 2), init=fei.init.Values([1, 2, 3, 4]))
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> value.tolist()
+        [[1.0, 2.0], [3.0, 4.0]]
+    """
 
     values: Any
 
@@ -128,7 +174,17 @@ class Values(Initializer):
 @INITIALIZERS.register("uniform")
 @dataclass(frozen=True)
 class Uniform(Initializer):
-    """Uniform between -scale and scale."""
+    """Samples from a uniform distribution centered on 0.
+
+    Args:
+        scale: The values lie between `-scale` and `scale`.
+
+    Example:
+        >>> w = sym.variable("w", shape=(100, 100), init=fei.init.Uniform(0.5))
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> print(value.min().round(2), value.max().round(2))
+        -0.5 0.5
+    """
 
     scale: float = 0.07
 
@@ -142,7 +198,18 @@ class Uniform(Initializer):
 @INITIALIZERS.register("normal")
 @dataclass(frozen=True)
 class Normal(Initializer):
-    """Gaussian, with the standard deviation `sigma`."""
+    """Samples from a normal distribution.
+
+    Args:
+        sigma: The standard deviation.
+        mean: The mean.
+
+    Example:
+        >>> w = sym.variable("w", shape=(100, 100), init=fei.init.Normal(0.1))
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> print(value.std().round(2))
+        0.1
+    """
 
     sigma: float = 0.01
     mean: float = 0.0
@@ -158,7 +225,22 @@ class Normal(Initializer):
 @INITIALIZERS.register("xavier")
 @dataclass(frozen=True)
 class Xavier(Initializer):
-    """Variance gain² / fan, for weights laid out as (out, in, *kernel). The fans include the kernel's area."""
+    """Xavier (Glorot) initialization: mean 0 and variance `gain**2 / fan`.
+
+    A weight's shape is (out, in, *kernel), and both fans include the kernel's size. Both fans of a vector are its
+    size.
+
+    Args:
+        distribution: "uniform" or "gaussian".
+        fan: "in", "out" or their "average".
+        gain: Multiplies the standard deviation.
+
+    Example:
+        >>> w = sym.variable("w", shape=(100, 100), init=fei.init.Xavier())
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> print(value.std().round(2))
+        0.1
+    """
 
     distribution: Distribution = "uniform"
     fan: Fan = "average"
@@ -179,7 +261,21 @@ class Xavier(Initializer):
 @INITIALIZERS.register("he")
 @dataclass(frozen=True)
 class He(Xavier):
-    """Variance 2 / fan, which keeps the scale of activations through a ReLU."""
+    """He (Kaiming) initialization: variance `2 / fan_in` by default, which preserves scale through a ReLU.
+
+    It is `Xavier` with other defaults, for weights of shape (out, in, *kernel).
+
+    Args:
+        distribution: "uniform" or "gaussian".
+        fan: "in", "out" or their "average".
+        gain: Multiplies the standard deviation.
+
+    Example:
+        >>> w = sym.variable("w", shape=(200, 50), init=fei.init.He())
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> print(value.std().round(2))
+        0.2
+    """
 
     distribution: Distribution = "gaussian"
     fan: Fan = "in"
@@ -189,7 +285,19 @@ class He(Xavier):
 @INITIALIZERS.register("orthogonal")
 @dataclass(frozen=True)
 class Orthogonal(Initializer):
-    """Orthonormal rows or columns, whichever are fewer, with all axes after the first taken as one."""
+    """Samples a random matrix with orthonormal rows or columns, whichever are fewer.
+
+    All axes after the first are flattened into the columns.
+
+    Args:
+        gain: Multiplies the matrix.
+
+    Example:
+        >>> w = sym.variable("w", shape=(2, 5), init=fei.init.Orthogonal())
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> np.allclose(value @ value.T, np.eye(2), atol=1e-6)
+        True
+    """
 
     gain: float = 1.0
 
@@ -199,13 +307,23 @@ class Orthogonal(Initializer):
     def __call__(self, shape: Shape, rng: "np.random.Generator") -> ArrayLike:
         rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
         q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
-        q *= np.sign(np.diag(r))  # without this, QR favours some directions
+        q *= np.sign(np.diag(r))  # QR's sign convention would bias the distribution
         return np.reshape(self.gain * (q if rows >= columns else q.T), shape)
 
 
 @dataclass(frozen=True)
 class Function(Initializer):
-    """The user's `function(shape, rng)`. A saved graph cannot hold it, but a checkpoint holds its result."""
+    """Calls a user's function. A saved graph cannot store the function, but a checkpoint stores its result.
+
+    Args:
+        function: `function(shape, rng)` returns an array of that shape, with its random numbers taken from `rng`.
+
+    Example:
+        >>> w = sym.variable("w", shape=(2, 2), init=fei.init.Function(lambda shape, rng: np.eye(*shape)))
+        >>> value = fei.bind(w).parameters["w"].value
+        >>> value.tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
 
     function: Callable[[Shape, "np.random.Generator"], ArrayLike]
 
@@ -222,7 +340,7 @@ class Function(Initializer):
 
 
 def as_initializer(value: InitializerLike) -> Initializer:
-    """An initializer from an object, a class, a name, `__init__` text, a function, or literal values."""
+    """Converts an instance, a class, a name, `__init__` text, a function or literal values to an initializer."""
     if isinstance(value, type) and issubclass(value, Initializer):
         return value()
     if isinstance(value, Initializer):
@@ -234,9 +352,8 @@ def as_initializer(value: InitializerLike) -> Initializer:
         try:
             parsed = [value, {}] if value.isidentifier() else json.loads(value)
         except (ValueError, RecursionError):
-            raise BadInitValue(
-                f'{value!r:.80} is not an initializer. Write it like ["normal", {{"sigma": 0.1}}].'
-            ) from None
+            message = f'{value!r:.80} is not an initializer. Write it like ["normal", {{"sigma": 0.1}}].'
+            raise BadInitValue(message) from None
     if not (isinstance(parsed, list | tuple) and parsed and isinstance(parsed[0], str)):
         return Values(parsed)
     if len(parsed) != 2 or not isinstance(parsed[1], dict):
@@ -245,7 +362,7 @@ def as_initializer(value: InitializerLike) -> Initializer:
         raise BadInitValue("its initializer was a Python function, which is not saved. Give its value in `params`.")
     try:
         constructor = INITIALIZERS.find(parsed[0])
-        # The built-in ones check their own arguments, which spares every model the import of a validator.
+        # Built-in initializers validate their arguments, so calling them directly avoids importing pydantic.
         if constructor.__module__ == __name__ and parsed[1].keys() <= inspect.signature(constructor).parameters.keys():
             with contextlib.suppress(TypeError):
                 return constructor(**parsed[1])
@@ -255,7 +372,7 @@ def as_initializer(value: InitializerLike) -> Initializer:
 
 
 def initial_value(initializer: Initializer, name: str, shape: Shape, dtype: DType, seed: int) -> Array:
-    """A value that depends only on the seed and the name, so adding a layer changes no other layer."""
+    """Returns a parameter's initial value. Its RNG depends only on the seed and the name, not on other layers."""
     encoded = name.encode(errors="surrogatepass")
     rng = np.random.default_rng([seed, zlib.crc32(encoded), *encoded])
     value = np.asarray(initializer(shape, rng))

@@ -6,7 +6,7 @@ from fei import init, sym
 from fei.errors import BadArgument, BadInitValue
 
 
-def start(initializer, shape, name="w", seed=0):
+def initialize(initializer, shape, name="w", seed=0):
     return fei.bind(sym.variable(name, shape=shape, init=initializer), seed=seed).parameters[name].value
 
 
@@ -21,12 +21,12 @@ def start(initializer, shape, name="w", seed=0):
     ],
 )
 def test_statistics(initializer, mean, variance, is_uniform):
-    value = start(initializer, (150, 50, 3, 3))
+    value = initialize(initializer, (150, 50, 3, 3))
     assert value.dtype == np.float32
     assert value.mean() == pytest.approx(mean, abs=0.02 * variance**0.5)
     assert value.var() == pytest.approx(variance, rel=0.03)
     assert (np.abs(value - mean).max() < 1.74 * variance**0.5) == is_uniform
-    np.testing.assert_array_equal(start(initializer.to_text(), value.shape), value)
+    np.testing.assert_array_equal(initialize(initializer.to_text(), value.shape), value)
 
 
 @pytest.mark.parametrize(
@@ -44,12 +44,12 @@ def test_statistics(initializer, mean, variance, is_uniform):
     ],
 )
 def test_values(initializer, expected):
-    np.testing.assert_array_equal(start(initializer, (2, 2)), np.broadcast_to(expected, (2, 2)))
+    np.testing.assert_array_equal(initialize(initializer, (2, 2)), np.broadcast_to(expected, (2, 2)))
 
 
 @pytest.mark.parametrize("shape", [(3, 8), (8, 3), (4, 2, 3)])
 def test_orthogonal(shape):
-    value = start(init.Orthogonal(2), shape).reshape(shape[0], -1)
+    value = initialize(init.Orthogonal(2), shape).reshape(shape[0], -1)
     np.testing.assert_allclose(np.linalg.svd(value, compute_uv=False), 2, rtol=1e-5)
 
 
@@ -58,24 +58,24 @@ def test_precedence(first):
     sources = [{"params": {"w": [[0]]}}, {}, {"initializers": {"w*": 2}}, {"default_initializer": 3}]
     w = sym.variable("w", init=1 if first <= 1 else None)
     y = sym.batch_norm(sym.fully_connected(sym.variable("x"), 1, weight=w, name="fc"), name="bn")
-    options = {key: value for each in sources[first:] for key, value in each.items()}
+    options = {key: value for source in sources[first:] for key, value in source.items()}
     parameters = fei.bind(y, data={"x": (2, 1)}, **options).parameters
     expected = {"w": first, "fc.bias": 0, "bn.gamma": 1, "bn.beta": 0, "bn.running_mean": 0, "bn.running_var": 1}
     assert {name: parameters[name].value.item() for name in expected} == expected
 
 
 def test_a_value_depends_only_on_seed_and_name():
-    alone = start(init.Normal(), (8,))
+    alone = initialize(init.Normal(), (8,))
     beside = sym.variable("v", shape=(8,), init=init.Normal()) + sym.variable("w", shape=(8,), init=init.Normal())
     np.testing.assert_array_equal(fei.bind(beside).parameters["w"].value, alone)
-    assert (start(init.Normal(), (8,), name="v") != alone).all()
-    assert (start(init.Normal(), (8,), seed=1) != alone).all()
+    assert (initialize(init.Normal(), (8,), name="v") != alone).all()
+    assert (initialize(init.Normal(), (8,), seed=1) != alone).all()
 
 
 @pytest.mark.parametrize("bad", ["xavir", "[1, 2", [1, 2, 3], '["normal", {"sgma": 1}]', np.nan, lambda: 0])
 def test_a_bad_initializer_names_the_variable(bad):
     with pytest.raises(BadInitValue, match=r"(?s)cannot initialize w: .*test_init\.py"):
-        start(bad, (2, 2))
+        initialize(bad, (2, 2))
 
 
 @pytest.mark.parametrize("option", ["params", "initializers"])

@@ -1,4 +1,4 @@
-"""Metrics. Each measures a batch as totals that combine, so an epoch's figure is exact at any batch size."""
+"""Metrics. Each reduces a batch to totals that add up, so an epoch's value is exact at any batch size."""
 
 from fei.metrics.base import METRICS, Metric
 from fei.metrics.classification import AUC, F1, Accuracy, CrossEntropy, Perplexity, TopK

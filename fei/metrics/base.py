@@ -1,4 +1,4 @@
-"""What every metric has: a choice of what to compare, and totals that combine over batches."""
+"""The metric base class and registry."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,11 +17,26 @@ Selector: TypeAlias = Callable[[Mapping[str, Array], Mapping[str, Array]], Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Metric:
-    """Settings only, so one metric serves training and validation at once. A subclass defines `measure`.
+    """Base class of metrics. A subclass defines `measure`, and may define `result`.
 
-    `output` and `label` say what is compared, each as a name or as a function of `(batch, outputs)`. Left out, they
-    follow the loss, and a module with several heads gets the metric once for each, as `<output>_<metric>`.
-    Labels equal to `ignore_label`, which is the loss's by default, do not count. Nor do rows that the loss weights 0.
+    A metric is stateless, so one instance can serve training and validation at once. By default it compares what the
+    loss compares, and skips samples whose loss weight is 0. A module with several outputs logs it once for each output
+    that it applies to, as `<output>_<metric>`.
+
+    Args:
+        output: The prediction: an output's name, or a function of `(batch, outputs)` that returns an array.
+        label: The label: an input's name, or such a function.
+        name: The name under which the value is logged.
+        ignore_label: A label value to skip. The default is the loss's `ignore_label`.
+
+    Example:
+        >>> class Bias(fei.metrics.Metric):
+        ...     def measure(self, prediction, label):
+        ...         return (prediction - label).sum(), label.size
+        >>> y = sym.variable("x") * sym.variable("w", shape=(), init=2)
+        >>> module = fei.Module(y, sym.mean_squared_error(y, sym.variable("y")), data={"x": (None,)}, labels=["y"])
+        >>> module.score({"x": [1, 2], "y": [1, 1]}, [Bias(), "mse"])
+        {'loss': 5.0, 'bias': 2.0, 'mse': 5.0}
     """
 
     default_name: ClassVar[str] = ""
@@ -32,9 +47,9 @@ class Metric:
     ignore_label: float | None = None
 
     def __post_init__(self) -> None:
-        for what, choice in (("output", self.output), ("label", self.label)):
-            if not (choice is None or isinstance(choice, str) or callable(choice)):
-                require(False, f"{what} must be a name or a function of (batch, outputs), not {choice!r:.80}.")
+        for what, selector in (("output", self.output), ("label", self.label)):
+            if not (selector is None or isinstance(selector, str) or callable(selector)):
+                require(False, f"{what} must be a name or a function of (batch, outputs), not {selector!r:.80}.")
         if self.name is not None:
             require(isinstance(self.name, str) and self.name, f"name must be text, not {self.name!r:.80}.")
         if self.ignore_label is not None:
@@ -42,30 +57,36 @@ class Metric:
 
     @property
     def title(self) -> str:
-        """The score's name, where `name` gives none."""
+        """The logged name, unless `name` is given."""
         return self.default_name or type(self).__name__.lower()
 
     @property
     def keeps_rows(self) -> bool:
-        """If so, `measure` gives a tuple of arrays, and `result` gets each joined over all batches along axis 0."""
+        """Whether `result` needs every sample.
+
+        If so, `measure` returns a tuple of arrays, and `result` receives each concatenated over batches on axis 0.
+        """
         return False
 
     def measure(self, prediction: Array, label: Array) -> Any:
-        """The totals for one batch. A label that differs from the prediction only by axes of 1 has its shape."""
+        """Returns the totals of one batch.
+
+        A label whose shape differs from the prediction's only by axes of size 1 arrives in the prediction's shape.
+        """
         raise NotImplementedError
 
     def result(self, totals: Any) -> float:
-        """The score, from the sum of all batches' totals. By default they are a sum and a count."""
+        """Returns the metric's value from the totals summed over batches, by default a (sum, count) pair."""
         return float(totals[0] / totals[1]) if totals[1] else float("nan")
 
     def applies_to(self, info: OutputInfo) -> bool:
-        """Whether this applies by default to one of several heads. If none suits, it applies to all."""
+        """Whether to use this metric by default for one of several outputs. If none matches, all are used."""
         return True
 
     def with_defaults(self, info: OutputInfo) -> Self:
-        """This metric, with what was left open settled by what the graph says about its output."""
+        """Returns this metric with its unset arguments inferred from the graph."""
         return self
 
-    def apply_mask(self, counts: Array, prediction: Array, label: Array) -> tuple[Array, Array]:
-        """The part of a batch that counts, given as a mask over the label's leading axes."""
-        return prediction[counts], label[counts]
+    def apply_mask(self, mask: Array, prediction: Array, label: Array) -> tuple[Array, Array]:
+        """Returns the prediction and label where `mask`, which covers the label's leading axes, is true."""
+        return prediction[mask], label[mask]

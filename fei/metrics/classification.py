@@ -1,4 +1,4 @@
-"""Metrics for classifiers."""
+"""Classification metrics."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,16 +9,31 @@ from fei.graph.core import require
 from fei.graph.types import Array
 from fei.graph.validation import check_int
 from fei.metrics.base import METRICS
-from fei.metrics.prediction_kind import Classifier, Decisions, as_ids
+from fei.metrics.prediction_kind import ClassificationMetric, ThresholdMetric, as_ids
 
-# A probability that was rounded to 0 counts as this much, so that one row cannot make a figure infinite.
-_LEAST = 1e-12
+_MIN_PROBABILITY = 1e-12  # keeps the log finite where a probability was rounded to 0
 
 
 @METRICS.register("accuracy")
 @dataclass(frozen=True, kw_only=True)
-class Accuracy(Decisions):
-    """The fraction of right answers. An answer is the class with the largest score, a yes or no, or an integer."""
+class Accuracy(ThresholdMetric):
+    """The fraction of correct predictions.
+
+    The predicted label is the class with the largest score, a thresholded score, or an integer output itself.
+    Multiclass predictions are (..., classes), with class ids (...) or one-hot labels. Binary and multilabel
+    predictions have their labels' shape. The arguments of `Metric` also apply.
+
+    Args:
+        from_logits: Whether predictions are logits or probabilities. The default is inferred from the graph.
+        multilabel: Whether each element is a separate binary prediction. The default is inferred from the graph.
+        threshold: A binary prediction is positive above this. The default is 0 for logits and 0.5 for probabilities.
+
+    Example:
+        >>> metric = fei.metrics.Accuracy()
+        >>> totals = metric.measure(np.array([[2.0, 1.0], [0.0, 3.0]]), np.array([0, 0]))
+        >>> round(metric.result(totals), 3)
+        0.5
+    """
 
     default_name = "accuracy"
 
@@ -36,8 +51,21 @@ class Accuracy(Decisions):
 
 @METRICS.register("top_k")
 @dataclass(frozen=True)
-class TopK(Classifier):
-    """The fraction of rows whose label is among the `k` largest scores. Ties go to the lower class, as in argmax."""
+class TopK(ClassificationMetric):
+    """Top-k accuracy: the fraction of samples whose label is among the `k` largest scores.
+
+    Multiclass predictions are (..., classes), with class ids (...) or one-hot labels. Ties go to the lower
+    class id, as in argmax. The arguments of `Metric` also apply.
+
+    Args:
+        k: The number of classes that count as correct. The metric is logged as `top_<k>_accuracy`.
+
+    Example:
+        >>> metric = fei.metrics.TopK(2)
+        >>> totals = metric.measure(np.array([[3.0, 2.0, 1.0], [3.0, 2.0, 1.0]]), np.array([1, 2]))
+        >>> round(metric.result(totals), 3)
+        0.5
+    """
 
     k: int = 5
 
@@ -51,52 +79,71 @@ class TopK(Classifier):
 
     def among_classes(self, scores: Array, labels: Array) -> Any:
         ids = as_ids(labels)[:, None]
-        own = np.take_along_axis(scores, ids, -1)
-        ahead = (scores > own) | ((scores == own) & (np.arange(scores.shape[1]) < ids))
-        return np.count_nonzero(ahead.sum(-1) < self.k), len(scores)
+        label_score = np.take_along_axis(scores, ids, -1)
+        ranks_higher = (scores > label_score) | ((scores == label_score) & (np.arange(scores.shape[1]) < ids))
+        return np.count_nonzero(ranks_higher.sum(-1) < self.k), len(scores)
 
 
 def _log_softmax(scores: Array) -> Array:
     shifted = scores.astype(np.float64) - scores.max(-1, keepdims=True)
-    result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return result
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
-def _surprise(probabilities: Array) -> Array:
-    result: Array = -np.log(np.maximum(probabilities, _LEAST, dtype=np.float64))
-    return result
+def _negative_log(probabilities: Array) -> Array:
+    return np.asarray(-np.log(np.maximum(probabilities, _MIN_PROBABILITY, dtype=np.float64)))
 
 
 def _weighted_sum(values: Array, weights: Array) -> float:
-    """A weight of 0 gives 0, even for an infinite value."""
+    """Returns the weighted sum, where a weight of 0 contributes 0 even for an infinite value."""
     return float((np.where(weights > 0, values, 0) * weights).sum())
 
 
 @METRICS.register("cross_entropy")
 @dataclass(frozen=True, kw_only=True)
-class CrossEntropy(Classifier):
-    """The mean of -log p(label), without the loss's smoothing or class weights."""
+class CrossEntropy(ClassificationMetric):
+    """The mean negative log-likelihood of the labels, without the loss's label smoothing or class weights.
+
+    Multiclass predictions are (..., classes), with class ids (...) or one-hot labels. Binary and multilabel
+    predictions have their labels' shape. The arguments of `Metric` also apply.
+
+    Args:
+        from_logits: Whether predictions are logits or probabilities. The default is inferred from the graph.
+        multilabel: Whether each element is a separate binary prediction. The default is inferred from the graph.
+
+    Example:
+        >>> metric = fei.metrics.CrossEntropy(from_logits=False)
+        >>> totals = metric.measure(np.array([[0.5, 0.5], [0.5, 0.5]]), np.array([0, 1]))
+        >>> round(metric.result(totals), 3)
+        0.693
+    """
 
     default_name = "cross_entropy"
 
     def among_classes(self, scores: Array, labels: Array) -> Any:
-        surprise = -_log_softmax(scores) if self.holds_logits(scores, True) else _surprise(scores)
-        total = surprise[np.arange(len(labels)), labels].sum() if labels.ndim == 1 else _weighted_sum(surprise, labels)
+        nll = -_log_softmax(scores) if self.holds_logits(scores, True) else _negative_log(scores)
+        total = nll[np.arange(len(labels)), labels].sum() if labels.ndim == 1 else _weighted_sum(nll, labels)
         return total, len(scores)
 
     def yes_or_no(self, scores: Array, labels: Array, counts: Array) -> Any:
         scores, labels = scores[counts].astype(np.float64), labels[counts].astype(np.float64)
         if self.holds_logits(scores, False):
-            yes, no = np.logaddexp(0, -scores), np.logaddexp(0, scores)
+            positive, negative = np.logaddexp(0, -scores), np.logaddexp(0, scores)
         else:
-            yes, no = _surprise(scores), _surprise(1 - scores)
-        return _weighted_sum(yes, labels) + _weighted_sum(no, 1 - labels), scores.size
+            positive, negative = _negative_log(scores), _negative_log(1 - scores)
+        return _weighted_sum(positive, labels) + _weighted_sum(negative, 1 - labels), scores.size
 
 
 @METRICS.register("perplexity")
 @dataclass(frozen=True, kw_only=True)
 class Perplexity(CrossEntropy):
-    """e to the power of the cross entropy of all rows."""
+    """The exponential of the cross entropy of all samples. Its shapes and arguments are those of `CrossEntropy`.
+
+    Example:
+        >>> metric = fei.metrics.Perplexity(from_logits=False)
+        >>> totals = metric.measure(np.array([[0.25, 0.75]]), np.array([0]))
+        >>> round(metric.result(totals), 3)
+        4.0
+    """
 
     default_name = "perplexity"
 
@@ -107,11 +154,25 @@ class Perplexity(CrossEntropy):
 
 @METRICS.register("f1")
 @dataclass(frozen=True)
-class F1(Decisions):
-    """The harmonic mean of precision and recall: of class 1, as a mean over classes, or of all classes pooled.
+class F1(ThresholdMetric):
+    """The F1 score: the harmonic mean of precision and recall.
 
-    `average` is by default "macro" for more than two classes, and "binary" otherwise, which pools a multilabel output.
-    A class that is never a label and never predicted takes no part.
+    Multiclass predictions are (..., classes), with class ids (...) or one-hot labels. Binary and multilabel
+    predictions have their labels' shape. The arguments of `Metric` also apply.
+
+    Args:
+        average: "binary" scores class 1, or pools the columns of a multilabel output. "macro" averages over the
+            classes that occur as a label or a prediction. "micro" pools all classes. The default is "macro" for
+            more than two classes, and "binary" otherwise.
+        from_logits: Whether predictions are logits or probabilities. The default is inferred from the graph.
+        multilabel: Whether each element is a separate binary prediction. The default is inferred from the graph.
+        threshold: A binary prediction is positive above this. The default is 0 for logits and 0.5 for probabilities.
+
+    Example:
+        >>> metric = fei.metrics.F1(threshold=0.5)
+        >>> totals = metric.measure(np.array([0.9, 0.8, 0.1]), np.array([1, 0, 0]))
+        >>> round(metric.result(totals), 3)
+        0.667
     """
 
     default_name = "f1"
@@ -125,34 +186,47 @@ class F1(Decisions):
     def among_classes(self, scores: Array, labels: Array) -> Any:
         classes = scores.shape[1]
         require(self.average != "binary" or classes == 2, f"for {classes} classes, f1 needs 'macro' or 'micro'.")
-        return self._by_class(self.choices(scores), as_ids(labels), classes)
+        return self._class_counts(self.choices(scores), as_ids(labels), classes)
 
     def yes_or_no(self, scores: Array, labels: Array, counts: Array) -> Any:
-        said, truth = self.says_yes(scores) & counts, (labels > 0.5) & counts
+        predicted, actual = self.says_yes(scores) & counts, (labels > 0.5) & counts
         if scores.ndim < 2 or scores.shape[-1] == 1:
-            return self._by_class(said[counts].astype(np.intp), truth[counts].astype(np.intp), 2)
+            return self._class_counts(predicted[counts].astype(np.intp), actual[counts].astype(np.intp), 2)
         columns = scores.shape[-1] if self.average == "macro" else 1
-        return [each.reshape(-1, columns).sum(0) for each in (said & truth, said, truth)]
+        return [mask.reshape(-1, columns).sum(0) for mask in (predicted & actual, predicted, actual)]
 
-    def _by_class(self, said: Array, truth: Array, classes: int) -> Array:
-        """How often each class that takes part is found, is predicted, and is the label."""
-        totals = np.array([np.bincount(each, minlength=classes) for each in (truth[said == truth], said, truth)])
+    def _class_counts(self, predicted: Array, actual: Array, classes: int) -> Array:
+        """Returns the true positives, predicted positives and actual positives of each class, as three rows."""
+        correct = actual[predicted == actual]
+        totals = np.array([np.bincount(ids, minlength=classes) for ids in (correct, predicted, actual)])
         if self.average == "micro":
             totals = totals.sum(1, keepdims=True)
         return totals[:, 1:] if classes == 2 and self.average in (None, "binary") else totals
 
     def result(self, totals: Any) -> float:
-        found, seen = totals[0], totals[1] + totals[2]
-        return float(np.mean(2 * found[seen != 0] / seen[seen != 0])) if seen.any() else 0.0
+        true_positives, denom = totals[0], totals[1] + totals[2]
+        return float(np.mean(2 * true_positives[denom != 0] / denom[denom != 0])) if denom.any() else 0.0
 
 
 @METRICS.register("auc")
 @dataclass(frozen=True, kw_only=True)
-class AUC(Classifier):
-    """The area under the ROC curve: how often a yes outscores a no, where a tie is half.
+class AUC(ClassificationMetric):
+    """The area under the ROC curve: the probability that a positive outscores a negative, with ties as half.
 
-    With several classes or columns, it is the mean over those that have both. Yes-or-no predictions with more than two
-    axes, such as masks, are pooled. It keeps every score until the epoch ends.
+    With several classes or columns, it is the one-vs-rest mean over those that have both positives and negatives.
+    Binary predictions with more than two axes, such as masks, are pooled. All scores are kept until the epoch ends.
+    Multiclass predictions are (..., classes), with class ids (...) or one-hot labels. Binary and multilabel
+    predictions have their labels' shape. The arguments of `Metric` also apply.
+
+    Args:
+        from_logits: Whether predictions are logits or probabilities. The default is inferred from the graph.
+        multilabel: Whether each element is a separate binary prediction. The default is inferred from the graph.
+
+    Example:
+        >>> metric = fei.metrics.AUC()
+        >>> totals = metric.measure(np.array([0.9, 0.8, 0.7, 0.1]), np.array([1, 0, 1, 0]))
+        >>> round(metric.result(totals), 3)
+        0.75
     """
 
     default_name = "auc"
@@ -162,23 +236,24 @@ class AUC(Classifier):
         return True
 
     def among_classes(self, scores: Array, labels: Array) -> Any:
-        # Logits of different rows compare only after the softmax.
+        # Logits of different samples are comparable only after normalization.
         scores = _log_softmax(scores) if self.holds_logits(scores, True) else scores
-        truth = as_ids(labels)[:, None] == np.arange(scores.shape[1])
-        return self.yes_or_no(scores, truth, np.ones(scores.shape, bool))
+        actual = as_ids(labels)[:, None] == np.arange(scores.shape[1])
+        return self.yes_or_no(scores, actual, np.ones(scores.shape, bool))
 
     def yes_or_no(self, scores: Array, labels: Array, counts: Array) -> Any:
         columns = np.arange(scores.shape[1] if scores.ndim == 2 else 1, dtype=np.int32)
         return scores[counts], labels[counts] > 0.5, np.broadcast_to(columns, scores.shape or (1,))[counts]
 
     def result(self, totals: Any) -> float:
-        scores, truth, columns = totals
+        scores, actual, columns = totals
         groups = np.split(np.argsort(columns, kind="stable"), np.bincount(columns).cumsum()[:-1])
-        areas = [_area(scores[rows], truth[rows]) for rows in groups if truth[rows].any() and not truth[rows].all()]
+        areas = [_roc_area(scores[rows], actual[rows]) for rows in groups if 0 < actual[rows].sum() < len(rows)]
         return float(np.mean(areas)) if areas and not np.isnan(scores).any() else float("nan")
 
 
-def _area(scores: Array, truth: Array) -> float:
-    yes, no = np.sort(scores[truth]), np.sort(scores[~truth])
-    below, up_to = int(no.searchsorted(yes, "left").sum()), int(no.searchsorted(yes, "right").sum())
-    return (below + up_to) / (2 * len(yes) * len(no))
+def _roc_area(scores: Array, actual: Array) -> float:
+    """Returns the ROC area of one column, as the normalized Mann-Whitney U statistic."""
+    positive, negative = np.sort(scores[actual]), np.sort(scores[~actual])
+    below, up_to = (int(negative.searchsorted(positive, side).sum()) for side in ("left", "right"))
+    return (below + up_to) / (2 * len(positive) * len(negative))

@@ -16,10 +16,20 @@ from fei.metrics.base import METRICS, Metric
 @METRICS.register("custom")
 @dataclass(frozen=True)
 class Custom(Metric):
-    """`function(prediction, label)` gives a number, an array to average, or a pair of a sum and a count.
+    """A metric computed by a function. It also takes the arguments of `Metric`.
 
-    It is called on all the rows together, so any formula is exact. `per_batch` calls it on each batch instead, which
-    keeps no rows in memory. A single number is then taken as a mean over the batch's rows.
+    Args:
+        function: `function(prediction, label)` takes two arrays of shape (samples, ...), and returns a number, an
+            array to average, or a (sum, count) pair. By default it is called once on all samples, so any formula
+            is exact.
+        per_batch: Whether to call it on each batch instead, which keeps no samples in memory. A single number is
+            then treated as a mean over the batch.
+
+    Example:
+        >>> metric = fei.metrics.Custom(lambda prediction, label: abs(prediction - label).max())
+        >>> totals = metric.measure(np.array([2.0, 4.0]), np.array([1.0, 1.0]))
+        >>> round(metric.result(totals), 3)
+        3.0
     """
 
     function: Callable[[Any, Any], Any]
@@ -41,8 +51,8 @@ class Custom(Metric):
         return not self.per_batch
 
     def measure(self, prediction: Array, label: Array) -> Any:
-        rows = np.atleast_1d(prediction), np.atleast_1d(label)
-        return self._totals(*rows) if self.per_batch else rows
+        samples = np.atleast_1d(prediction), np.atleast_1d(label)
+        return self._totals(*samples) if self.per_batch else samples
 
     def result(self, totals: Any) -> float:
         return super().result(totals if self.per_batch else self._totals(*totals))

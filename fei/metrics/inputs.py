@@ -1,4 +1,4 @@
-"""Chooses what a metric compares, and fetches it from each batch."""
+"""Selects a metric's prediction and label, and aligns and masks them for each batch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,50 +16,53 @@ from fei.ops.nn.losses import strip_trailing_ones
 
 @dataclass(frozen=True)
 class MetricInputs:
-    """Where the arrays of one score come from. A step gives outputs by name, and other symbols by `(Head, symbol)`."""
+    """The prediction and the label of one logged metric.
+
+    A step's results hold the outputs by name, and targets and sample weights under the key `(OutputInfo, symbol)`.
+    """
 
     name: str
     output: str | Selector
     label: str | Selector | None
     info: OutputInfo
 
-    def measure(self, metric: Metric, batch: Mapping[str, Array], found: Mapping[Any, Array], rows: int) -> Any:
-        """A metric's totals for one batch."""
+    def measure(self, metric: Metric, batch: Mapping[str, Array], results: Mapping[Any, Array], rows: int) -> Any:
+        """Returns a metric's totals for one batch of `rows` samples."""
         info = self.info
-        prediction = found[self.output] if isinstance(self.output, str) else self._select(self.output, batch, found)
+        prediction = results[self.output] if isinstance(self.output, str) else self._select(self.output, batch, results)
         if not metric.needs_label:
-            # One number for a whole batch stands for each of its rows.
+            # Repeat a scalar for each sample, which weights it by the batch size.
             return metric.measure(prediction if prediction.ndim else np.full(rows, prediction), np.zeros(0))
         if info.target is not None:
-            label = found[OutputInfo, info.target]
+            label = results[OutputInfo, info.target]
         else:
             assert self.label is not None
-            label = batch[self.label] if isinstance(self.label, str) else self._select(self.label, batch, found)
-        prediction, label = _lined_up(prediction, label, info)
-        counts = None if info.row_weights is None else found[OutputInfo, info.row_weights] != 0
+            label = batch[self.label] if isinstance(self.label, str) else self._select(self.label, batch, results)
+        prediction, label = _align(prediction, label, info)
+        mask = None if info.row_weights is None else results[OutputInfo, info.row_weights] != 0
         ignored = info.ignore_label if metric.ignore_label is None else metric.ignore_label
-        if counts is not None:
-            counts = counts.reshape(label.shape[: max(len(strip_trailing_ones(counts.shape)), 1)])
+        if mask is not None:
+            mask = mask.reshape(label.shape[: max(len(strip_trailing_ones(mask.shape)), 1)])
         if ignored is not None:
-            wanted = label != ignored
-            counts = wanted if counts is None else (wanted.T & counts.T).T  # broadcast from the first axis
-        if counts is not None:
-            if prediction.shape[: counts.ndim] != counts.shape:
+            is_kept = label != ignored
+            mask = is_kept if mask is None else (is_kept.T & mask.T).T  # broadcast from the first axis
+        if mask is not None:
+            if prediction.shape[: mask.ndim] != mask.shape:
                 message = f"{self.name} cannot compare the output {prediction.shape} with the labels {label.shape}."
                 raise ShapeNotAgree(message, location=user_line())
-            prediction, label = metric.apply_mask(counts, prediction, label)
+            prediction, label = metric.apply_mask(mask, prediction, label)
         return metric.measure(prediction, label)
 
-    def _select(self, selector: Selector, batch: Mapping[str, Array], found: Mapping[Any, Array]) -> Array:
-        chosen = selector(batch, {name: x for name, x in found.items() if isinstance(name, str)})
+    def _select(self, selector: Selector, batch: Mapping[str, Array], results: Mapping[Any, Array]) -> Array:
+        chosen = selector(batch, {name: x for name, x in results.items() if isinstance(name, str)})
         if isinstance(chosen, tuple) or (array := np.asarray(chosen)).dtype.kind not in "fiub":
             message = f"the selector of {self.name} must return one array of numbers, not {chosen!r:.80}."
             raise BadArgument(message, location=user_line())
         return array
 
 
-def _lined_up(prediction: Array, label: Array, info: OutputInfo) -> tuple[Array, Array]:
-    """Classes last, and the label in the prediction's shape, with or without that axis, if it has such a shape."""
+def _align(prediction: Array, label: Array, info: OutputInfo) -> tuple[Array, Array]:
+    """Moves the class axis last, and reshapes the label to the prediction's shape, with or without that axis."""
     if info.transposed is not None:
         prediction = prediction.transpose(info.transposed or None)
     if info.class_axis != -1:
@@ -78,10 +81,10 @@ def _lined_up(prediction: Array, label: Array, info: OutputInfo) -> tuple[Array,
 def resolve_inputs(
     metric: Metric, infos: Mapping[str, OutputInfo], labels: tuple[str, ...], inputs: tuple[str, ...]
 ) -> list[MetricInputs]:
-    """One source for each output that a metric applies to."""
-    chosen = _outputs(metric, infos)
+    """Returns a `MetricInputs` for each output that a metric applies to."""
+    chosen = _select_outputs(metric, infos)
     is_multi_output = len(infos) > 1 and (len(labels) > 1 or not metric.needs_label)
-    sources = []
+    resolved = []
     for output in chosen:
         name = metric.name or metric.title
         if isinstance(output, str) and (len(chosen) > 1 or (is_multi_output and metric.name is None)):
@@ -94,15 +97,15 @@ def resolve_inputs(
             label = labels[0] if label is None else label
             if isinstance(label, str) and label not in inputs:
                 raise BadArgument(f"{name} needs the label {label!r}. {suggest(label, inputs)}", location=user_line())
-            # The loss compares other things, but an ignored value of this label is padding all the same.
-            ignored = next((each.ignore_label for each in infos.values() if each.label == label), None)
+            # No loss compares this pair, but another loss's ignore_label still marks padding in this label.
+            ignored = next((other.ignore_label for other in infos.values() if other.label == label), None)
             ignored = info.ignore_label if callable(label) else ignored
             info = replace(info, ignore_label=ignored, target=None, row_weights=None, transposed=None, reshaped=False)
-        sources.append(MetricInputs(name, output, info.label if label is None else label, info))
-    return sources
+        resolved.append(MetricInputs(name, output, info.label if label is None else label, info))
+    return resolved
 
 
-def _outputs(metric: Metric, infos: Mapping[str, OutputInfo]) -> list[str | Selector]:
+def _select_outputs(metric: Metric, infos: Mapping[str, OutputInfo]) -> list[str | Selector]:
     if isinstance(metric.output, str) and metric.output not in infos:
         message = f"there is no output named {metric.output!r}. {suggest(metric.output, infos)}"
         raise BadArgument(message, location=user_line())

@@ -1,4 +1,4 @@
-"""Reads from the graph what each output holds, and what the loss compares it with."""
+"""Infers from the graph what each output holds, and what the loss compares it with."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -13,16 +13,27 @@ from fei.ops.nn.losses import KLDivergence, Loss, SigmoidCrossEntropy, SoftmaxCr
 
 @dataclass(frozen=True, eq=False)
 class OutputInfo:
-    """What is known about one output. None means that the graph does not say."""
+    """What the graph shows about one output. None means unknown.
+
+    Attributes:
+        from_logits: Whether it holds logits or probabilities.
+        multilabel: Whether each element is a separate binary prediction. None for a regression, too.
+        class_axis: The axis of the classes.
+        label: The name of the label that the loss compares it with.
+        ignore_label: The label value that the loss skips.
+        target: What the loss compares it with, if that is not the label itself.
+        row_weights: The loss's per-sample weights.
+        transposed: The axes of a transpose between the output and the loss; () reverses them.
+        reshaped: Whether there is a reshape between the output and the loss.
+    """
 
     from_logits: bool | None = None
-    multilabel: bool | None = None  # whether each element is a yes or no of its own
+    multilabel: bool | None = None
     class_axis: int = -1
     label: str | None = None
     ignore_label: int | None = None
-    target: Symbol | None = None  # what the loss compares it with, where that is not simply the label
+    target: Symbol | None = None
     row_weights: Symbol | None = None
-    # What happens to the output on its way to the loss.
     transposed: tuple[int, ...] | None = None
     reshaped: bool = False
 
@@ -35,55 +46,57 @@ class OutputInfo:
 def analyze_outputs(
     outputs: Mapping[str, Symbol], loss: Symbol | None, labels: Mapping[str, Symbol]
 ) -> dict[str, OutputInfo]:
-    """A head for every output."""
-    infos = {name: _read_output(output) for name, output in outputs.items()}
+    """Returns an `OutputInfo` for each output, by name."""
+    infos = {name: _analyze_activation(output) for name, output in outputs.items()}
     losses = [node for node in walk([] if loss is None else [loss]) if isinstance(node.op, Loss)]
-    found = {node: _labels_behind(node.inputs[1:2], labels) for node in losses}
-    # A label that no built-in loss reads belongs to a hand-written one, and may be any output's true answer.
-    all_claimed = len(_labels_behind([x for node in losses for x in node.inputs[1:]], labels)) == len(labels)
+    loss_labels = {node: _upstream_labels(node.inputs[1:2], labels) for node in losses}
+    # A label that no built-in loss reads belongs to a hand-written loss, and may be the target of any output.
+    all_labels_used = len(_upstream_labels([x for node in losses for x in node.inputs[1:]], labels)) == len(labels)
     # Of several losses on one output, as in distillation, the one with a real label comes first.
-    for node in sorted(losses, key=lambda node: (not found[node], isinstance(node.op, KLDivergence))):
-        label = found[node][0] if len(found[node]) == 1 else None
+    for node in sorted(losses, key=lambda node: (not loss_labels[node], isinstance(node.op, KLDivergence))):
+        label = loss_labels[node][0] if len(loss_labels[node]) == 1 else None
         target = None if label and labels[label] is node.inputs[1] else node.inputs[1]
         for name, output in outputs.items():
-            if not infos[name].is_scored and (found[node] or all_claimed):
-                infos[name] = _read_loss(infos[name], output, node, label, target)
+            if not infos[name].is_scored and (loss_labels[node] or all_labels_used):
+                infos[name] = _analyze_loss(infos[name], output, node, label, target)
     return infos
 
 
-def _labels_behind(symbols: Iterable[Symbol], labels: Mapping[str, Symbol]) -> list[str]:
+def _upstream_labels(symbols: Iterable[Symbol], labels: Mapping[str, Symbol]) -> list[str]:
     nodes = set(walk(symbols))
     return [name for name, label in labels.items() if label.node in nodes]
 
 
-def _unshaped(x: Symbol) -> Symbol:
+def _skip_reshapes(x: Symbol) -> Symbol:
     while isinstance(x.node.op, Reshape | Flatten | Identity):
         x = x.node.inputs[0]
     return x
 
 
-def _read_output(output: Symbol) -> OutputInfo:
-    source = _unshaped(output)
+def _analyze_activation(output: Symbol) -> OutputInfo:
+    """Returns what a final softmax, log-softmax or sigmoid shows about an output."""
+    source = _skip_reshapes(output)
     op = source.node.op
     if isinstance(op, Softmax | LogSoftmax):
         return OutputInfo(isinstance(op, LogSoftmax), False, op.axis if source is output else -1)
     return OutputInfo(False, True) if isinstance(op, Sigmoid) else OutputInfo()
 
 
-def _read_loss(info: OutputInfo, output: Symbol, loss: Node, label: str | None, target: Symbol | None) -> OutputInfo:
+def _analyze_loss(info: OutputInfo, output: Symbol, loss: Node, label: str | None, target: Symbol | None) -> OutputInfo:
+    """Returns `info`, extended with what one loss node shows about an output."""
     op, prediction = loss.op, loss.inputs[0]
     on_logits = isinstance(op, SoftmaxCrossEntropy | SigmoidCrossEntropy | KLDivergence)
-    same = [_unshaped(output)]
-    if on_logits and isinstance(same[0].node.op, Softmax | LogSoftmax | Sigmoid):
-        same.append(_unshaped(same[0].node.inputs[0]))
-    source, ignored = _unshaped(prediction), getattr(op, "ignore_label", None)
+    aliases = [_skip_reshapes(output)]
+    if on_logits and isinstance(aliases[0].node.op, Softmax | LogSoftmax | Sigmoid):
+        aliases.append(_skip_reshapes(aliases[0].node.inputs[0]))
+    source, ignored = _skip_reshapes(prediction), getattr(op, "ignore_label", None)
 
-    if any(x is source for x in same):
+    if any(x is source for x in aliases):
         transposed = None
-    elif isinstance(source.node.op, Transpose) and any(x is source.node.inputs[0] for x in (output, *same[1:])):
+    elif isinstance(source.node.op, Transpose) and any(x is source.node.inputs[0] for x in (output, *aliases[1:])):
         transposed = tuple(source.node.op.axes or ())
     elif any(x is prediction for x in output.node.inputs[:1]) and not isinstance(output.node.op, Loss):
-        # One step on from the prediction, as an argmax or a change of units is. Only the label carries over.
+        # The output is one operator after the prediction, such as an argmax or a scaling. Only the label applies.
         return dataclasses.replace(info, label=label, ignore_label=ignored)
     else:
         return info
@@ -97,5 +110,5 @@ def _read_loss(info: OutputInfo, output: Symbol, loss: Node, label: str | None, 
         target=target,
         row_weights=weights.get("row_weights"),
         transposed=transposed,
-        reshaped=output is not prediction and (source is not prediction or same[0] is not output),
+        reshaped=output is not prediction and (source is not prediction or aliases[0] is not output),
     )

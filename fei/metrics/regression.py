@@ -1,4 +1,4 @@
-"""Metrics of plain numbers: errors of a regression, summaries of any output, and a user's own function."""
+"""Regression metrics."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from fei.metrics.output_analysis import OutputInfo
 
 
 class _Regression(Metric):
+    """Base class of metrics of the elementwise error."""
+
     def applies_to(self, info: OutputInfo) -> bool:
         return info.multilabel is None
 
@@ -21,14 +23,22 @@ class _Regression(Metric):
         if prediction.shape != label.shape:
             message = f"{self.title} cannot compare the predictions {prediction.shape} with the labels {label.shape}."
             raise ShapeNotAgree(message, location=user_line())
-        errors: Array = np.subtract(prediction, label, dtype=np.float64)
-        return errors
+        return np.asarray(np.subtract(prediction, label, dtype=np.float64))
 
 
 @METRICS.register("mae")
 @dataclass(frozen=True, kw_only=True)
 class MAE(_Regression):
-    """The mean of |prediction - label| over all elements."""
+    """Mean absolute error: the mean of `abs(prediction - label)` over all elements.
+
+    The prediction and the label have the same shape, apart from axes of size 1. The arguments are those of `Metric`.
+
+    Example:
+        >>> metric = fei.metrics.MAE()
+        >>> totals = metric.measure(np.array([2.0, 4.0]), np.array([1.0, 1.0]))
+        >>> round(metric.result(totals), 3)
+        2.0
+    """
 
     default_name = "mae"
 
@@ -39,7 +49,16 @@ class MAE(_Regression):
 @METRICS.register("mse")
 @dataclass(frozen=True, kw_only=True)
 class MSE(_Regression):
-    """The mean of (prediction - label)² over all elements."""
+    """Mean squared error: the mean of `(prediction - label) ** 2` over all elements.
+
+    The prediction and the label have the same shape, apart from axes of size 1. The arguments are those of `Metric`.
+
+    Example:
+        >>> metric = fei.metrics.MSE()
+        >>> totals = metric.measure(np.array([2.0, 4.0]), np.array([1.0, 1.0]))
+        >>> round(metric.result(totals), 3)
+        5.0
+    """
 
     default_name = "mse"
 
@@ -50,7 +69,16 @@ class MSE(_Regression):
 @METRICS.register("rmse")
 @dataclass(frozen=True, kw_only=True)
 class RMSE(MSE):
-    """The root of the mean squared error of all rows."""
+    """Root mean squared error: the square root of the `MSE` of all samples.
+
+    The prediction and the label have the same shape, apart from axes of size 1. The arguments are those of `Metric`.
+
+    Example:
+        >>> metric = fei.metrics.RMSE()
+        >>> totals = metric.measure(np.array([2.0, 4.0]), np.array([1.0, 1.0]))
+        >>> round(metric.result(totals), 3)
+        2.236
+    """
 
     default_name = "rmse"
 

@@ -13,7 +13,17 @@ from fei.metrics.base import METRICS, Metric
 @METRICS.register("mean")
 @dataclass(frozen=True, kw_only=True)
 class Mean(Metric):
-    """The mean of an output's elements. A scalar, such as one term of a loss, is weighted by its batch's rows."""
+    """The mean of an output's elements.
+
+    The output may have any shape. A scalar, such as one term of a loss, is weighted by the batch size.
+    It takes `output` and `name` as `Metric` does, and no label.
+
+    Example:
+        >>> metric = fei.metrics.Mean()
+        >>> totals = metric.measure(np.array([[1.0, 2.0], [3.0, 6.0]]), None)
+        >>> round(metric.result(totals), 3)
+        3.0
+    """
 
     default_name, needs_label = "mean", False
 
@@ -29,7 +39,16 @@ class Mean(Metric):
 @METRICS.register("norm")
 @dataclass(frozen=True, kw_only=True)
 class Norm(Mean):
-    """The mean over rows of each row's Euclidean length."""
+    """The mean over samples of each sample's L2 norm.
+
+    The output has the shape (batch, ...). It takes `output` and `name` as `Metric` does, and no label.
+
+    Example:
+        >>> metric = fei.metrics.Norm()
+        >>> totals = metric.measure(np.array([[3.0, 4.0], [0.0, 1.0]]), None)
+        >>> round(metric.result(totals), 3)
+        3.0
+    """
 
     default_name = "norm"
 

@@ -1,4 +1,4 @@
-"""Adam and its relatives, with PyTorch's argument names, defaults and formulas."""
+"""Adam, AdamW and Adamax, with PyTorch's argument names, defaults and formulas, and LAMB."""
 
 import math
 from collections.abc import Mapping
@@ -13,14 +13,14 @@ from fei.optim.optimizer import OPTIMIZERS, Optimizer, Update
 from fei.optim.schedules import Rate
 
 
-def _warmed_up(beta: float, count: Symbol) -> Symbol | float:
-    """1 - beta ** count. Subtracting from 1 in float32 would lose four digits for a beta of 0.999."""
+def _bias_correction(beta: float, count: Symbol) -> Symbol | float:
+    """Returns 1 - beta ** count. It uses expm1: in float32, subtraction loses four digits at beta = 0.999."""
     return -expm1(count * math.log(beta)) if beta else 1.0
 
 
 @dataclass(kw_only=True)
-class _Moments(Optimizer):
-    """Keeps a running mean of the gradient and a running measure of its size, which fade by `betas`."""
+class _AdamBase(Optimizer):
+    """Base class of optimizers that keep moving averages of the gradient's first and second moments."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -35,23 +35,45 @@ class _Moments(Optimizer):
     def slots(self) -> Mapping[str, float]:
         return {"mean": 0, "square": 0}
 
-    def _adapted(self, update: Update, gradient: Symbol, rate: Symbol | float) -> tuple[Symbol, dict[str, Symbol]]:
-        """Adam's step at some rate, and the next slots. Both corrections are scalars, so an element divides once."""
-        (first, second), slots = self.betas, dict(update.slots)
-        mean = slots["mean"] = slots["mean"] * first + gradient * (1 - first)
-        square = slots["square"] = slots["square"] * second + gradient * gradient * (1 - second)
+    def _adam_delta(self, update: Update, gradient: Symbol, rate: Symbol | float) -> tuple[Symbol, dict[str, Symbol]]:
+        """Returns Adam's update at the learning rate `rate`, and the next state.
+
+        Both bias corrections are computed as scalars, which leaves one division for each element.
+        """
+        (beta1, beta2), slots = self.betas, dict(update.slots)
+        mean = slots["mean"] = slots["mean"] * beta1 + gradient * (1 - beta1)
+        square = slots["square"] = slots["square"] * beta2 + gradient * gradient * (1 - beta2)
         if "largest" in slots:
             square = slots["largest"] = maximum(slots["largest"], square)
-        root = sqrt(square) * (1 / sqrt(_warmed_up(second, update.count)) if second else 1.0) + self.eps
-        return mean * (rate / _warmed_up(first, update.count)) / root, slots
+        denom = sqrt(square) * (1 / sqrt(_bias_correction(beta2, update.count)) if beta2 else 1.0) + self.eps
+        return mean * (rate / _bias_correction(beta1, update.count)) / denom, slots
 
 
 @OPTIMIZERS.register("adam")
 @dataclass(kw_only=True)
-class Adam(_Moments):
-    """Steps by the running mean of the gradient over the root of its running mean square.
+class Adam(_AdamBase):
+    """Adam: divides the gradient's first moment by the root of its second, both bias-corrected.
 
-    `amsgrad` divides by the largest such root so far.
+    The update rule, in the notation of `Optimizer`::
+
+        g = g + weight_decay * w
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        w = w - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    Args:
+        lr: The learning rate, or a schedule. `Optimizer` describes `weight_decay`, `rescale_grad` and clipping.
+        betas: The decay rates (beta1, beta2) of m and v, each at least 0 and below 1.
+        eps: Added to the denominator.
+        amsgrad: Whether the denominator uses the maximum of all v so far (AMSGrad).
+
+    Example:
+        >>> loss = sym.variable("w", shape=(), init=1) * sym.variable("x")  # the gradient of w is x
+        >>> module = fei.Module(loss, loss, data={"x": ()})
+        >>> for x in (2, 1):
+        ...     _ = module.train_step({"x": x}, fei.optim.Adam(0.1))
+        >>> print(module.get_params()["w"].round(3))
+        0.807
     """
 
     amsgrad: bool = False
@@ -60,28 +82,71 @@ class Adam(_Moments):
         return {**super().slots(), "largest": 0} if self.amsgrad else super().slots()
 
     def step(self, update: Update) -> tuple[Symbol, Mapping[str, Symbol]]:
-        change, slots = self._adapted(update, update.decayed_gradient, update.lr)
-        return update.weight - change, slots
+        delta, slots = self._adam_delta(update, update.decayed_gradient, update.lr)
+        return update.weight - delta, slots
 
 
 @OPTIMIZERS.register("adamw")
 @dataclass(kw_only=True)
 class AdamW(Adam):
-    """Adam whose weight decay shrinks the weight directly, and so stays out of the running means."""
+    """Adam with decoupled weight decay, which does not enter the moments.
+
+    The update rule, in the notation of `Optimizer`::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        w = w - lr * (m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w)
+
+    Args:
+        lr: The learning rate, or a schedule. `Optimizer` describes `rescale_grad` and clipping.
+        weight_decay: The decoupled weight decay. Its default is 0.01.
+        betas: The decay rates (beta1, beta2) of m and v, each at least 0 and below 1.
+        eps: Added to the denominator.
+        amsgrad: Whether the denominator uses the maximum of all v so far (AMSGrad).
+
+    Example:
+        >>> loss = sym.variable("w", shape=(), init=1) * sym.variable("x")  # the gradient of w is x
+        >>> module = fei.Module(loss, loss, data={"x": ()})
+        >>> for x in (2, 1):
+        ...     _ = module.train_step({"x": x}, fei.optim.AdamW(0.1, weight_decay=0.5))
+        >>> print(module.get_params()["w"].round(3))
+        0.714
+    """
 
     weight_decay: float = 1e-2
 
     def step(self, update: Update) -> tuple[Symbol, Mapping[str, Symbol]]:
-        change, slots = self._adapted(update, update.gradient, update.lr)
+        delta, slots = self._adam_delta(update, update.gradient, update.lr)
         if update.weight_decay:  # Multiplying by 1 - lr * decay would round a small decay away in float32.
-            change = change + update.weight * (update.lr * update.weight_decay)
-        return update.weight - change, slots
+            delta = delta + update.weight * (update.lr * update.weight_decay)
+        return update.weight - delta, slots
 
 
 @OPTIMIZERS.register("adamax")
 @dataclass
-class Adamax(_Moments):
-    """Adam that divides by a fading maximum of the gradient's size."""
+class Adamax(_AdamBase):
+    """Adamax: Adam with an exponentially weighted infinity norm in place of the second moment.
+
+    The update rule, in the notation of `Optimizer`::
+
+        g = g + weight_decay * w
+        m = beta1 * m + (1 - beta1) * g
+        u = max(beta2 * u, abs(g) + eps)
+        w = w - lr * m / (1 - beta1**t) / u
+
+    Args:
+        lr: The learning rate, or a schedule. `Optimizer` describes `weight_decay`, `rescale_grad` and clipping.
+        betas: The decay rates (beta1, beta2) of m and u, each at least 0 and below 1.
+        eps: Keeps the denominator above 0.
+
+    Example:
+        >>> loss = sym.variable("w", shape=(), init=1) * sym.variable("x")  # the gradient of w is x
+        >>> module = fei.Module(loss, loss, data={"x": ()})
+        >>> for x in (2, 1):
+        ...     _ = module.train_step({"x": x}, fei.optim.Adamax(0.1))
+        >>> print(module.get_params()["w"].round(3))
+        0.826
+    """
 
     lr: Rate = 2e-3
 
@@ -89,25 +154,46 @@ class Adamax(_Moments):
         return {"mean": 0, "peak": 0}
 
     def step(self, update: Update) -> tuple[Symbol, Mapping[str, Symbol]]:
-        (first, second), gradient = self.betas, update.decayed_gradient
-        mean = update.slots["mean"] * first + gradient * (1 - first)
-        peak = maximum(update.slots["peak"] * second, abs(gradient) + self.eps)
-        rate = update.lr / _warmed_up(first, update.count)
+        (beta1, beta2), gradient = self.betas, update.decayed_gradient
+        mean = update.slots["mean"] * beta1 + gradient * (1 - beta1)
+        peak = maximum(update.slots["peak"] * beta2, abs(gradient) + self.eps)
+        rate = update.lr / _bias_correction(beta1, update.count)
         return update.weight - rate * mean / peak, {"mean": mean, "peak": peak}
 
 
 @OPTIMIZERS.register("lamb")
 @dataclass(kw_only=True)
-class LAMB(_Moments):
-    """AdamW's direction, scaled for each parameter to the length of that parameter, unless either length is 0."""
+class LAMB(_AdamBase):
+    """LAMB: AdamW's update, scaled by a layer-wise trust ratio.
+
+    The update rule, in the notation of `Optimizer`::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        d = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
+        w = w - lr * norm(w) / norm(d) * d    # L2 norms of one parameter; the ratio is 1 if either is 0
+
+    Args:
+        lr: The learning rate, or a schedule. `Optimizer` describes `weight_decay`, `rescale_grad` and clipping.
+        betas: The decay rates (beta1, beta2) of m and v, each at least 0 and below 1.
+        eps: Added to the denominator.
+
+    Example:
+        >>> loss = sym.variable("w", shape=(), init=1) * sym.variable("x")  # the gradient of w is x
+        >>> module = fei.Module(loss, loss, data={"x": ()})
+        >>> for x in (2, 1):
+        ...     _ = module.train_step({"x": x}, fei.optim.LAMB(0.1))
+        >>> print(module.get_params()["w"].round(3))
+        0.81
+    """
 
     eps: float = 1e-6
 
     def step(self, update: Update) -> tuple[Symbol, Mapping[str, Symbol]]:
         weight = update.weight
-        direction, slots = self._adapted(update, update.gradient, 1.0)
+        direction, slots = self._adam_delta(update, update.gradient, 1.0)
         if update.weight_decay:
             direction = direction + weight * update.weight_decay
-        size, reach = sqrt((weight * weight).sum()), sqrt((direction * direction).sum())
-        trust = where((size > 0) & (reach > 0), size / reach, 1)
-        return weight - direction * (update.lr * trust), slots
+        weight_norm, update_norm = sqrt((weight * weight).sum()), sqrt((direction * direction).sum())
+        trust_ratio = where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1)
+        return weight - direction * (update.lr * trust_ratio), slots

@@ -1,4 +1,4 @@
-"""What every optimizer has: a rate, weight decay, and the treatment of gradients before its own rule."""
+"""The optimizer base class, gradient clipping, and the inputs of an update rule."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -15,27 +15,55 @@ OPTIMIZERS: Registry["Optimizer"] = Registry("optimizer")
 
 @dataclass(frozen=True)
 class Update:
-    """What a rule is given for one weight."""
+    """The inputs of an update rule for one parameter.
+
+    Attributes:
+        weight: The parameter's current value.
+        gradient: Its gradient, rescaled and clipped, in the same shape.
+        slots: Its optimizer state by name, each in the same shape.
+        lr: The scalar learning rate, multiplied by the parameter's `lr_mult`.
+        weight_decay: The weight decay, multiplied by the parameter's `wd_mult`.
+        count: The scalar number of this update of the parameter, starting at 1.
+    """
 
     weight: Symbol
     gradient: Symbol
     slots: Mapping[str, Symbol]
-    lr: Symbol  # with the weight's lr_mult
-    weight_decay: float  # with its wd_mult
-    count: Symbol  # of this weight's updates, from 1
+    lr: Symbol
+    weight_decay: float
+    count: Symbol
 
     @property
     def decayed_gradient(self) -> Symbol:
-        """The gradient with the L2 penalty's added."""
+        """`gradient + weight_decay * weight`: the gradient with L2 regularization."""
         return self.gradient + self.weight * self.weight_decay if self.weight_decay else self.gradient
 
 
 @dataclass
 class Optimizer:
-    """Settings only: the module owns the slots. A subclass defines `step`, and `slots` if it keeps any.
+    """Base class of optimizers: an update rule on symbols, and its hyperparameters.
 
-    `lr` is a number, or a function of the number of updates done so far. Gradients are multiplied by
-    `rescale_grad`, then clipped to ±`clip_value`, then scaled down to a global norm of at most `clip_norm`.
+    The module owns the optimizer state (the slots). A subclass defines `step`, and `slots` if it has state.
+    In the built-in rules' formulas, w is a parameter, g its rescaled and clipped gradient, and t the update's number,
+    starting at 1. State has the shape of w and starts at 0 unless stated otherwise.
+
+    Args:
+        lr: The learning rate: a number, or a function of the number of updates done so far, such as a `Schedule`.
+        weight_decay: The L2 regularization coefficient, which the rule applies.
+        clip_value: Clips each gradient element to ±`clip_value`, after `rescale_grad`.
+        clip_norm: Scales the gradients down to a global L2 norm of at most `clip_norm`, after `clip_value`.
+        rescale_grad: Multiplies the gradients, before any clipping.
+
+    Example:
+        >>> class Descent(fei.optim.Optimizer):
+        ...     def step(self, update):
+        ...         return update.weight - update.lr * update.decayed_gradient, {}
+        >>> loss = sym.variable("w", shape=(), init=1) * sym.variable("x")  # the gradient of w is x
+        >>> module = fei.Module(loss, loss, data={"x": ()})
+        >>> for x in (2, 1):
+        ...     _ = module.train_step({"x": x}, Descent(0.1, clip_value=1.5))
+        >>> print(module.get_params()["w"].round(3))
+        0.75
     """
 
     lr: Rate = 1e-3
@@ -46,8 +74,7 @@ class Optimizer:
     rescale_grad: float = 1.0
 
     def __post_init__(self) -> None:
-        if not callable(self.lr):
-            self.lr = check_number(self.lr, "lr", 0)
+        self.lr = self.lr if callable(self.lr) else check_number(self.lr, "lr", 0)
         self.weight_decay = check_number(self.weight_decay, "weight_decay", 0)
         self.rescale_grad = check_number(self.rescale_grad, "rescale_grad")
         self.clip_value = None if self.clip_value is None else check_number(self.clip_value, "clip_value", 0)
@@ -55,39 +82,39 @@ class Optimizer:
 
     @property
     def kind(self) -> str:
-        """A module's slots carry on while this stays equal, and start afresh when it changes."""
+        """The rule's identity. A module keeps its optimizer state until this changes."""
         return type(self).__qualname__
 
     def slots(self) -> Mapping[str, float]:
-        """The starting value of each tensor that is kept beside a weight, in its shape."""
+        """The name and initial value of each state tensor. Each has its parameter's shape."""
         return {}
 
     def step(self, update: Update) -> tuple[Symbol, Mapping[str, Symbol]]:
-        """The next weight, and its next slots."""
+        """Returns one parameter's next value and its next state, by slot name."""
         raise NotImplementedError
 
     def rate(self, updates: int) -> float:
-        """The learning rate after some updates."""
+        """Returns the learning rate after `updates` updates."""
         return check_number(self.lr(updates) if callable(self.lr) else self.lr, "lr", 0)
 
     def signature(self) -> tuple[object, ...]:
-        """Equal for optimizers that compile to the same step. The rate is an input, so it is no part of this."""
+        """Returns the cache key of the compiled step. It omits `lr`, which is an input of the step."""
         return (type(self), *[_hashable(value) for name, value in vars(self).items() if name != "lr"])
 
     def condition(self, gradients: Sequence[Symbol]) -> list[Symbol]:
-        """All the gradients, rescaled and clipped."""
-        result = [each * self.rescale_grad for each in gradients]
+        """Returns the gradients of all parameters, rescaled and clipped."""
+        grads = [grad * self.rescale_grad for grad in gradients]
         if self.clip_value is not None:
-            result = [minimum(maximum(each, -self.clip_value), self.clip_value) for each in result]
-        if self.clip_norm is not None and result:
-            first, *others = ((each * each).sum() for each in result)
+            grads = [minimum(maximum(grad, -self.clip_value), self.clip_value) for grad in grads]
+        if self.clip_norm is not None and grads:
+            first, *others = ((grad * grad).sum() for grad in grads)
             scale = minimum(self.clip_norm / (sqrt(sum(others, first)) + 1e-6), 1)
-            result = [each * scale for each in result]
-        return result
+            grads = [grad * scale for grad in grads]
+        return grads
 
 
-def _hashable(setting: object) -> object:
-    """A user's optimizer may hold its settings in lists and dicts."""
-    if isinstance(setting, list):
-        return tuple(_hashable(each) for each in setting)
-    return tuple((key, _hashable(each)) for key, each in setting.items()) if isinstance(setting, dict) else setting
+def _hashable(value: object) -> object:
+    """Converts lists and dicts, which a user's hyperparameters may be, to tuples."""
+    if isinstance(value, list):
+        return tuple(_hashable(item) for item in value)
+    return tuple((key, _hashable(item)) for key, item in value.items()) if isinstance(value, dict) else value

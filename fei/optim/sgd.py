@@ -1,4 +1,4 @@
-"""SGD, RMSprop, Adagrad and Adadelta, with PyTorch's argument names, defaults and formulas."""
+"""Stochastic gradient descent, with PyTorch's argument names, defaults and formula."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,28 @@ from fei.optim.optimizer import OPTIMIZERS, Optimizer, Update
 @OPTIMIZERS.register("sgd")
 @dataclass(kw_only=True)
 class SGD(Optimizer):
-    """Gradient descent, with plain or Nesterov momentum. `dampening` holds back a share of each later gradient."""
+    """Stochastic gradient descent, with optional classical or Nesterov momentum.
+
+    The update rule, in the notation of `Optimizer`::
+
+        g = g + weight_decay * w
+        v = momentum * v + (1 - dampening) * g    # v = g at t = 1, and without momentum
+        w = w - lr * (g + momentum * v if nesterov else v)
+
+    Args:
+        lr: The learning rate, or a schedule. `Optimizer` describes `weight_decay`, `rescale_grad` and clipping.
+        momentum: The decay rate of the velocity v. At 0, the optimizer has no state.
+        dampening: The fraction of each gradient after the first that is left out of v.
+        nesterov: Whether to use Nesterov momentum. It needs a momentum above 0 and no dampening.
+
+    Example:
+        >>> loss = sym.variable("w", shape=(), init=1) * sym.variable("x")  # the gradient of w is x
+        >>> module = fei.Module(loss, loss, data={"x": ()})
+        >>> for x in (2, 1):
+        ...     _ = module.train_step({"x": x}, fei.optim.SGD(0.1, momentum=0.9))
+        >>> print(module.get_params()["w"].round(3))
+        0.52
+    """
 
     momentum: float = 0.0
     dampening: float = 0.0

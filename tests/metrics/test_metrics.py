@@ -6,7 +6,7 @@ import pytest
 import fei
 from fei import sym
 from fei.data import ArrayDataset
-from fei.errors import BadArgument, BadInput, ShapeNotAgree
+from fei.errors import BadArgument, BadInput, ShapeError
 from fei.metrics import AUC, F1, MAE, MSE, RMSE, Accuracy, CrossEntropy, Custom, Mean, Norm, Perplexity, TopK
 from fei.train.fit_loop import train_on
 
@@ -27,32 +27,32 @@ plain = functools.cache(model)
 
 
 def scores(module, metrics, size=24, **arrays):
-    found = module.score(ArrayDataset(arrays, batch_size=size), metrics)
-    return {name: value for name, value in found.items() if name != "loss"}
+    result = module.score(ArrayDataset(arrays, batch_size=size), metrics)
+    return {name: value for name, value in result.items() if name != "loss"}
 
 
-def f1(said, truth):
-    return 2 * (said & truth).sum() / (said.sum() + truth.sum())
+def f1(predicted, actual):
+    return 2 * (predicted & actual).sum() / (predicted.sum() + actual.sum())
 
 
-def auc(values, truth):
-    return np.mean((np.sign(values[truth == 1][:, None] - values[truth == 0]) + 1) / 2)
+def auc(values, actual):
+    return np.mean((np.sign(values[actual == 1][:, None] - values[actual == 0]) + 1) / 2)
 
 
 @pytest.mark.parametrize("size", [1, 9])
 @pytest.mark.parametrize("labels", [IDS, IDS[:, None] * 1.0, np.eye(4)[IDS]], ids=["ids", "column", "one_hot"])
 @pytest.mark.parametrize("output", [sym.identity, sym.softmax, sym.log_softmax])
-def test_classes(size, labels, output):
-    said, entropy = X.argmax(1), -np.log(P[range(24), IDS]).mean()
+def test_multiclass(size, labels, output):
+    predicted, entropy = X.argmax(1), -np.log(P[range(24), IDS]).mean()
     metrics = ["accuracy", TopK(2), CrossEntropy(), Perplexity(), F1(), F1("micro", name="micro"), AUC()]
     assert scores(plain(output=output), metrics, size, x=X, y=labels) == pytest.approx(
         {
-            "accuracy": np.mean(said == IDS),
+            "accuracy": np.mean(predicted == IDS),
             "top_2_accuracy": (np.argsort(-X, kind="stable")[:, :2] == IDS[:, None]).any(1).mean(),
             "cross_entropy": entropy,
             "perplexity": np.exp(entropy),
-            "f1": np.mean([f1(said == c, c == IDS) for c in range(4)]),
-            "micro": np.mean(said == IDS),
+            "f1": np.mean([f1(predicted == c, c == IDS) for c in range(4)]),
+            "micro": np.mean(predicted == IDS),
             "auc": np.mean([auc(P[:, c].round(9), c == IDS) for c in range(4)]),
         },
         rel=1e-6,
@@ -61,7 +61,7 @@ def test_classes(size, labels, output):
 
 @pytest.mark.parametrize("output", [sym.identity, sym.sigmoid])
 @pytest.mark.parametrize(("x", "y"), [(X[:, 0], BITS[:, :1]), (X[:, :1], BITS[:, 0]), (X, BITS)])
-def test_yes_or_no(output, x, y):
+def test_binary_and_multilabel(output, x, y):
     module = model(sym.sigmoid_cross_entropy, output, x.shape[1:])
     a, b = x.reshape(24, -1), y.reshape(24, -1) == 1
     columns = [(a[:, c] > 0, b[:, c]) for c in range(4)] if a.size > 24 else [(a > 0, b), (a <= 0, ~b)]
@@ -70,14 +70,14 @@ def test_yes_or_no(output, x, y):
         {
             "accuracy": np.mean((a > 0) == b),
             "f1": f1(a > 0, b),
-            "macro": np.mean([f1(*each) for each in columns]),
+            "macro": np.mean([f1(*column) for column in columns]),
             "cross_entropy": np.log1p(np.exp(np.where(b, -a, a))).mean(),
-            "auc": np.mean([auc(*each) for each in zip(a.T, b.T, strict=True)]),
+            "auc": np.mean([auc(*column) for column in zip(a.T, b.T, strict=True)]),
         }
     )
 
 
-def test_regression_and_summaries():
+def test_regression_statistics_and_custom():
     x, y = X[:, :1], X[:, 1]
     error = x[:, 0] - y
     median = Custom(lambda p, y: np.median(p - y), name="median")
@@ -119,13 +119,13 @@ def ignoring(x, y):
     ],
     ids=["sequences", "flattened", "channels_first", "shifted", "masked", "distilled"],
 )
-def test_metrics_see_what_the_loss_sees(loss, x, y):
-    found = scores(model(loss, width=x.shape[1:]), [Accuracy(), CrossEntropy()], 1, x=x, y=y)
-    right, surprise = X.argmax(1) == IDS, -np.log(P[range(24), IDS])
-    assert found == pytest.approx({"accuracy": right[IDS > 0].mean(), "cross_entropy": surprise[IDS > 0].mean()})
+def test_metrics_use_the_target_and_mask_of_the_loss(loss, x, y):
+    result = scores(model(loss, width=x.shape[1:]), [Accuracy(), CrossEntropy()], 1, x=x, y=y)
+    correct, nll = X.argmax(1) == IDS, -np.log(P[range(24), IDS])
+    assert result == pytest.approx({"accuracy": correct[IDS > 0].mean(), "cross_entropy": nll[IDS > 0].mean()})
 
 
-def test_single_elements_can_be_left_out():
+def test_single_elements_can_be_masked():
     keep = X != 1
     module = model(lambda x, y: sym.sigmoid_cross_entropy(x, y, row_weights=(y >= 0) * 1.0))
     columns = [(X[keep[:, c], c], BITS[keep[:, c], c] == 1) for c in range(4)]
@@ -145,10 +145,10 @@ def test_an_autoencoder_is_scored_against_its_input():
     x = sym.variable("x")
     y = x * sym.variable("w", shape=(), init=[3])
     module = fei.Module(y, sym.mean_squared_error(y, x), data={"x": (None, 4)})
-    assert module.fit_and_eval({"x": X}, fei.optim.SGD(), MAE())["mae"] == pytest.approx(2 * abs(X).mean())
+    assert module.train_step({"x": X}, fei.optim.SGD(), MAE())["mae"] == pytest.approx(2 * abs(X).mean())
 
 
-def test_each_head_gets_the_metrics_that_suit_it():
+def test_each_output_gets_the_metrics_that_apply_to_it():
     x = sym.variable("x")
     kind, size = x * sym.variable("w", shape=(), init=[1]), x.sum(1)
     loss = sym.softmax_cross_entropy(kind, sym.variable("a")) + sym.mean_squared_error(size, sym.variable("b"))
@@ -175,7 +175,7 @@ def hand_written(x, y):
 
 def test_a_hand_written_loss_is_logged_and_metrics_use_the_prediction():
     metrics = [Accuracy(ignore_label=1), CrossEntropy()]
-    assert hand_written(X, IDS).fit_and_eval((X, IDS), fei.optim.SGD(), metrics) == pytest.approx(
+    assert hand_written(X, IDS).train_step((X, IDS), fei.optim.SGD(), metrics) == pytest.approx(
         {
             "loss": (X * X).mean() + IDS.mean(),
             "accuracy": (X.argmax(1) == IDS)[IDS != 1].mean(),
@@ -195,10 +195,10 @@ def test_a_hand_written_loss_is_logged_and_metrics_use_the_prediction():
         (Accuracy(threshold=0), X[:, 0], BITS[:, 0] * 2 - 1, BadInput, "0 to 1, not -1"),
         (Accuracy(threshold=0), X, IDS, BadArgument, "not class ids"),
         (F1("binary"), X, IDS, BadArgument, "4 classes"),
-        (MAE(), X, IDS, ShapeNotAgree, r"\(24, 4\) with the labels \(24,\)"),
+        (MAE(), X, IDS, ShapeError, r"\(24, 4\) with the labels \(24,\)"),
     ],
 )
-def test_what_is_unclear_is_an_error(metric, x, y, error, message):
+def test_ambiguous_or_invalid_inputs_are_errors(metric, x, y, error, message):
     with pytest.raises(error, match=message):
         scores(hand_written(x, y), metric, x=x, y=y)
 
@@ -213,27 +213,27 @@ def test_explicit_settings_and_other_predictions():
 
 
 def test_nan_predictions_give_nan():
-    found = scores(plain(), [Accuracy(), TopK(2), F1(), AUC()], x=np.where(X == 1, np.nan, X), y=IDS)
-    assert np.isnan(list(found.values())).all()
+    result = scores(plain(), [Accuracy(), TopK(2), F1(), AUC()], x=np.where(X == 1, np.nan, X), y=IDS)
+    assert np.isnan(list(result.values())).all()
 
 
 def test_totals_can_be_saved_and_combined():
     module, metrics = plain(), [Accuracy(), F1(), AUC(), Custom(lambda p, y: np.median(p[:, 0] * y))]
-    whole, first, second, idle, resumed = (module.steps.scorer(metrics) for _ in range(5))
+    combined, first, second, idle, resumed = (module.steps.scorer(metrics) for _ in range(5))
 
-    def see(scorer, rows):
+    def accumulate(scorer, rows):
         train_on(module, {"x": X[rows].astype("float32"), "y": IDS[rows]}, fei.optim.SGD(0), scorer)
 
     for rows, part in ((slice(12), first), (slice(12, 24), second)):
-        see(whole, rows)
-        see(part, rows)
-    see(resumed, slice(12, 24))
+        accumulate(combined, rows)
+        accumulate(part, rows)
+    accumulate(resumed, slice(12, 24))
     resumed.restore(first.state())
-    see(resumed, slice(12, 24))
+    accumulate(resumed, slice(12, 24))
     first.add_totals(idle.state())
     idle.add_totals(first.state())
     idle.add_totals(second.state())
-    assert whole.scores() == resumed.scores() == idle.scores()
-    assert list(whole.running_scores()) == ["loss", "accuracy", "f1"]
+    assert combined.scores() == resumed.scores() == idle.scores()
+    assert list(combined.running_scores()) == ["loss", "accuracy", "f1"]
     with pytest.raises(BadArgument, match=r"average=micro.*same metrics"):
         module.steps.scorer(F1()).restore(module.steps.scorer(F1("micro")).state())

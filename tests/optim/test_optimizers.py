@@ -4,11 +4,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fei
 from fei import optim, sym
-from fei.errors import BadArgument, ShapeNotAgree
+from fei.errors import BadArgument, ShapeError
 
 RNG = np.random.default_rng(0)
-START = {"w": RNG.normal(size=(3, 7)), "v": RNG.normal(size=5)}
-STEPS = [{f"g{k}": RNG.normal(size=x.shape) * size for k, x in START.items()} for size in (2, 0.1, 1, 0.05, 3)]
+INITIAL = {"w": RNG.normal(size=(3, 7)), "v": RNG.normal(size=5)}
+STEPS = [{f"g{k}": RNG.normal(size=x.shape) * size for k, x in INITIAL.items()} for size in (2, 0.1, 1, 0.05, 3)]
 MULTIPLIERS = {"w": (1, 1), "v": (0.5, 2)}
 
 
@@ -37,8 +37,8 @@ def adam(w, g, s, t, lr, decay, betas=(0.9, 0.999), eps=1e-8, amsgrad=False):
     return w - lr * s["m"] / (1 - a**t) / (np.sqrt(s["top" if amsgrad else "v"] / (1 - b**t)) + eps)
 
 
-def adamw(w, g, s, t, lr, decay, **settings):
-    return adam(w * (1 - lr * decay), g, s, t, lr, 0, **settings)
+def adamw(w, g, s, t, lr, decay, **hyperparameters):
+    return adam(w * (1 - lr * decay), g, s, t, lr, 0, **hyperparameters)
 
 
 def lamb(w, g, s, t, lr, decay):
@@ -87,32 +87,34 @@ CASES = [
 ]
 
 
-def linear(start=START):
+def linear(start=INITIAL):
     """A module whose inputs are the gradients of its weights."""
-    weights = {k: sym.variable(k, shape=START[k].shape, lr_mult=a, wd_mult=b) for k, (a, b) in MULTIPLIERS.items()}
+    weights = {k: sym.variable(k, shape=INITIAL[k].shape, lr_mult=a, wd_mult=b) for k, (a, b) in MULTIPLIERS.items()}
     loss = sum((x * sym.variable(f"g{k}")).sum() for k, x in weights.items())
     return fei.Module(loss, loss, data={k: x.shape for k, x in STEPS[0].items()}, params=start)
 
 
-@pytest.mark.parametrize(("kind", "formula", "settings"), CASES, ids=[case[0].__name__ for case in CASES])
-def test_formulas(path, kind, formula, settings):
-    optimizer = kind(0.05, weight_decay=0.1, rescale_grad=0.5, clip_value=0.8, clip_norm=2.5, **settings)
-    fused, apart, weights, slots = linear(), linear(), dict(START), {"w": {}, "v": {}}
+@pytest.mark.parametrize(("kind", "formula", "hyperparameters"), CASES, ids=[case[0].__name__ for case in CASES])
+def test_update_rules(path, kind, formula, hyperparameters):
+    optimizer = kind(0.05, weight_decay=0.1, rescale_grad=0.5, clip_value=0.8, clip_norm=2.5, **hyperparameters)
+    fused, unfused, weights, slots = linear(), linear(), dict(INITIAL), {"w": {}, "v": {}}
     for t, batch in enumerate(STEPS, 1):
-        fused.fit_and_eval(batch, optimizer)
-        apart.fit(batch)
-        apart.update(optimizer)
-        clipped = {k: np.clip(batch[f"g{k}"] * 0.5, -0.8, 0.8) for k in START}
+        fused.train_step(batch, optimizer)
+        unfused.forward_backward(batch)
+        unfused.update(optimizer)
+        clipped = {k: np.clip(batch[f"g{k}"] * 0.5, -0.8, 0.8) for k in INITIAL}
         scale = min(1, 2.5 / np.sqrt(sum((g**2).sum() for g in clipped.values())))
         for k, (lr_mult, wd_mult) in MULTIPLIERS.items():
-            weights[k] = formula(weights[k], clipped[k] * scale, slots[k], t, 0.05 * lr_mult, 0.1 * wd_mult, **settings)
+            weights[k] = formula(
+                weights[k], clipped[k] * scale, slots[k], t, 0.05 * lr_mult, 0.1 * wd_mult, **hyperparameters
+            )
             assert_allclose(fused.get_params()[k], weights[k], atol=3e-6)
-            assert_allclose(apart.get_params()[k], weights[k], atol=3e-6)
+            assert_allclose(unfused.get_params()[k], weights[k], atol=3e-6)
 
 
 def test_lamb_moves_a_weight_of_zeros_and_leaves_one_without_gradient():
     module = linear({"w": np.zeros((3, 7)), "v": np.ones(5)})
-    module.fit_and_eval({"gw": np.ones((3, 7)), "gv": np.zeros(5)}, optim.LAMB(0.1))
+    module.train_step({"gw": np.ones((3, 7)), "gv": np.zeros(5)}, optim.LAMB(0.1))
     assert_allclose(module.get_params()["w"], -0.1, rtol=1e-5)
     assert_array_equal(module.get_params()["v"], 1)
 
@@ -120,8 +122,8 @@ def test_lamb_moves_a_weight_of_zeros_and_leaves_one_without_gradient():
 def test_by_name_or_as_an_object_and_lr_mult():
     for optimizer in (optim.SGD(0.1), optim.OPTIMIZERS.build("sgd", {"lr": 0.1})):
         module = linear()
-        module.fit_and_eval(STEPS[0], optimizer)
-        assert_allclose(START["v"] - module.get_params()["v"], 0.05 * STEPS[0]["gv"], atol=1e-6)
+        module.train_step(STEPS[0], optimizer)
+        assert_allclose(INITIAL["v"] - module.get_params()["v"], 0.05 * STEPS[0]["gv"], atol=1e-6)
 
 
 def test_changing_the_rate_never_recompiles():
@@ -134,10 +136,10 @@ def test_changing_the_rate_never_recompiles():
 
     module, rates = linear(), [0.1, 0.3, optim.Cosine(0.4, 4), optim.Warmup(0.4, 6), lambda done: done / 100]
     for batch, rate in zip(STEPS, rates, strict=True):
-        module.fit_and_eval(batch, plain(rate))
-    assert len(traced) == len(START)
+        module.train_step(batch, plain(rate))
+    assert len(traced) == len(INITIAL)
     moved = np.tensordot([0.1, 0.3, 0.2, 0.2, 0.04], [batch["gw"] for batch in STEPS], 1)
-    assert_allclose(module.get_params()["w"], START["w"] - moved, atol=1e-6)
+    assert_allclose(module.get_params()["w"], INITIAL["w"] - moved, atol=1e-6)
 
 
 def test_each_function_is_a_kind_of_its_own():
@@ -148,11 +150,11 @@ def test_each_function_is_a_kind_of_its_own():
 
 
 @pytest.mark.parametrize(
-    ("rule", "error"), [(lambda update: None, BadArgument), (lambda update: update.weight, ShapeNotAgree)]
+    ("rule", "error"), [(lambda update: None, BadArgument), (lambda update: update.weight, ShapeError)]
 )
 def test_a_rule_must_return_its_slots(rule, error):
     with pytest.raises(error, match="trend"):
-        linear().fit_and_eval(STEPS[0], optim.from_function(rule, slots=["trend"])())
+        linear().train_step(STEPS[0], optim.from_function(rule, slots=["trend"])())
 
 
 @pytest.mark.parametrize(
@@ -164,6 +166,6 @@ def test_a_rule_must_return_its_slots(rule, error):
         (lambda: optim.from_function(lambda update, lr: update.weight), "'lr'"),
     ],
 )
-def test_bad_settings(make, message):
+def test_bad_hyperparameters(make, message):
     with pytest.raises(BadArgument, match=message):
         make()

@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 import pytest
 
 from fei import optim
@@ -28,31 +27,15 @@ def test_values_before_and_after_json(schedule, values):
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 10])
-@pytest.mark.parametrize("share", [0, 0.1, 0.5, 1])
-def test_a_short_cycle_stays_in_range(steps, share):
-    assert all(0 < OneCycle(1, steps, pct_start=share)(i) <= 1 for i in range(12))
+@pytest.mark.parametrize("fraction", [0, 0.1, 0.5, 1])
+def test_a_short_cycle_stays_in_range(steps, fraction):
+    assert all(0 < OneCycle(1, steps, pct_start=fraction)(i) <= 1 for i in range(12))
 
 
 @pytest.mark.parametrize(
     "make",
     [lambda: Cosine(1, 0), lambda: Factor(1, 2, floor=3), lambda: MultiFactor(1, [3, 2]), lambda: Warmup("a", 2)],
 )
-def test_bad_settings(make):
+def test_bad_arguments(make):
     with pytest.raises(BadArgument):
         make()
-
-
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "adamax", "lamb", "rmsprop", "adagrad", "adadelta"])
-def test_optimizers_survive_json(name):
-    optimizer = optim.OPTIMIZERS[name](np.float32(0.5), clip_norm=2)
-    assert rebuild(json.loads(json.dumps(describe(optimizer)))) == optimizer
-
-
-def test_what_is_not_registered_is_described_but_not_rebuilt():
-    class Mine(optim.SGD):
-        def __init__(self):
-            self.table, self.limit = np.ones(3), np.inf
-
-    rule = optim.from_function(lambda update, scales=[1, 2]: update.weight)
-    for optimizer in (Mine(), rule(), optim.SGD(lambda done: 1), optim.Adam(Warmup(np.exp, 3))):
-        assert rebuild(json.loads(json.dumps(describe(optimizer), allow_nan=False))) is None

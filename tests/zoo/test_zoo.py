@@ -14,7 +14,7 @@ LARGE, CIFAR = (None, 3, 224, 224), (None, 3, 32, 32)
 def test_overfits_a_tiny_batch(name):
     module, batch = module_and_batch(name)
     for _ in range(300):
-        scores = module.fit_and_eval(batch, fei.optim.Adam(3e-3), ["accuracy"])
+        scores = module.train_step(batch, fei.optim.Adam(3e-3), ["accuracy"])
         if scores["loss"] < 0.05 and scores["accuracy"] == 1:
             break
     assert scores["loss"] < 0.05
@@ -46,7 +46,7 @@ def test_overfits_a_tiny_batch(name):
 )
 def test_has_the_published_number_of_parameters(network, settings, shape, count):
     shapes = network(sym.variable("data"), **settings).infer_shape(data=shape).arguments
-    assert sum(math.prod(each) for name, each in shapes.items() if name != "data") == count
+    assert sum(math.prod(dims) for name, dims in shapes.items() if name != "data") == count
 
 
 def test_gpt_cannot_see_later_tokens():
