@@ -7,7 +7,7 @@ import io
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fei.graph.core import Node
 from fei.graph.types import PartialShape
@@ -19,10 +19,10 @@ from fei.viz.labels import format_count, single_line
 from fei.viz.model_info import ModelInfo
 
 if TYPE_CHECKING:
-    from rich.console import Console, ConsoleOptions, RenderableType
+    from rich.console import Console, ConsoleOptions, JustifyMethod, RenderableType
 
 _HEADINGS = ("Layer", "Type", "Output", "Params", "Mult-adds")
-_ALIGNMENTS: Final = ("left", "left", "left", "right", "right")
+_ALIGNMENTS: tuple[JustifyMethod, ...] = ("left", "left", "left", "right", "right")
 _GAP = 2
 _MAX_NAMES = 3
 
