@@ -21,7 +21,8 @@ def make_node(
 
     node = NodeProto(op_type=op_type, input=inputs, output=outputs, name=name)
     for key, value in attributes.items():
-        value = helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
+        if isinstance(value, np.dtype):
+            value = helper.np_dtype_to_tensor_dtype(value)
         if key == "domain":
             node.domain = value
         elif isinstance(value, int):  # the usual cases, for which `make_attribute` is several times slower
