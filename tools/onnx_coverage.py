@@ -26,7 +26,6 @@ from onnx.backend.test.case import node as node_cases
 from onnx.backend.test.case.test_case import TestCase
 
 import fei
-from fei.formats.from_onnx import dispatch as dispatch  # which fills CONVERTERS
 from fei.formats.from_onnx.converters.control_flow import CONTROL
 from fei.formats.from_onnx.converters.registry import CONVERTERS
 from fei.formats.from_onnx.reader.schemas import has_body
@@ -39,7 +38,7 @@ HALVES = {"float16": 4e-3, "bfloat16": 3e-2}
 PACKED = {"int4": np.int8, "int2": np.int8, "uint4": np.uint8, "uint2": np.uint8}
 # ONNX Runtime gives the expected values for these, whose own are wrong. NOTES says why.
 MISTAKEN = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
-# Their expected values are NumPy's draws, so only shapes and dtypes can be compared.
+# Their expected values are NumPy's random numbers, so only shapes and dtypes can be compared.
 RANDOM = ("test_bernoulli", "test_training_dropout", "test_random")
 
 
@@ -77,7 +76,7 @@ def run(model: onnx.ModelProto, inputs: dict[str, Any], stored: list[str], train
     shapes = {name: array.shape for name, array in feed.items()}
     executor = fei.bind(dict(net.outputs), data=shapes, params=net.params, freeze_statistics=False)
     results = executor.forward(feed, train=train)
-    return [np.asarray(results[each.name]) for each in model.graph.output]
+    return [np.asarray(results[output.name]) for output in model.graph.output]
 
 
 def compare(case: TestCase, actual: np.ndarray, expected: np.ndarray, rounding: float) -> None:
@@ -96,8 +95,8 @@ def compare(case: TestCase, actual: np.ndarray, expected: np.ndarray, rounding: 
 
 def attempt(case: TestCase, inputs: dict[str, Any], expected: list[Any], stored: list[str]) -> tuple[str, str]:
     """The verdict on one way to run a case, and the reason."""
-    arrays = [each for each in (*inputs.values(), *expected) if isinstance(each, np.ndarray)]
-    rounding = max((HALVES.get(each.dtype.name, 0) for each in arrays), default=0)
+    arrays = [x for x in (*inputs.values(), *expected) if isinstance(x, np.ndarray)]
+    rounding = max((HALVES.get(array.dtype.name, 0) for array in arrays), default=0)
     try:
         for actual, wanted in zip(run(case.model, inputs, stored, "training" in case.name), expected, strict=True):
             compare(case, actual, wanted, rounding)
@@ -109,12 +108,12 @@ def attempt(case: TestCase, inputs: dict[str, Any], expected: list[Any], stored:
 
 
 def judge(case: TestCase) -> tuple[str, str]:
-    """Feed all inputs, or if that is refused store the settings. Then store all, so that constants are folded."""
-    given, expected = ([as_array(each) for each in values] for values in case.data_sets[0])
-    inputs = dict(zip((each.name for each in case.model.graph.input), given, strict=True))
+    """Run with all inputs fed, then if refused with attribute-like inputs stored, and last with all inputs stored."""
+    given, expected = ([as_array(value) for value in values] for values in case.data_sets[0])
+    inputs = dict(zip((value.name for value in case.model.graph.input), given, strict=True))
     if case.name in MISTAKEN:
         expected = onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, inputs)
-    tensors = [name for name, each in inputs.items() if isinstance(each, np.ndarray)]
+    tensors = [name for name, array in inputs.items() if isinstance(array, np.ndarray)]
     settings = [name for name in tensors[1:] if inputs[name].dtype.kind in "iub" or inputs[name].ndim < 2]
     verdicts = [attempt(case, inputs, expected, [])]
     if verdicts[0][0] == REFUSED and settings:
@@ -125,7 +124,7 @@ def judge(case: TestCase) -> tuple[str, str]:
 
 
 def operator_of(case: TestCase) -> str | None:
-    """The operator that a case is about. A case that spells a function out in other operators has none."""
+    """The operator that a case is about. A case that decomposes a function into others has none."""
     nodes = case.model.graph.node
     if len(nodes) > 1 or "_expanded" in case.name:
         return None
@@ -146,21 +145,23 @@ def page(verdicts: list[tuple[TestCase, str]]) -> Iterator[str]:
 
     converted = {*CONVERTERS, *CONTROL}
     passing = {name for name in counts.keys() - converted if counts[name][PASS]}
-    bodies = {f"{each.domain}.{each.name}".lstrip(".") for each in onnx.defs.get_all_schemas() if has_body(each)}
+    bodies = {
+        f"{schema.domain}.{schema.name}".lstrip(".") for schema in onnx.defs.get_all_schemas() if has_body(schema)
+    }
     defined = passing & bodies
     yield "# ONNX operators"
     yield INTRODUCTION.format(
         onnx=onnx.__version__, total=len(verdicts), **{key: totals[key] for key in (PASS, REFUSED, WRONG)}
     )
     yield "## Converted, with gradients"
-    yield "These become fei's own operators. Gradients flow through their float inputs, except those that are settings."
+    yield "These become fei's own operators. Gradients flow through float inputs, except ones that act as attributes."
     yield "The classifiers and regressors of `ai.onnx.ml` are the exception: ONNX Runtime runs them, with no gradient."
     yield listed(converted)
     yield "## Run by their ONNX definition"
     yield "The standard defines these by other operators, so they have gradients wherever those do."
     yield listed(defined)
-    yield "## Forward only"
-    yield "ONNX Runtime runs these as they are, with no gradient."
+    yield "## Pass-through, forward only"
+    yield "ONNX Runtime runs these unchanged, with no gradient."
     yield listed(passing - defined)
     yield "## Refused in every test"
     yield listed(counts.keys() - converted - passing)
@@ -173,7 +174,7 @@ def page(verdicts: list[tuple[TestCase, str]]) -> Iterator[str]:
 INTRODUCTION = """\
 What `fei.load_onnx` reads. Of the {total} node tests in onnx {onnx}, {pass} pass,
 {refused} are refused with a `FeiError`, and {WRONG} give a wrong result or another exception.
-After each name is how many of its own tests pass.
+The numbers after an operator are its passing tests and its total.
 
 `python tools/onnx_coverage.py --write` writes this page, and `python tools/onnx_coverage.py -v slice` gives the reason
 for each refusal among the tests with "slice" in their name."""
@@ -184,21 +185,21 @@ NOTES = """\
 - A shape must follow from constants and from the shapes of inputs. `NonZero` and `Compress` need such values too.
 - float16 and bfloat16 are computed in float32. Stored 8-bit and 4-bit floats are read as float32, and stored 4-bit and
   2-bit integers as 8-bit ones. `QuantizeLinear` to those integers saturates at their range. Any other rounding to a
-  narrow type is refused, and so are text and complex numbers.
+  low-precision type is refused, and so are text and complex numbers.
 - A model's inputs and outputs must be tensors, not sequences or optionals.
 - The random operators follow fei's seed, not their `seed` attribute.
-- `Squeeze` without axes keeps an axis of unknown length, so an export keeps it even when it is fed a length of 1.
+- `Squeeze` without axes keeps an axis of symbolic size, so an export keeps it even when it is fed a size of 1.
 
 ## Method
 
 Each test runs forward on the CPU with `FEI_KERNELS=0`, first with all its inputs fed. If that is refused, it runs with
-the integers, scalars and vectors after its first input stored as constants, as an exporter stores settings. Last, it
+the integers, scalars and vectors after its first input stored as constants, as an exporter stores axes. Last, it
 runs with all inputs stored. It is wrong if any run is wrong, and otherwise passes if any run passes.
 A test with "training" in its name runs with `train=True`.
 
 Shapes, dtypes and integers must be equal. Floats must be within the test's own tolerance, plus 1e-6 of the largest
 expected value. A test in float16 is allowed 4e-3, and one in bfloat16 3e-2. Random results are compared by shape and
-dtype only. The totals include the tests that spell a function out in other operators.
+dtype only. The totals include the tests that decompose a function into other operators.
 
 One test is compared with ONNX Runtime, because its own answer is wrong: the 3-D `AveragePool` with `ceil_mode` and
 `count_include_pad`. It has no `pads`, but its answer counts as padding the places where the last window hangs over the

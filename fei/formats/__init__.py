@@ -1,1 +1,1 @@
-"""The files that fei reads and writes: its own checkpoints, and other frameworks' models."""
+"""File formats: fei's checkpoints, import from ONNX and MXNet, and export to ONNX."""

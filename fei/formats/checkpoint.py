@@ -18,40 +18,40 @@ from fei.graph.types import Array
 
 FORMAT = "fei-checkpoint"
 VERSION = 1
-LATEST = "last.fei"  # the checkpoint that a folder stands for
+LATEST = "last.fei"  # the file that is used when a folder is given
 
 
 @dataclass
 class Contents:
-    """What a checkpoint holds. Array names are grouped by a prefix, as in `param/fc1.weight`."""
+    """The JSON document and the arrays of a checkpoint. Array names have a group prefix: `param/fc1.weight`."""
 
     document: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
 
     def add(self, group: str, arrays: Mapping[str, Array]) -> None:
-        """Put some arrays under a prefix."""
+        """Store arrays under the prefix `group`."""
         self.arrays.update({f"{group}/{name}": array for name, array in arrays.items()})
 
     def group(self, group: str) -> dict[str, Array]:
-        """The arrays under a prefix, without it."""
+        """The arrays under the prefix `group`, with the prefix removed."""
         return {name[len(group) + 1 :]: array for name, array in self.arrays.items() if name.startswith(f"{group}/")}
 
 
 def locate(path: PathLike) -> Path:
-    """A checkpoint's file, given that or its folder."""
+    """The path of a checkpoint file, given the file or its folder."""
     path = Path(path).expanduser()
     return path / LATEST if path.is_dir() else path
 
 
 def write(path: PathLike, contents: Contents) -> None:
-    """Replace a checkpoint, all at once or not at all."""
+    """Write a checkpoint atomically, with a checksum for the document and for each array."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
     file = locate(path)
-    # The library writes an array's memory as it lies, which would scramble a transposed one.
+    # safetensors writes the raw buffer, which would scramble a non-contiguous array.
     arrays = {name: np.asarray(array, order="C") for name, array in contents.arrays.items()}
-    checksums = {name: _checksum(each) for name, each in arrays.items()}
+    checksums = {name: _checksum(array) for name, array in arrays.items()}
     try:
         text = json.dumps(contents.document | {"checksums": checksums}, default=plain_number)
     except (TypeError, ValueError) as error:
@@ -64,7 +64,7 @@ def write(path: PathLike, contents: Contents) -> None:
         raise cannot_write(file, error) from None
     with replacing(file) as draft:
         draft.touch()
-        mode = stat.S_IMODE(draft.stat().st_mode)  # what the user's umask asks for; the library's files are private
+        mode = stat.S_IMODE(draft.stat().st_mode)  # follows the umask; safetensors would create a private file
         try:
             save_file(arrays, draft, header)
         except SafetensorError as error:
@@ -74,14 +74,14 @@ def write(path: PathLike, contents: Contents) -> None:
 
 
 def plain_number(value: Any) -> Any:
-    """A NumPy number as a Python one, which JSON can hold."""
+    """A `default` hook for `json.dumps` that converts NumPy scalars to Python numbers."""
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 and value.dtype.kind in "fiub":
         return value.item()
     raise TypeError(f"JSON cannot hold {value!r:.80}")
 
 
 def read(path: PathLike) -> Contents:
-    """A whole checkpoint, verified."""
+    """Read a checkpoint and verify its checksums."""
     from safetensors import SafetensorError, safe_open
 
     file = locate(path)

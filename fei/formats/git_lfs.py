@@ -1,4 +1,4 @@
-"""Checks that every reader of another framework's files makes."""
+"""Detects Git LFS pointer files."""
 
 from fei.errors import ModelFileError
 from fei.filesystem import PathLike
@@ -6,7 +6,7 @@ from fei.filesystem import PathLike
 _LFS_POINTER = b"version https://git-lfs."
 
 
-def refuse_lfs_pointer(path: PathLike, head_bytes: bytes) -> None:
-    """A clone made without Git LFS holds a few lines of text in place of each large file."""
-    if head_bytes[:64].removeprefix(b"\xef\xbb\xbf").startswith(_LFS_POINTER):
+def check_not_lfs_pointer(path: PathLike, prefix: bytes) -> None:
+    """Reject the text pointer that a clone made without Git LFS holds in place of a large file."""
+    if prefix[:64].removeprefix(b"\xef\xbb\xbf").startswith(_LFS_POINTER):
         raise ModelFileError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")

@@ -1,4 +1,4 @@
-"""Another framework's model, as symbols and arrays."""
+"""`Net`, the result of importing a model."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,18 @@ from fei.graph.types import Array, PartialShape
 
 @dataclass(frozen=True, repr=False)
 class Net:
-    """`inputs` holds no labels, and a shape there is None where the file declares none.
+    """An imported model, as symbols and arrays. `load_onnx` and `load_mxnet` return one.
 
-    `loss` and `labels` are what MXNet's loss heads stand for.
+    Args:
+        outputs: The output symbols by name. `outputs.get_internals()` gives every intermediate tensor.
+        inputs: The declared shape of each data input, or None if the file declares none. Labels are not included.
+        params: The file's arrays by variable name, to pass as `Module(params=...)`.
+        loss: The scalar loss that MXNet's loss heads define, if there are any.
+        labels: The names of the label inputs.
+
+    Example:
+        >>> fei.Net(sym.group({"y": sym.variable("x") * 2}), {"x": (None, 4)}, {})
+        <Net from {'x': (None, 4)} to ['y'], with 0 arrays>
     """
 
     outputs: Group

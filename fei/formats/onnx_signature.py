@@ -1,4 +1,4 @@
-"""Gives an export the types and declarations of the file that it came from, so that its callers need no change."""
+"""Restores an imported file's types and declarations in an export, so that it is a drop-in replacement."""
 
 from __future__ import annotations
 
@@ -15,23 +15,26 @@ if TYPE_CHECKING:
 
 _FLOATS = (1, 10, 11, 16)  # ONNX's float, float16, double and bfloat16
 _HALVES = (10, 16)
-_LARGE_CONSTANT = 256  # elements. A smaller one would save less than its cast costs
+_LARGE_CONSTANT = 256  # elements. For a smaller constant, the Cast node outweighs the saving
 
 
 def restore_types(
     model: onnx.ModelProto, arrays: Mapping[str, Array], source: Signature, fresh: Callable[[], str]
 ) -> dict[str, Array]:
-    """Put casts at the graph's edges, and give the `arrays`, which are inputs for now, as they are to be stored."""
+    """Insert casts so that inputs, outputs and weights have the types in `source`.
+
+    `arrays` are the weights, which are still graph inputs at this point. Returns them in their storage types.
+    """
     from onnx import helper, numpy_helper
 
     graph, stored, inner = model.graph, dict(arrays), dict[str, str]()
     first, last = [], []
 
     def retype(value: onnx.ValueInfoProto, code: int, is_input: bool) -> None:
-        name, own = value.name, value.type.tensor_type.elem_type
-        if own != code and own in _FLOATS and code in _FLOATS:
+        name, old = value.name, value.type.tensor_type.elem_type
+        if old != code and old in _FLOATS and code in _FLOATS:
             if is_input:
-                first.append(helper.make_node("Cast", [name], [inner.setdefault(name, fresh())], inner[name], to=own))
+                first.append(helper.make_node("Cast", [name], [inner.setdefault(name, fresh())], inner[name], to=old))
             elif name not in inner:
                 last.append(helper.make_node("Cast", [inner.setdefault(name, fresh())], [name], fresh(), to=code))
             value.type.tensor_type.elem_type = code
@@ -39,12 +42,12 @@ def restore_types(
     for value in graph.input:
         if value.name in arrays:
             code = source.exceptions.get(value.name, source.weight_type)
-            if (narrow := _narrowed(arrays[value.name], code)) is not None:
-                stored[value.name] = narrow
+            if (half := _to_half(arrays[value.name], code)) is not None:
+                stored[value.name] = half
                 retype(value, code, is_input=True)
         elif value.name in source.inputs:
             retype(value, source.inputs[value.name][0], is_input=True)
-    # A new head gives 16-bit floats if all the old ones did.
+    # A new output has a 16-bit type if all the original outputs had that type.
     codes = {code for code, _ in source.outputs.values() if code in _FLOATS}
     usual = codes.pop() if len(codes) == 1 and codes <= set(_HALVES) else 0
     fed = {value.name: value.type for value in graph.input}
@@ -62,30 +65,29 @@ def restore_types(
         node.output[:] = [inner.get(name, name) for name in node.output]
         nodes.append(node)
         if node.op_type == "Constant" and (array := numpy_helper.to_array(node.attribute[0].t)).size >= _LARGE_CONSTANT:
-            narrow = _narrowed(array, source.weight_type)
-            if narrow is not None and np.array_equal(narrow.astype(FLOAT32), array):
-                nodes[-1] = helper.make_node(
-                    "Constant", [], [name := fresh()], name, value=numpy_helper.from_array(narrow)
-                )
+            half = _to_half(array, source.weight_type)
+            if half is not None and np.array_equal(half.astype(FLOAT32), array):
+                name = fresh()
+                nodes[-1] = helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(half))
                 nodes.append(helper.make_node("Cast", [name], node.output, node.name, to=1))
     del graph.node[:]
     graph.node.extend([*first, *nodes, *last])
     return stored
 
 
-def _narrowed(array: Array, code: int) -> Array | None:
-    """A float32 array in a 16-bit type, unless it would overflow there."""
+def _to_half(array: Array, code: int) -> Array | None:
+    """A float32 array in the 16-bit ONNX type `code`. None for any other type, or if it would overflow."""
     from onnx import helper
 
     if array.dtype != FLOAT32 or code not in _HALVES:
         return None
     with np.errstate(over="ignore"):
-        narrow = array.astype(helper.tensor_dtype_to_np_dtype(code))
-    return narrow if narrow.itemsize == 2 and np.array_equal(np.isfinite(narrow), np.isfinite(array)) else None
+        half = array.astype(helper.tensor_dtype_to_np_dtype(code))
+    return half if half.itemsize == 2 and np.array_equal(np.isfinite(half), np.isfinite(array)) else None
 
 
 def restore_declarations(model: onnx.ModelProto, source: Signature) -> None:
-    """The file's description, the names of its outputs' dynamic axes, and the inputs that it takes but never reads."""
+    """Restore the description, the names of the outputs' dynamic axes, and the unused inputs."""
     from onnx import helper
 
     graph = model.graph
@@ -97,11 +99,11 @@ def restore_declarations(model: onnx.ModelProto, source: Signature) -> None:
         for axis, name in zip(axes, declared, strict=True) if len(axes) == len(declared) else ():
             if isinstance(name, str) and not axis.HasField("dim_value"):
                 axis.dim_param = name
-    own = {value.name: value for value in graph.input}
-    if {value.name for value in graph.output} == source.outputs.keys() and own.keys() < source.inputs.keys():
-        taken = {name for node in graph.node for name in (*node.input, *node.output)} - own.keys()
+    current = {value.name: value for value in graph.input}
+    if {value.name for value in graph.output} == source.outputs.keys() and current.keys() < source.inputs.keys():
+        taken = {name for node in graph.node for name in (*node.input, *node.output)} - current.keys()
         inputs = [
-            own.get(name) or helper.make_tensor_value_info(name, code, shape or [])
+            current.get(name) or helper.make_tensor_value_info(name, code, shape or [])
             for name, (code, shape) in source.inputs.items()
             if name not in taken
         ]

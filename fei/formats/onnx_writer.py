@@ -1,4 +1,4 @@
-"""A traced graph as an ONNX file of standard operators, with the user's names."""
+"""Writes a traced graph as an ONNX file of standard operators, keeping the user's names."""
 
 from __future__ import annotations
 
@@ -21,21 +21,24 @@ from fei.graph.types import Array
 if TYPE_CHECKING:
     import onnx
 
-_LARGE_MODEL = 1 << 30  # bytes. A protobuf ends at 2 GiB
-_LARGE_ARRAY = 1 << 10  # smaller ones stay in the model's own file
-_PAGE = 1 << 16  # so that a runtime can map each array into memory
+_LARGE_MODEL = 1 << 30  # bytes. A protobuf is limited to 2 GiB
+_LARGE_ARRAY = 1 << 10  # bytes. Smaller arrays stay in the model file
+_PAGE = 1 << 16  # alignment, so that a runtime can memory-map each array
 
 
 @dataclass
 class ExportGraph:
-    """A graph in which every operator can emit. A name in both `inputs` and `values` is an input with a default."""
+    """A traced graph to export, in which every operator has an ONNX form.
+
+    A name in both `inputs` and `values` is an input with a default.
+    """
 
     inputs: dict[str, Symbol] = field(default_factory=dict)
     outputs: dict[str, Symbol] = field(default_factory=dict)
     values: dict[str, tuple[Symbol, Array]] = field(default_factory=dict)
-    layers: dict[str, Symbol] = field(default_factory=dict)  # names for inner tensors, where they are free
+    layers: dict[str, Symbol] = field(default_factory=dict)  # names for intermediate tensors, if not taken
     metadata: dict[str, str] = field(default_factory=dict)
-    source: Signature = field(default_factory=Signature)  # the file to take the place of
+    source: Signature = field(default_factory=Signature)  # of the imported file, if there is one
 
 
 def write(path: PathLike, graph: ExportGraph, external_data: bool | None = None) -> None:
@@ -60,13 +63,13 @@ def write(path: PathLike, graph: ExportGraph, external_data: bool | None = None)
 
 
 def _build(graph: ExportGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The model without its parameters, and those that it uses."""
+    """Returns the model without initializers, and the parameter arrays that it uses."""
     import onnx
 
     for name in graph.outputs.keys() & graph.inputs.keys():
         if graph.outputs[name] is not graph.inputs[name]:
             raise BadArgument(f"an output and an input are both named {name!r}. Rename one.", location=user_line())
-    values = {name + "_value" * (name in graph.outputs): each for name, each in graph.values.items()}
+    values = {name + "_value" * (name in graph.outputs): value for name, value in graph.values.items()}
     leaves = graph.inputs | {name: symbol for name, (symbol, _) in values.items()}
     emitter = Emitter([*leaves, *graph.outputs, *graph.layers], portable=True)
     emitter.names.update({symbol: name for name, symbol in leaves.items()})
@@ -83,7 +86,7 @@ def _build(graph: ExportGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
         tensor = emitter.names.get(symbol, "")
         if tensor and tensor not in leaves and name not in leaves and name not in graph.outputs:
             renamed.setdefault(tensor, name)
-    # As nodes, so that no reader takes them for weights.
+    # Constants are stored as nodes, so that importers do not mistake them for weights.
     constants = [
         onnx.helper.make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(array))
         for name, array in emitter.initializers.items()
@@ -106,6 +109,7 @@ def _build(graph: ExportGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
 
 
 def _write_arrays(file: Path, arrays: Mapping[str, Array]) -> list[onnx.TensorProto]:
+    """Write arrays to an external data file, and return the initializers that refer to it."""
     import onnx
 
     tensors = []

@@ -1,4 +1,4 @@
-"""The stand-in for a node of a file that fei cannot run. The file still loads, so that it can be cut before it."""
+"""A placeholder for an imported node that fei cannot run. The file still loads, and can be cut before that node."""
 
 from collections.abc import Mapping
 from typing import NoReturn
@@ -8,7 +8,7 @@ from fei.graph.core import Op, Symbol, walk
 
 
 class Unsupported(Op):
-    """`report` lists every such node of the file, so that the user need not find them one by one."""
+    """A node that raises when traced. `report` lists all such nodes of the file, so one error names them all."""
 
     op_type: str
     report: str
@@ -30,7 +30,7 @@ class Unsupported(Op):
 
 
 def runnable_part(outputs: Mapping[str, Symbol]) -> tuple[dict[str, Symbol], str]:
-    """The outputs that can run and the last tensors before those that cannot, with the report of why not."""
+    """The runnable outputs and the last tensors before unsupported nodes, with the report on those nodes."""
     ends: dict[str, Symbol] = {}
     blocked, report = set(), ""
     for node in walk(outputs.values()):

@@ -43,7 +43,7 @@ def test_format_1_still_opens_and_trains_on(tmp_path, path):
     shutil.copy(DATA / "format1.fei", tmp_path / "last.fei")
     data = fei.data.ArrayDataset((ids, labels), batch_size=4, shuffle=True)
     history = module.fit_dataset(data, optimizer=module.optimizer, epochs=3, run_dir=tmp_path, resume=True)
-    assert_allclose([each["train_loss"] for each in history], expected["train_losses"], rtol=1e-4)
+    assert_allclose([record["train_loss"] for record in history], expected["train_losses"], rtol=1e-4)
 
 
 def test_any_length_can_be_predicted_in_a_new_process(tmp_path):
@@ -57,15 +57,15 @@ def test_any_length_can_be_predicted_in_a_new_process(tmp_path):
 
 def test_accumulation_goes_on_after_load(tmp_path):
     module = build()
-    module.fit((X[:4], Y[:4]))
+    module.forward_backward((X[:4], Y[:4]))
     module.update(adam())
-    module.fit((X[4:8], Y[4:8]), accumulate=True)
+    module.forward_backward((X[4:8], Y[4:8]), accumulate=True)
     module.save(tmp_path / "model.fei")
     loaded = fei.Module.load(tmp_path / "model.fei", threads=1)
     assert loaded.optimizer == adam()
-    for each in (module, loaded):
-        each.fit((X[8:12], Y[8:12]), accumulate=True)
-        each.update(adam())
+    for trainee in (module, loaded):
+        trainee.forward_backward((X[8:12], Y[8:12]), accumulate=True)
+        trainee.update(adam())
     assert_equal(loaded.get_params(), module.get_params())
 
 

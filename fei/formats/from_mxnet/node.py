@@ -1,4 +1,4 @@
-"""One MXNet node as one of fei's. It is converted when it is traced, since most conversions need shapes."""
+"""`MXNetOp`, the operator that represents any imported MXNet node. Conversion needs shapes, so it waits for tracing."""
 
 import contextlib
 import inspect
@@ -10,12 +10,12 @@ from fei.errors import ShapeNotAgree
 from fei.formats.from_mxnet import converters  # noqa: F401 (registers the converters)
 from fei.formats.from_mxnet.converters.registry import (
     CONVERTERS,
-    Attributes,
+    Attrs,
     Converter,
-    Settings,
+    RawAttrs,
     Shapes,
     Slots,
-    settings_of,
+    parse_attrs,
 )
 from fei.graph.core import Op, Symbol, require
 from fei.graph.types import Shape, agree, one_axis
@@ -27,13 +27,14 @@ _MAX_OUTPUTS = 100_000
 
 
 class MXNetOp(Op, kind="mxnet"):
-    """`attrs` are the file's text. `stretched` lists the inputs that come from a state of unknown batch size.
+    """An imported MXNet node, with its attributes as the file's strings.
 
-    MXNet infers that size backwards. Here it is 1 until the state meets data, and then it takes the data's.
+    `stretched` lists the inputs that come from a state of unknown batch size. MXNet infers that size backwards. Here it
+    is 1 until the state is combined with data, and is then broadcast to the data's.
     """
 
     op: str
-    attrs: Attributes = ()
+    attrs: RawAttrs = ()
     stretched: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
@@ -45,8 +46,8 @@ class MXNetOp(Op, kind="mxnet"):
         return CONVERTERS[self.op]
 
     @property
-    def values(self) -> Settings:
-        return settings_of(self.op, self.attrs)
+    def values(self) -> Attrs:
+        return parse_attrs(self.op, self.attrs)
 
     @property
     def title(self) -> str:
@@ -85,7 +86,7 @@ class MXNetOp(Op, kind="mxnet"):
             return [next(known, None)] * len(inputs)
         if self.converter.shapes is None or inputs[0] is None:
             return ()
-        with _explained():
+        with _as_shape_errors():
             return [None, *self.converter.shapes(self.values, *inputs)]
 
     def infer_back(self, output: Shape, *inputs: Symbol | None) -> Shape | None:
@@ -94,7 +95,7 @@ class MXNetOp(Op, kind="mxnet"):
         return output if self.converter.same_shapes else None
 
     def expand(self, *inputs: Symbol) -> Any:
-        with _explained():
+        with _as_shape_errors():
             if self.converter.creates:
                 return self.converter.function(**vars(self.values))
             given = [self.stretch(x, inputs) if i in self.stretched else x for i, x in enumerate(inputs)]
@@ -111,8 +112,8 @@ class MXNetOp(Op, kind="mxnet"):
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    """A file can hold any attributes, such as a stride of 0 or an axis that the input lacks."""
+def _as_shape_errors() -> Iterator[None]:
+    """Report errors from invalid attributes, such as a stride of 0 or a missing axis, as shape errors."""
     try:
         yield
     except (ArithmeticError, LookupError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""The `.params` format, in all its versions. Every size is checked against the bytes that are left."""
+"""Parses all versions of the `.params` format. Checks each declared size against the file before allocating."""
 
 import math
 import struct
@@ -16,7 +16,9 @@ _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _MAX_RANK = 32
 
 
-class _Reader:
+class _ByteReader:
+    """Reads little-endian values from a buffer, with bounds checks."""
+
     def __init__(self, data: bytes) -> None:
         self.rest = memoryview(data)
 
@@ -61,12 +63,12 @@ class _Reader:
 
 
 def parse_params(data: bytes) -> dict[str, Array]:
-    """The arrays by name, without `arg:` and `aux:`."""
+    """The arrays by name, without the prefixes `arg:` and `aux:`."""
     if data.startswith(b"\x80"):
         raise ModelFileError("it is a pickle, such as an optimizer's .states file. Give the .params file")
     if data.startswith(b"PK\x03\x04"):
         raise ModelFileError("it is a zip archive. Unpack it, and give the .params file inside")
-    reader = _Reader(data)
+    reader = _ByteReader(data)
     if reader.number("Q") != _LIST:
         raise ModelFileError("it is not an MXNet .params file")
     _reserved, count = reader.numbers("Q", 2)

@@ -1,4 +1,4 @@
-"""The `-symbol.json` format, in all its versions, as a checked list of entries."""
+"""Parses all versions of the `-symbol.json` format into validated nodes."""
 
 import ast
 import json
@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 from fei.errors import ModelFileError
 
-Reference: TypeAlias = tuple["Entry", int]
+Reference: TypeAlias = tuple["MXNetNode", int]
 
 
 @dataclass(eq=False, repr=False)
-class Entry:
-    """One node of the file. A variable's `op` is "null"."""
+class MXNetNode:
+    """One node of a symbol file. A variable's `op` is "null"."""
 
     op: str
     name: str
@@ -21,8 +21,8 @@ class Entry:
     inputs: list[Reference]
 
 
-def parse_symbol(data: bytes) -> tuple[list[Entry], list[Reference]]:
-    """The entries, with inputs before their users, and the outputs."""
+def parse_symbol(data: bytes) -> tuple[list[MXNetNode], list[Reference]]:
+    """Returns the nodes in topological order, and references to the outputs."""
     try:
         saved = json.loads(data)  # which also detects a BOM and UTF-16
     except RecursionError:
@@ -31,31 +31,31 @@ def parse_symbol(data: bytes) -> tuple[list[Entry], list[Reference]]:
         raise ModelFileError(f"it is not whole JSON, as a -symbol.json file is ({error})") from None
     if not (isinstance(saved, dict) and all(isinstance(saved.get(key), list) for key in ("nodes", "heads"))):
         raise ModelFileError("it is not an MXNet symbol file, which has lists of `nodes` and `heads`")
-    entries: list[Entry] = []
-    for node in saved["nodes"]:
-        entries.append(_entry(node, entries))
+    nodes: list[MXNetNode] = []
+    for raw in saved["nodes"]:
+        nodes.append(_parse_node(raw, nodes))
     if not saved["heads"]:
         raise ModelFileError("it has no outputs")
-    return entries, [_reference(each, entries, "an output") for each in saved["heads"]]
+    return nodes, [_reference(ref, nodes, "an output") for ref in saved["heads"]]
 
 
-def _entry(node: Any, earlier: list[Entry]) -> Entry:
+def _parse_node(raw: Any, earlier: list[MXNetNode]) -> MXNetNode:
     fields = {"op": str, "name": str, "inputs": list}
-    if not (isinstance(node, dict) and all(isinstance(node.get(key), kind) for key, kind in fields.items())):
+    if not (isinstance(raw, dict) and all(isinstance(raw.get(key), kind) for key, kind in fields.items())):
         raise ModelFileError(f"node {len(earlier)} needs an `op`, a `name` and a list of `inputs`")
-    name = node["name"] or f"node{len(earlier)}"
+    name = raw["name"] or f"node{len(earlier)}"
     attrs: dict[str, str] = {}
     for key in ("param", "attr", "attrs"):
-        block = node.get(key) or {}
-        if not isinstance(block, dict) or not all(isinstance(each, str | int | float) for each in block.values()):
+        block = raw.get(key) or {}
+        if not isinstance(block, dict) or not all(isinstance(value, str | int | float) for value in block.values()):
             raise ModelFileError(f"the `{key}` of {name!r:.80} must map names to text")
-        attrs |= {key: str(each) for key, each in block.items()}
-    if node["op"] == "null" and node["inputs"]:
+        attrs |= {key: str(value) for key, value in block.items()}
+    if raw["op"] == "null" and raw["inputs"]:
         raise ModelFileError(f"the variable {name!r:.80} cannot have inputs")
-    return Entry(node["op"], name, attrs, [_reference(each, earlier, f"{name!r:.80}") for each in node["inputs"]])
+    return MXNetNode(raw["op"], name, attrs, [_reference(ref, earlier, f"{name!r:.80}") for ref in raw["inputs"]])
 
 
-def _reference(item: Any, earlier: list[Entry], user: str) -> Reference:
+def _reference(item: Any, earlier: list[MXNetNode], user: str) -> Reference:
     if not (isinstance(item, list) and len(item) in (2, 3) and all(type(n) is int and n >= 0 for n in item)):
         raise ModelFileError(f"{user} has a reference that is not [node, output]")
     if item[0] >= len(earlier):
@@ -63,20 +63,20 @@ def _reference(item: Any, earlier: list[Entry], user: str) -> Reference:
     return earlier[item[0]], item[1]
 
 
-def upstream(references: list[Reference]) -> set[Entry]:
-    """Every entry that some outputs depend on."""
-    found = {entry for entry, _ in references}
-    stack = list(found)
+def upstream(references: list[Reference]) -> set[MXNetNode]:
+    """All the nodes that `references` depend on."""
+    reached = {node for node, _ in references}
+    stack = list(reached)
     while stack:
-        for entry, _ in stack.pop().inputs:
-            if entry not in found:
-                found.add(entry)
-                stack.append(entry)
-    return found
+        for node, _ in stack.pop().inputs:
+            if node not in reached:
+                reached.add(node)
+                stack.append(node)
+    return reached
 
 
 def literal(text: str) -> Any:
-    """An attribute as the number, tuple, bool or None that it spells, or else as it is."""
+    """Parse an attribute as a number, tuple, bool or None. Any other text is returned unchanged."""
     if len(text) > 1000:
         return text
     if text in ("true", "false"):

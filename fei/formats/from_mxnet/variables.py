@@ -1,4 +1,4 @@
-"""Tells a file's parameters, inputs and labels apart, and carries their attributes over."""
+"""Classifies a file's variables as parameters, inputs or labels, and converts their attributes."""
 
 import json
 import math
@@ -8,11 +8,11 @@ from typing import Any
 
 from fei import init, sym
 from fei.errors import FeiError, ModelFileError
-from fei.formats.from_mxnet.converters.registry import stand_in
-from fei.formats.from_mxnet.loss_heads import HEAD_INPUTS
+from fei.formats.from_mxnet.converters.registry import compute_dtype
+from fei.formats.from_mxnet.loss_heads import LOSS_HEAD_INPUTS
 from fei.formats.from_mxnet.node import MXNetOp
 from fei.formats.from_mxnet.params_file import DTYPES
-from fei.formats.from_mxnet.symbol_file import Entry, Reference, literal, upstream
+from fei.formats.from_mxnet.symbol_file import MXNetNode, Reference, literal, upstream
 from fei.graph.core import Role, Symbol
 from fei.graph.types import Array, PartialShape
 
@@ -21,18 +21,20 @@ _LABEL_NAME = re.compile(r"(^|_)label\d*$")
 
 
 class Variables:
-    """Entries of one name are one variable. `inputs` and `labels` are in the file's order."""
+    """The variables of a symbol file, merged by name. `inputs` and `labels` are in the file's order."""
 
-    def __init__(self, entries: list[Entry], ops: Mapping[Entry, MXNetOp], params: Mapping[str, Array] | None) -> None:
+    def __init__(
+        self, nodes: list[MXNetNode], ops: Mapping[MXNetNode, MXNetOp], params: Mapping[str, Array] | None
+    ) -> None:
         self.params = params or {}
         self.attrs: dict[str, dict[str, str]] = {}
-        for entry in entries:
-            if entry.op == "null":
-                self.attrs[entry.name] = entry.attrs | self.attrs.get(entry.name, {})
+        for node in nodes:
+            if node.op == "null":
+                self.attrs[node.name] = node.attrs | self.attrs.get(node.name, {})
         self.slotted = {
             source.name
-            for entry, op in ops.items()
-            for slot, (source, _) in zip(op.slots, entry.inputs, strict=False)
+            for node, op in ops.items()
+            for slot, (source, _) in zip(op.slots, node.inputs, strict=False)
             if source.op == "null" and slot and slot.role in (Role.WEIGHT, Role.BIAS, Role.STATISTIC)
         }
         if params is None:
@@ -41,22 +43,22 @@ class Variables:
             # Some checkpoints hold the last batch too.
             batch = {name for name in params if name == "data" or _LABEL_NAME.search(name)} - self.slotted
             fed = [name for name in self.attrs if name not in params or name in batch]
-            self.refuse_missing([name for name in fed if name in self.slotted and self.looks_learned(name)])
+            self.check_present([name for name in fed if name in self.slotted and self.looks_learned(name)])
 
-        heads = [entry for entry in ops if entry.op in HEAD_INPUTS]
-        for_answers = _names_behind([each for head in heads for each in head.inputs[1:]])
-        only_answers = for_answers - _names_behind([head.inputs[0] for head in heads])
-        has_loss = heads or any(entry.op != "null" and entry not in ops for entry in entries)  # such as WarpCTC
-        self.labels = tuple(name for name in fed if name in only_answers or (has_loss and _LABEL_NAME.search(name)))
+        loss_heads = [node for node in ops if node.op in LOSS_HEAD_INPUTS]
+        feed_labels = _names_behind([ref for head in loss_heads for ref in head.inputs[1:]])
+        only_labels = feed_labels - _names_behind([head.inputs[0] for head in loss_heads])
+        has_loss = loss_heads or any(node.op != "null" and node not in ops for node in nodes)  # such as WarpCTC
+        self.labels = tuple(name for name in fed if name in only_labels or (has_loss and _LABEL_NAME.search(name)))
         self.inputs = {name: self.shape(name) for name in fed if name not in self.labels}
 
     def looks_learned(self, name: str) -> bool:
-        """Gluon gives every parameter a shape and multipliers."""
+        """Whether a variable looks like a parameter. Gluon gives each one a shape and multipliers."""
         attrs = self.attrs[name]
         return bool(_PARAMETER_NAME.search(name)) or "__init__" in attrs or {"__shape__", "__wd_mult__"} <= set(attrs)
 
-    def refuse_missing(self, missing: list[str]) -> None:
-        """Otherwise a model would run with random weights, and no sign of it."""
+    def check_present(self, missing: list[str]) -> None:
+        """Reject parameters that have no value, since the model would silently run with random weights."""
         if missing:
             shown = ", ".join(f"{name!r:.80}" for name in missing[:8]) + ", ..." * (len(missing) > 8)
             raise ModelFileError(
@@ -73,32 +75,32 @@ class Variables:
         return tuple(size if size > 0 else None for size in shape) or None
 
     def create(self, name: str) -> Symbol:
-        """The variable, without the layer's attributes that MXNet copies onto it."""
+        """Create the variable, dropping the layer attributes that MXNet copies onto it."""
         attrs, shape, kept = self.attrs[name], self.shape(name), {}
         if name in self.inputs or name in self.labels:
             shape = shape and (None, *shape[1:])  # any batch size will do
         elif name in self.params and name not in self.slotted and self.params[name].size:
-            shape = self.params[name].shape  # no layer could tell it
+            shape = self.params[name].shape  # no layer can infer it
         for key in ("lr_mult", "wd_mult"):
             # Old files copy a layer's attributes onto its variables, even those like `weight_lr_mult`.
             spellings = (f"__{key}__", f"{name.rpartition('_')[2]}_{key}", key)
-            if (text := next((attrs[each] for each in spellings if each in attrs), None)) is not None:
+            if (text := next((attrs[spelling] for spelling in spellings if spelling in attrs), None)) is not None:
                 if not (isinstance(value := literal(text), int | float) and 0 <= value < math.inf):
                     raise ModelFileError(f"the {key} of {name!r:.80} cannot be {text!r:.80}")
                 kept[f"__{key}__"] = str(float(min(value, 1e30)))
         if initializer := _initializer(attrs.get("__init__", "")):
             kept["__init__"] = initializer
-        dtypes = {str(code): stand_in(dtype) for code, dtype in enumerate(DTYPES)}
+        dtypes = {str(code): compute_dtype(dtype) for code, dtype in enumerate(DTYPES)}
         dtype = dtypes.get(attrs.get("__dtype__", ""), "float32")
         return sym.variable(name, shape=shape, dtype=None if dtype == "float32" else dtype, attrs=kept)
 
 
 def _names_behind(references: list[Reference]) -> set[str]:
-    return {entry.name for entry in upstream(references) if entry.op == "null"}
+    return {node.name for node in upstream(references) if node.op == "null"}
 
 
 def _initializer(text: str) -> str | None:
-    """MXNet's initializer as fei's, or None where fei has none like it, which leaves the layer's default."""
+    """Translate an MXNet initializer. None if fei has no equivalent, which leaves the layer's default."""
     try:
         name, arguments = (text, {}) if text.isidentifier() else json.loads(text)
         return init.as_initializer(_translated(name.lower(), arguments)).to_text()

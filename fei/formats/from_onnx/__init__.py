@@ -1,8 +1,18 @@
-"""ONNX files as ordinary, differentiable symbols.
+"""Imports ONNX models as differentiable symbols.
 
-`tensors` and `reader` check a file and turn it into `steps`. `weights` decides which of its arrays train, and `load`
-makes one `OnnxNode` of each step. When the graph is traced, `interpret` expands that node with a converter.
-In a file with a batch of 1, `batching` follows the batch from node to node, and `row_rules` runs each on all its rows.
+At load time, `load.py` opens the file and `pipeline.py` runs these stages:
+
+1. `reader/` parses the protobuf into the plain nodes and arrays of `ir.py`.
+2. `parameters/` decides which arrays train, and which are shared.
+3. `validation.py` finds the nodes that cannot run.
+4. `symbol_builder.py` makes an `OnnxNode` (`node.py`) for each node. `signature.py` records the file's interface.
+
+At trace time, when shapes are known, each `OnnxNode` expands into fei's operators:
+
+5. `batching/` vectorizes the node over the batch, if the file was exported with a batch of 1.
+6. `dispatch.py` chooses its converter from `converters/`.
+
+`import fei` loads only `load.py`, `node.py` and their top-level imports, none of which imports the `onnx` package.
 """
 
 from fei.formats.from_onnx.load import load_onnx

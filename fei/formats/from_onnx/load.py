@@ -1,4 +1,4 @@
-"""The public entry: from a file to a `Net`."""
+"""`load_onnx`: opens an ONNX file and reports every failure as a `ModelFileError`."""
 
 from __future__ import annotations
 
@@ -9,28 +9,46 @@ from typing import TYPE_CHECKING
 
 from fei.errors import BadArgument, ModelFileError
 from fei.filesystem import PathLike
-from fei.formats.from_onnx import node as node  # saved graphs need its operator, even if no file is ever loaded
-from fei.formats.git_lfs import refuse_lfs_pointer
+from fei.formats.from_onnx import node  # noqa: F401 (registers the operator that saved graphs need)
+from fei.formats.git_lfs import check_not_lfs_pointer
 from fei.formats.net import Net
 from fei.graph.naming import user_line
 
 if TYPE_CHECKING:
     import onnx
 
-_LARGEST_PROTOBUF = 1 << 31
+_MAX_PROTOBUF = 1 << 31
 
 
 def load_onnx(
     path: PathLike | onnx.ModelProto, *, trainable: str | Iterable[str] = (), constants: str | Iterable[str] = ()
 ) -> Net:
-    """An ONNX model as symbols and arrays, ready to be cut, extended and trained.
+    """Load an ONNX model as symbols and arrays that can be cut, extended and trained.
 
-    Float arrays become weights, except those that their use, name or values show to be constants: `fei.summary(net)`
-    says which, and why. `trainable` and `constants` take names or globs of arrays, and overrule that choice.
+    Float arrays become weights, unless their use, name or values show them to be constants. `fei.summary(net)` lists
+    each decision with its reason.
+
+    Args:
+        path: An ONNX file, or an `onnx.ModelProto` that has no external data.
+        trainable: Names or globs of arrays that must train.
+        constants: Names or globs of arrays that must be constants.
+
+    Returns:
+        A `Net` that uses the file's tensor names.
+
+    Raises:
+        ModelFileError: If the file is missing or damaged, or no part of it can run.
+
+    Example:
+        >>> y = sym.fully_connected(sym.variable("x"), 2, name="fc")
+        >>> fei.Module(y, data={"x": (None, 3)}).export_onnx("model.onnx")
+        >>> net = fei.load_onnx("model.onnx")
+        >>> net.inputs, net.params["fc.weight"].shape
+        ({'x': (None, 3)}, (2, 3))
     """
     import onnx
 
-    from fei.formats.from_onnx.pipeline import build
+    from fei.formats.from_onnx.pipeline import build_net
 
     if not isinstance(path, str | os.PathLike | onnx.ModelProto):
         raise BadArgument(f"load_onnx takes a path or a ModelProto, not {path!r:.80}.", location=user_line())
@@ -38,7 +56,7 @@ def load_onnx(
     source = str(file or "the ONNX model")
     try:
         model = _parse(Path(path).expanduser()) if not isinstance(path, onnx.ModelProto) else path
-        return build(model, file, trainable, constants)
+        return build_net(model, file, trainable, constants)
     except ModelFileError as error:
         reason = error.message
     except OSError as error:
@@ -54,10 +72,10 @@ def _parse(file: Path) -> onnx.ModelProto:
 
     if not file.is_file():
         raise ModelFileError("it is not a file" if file.exists() else "there is no such file")
-    if not 0 < file.stat().st_size < _LARGEST_PROTOBUF:
+    if not 0 < file.stat().st_size < _MAX_PROTOBUF:
         raise ModelFileError("it is larger than an ONNX file can be" if file.stat().st_size else "the file is empty")
     data = file.read_bytes()
-    refuse_lfs_pointer("it", data)
+    check_not_lfs_pointer("it", data)
     try:
         return onnx.load_model_from_string(data)
     except DecodeError:

@@ -1,4 +1,4 @@
-"""The stages of loading a model: read it, decide which arrays train, and make its symbols."""
+"""The stages of loading an ONNX model: read it, decide which arrays train, and build its symbols."""
 
 import json
 import warnings
@@ -8,13 +8,13 @@ from pathlib import Path
 import onnx
 
 from fei.errors import BadArgument, ModelFileError
-from fei.formats.from_onnx.parameters.classify import Decision, Use, WeightFinder
-from fei.formats.from_onnx.parameters.sharing import Groups, split_aliases, split_reads, tie_copies
+from fei.formats.from_onnx.parameters.classify import ArrayClassifier, ArrayKind, Decision
+from fei.formats.from_onnx.parameters.sharing import Groups, split_aliases, split_consumers, tie_copies
 from fei.formats.from_onnx.parameters.usage import Usage
-from fei.formats.from_onnx.reader.graph import Reader, opsets_of
-from fei.formats.from_onnx.reader.tensors import Tensors
+from fei.formats.from_onnx.reader.graph import GraphReader, opsets_of
+from fei.formats.from_onnx.reader.tensors import TensorReader
 from fei.formats.from_onnx.symbol_builder import make_net
-from fei.formats.from_onnx.validation import numeric_outputs, refuse_huge_fills, stand_ins
+from fei.formats.from_onnx.validation import check_fill_sizes, numeric_outputs, unsupported_ops
 from fei.formats.net import Net
 from fei.graph.core import Role
 from fei.graph.naming import user_line
@@ -23,38 +23,38 @@ from fei.name_patterns import match_all
 _SHOWN = 4  # names in a warning
 
 
-def build(model: onnx.ModelProto, file: Path | None, trainable: Iterable[str], constants: Iterable[str]) -> Net:
-    """See `load_onnx`."""
+def build_net(model: onnx.ModelProto, file: Path | None, trainable: Iterable[str], constants: Iterable[str]) -> Net:
+    """Build the `Net` for a parsed model. See `load_onnx` for the arguments."""
     if not model.graph.output or not opsets_of(model.opset_import):
         raise ModelFileError("it has no outputs or no opset, so it is cut short or not an ONNX model")
-    source, is_own = str(file or "the ONNX model"), model.producer_name == "fei"
-    reader = Reader(Tensors(file), model.functions)
+    source, is_fei_export = str(file or "the ONNX model"), model.producer_name == "fei"
+    reader = GraphReader(TensorReader(file), model.functions)
     outputs = numeric_outputs(model.graph)
     body, arrays = reader.main(model, outputs), reader.arrays
-    refuse_huge_fills(body.steps, arrays)
-    body, aliased = split_aliases(body, arrays, only_statistics=is_own)
-    body, merged = split_reads(body, arrays, only_statistics=is_own)
+    check_fill_sizes(body.nodes, arrays)
+    body, aliased = split_aliases(body, arrays, only_statistics=is_fei_export)
+    body, merged = split_consumers(body, arrays, only_statistics=is_fei_export)
 
     usage = Usage(body)
     chosen, held = _select(trainable, arrays, "trainable"), _select(constants, arrays, "constants")
-    finder = WeightFinder(usage, arrays, reader.literals, model.producer_name)
-    decisions = {name: finder.decide(name) for name in arrays if usage.readers[name] or name in usage.results}
+    finder = ArrayClassifier(usage, arrays, reader.literals, model.producer_name)
+    decisions = {name: finder.decide(name) for name in arrays if usage.consumers[name] or name in usage.results}
     notes = {entry.key: entry.value for entry in model.metadata_props}
     for name in decisions.keys() & set(json.loads(notes.get("fei.untrainable", "[]"))):
         if decisions[name].trains:
-            decisions[name] = Decision(Use.FIXED, "marked as not trainable in the file")
+            decisions[name] = Decision(ArrayKind.FROZEN, "marked as not trainable in the file")
     for name in decisions.keys() & {*chosen, *held}:
-        if any(usage.role(read) is Role.STATISTIC and read.step not in usage.nested for read in usage.readers[name]):
-            continue  # its slot makes it auxiliary
+        if any(usage.role(use) is Role.STATISTIC and use.node not in usage.nested for use in usage.consumers[name]):
+            continue  # a running statistic is always auxiliary state
         if name in held:
-            decisions[name] = Decision(Use.CONSTANT, "listed in constants")
+            decisions[name] = Decision(ArrayKind.CONSTANT, "listed in constants")
         elif name not in usage.settings and arrays[name].dtype.kind == "f":
-            decisions[name] = Decision(Use.BIAS if decisions[name].use is Use.BIAS else Use.WEIGHT)
+            decisions[name] = Decision(ArrayKind.BIAS if decisions[name].kind is ArrayKind.BIAS else ArrayKind.WEIGHT)
         elif chosen[name]:
             raise BadArgument(f"{name!r} cannot train: it is a shape, a setting or not a float.", location=user_line())
 
     weights = [name for name, decision in decisions.items() if decision.trains and not chosen.get(name)]
-    body, copied = tie_copies(body, arrays, () if is_own else weights)
+    body, copied = tie_copies(body, arrays, () if is_fei_export else weights)
     doubts = {
         "train, but may be constants": [[name] for name in weights if decisions[name].is_guess],
         "train as one, but may be equal arrays that the exporter merged": aliased,
@@ -70,19 +70,19 @@ def build(model: onnx.ModelProto, file: Path | None, trainable: Iterable[str], c
     _warn(source, {doubt: [x for x in groups if x[0] in weights] for doubt, groups in doubts.items()}, facts)
 
     decisions = {name: decision for name, decision in decisions.items() if name in arrays}
-    return make_net(model, body, arrays, decisions, stand_ins(body, reader.unreadable), source)
+    return make_net(model, body, arrays, decisions, unsupported_ops(body, reader.unreadable), source)
 
 
 def _roundings(usage: Usage, weights: list[str]) -> Groups:
-    """Quantization that is written out as arithmetic. Rounding that makes an index loses nothing."""
-    rounds = [step.name for step in usage.steps if step.op_type == "Round"]
-    learned = usage.downstream(weights if rounds else (), lambda step: True)
-    readers = {name: {step.op_type for step, _ in usage.uses(name, {"Clip"})} for name in rounds if name in learned}
-    return [[name] for name, operators in readers.items() if operators - {"Cast"}]
+    """The Round nodes that block a weight's gradient, as in decomposed quantization. Indices are exempt."""
+    rounds = [node.name for node in usage.nodes if node.op_type == "Round"]
+    learned = usage.downstream(weights if rounds else (), lambda node: True)
+    consumers = {name: {node.op_type for node, _ in usage.uses(name, {"Clip"})} for name in rounds if name in learned}
+    return [[name] for name, operators in consumers.items() if operators - {"Cast"}]
 
 
 def _warn(source: str, doubts: Mapping[str, Groups], facts: Mapping[str, Groups]) -> None:
-    """One warning for all that the file leaves open, and for what will not work as its user may expect."""
+    """Emit one warning that lists the ambiguous arrays (`doubts`) and the known limitations (`facts`)."""
 
     def line(text: str, groups: Groups) -> str:
         shown = [" and ".join(f"{name!r:.80}" for name in [*dict.fromkeys(x)][:_SHOWN]) for x in groups[:_SHOWN]]
@@ -96,7 +96,7 @@ def _warn(source: str, doubts: Mapping[str, Groups], facts: Mapping[str, Groups]
 
 
 def _select(patterns: Iterable[str], names: Collection[str], argument: str) -> dict[str, bool]:
-    """The names that some patterns match, and whether each was written out in full."""
+    """Maps each name that the patterns match to whether it was given exactly."""
     chosen: dict[str, bool] = {}
     for pattern in [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else patterns:
         chosen |= {name: chosen.get(name) or name == pattern for name in match_all(pattern, names, argument)}

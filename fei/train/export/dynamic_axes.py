@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 from fei.errors import BadArgument, FeiError, suggest
-from fei.formats.from_onnx.signature import Signature, signature_of
+from fei.formats.from_onnx.node import signature_of
+from fei.formats.from_onnx.signature import Signature
 from fei.graph.core import Symbol
 from fei.graph.naming import user_line
 from fei.graph.tracer import keep_typed

@@ -11,7 +11,8 @@ import numpy as np
 
 from fei.backend.buffers import Buffer
 from fei.errors import NoGradient
-from fei.formats.from_onnx.signature import Signature, signature_of
+from fei.formats.from_onnx.node import signature_of
+from fei.formats.from_onnx.signature import Signature
 from fei.formats.onnx_writer import ExportGraph
 from fei.graph.core import Node, Op, Symbol, walk
 from fei.graph.naming import user_line

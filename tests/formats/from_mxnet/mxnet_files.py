@@ -35,7 +35,7 @@ class Model:
         self.nodes, self.variables = [], {}
 
     def add(self, op, *inputs, name=None, **attrs):
-        references = [self.refer(each) for each in inputs]
+        references = [self.refer(source) for source in inputs]
         text = {key: str(value) for key, value in attrs.items()}
         self.nodes.append({"op": op, "name": name or f"n{len(self.nodes)}", "attrs": text, "inputs": references})
         if op == "null":
@@ -69,5 +69,5 @@ def run_export(module, folder, feed):
 
     module.export_onnx(folder / "m.onnx")
     session = onnxruntime.InferenceSession(folder / "m.onnx", providers=["CPUExecutionProvider"])
-    dtypes = {each.name: "int64" if "int64" in each.type else "float32" for each in session.get_inputs()}
+    dtypes = {value.name: "int64" if "int64" in value.type else "float32" for value in session.get_inputs()}
     return session.run(None, {name: x.astype(dtypes[name]) for name, x in feed.items()})

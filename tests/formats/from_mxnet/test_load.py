@@ -89,7 +89,7 @@ def test_attributes_carry_over(tmp_path):
         ("SVMOutput", {"use_linear": 1, "margin": 9}, [1, 1], lambda x: np.array([[1, -1, 1]] * 2)),
     ],
 )
-def test_a_head_trains_with_its_gradient_over_the_batch_size(tmp_path, op, attrs, label, gradient):
+def test_a_loss_head_trains_with_its_gradient_over_the_batch_size(tmp_path, op, attrs, label, gradient):
     model, x = Model(), np.random.default_rng(0).normal(size=(2, 3))
     model.add(op, "data", "answer", **attrs)
     net = model.load(tmp_path)
@@ -99,7 +99,7 @@ def test_a_head_trains_with_its_gradient_over_the_batch_size(tmp_path, op, attrs
 
 
 @pytest.mark.parametrize("knows_rank", [True, False])
-def test_metrics_follow_a_segmentation_head(tmp_path, knows_rank):
+def test_metrics_follow_a_segmentation_loss_head(tmp_path, knows_rank):
     model, rng = Model(), np.random.default_rng(0)
     logits = model.add("Reshape", "data", shape=(0, 0, 0, 0)) if knows_rank else "data"
     model.add("SoftmaxOutput", logits, "y", multi_output=True, use_ignore=True, ignore_label=3, normalization="valid")

@@ -127,7 +127,7 @@ def test_one_error_lists_every_unsupported_node():
         fei.load_onnx(model(nodes, [2]))
 
 
-def test_an_untaken_branch_spoils_no_gradient():
+def test_an_untaken_branch_does_not_reach_the_gradient():
     yes, no = (
         graph([node("Sqrt", ["x"], ["a"])], {}, ["a"]),
         graph([node("Mul", ["x", "w"], ["b"])], {}, ["b"], {"w": rand(2)}),
@@ -142,8 +142,8 @@ def test_loops_scans_and_sequences():
     steps = [node("Mul", ["s", "x"], ["t"]), node("Identity", ["c"], ["c2"]), node("Neg", ["t"], ["row"])]
     loop = graph(steps, {"i": [], "c": [], "s": None}, ["c2", "t", "row"])
     scan = graph([node("Add", ["p", "q"], ["r"]), node("Tanh", ["r"], ["o"])], {"p": None, "q": None}, ["r", "o"])
-    for each in scan.output:
-        each.type.tensor_type.shape.dim.add(dim_value=2)
+    for output in scan.output:
+        output.type.tensor_type.shape.dim.add(dim_value=2)
     nodes = [
         node("Loop", ["n", "go", "x"], ["last", "rows"], body=loop),
         node("Scan", ["last", "rows"], ["total", "z"], body=scan, num_scan_inputs=1, scan_input_directions=[1]),
@@ -154,8 +154,8 @@ def test_loops_scans_and_sequences():
     agrees(model(nodes, ["n_"], {"n": 3, "go": True}), rand(2))
 
 
-def test_a_standard_function_body_stands_in_for_a_converter(monkeypatch):
-    from fei.formats.from_onnx.dispatch import CONVERTERS
+def test_a_standard_function_body_replaces_a_missing_converter(monkeypatch):
+    from fei.formats.from_onnx.converters.registry import CONVERTERS
 
     for kind in ("Selu", "LogSoftmax"):
         monkeypatch.delitem(CONVERTERS, kind)
@@ -182,7 +182,7 @@ def test_other_float_widths_leave_a_model_float32():
     nodes = [node("Cast", ["d"], ["a"], to=1), node("Cast", ["h"], ["b"], to=1), node("Sum", ["x", "a", "b"], ["y"])]
     net = fei.load_onnx(model(nodes, [1, 2], {"d": np.ones(2), "h": np.ones(2, "float16")}))
     module = fei.Module(sym.fully_connected(net.outputs["y"], 2), data=net.inputs, params=net.params)
-    assert {each.dtype.name for each in module.get_params().values()} == {"float32"}
+    assert {value.dtype.name for value in module.get_params().values()} == {"float32"}
 
 
 @pytest.mark.parametrize(
@@ -243,7 +243,7 @@ def test_external_data_stays_in_its_folder(tmp_path):
     assert (fei.load_onnx(folder / "m.onnx").params["w"] == rand(2)).all()
 
 
-def test_the_ones_and_zeros_of_a_spelled_group_norm_never_train(tmp_path):
+def test_the_ones_and_zeros_of_a_decomposed_group_norm_never_train(tmp_path):
     nodes = [
         node("Reshape", ["x", "groups"], ["grouped"]),
         node("InstanceNormalization", ["grouped", "ones", "zeros"], ["normed"]),
@@ -253,13 +253,13 @@ def test_the_ones_and_zeros_of_a_spelled_group_norm_never_train(tmp_path):
     arrays = {"groups": [0, 2, -1], "ones": ones, "zeros": zeros, "gamma": ones, "beta": zeros}
     net = fei.load_onnx(model(nodes, [3, 4, 5], arrays))
     fei.Module(net.outputs, data=net.inputs, params=net.params).export_onnx(tmp_path / "m.onnx")
-    for each in net, fei.load_onnx(tmp_path / "m.onnx"):
-        after = trained(each, rand(3, 4, 5))
-        assert {name for name in after if (after[name] != each.params[name]).any()} - {"beta"} == {"gamma"}
+    for loaded in net, fei.load_onnx(tmp_path / "m.onnx"):
+        after = trained(loaded, rand(3, 4, 5))
+        assert {name for name in after if (after[name] != loaded.params[name]).any()} - {"beta"} == {"gamma"}
 
 
 def with_like(last, code, stored):
-    """A model whose last node reads `like`, which is of a narrow type and has been moved."""
+    """A model whose last node reads `like`, which is of a low-precision type and has been moved."""
     zero, arrays = helper.make_tensor("zero", code, [1], [1]), {"scale": np.float32(0.1)}
     first = [] if stored else [node("Constant", [], ["zero"], value=zero)]
     proto = model([*first, node("Squeeze", ["zero"], ["like"]), *last], [9], arrays, opset=21)
@@ -279,7 +279,7 @@ def test_a_zero_point_of_four_bits_sets_the_range(stored):
 @pytest.mark.parametrize(
     ("op_type", "inputs", "name"), [("CastLike", ["x"], "int4"), ("QuantizeLinear", ["x", "scale"], "float8e5m2")]
 )
-def test_other_rounding_to_a_narrow_type_is_refused(op_type, inputs, name):
+def test_other_rounding_to_a_low_precision_type_is_refused(op_type, inputs, name):
     proto = with_like([node(op_type, [*inputs, "like"], ["y"])], getattr(onnx.TensorProto, name.upper()), True)
     with pytest.raises(ModelFileError, match=f"cannot round to {name}"):
         fei.load_onnx(proto)

@@ -1,4 +1,4 @@
-"""MXNet's operators in terms of fei's. Importing a module registers its converters."""
+"""Converters from MXNet operators to fei's. Importing this package registers them all in `registry.CONVERTERS`."""
 
 from fei.formats.from_mxnet.converters import conv_pool, elementwise, layers, losses, reduction, rnn, tensors
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fei import sym
 from fei.errors import ShapeNotAgree
-from fei.formats.from_mxnet.converters.registry import Ints, Settings, Shapes, Slots, converts
+from fei.formats.from_mxnet.converters.registry import Attrs, Ints, Shapes, Slots, converts
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.size import DimSize, length, lengths
@@ -32,14 +32,14 @@ def _to_layout(x: Symbol, layout: str | None) -> Symbol:
     return sym.moveaxis(x, 1, -1) if _is_last(layout) else x
 
 
-def _filter_slots(s: Settings) -> Slots:
-    return Convolution.slots[: 3 - s.no_bias]
+def _filter_slots(attrs: Attrs) -> Slots:
+    return Convolution.slots[: 3 - attrs.no_bias]
 
 
-def _filter_shapes(s: Settings, x: Symbol, *_: Symbol | None) -> Shapes:
-    if _is_last(s.layout):
-        return [(s.num_filter, *s.kernel, x.shape[-1] // s.num_group), (s.num_filter,)]
-    return [(s.num_filter, x.shape[1] // s.num_group, *s.kernel), (s.num_filter,)]
+def _filter_shapes(attrs: Attrs, x: Symbol, *_: Symbol | None) -> Shapes:
+    if _is_last(attrs.layout):
+        return [(attrs.num_filter, *attrs.kernel, x.shape[-1] // attrs.num_group), (attrs.num_filter,)]
+    return [(attrs.num_filter, x.shape[1] // attrs.num_group, *attrs.kernel), (attrs.num_filter,)]
 
 
 @converts("Convolution Convolution_v1 _npx_convolution", slots=_filter_slots, shapes=_filter_shapes)
@@ -75,7 +75,7 @@ def convolution(
 @converts(
     "Deconvolution _npx_deconvolution",
     slots=_filter_slots,
-    shapes=lambda s, x, *_: [(x.shape[1], s.num_filter // s.num_group, *s.kernel), (s.num_filter,)],
+    shapes=lambda attrs, x, *_: [(x.shape[1], attrs.num_filter // attrs.num_group, *attrs.kernel), (attrs.num_filter,)],
 )
 def deconvolution(
     x: Symbol,
@@ -94,9 +94,9 @@ def deconvolution(
     layout: ChannelsFirst | None = None,
 ) -> Symbol:
     if any(target_shape):
-        whole = Window.over(x, kernel, stride or 1, 0, dilate or 1).image(x.shape[2:], [0] * len(kernel))
-        excess = [size - wanted for size, wanted in zip(static_shape(whole), target_shape, strict=True)]
-        pad, adj = tuple((each + 1) // 2 for each in excess), tuple(each % 2 for each in excess)
+        full = Window.over(x, kernel, stride or 1, 0, dilate or 1).image(x.shape[2:], [0] * len(kernel))
+        excess = [size - wanted for size, wanted in zip(static_shape(full), target_shape, strict=True)]
+        pad, adj = tuple((size + 1) // 2 for size in excess), tuple(size % 2 for size in excess)
     # Output padding gives back what `pad` cuts from the end, which also works where it is not below the stride.
     pads = list(zip(pad or [0] * len(kernel), adj or [0] * len(kernel), strict=True))
     return sym.conv_transpose(
@@ -155,14 +155,14 @@ def _pool(x: Symbol, window: Window, kind: str, rounds_up: bool, counts_pad: boo
     if kind == "max":
         padded = sym.pad(x, [(0, 0), (0, 0), *pads], constant_values=float(np.finfo("float32").min))
         return sym.max_pool(padded, kernel, stride=strides)
-    add_up = ReduceWindowSum(Window.over(x, kernel, strides, 0))
-    total = add_up(sym.pad(x, [(0, 0), (0, 0), *pads]))
+    window_sum = ReduceWindowSum(Window.over(x, kernel, strides, 0))
+    total = window_sum(sym.pad(x, [(0, 0), (0, 0), *pads]))
     if kind != "avg":
         return total
     counted = sym.pad(
         sym.ones((1, 1, *lengths(x)[2:]), x.dtype), [(0, 0), (0, 0), *window.pads], "constant", counts_pad
     )
-    return total / sym.maximum(add_up(sym.pad(counted, [(0, 0), (0, 0), *((0, each) for each in overhangs)])), 1)
+    return total / sym.maximum(window_sum(sym.pad(counted, [(0, 0), (0, 0), *((0, extra) for extra in overhangs)])), 1)
 
 
 @converts("_contrib_AdaptiveAvgPooling2D")
@@ -170,7 +170,7 @@ def adaptive_avg_pooling(x: Symbol, *, output_size: Ints = ()) -> Symbol:
     return sym.adaptive_avg_pool(x, output_size if len(output_size) > 1 else (output_size or (1,)) * 2)
 
 
-@converts("_contrib_BilinearResize2D", slots=lambda s: [None] * (1 + (s.mode == "like")))
+@converts("_contrib_BilinearResize2D", slots=lambda attrs: [None] * (1 + (attrs.mode == "like")))
 def bilinear_resize(
     x: Symbol,
     *like: Symbol,
@@ -201,8 +201,8 @@ def _bilinear_kernel(scale: int) -> Ints:
 
 @converts(
     "UpSampling",
-    slots=lambda s: (None, WEIGHT) if s.sample_type == "bilinear" else (),
-    shapes=lambda s, x, *_: [(x.shape[1], 1, *_bilinear_kernel(s.scale))] * (s.sample_type == "bilinear"),
+    slots=lambda attrs: (None, WEIGHT) if attrs.sample_type == "bilinear" else (),
+    shapes=lambda attrs, x, *_: [(x.shape[1], 1, *_bilinear_kernel(attrs.scale))] * (attrs.sample_type == "bilinear"),
 )
 def upsampling(
     x: Symbol,
@@ -218,7 +218,7 @@ def upsampling(
             x, channels, kernel, stride=scale, pad=pad, groups=channels, weight=others[0], bias=False
         )
     first = sym.resize(x, scale=scale)
-    rest = [sym.resize(each, lengths(first)[2:]) for each in others]
+    rest = [sym.resize(image, lengths(first)[2:]) for image in others]
     return sym.concatenate([first, *rest], 1) if rest and multi_input_mode == "concat" else sum(rest, first)
 
 

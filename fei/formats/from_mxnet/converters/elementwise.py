@@ -1,4 +1,4 @@
-"""Operators that work element by element. A result has its first input's dtype, so comparisons give floats."""
+"""Elementwise operators. A result has its first input's dtype, so comparisons give floats."""
 
 import math
 import operator
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from fei import sym
-from fei.formats.from_mxnet.converters.registry import converts, own_dtype, stand_in
+from fei.formats.from_mxnet.converters.registry import compute_dtype, converts, mxnet_dtype
 from fei.graph.core import Symbol
 from fei.graph.types import agree
 from fei.ops.base.reshape import along
@@ -15,8 +15,8 @@ DTypeName = Literal["float32", "float64", "float16", "uint8", "int32", "int8", "
 
 
 def in_dtype_of(x: Symbol, result: Symbol) -> Symbol:
-    """Comparisons and indices have a gradient of 0 in MXNet, where fei would say that they have none."""
-    converted = sym.cast(result, own_dtype(x))
+    """Cast a result to the MXNet dtype of x. Comparisons and indices get a zero gradient, as in MXNet."""
+    converted = sym.cast(result, mxnet_dtype(x))
     return sym.stop_gradient(converted) if result.dtype.kind != "f" and converted.dtype.kind == "f" else converted
 
 
@@ -25,9 +25,9 @@ def _softsign(x: Symbol) -> Symbol:
 
 
 def _round(x: Symbol) -> Symbol:
-    """Halves go away from 0."""
-    whole = sym.floor(abs(x))
-    return sym.sign(x) * (whole + sym.floor((abs(x) - whole) * 2))
+    """Round half away from zero."""
+    integer = sym.floor(abs(x))
+    return sym.sign(x) * (integer + sym.floor((abs(x) - integer) * 2))
 
 
 ACTIVATIONS: dict[str, Callable[[Symbol], Symbol]] = {
@@ -64,47 +64,15 @@ _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
     "_contrib_div_sqrt_dim": lambda x: x / sym.sqrt(sym.size(x, -1) * 1.0),
 }
 
-# The rule, then its names: on equal shapes, with broadcasting, with a scalar second, and with a scalar first.
-_BINARY: list[tuple[Callable[[Any, Any], Symbol], str, str, str, str]] = [
-    (
-        operator.add,
-        "elemwise_add _plus _Plus _add _grad_add",
-        "broadcast_add broadcast_plus _npi_add",
-        "_plus_scalar _PlusScalar _npi_add_scalar",
-        "",
-    ),
-    (
-        operator.sub,
-        "elemwise_sub _minus _Minus _sub",
-        "broadcast_sub broadcast_minus _npi_subtract",
-        "_minus_scalar _MinusScalar _npi_subtract_scalar",
-        "_rminus_scalar _RMinusScalar _npi_rsubtract_scalar",
-    ),
-    (
-        operator.mul,
-        "elemwise_mul _mul _Mul",
-        "broadcast_mul _npi_multiply",
-        "_mul_scalar _MulScalar _npi_multiply_scalar",
-        "",
-    ),
-    (operator.truediv, "elemwise_div _div _Div", "broadcast_div", "_div_scalar _DivScalar", "_rdiv_scalar _RDivScalar"),
-    (
-        operator.pow,
-        "_power _Power",
-        "broadcast_power _npi_power",
-        "_power_scalar _PowerScalar _npi_power_scalar",
-        "_rpower_scalar _RPowerScalar _npi_rpower_scalar",
-    ),
-    (
-        lambda a, b: sym.where(b == 0, 0, a % b),
-        "_mod _Mod",
-        "broadcast_mod",
-        "_mod_scalar _ModScalar",
-        "_rmod_scalar _RModScalar",
-    ),
-]
-# Of two equal elements, the first gets the whole gradient.
-_REGULAR: dict[str, Callable[[Any, Any], Symbol]] = {
+# By the stem of their names, as in `_plus`, `_Plus`, `broadcast_plus`, `_plus_scalar` and `_PlusScalar`.
+_BINARY: dict[str, Callable[[Any, Any], Symbol]] = {
+    "plus": operator.add,
+    "minus": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "power": operator.pow,
+    "mod": lambda a, b: sym.where(b == 0, 0, a % b),
+    # Of two equal elements, the first gets the whole gradient.
     "maximum": lambda a, b: sym.where(a < b, b, a),
     "minimum": lambda a, b: sym.where(a > b, b, a),
     "hypot": lambda a, b: sym.sqrt(a * a + b * b),
@@ -118,16 +86,15 @@ _REGULAR: dict[str, Callable[[Any, Any], Symbol]] = {
     "logical_or": lambda a, b: (a != 0) | (b != 0),
     "logical_xor": lambda a, b: (a != 0) ^ (b != 0),
 }
-_BINARY += [
-    (
-        rule,
-        f"_{name} _{name.title()}",
-        f"broadcast_{name}",
-        f"_{name}_scalar _{name.title().replace('_', '')}Scalar",
-        "",
-    )
-    for name, rule in _REGULAR.items()
-]
+_REVERSIBLE = ("minus", "div", "power", "mod")  # these also take the scalar first, as `_rminus_scalar` does
+# Further names: for equal shapes, with broadcasting, with a scalar second, and with a scalar first.
+_ALIASES = {
+    "plus": ("elemwise_add _add _grad_add", "broadcast_add _npi_add", "_npi_add_scalar", ""),
+    "minus": ("elemwise_sub _sub", "broadcast_sub _npi_subtract", "_npi_subtract_scalar", "_npi_rsubtract_scalar"),
+    "mul": ("elemwise_mul", "_npi_multiply", "_npi_multiply_scalar", ""),
+    "div": ("elemwise_div", "", "", ""),
+    "power": ("", "_npi_power", "_npi_power_scalar", "_npi_rpower_scalar"),
+}
 
 
 def _register_unary(names: str, rule: Callable[[Symbol], Symbol]) -> None:
@@ -136,28 +103,30 @@ def _register_unary(names: str, rule: Callable[[Symbol], Symbol]) -> None:
         return in_dtype_of(x, rule(x))
 
 
-def _register_binary(rule: Callable[[Any, Any], Symbol], same: str, broadcast: str, second: str, first: str) -> None:
-    @converts(same, same_shapes=True)
-    @converts(broadcast)
+def _register_binary(stem: str, rule: Callable[[Any, Any], Symbol]) -> None:
+    (same, broadcast, second, first), camel = _ALIASES.get(stem, [""] * 4), stem.title().replace("_", "")
+
+    @converts(f"_{stem} _{stem.title()} {same}", same_shapes=True)
+    @converts(f"broadcast_{stem} {broadcast}")
     def binary(a: Symbol, b: Symbol) -> Symbol:
         return in_dtype_of(a, rule(a, b))
 
     def operand(scalar: float, x: Symbol) -> Symbol:
-        return sym.constant(scalar if own_dtype(x).kind == "f" else int(scalar))
+        return sym.constant(scalar if mxnet_dtype(x).kind == "f" else int(scalar))
 
-    @converts(second, same_shapes=True)
+    @converts(f"_{stem}_scalar _{camel}Scalar {second}", same_shapes=True)
     def scalar_second(x: Symbol, *, scalar: float, is_int: bool = False) -> Symbol:
         return binary(x, operand(scalar, x))
 
-    @converts(first, same_shapes=True)
+    @converts(f"_r{stem}_scalar _R{camel}Scalar {first}" if stem in _REVERSIBLE else "", same_shapes=True)
     def scalar_first(x: Symbol, *, scalar: float, is_int: bool = False) -> Symbol:
         return in_dtype_of(x, rule(operand(scalar, x), x))
 
 
 for _names, _rule in _UNARY.items():
     _register_unary(_names, _rule)
-for _row in _BINARY:
-    _register_binary(*_row)
+for _stem, _operator in _BINARY.items():
+    _register_binary(_stem, _operator)
 
 
 @converts("_npi_true_divide")
@@ -182,13 +151,13 @@ def add_n(first: Symbol, *others: Symbol) -> Symbol:
 
 @converts("Cast cast amp_cast _npx_cast", same_shapes=True)
 def cast(x: Symbol, *, dtype: DTypeName) -> Symbol:
-    return sym.cast(x, stand_in(dtype))
+    return sym.cast(x, compute_dtype(dtype))
 
 
 @converts("clip _npi_clip", same_shapes=True)
 def clip(x: Symbol, *, a_min: float | None = None, a_max: float | None = None) -> Symbol:
     y = x if a_max is None else sym.where(x > a_max, a_max, x)
-    return sym.cast(y if a_min is None else sym.where(x < a_min, a_min, y), own_dtype(x))
+    return sym.cast(y if a_min is None else sym.where(x < a_min, a_min, y), mxnet_dtype(x))
 
 
 @converts("hard_sigmoid", same_shapes=True)

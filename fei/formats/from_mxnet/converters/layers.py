@@ -5,7 +5,7 @@ from typing import Literal
 from fei import sym
 from fei.errors import ShapeNotAgree
 from fei.formats.from_mxnet.converters.elementwise import ACTIVATIONS, DTypeName
-from fei.formats.from_mxnet.converters.registry import Ints, Settings, Shapes, converts
+from fei.formats.from_mxnet.converters.registry import Attrs, Ints, Shapes, Slots, converts
 from fei.graph.core import Role, Slot, Symbol
 from fei.graph.tracer import tracer
 from fei.graph.types import element_count, one_axis, some_axes
@@ -18,45 +18,48 @@ from fei.ops.nn.random import hash_uniform
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.slicing import pad_axes, slice_axis
 
+BATCH_NORMS = "BatchNorm BatchNorm_v1 CuDNNBatchNorm _contrib_SyncBatchNorm _npx_batch_norm"
 _NORM = (None, GAMMA, BETA)
 _SLOPE = Slot("gamma", Role.BIAS, '["constant", {"value": 0.25}]')
 
 
-def _dense_shapes(s: Settings, x: Symbol, *_: Symbol | None) -> Shapes:
-    return [(s.num_hidden, element_count(x.shape[1:]) if s.flatten else x.shape[-1]), (s.num_hidden,)]
+def _dense_slots(attrs: Attrs) -> Slots:
+    return FullyConnected.slots[: 3 - attrs.no_bias]
 
 
-@converts(
-    "FullyConnected _npx_fully_connected", slots=lambda s: FullyConnected.slots[: 3 - s.no_bias], shapes=_dense_shapes
-)
+def _dense_shapes(attrs: Attrs, x: Symbol, *_: Symbol | None) -> Shapes:
+    return [(attrs.num_hidden, element_count(x.shape[1:]) if attrs.flatten else x.shape[-1]), (attrs.num_hidden,)]
+
+
+@converts("FullyConnected _npx_fully_connected", slots=_dense_slots, shapes=_dense_shapes)
 def fully_connected(
     x: Symbol, weight: Symbol, *bias: Symbol, num_hidden: int, no_bias: bool = False, flatten: bool = True
 ) -> Symbol:
-    return FullyConnected(num_hidden)(as_rows(x) if flatten else x, weight, *bias)
+    return FullyConnected(num_hidden)(batch_flatten(x) if flatten else x, weight, *bias)
 
 
 @converts("Flatten flatten _npx_batch_flatten", rearranges=True)
-def as_rows(x: Symbol) -> Symbol:
+def batch_flatten(x: Symbol) -> Symbol:
     return sym.reshape(x, (length(x, 0), product(lengths(x)[1:])))
 
 
 @converts(
     "Embedding _npx_embedding _contrib_SparseEmbedding",
     slots=(IDS, Slot("weight", Role.WEIGHT, '["uniform", {}]')),
-    shapes=lambda s, *_: [(s.input_dim, s.output_dim)],
+    shapes=lambda attrs, *_: [(attrs.input_dim, attrs.output_dim)],
 )
 def embedding(ids: Symbol, weight: Symbol, *, input_dim: int, output_dim: int, dtype: DTypeName = "float32") -> Symbol:
     return sym.take(weight, clipped(ids, input_dim), 0)
 
 
-def whole_ids(ids: Symbol) -> Symbol:
-    """Indices are floats in MXNet, and lose their fractions."""
+def integer_ids(ids: Symbol) -> Symbol:
+    """Truncate MXNet's float indices to int64."""
     return sym.cast(sym.stop_gradient(ids) if ids.dtype.kind == "f" else ids, "int64")
 
 
 def clipped(ids: Symbol, count: int | Symbol) -> Symbol:
-    """An index that is out of range stands for the nearest one."""
-    return sym.minimum(sym.maximum(whole_ids(ids), 0), count - 1)
+    """Clamp indices to the range [0, count)."""
+    return sym.minimum(sym.maximum(integer_ids(ids), 0), count - 1)
 
 
 @converts("Activation _npx_activation", same_shapes=True)
@@ -68,9 +71,9 @@ def activation(
 
 @converts(
     "LeakyReLU _npx_leaky_relu",
-    slots=lambda s: (None, _SLOPE) if s.act_type == "prelu" else (None,),
+    slots=lambda attrs: (None, _SLOPE) if attrs.act_type == "prelu" else (None,),
     # Gluon shares one slope between all channels.
-    shapes=lambda s, x, gamma=None: [x.shape[1:2] or (1,) if gamma is None else None],
+    shapes=lambda attrs, x, gamma=None: [x.shape[1:2] or (1,) if gamma is None else None],
 )
 def leaky_relu(
     x: Symbol,
@@ -107,7 +110,7 @@ def _logits(x: Symbol, temperature: float | None, dtype: str | None) -> Symbol:
     return x if temperature is None else x / temperature
 
 
-@converts("softmax _npx_softmax", slots=lambda s: (None, Slot("length", Role.INDEX))[: 1 + s.use_length])
+@converts("softmax _npx_softmax", slots=lambda attrs: (None, Slot("length", Role.INDEX))[: 1 + attrs.use_length])
 def softmax(
     x: Symbol,
     *counts: Symbol,
@@ -119,7 +122,7 @@ def softmax(
     x, axis = _logits(x, temperature, dtype), one_axis(axis, x.ndim)
     if not use_length:
         return sym.softmax(x, axis)
-    limits = sym.reshape(whole_ids(counts[0]), [1 if i == axis else size for i, size in enumerate(lengths(x))])
+    limits = sym.reshape(integer_ids(counts[0]), [1 if i == axis else size for i, size in enumerate(lengths(x))])
     inside = along(Iota()(length(x, axis)), axis, x.ndim) < limits
     return sym.where(inside, sym.softmax(sym.where(inside, x, -1e30), axis), 0)
 
@@ -143,14 +146,11 @@ def softmin(x: Symbol, *, axis: int = -1, temperature: float | None = None, dtyp
 
 @converts("SoftmaxActivation", same_shapes=True)
 def softmax_activation(x: Symbol, *, mode: Literal["instance", "channel"] = "instance") -> Symbol:
-    return sym.softmax(x, 1) if mode == "channel" else sym.reshape(sym.softmax(as_rows(x)), lengths(x))
+    return sym.softmax(x, 1) if mode == "channel" else sym.reshape(sym.softmax(batch_flatten(x)), lengths(x))
 
 
-def _along_axis(s: Settings, x: Symbol, *parameters: Symbol | None) -> Shapes:
-    return [(x.shape[one_axis(getattr(s, "axis", 1), x.ndim)],)] * len(parameters)
-
-
-BATCH_NORMS = "BatchNorm BatchNorm_v1 CuDNNBatchNorm _contrib_SyncBatchNorm _npx_batch_norm"
+def _along_axis(attrs: Attrs, x: Symbol, *parameters: Symbol | None) -> Shapes:
+    return [(x.shape[one_axis(getattr(attrs, "axis", 1), x.ndim)],)] * len(parameters)
 
 
 @converts(BATCH_NORMS, slots=BatchNorm.slots, shapes=_along_axis)
@@ -189,7 +189,7 @@ def instance_norm(x: Symbol, gamma: Symbol, beta: Symbol, *, eps: float = 1e-3) 
     return sym.instance_norm(x, eps=eps, gamma=gamma, beta=beta)
 
 
-@converts("GroupNorm", slots=_NORM, shapes=lambda s, *_: [(s.num_groups,)] * 2)
+@converts("GroupNorm", slots=_NORM, shapes=lambda attrs, *_: [(attrs.num_groups,)] * 2)
 def group_norm(
     x: Symbol,
     gamma: Symbol,
@@ -199,7 +199,7 @@ def group_norm(
     eps: float = 1e-5,
     output_mean_var: Literal[False] = False,
 ) -> Symbol:
-    """Its gamma and beta have one element for each group."""
+    """MXNet's gamma and beta have one element per group, not per channel."""
     batch, channels, *image = lengths(x)
     if isinstance(channels, int) and channels % num_groups:
         raise ShapeNotAgree(f"{num_groups} groups must divide its {channels} channels")

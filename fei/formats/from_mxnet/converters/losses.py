@@ -1,12 +1,12 @@
-"""The totals behind MXNet's loss heads: each is the number whose gradient the head sends back.
+"""The summed losses behind MXNet's loss heads. Each has the gradient that its loss head backpropagates.
 
-A head's converter does not give its prediction. `heads.py` builds that, and the mean that the total starts from.
+`loss_heads.py` builds the prediction, and the mean loss that these converters rescale.
 """
 
 from typing import Literal
 
 from fei import sym
-from fei.formats.from_mxnet.converters.layers import as_rows, whole_ids
+from fei.formats.from_mxnet.converters.layers import batch_flatten, integer_ids
 from fei.formats.from_mxnet.converters.registry import converts
 from fei.graph.core import Role, Slot, Symbol
 from fei.graph.types import agree
@@ -34,7 +34,7 @@ def softmax_total(
     smooth_alpha: float = 0,
     out_grad: Literal[False] = False,
 ) -> Symbol:
-    """The classes are last. `uniform_mean` is the cross entropy with equal shares for all classes."""
+    """The class axis is last. `uniform_mean` is the cross entropy against uniform labels, for smoothing."""
     if agree(label.shape, logits.shape):  # distributions are neither smoothed nor normalized
         return mean * count * grad_scale
     if uniform_mean is not None:
@@ -51,7 +51,7 @@ def softmax_total(
 
 
 @converts(
-    "_position_labels", slots=(None, _LABEL), shapes=lambda s, x, label: [x.shape[:-1] if label is None else None]
+    "_position_labels", slots=(None, _LABEL), shapes=lambda _, x, label: [x.shape[:-1] if label is None else None]
 )
 def position_labels(logits: Symbol, label: Symbol) -> Symbol:
     """With `multi_output`, class ids may be flat or have an axis of 1, and distributions have the classes second."""
@@ -75,13 +75,13 @@ def squares_total(x: Symbol, mean: Symbol, *, grad_scale: float = 1) -> Symbol:
     return regression_total(x, mean, grad_scale=grad_scale / 2)
 
 
-@converts("SVMOutput", slots=(None, _LABEL), shapes=lambda s, x, label: [x.shape[:1] if label is None else None])
+@converts("SVMOutput", slots=(None, _LABEL), shapes=lambda _, x, label: [x.shape[:1] if label is None else None])
 def hinge_total(
     x: Symbol, label: Symbol, *, margin: float = 1, regularization_coefficient: float = 1, use_linear: bool = False
 ) -> Symbol:
-    x = as_rows(x)
-    is_answer = sym.reshape(whole_ids(label), (length(x, 0), 1)) == Iota()(length(x, 1))
-    shortfall = sym.relu(margin - sym.where(is_answer, x, -x))
+    x = batch_flatten(x)
+    is_label = sym.reshape(integer_ids(label), (length(x, 0), 1)) == Iota()(length(x, 1))
+    shortfall = sym.relu(margin - sym.where(is_label, x, -x))
     return (shortfall if use_linear else shortfall * shortfall).sum() * regularization_coefficient
 
 
@@ -94,7 +94,7 @@ def plain_total(
     return x.sum() * grad_scale / (length(x, 0) if normalization == "batch" else 1)
 
 
-@converts("softmax_cross_entropy", slots=(None, _LABEL), shapes=lambda s, x, label: [x.shape[:1]])
+@converts("softmax_cross_entropy", slots=(None, _LABEL), shapes=lambda _, x, label: [x.shape[:1]])
 def softmax_cross_entropy(x: Symbol, label: Symbol) -> Symbol:
-    """An ordinary operator, and not a head."""
+    """An ordinary operator, not a loss head."""
     return sym.reshape(sym.softmax_cross_entropy(x, label) * length(x, 0), 1)

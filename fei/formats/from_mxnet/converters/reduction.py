@@ -1,11 +1,11 @@
-"""Reductions, rankings and products."""
+"""Reductions, argmax, top-k and matmuls."""
 
 from collections.abc import Callable
 from typing import Literal
 
 from fei import sym
 from fei.formats.from_mxnet.converters.elementwise import DTypeName, in_dtype_of
-from fei.formats.from_mxnet.converters.registry import Ints, converts, stand_in
+from fei.formats.from_mxnet.converters.registry import Ints, compute_dtype, converts
 from fei.formats.from_mxnet.converters.tensors import at_least_1d
 from fei.graph.core import Symbol
 from fei.graph.types import some_axes, static_shape
@@ -17,7 +17,7 @@ def _register_reduction(names: str, numpy_names: str, rule: Callable[..., Symbol
     def reduce(x: Symbol, *, axis: Ints = (), keepdims: bool = False, exclude: bool = False) -> Symbol:
         axes = some_axes(axis or None, x.ndim)
         if exclude and axis:
-            axes = tuple(each for each in range(x.ndim) if each not in axes)
+            axes = tuple(dim for dim in range(x.ndim) if dim not in axes)
         return at_least_1d(in_dtype_of(x, rule(x, axes, keepdims)))
 
     @converts(numpy_names)
@@ -58,7 +58,7 @@ def norm(
     return at_least_1d(sym.where(squares == 0, 0, sym.sqrt(sym.where(squares == 0, 1, squares))))
 
 
-@converts("topk", output_count=lambda s: 1 + (s.ret_typ == "both"))
+@converts("topk", output_count=lambda attrs: 1 + (attrs.ret_typ == "both"))
 def top_k(
     x: Symbol,
     *,
@@ -70,7 +70,7 @@ def top_k(
 ) -> Symbol | tuple[Symbol, Symbol]:
     x, axis = (sym.reshape(x, -1), 0) if axis is None else (x, axis)
     values, indices = sym.top_k(-x if is_ascend else x, k if k > 0 else static_shape((x.shape[axis],))[0], axis)
-    both = (-values if is_ascend else values), sym.cast(indices, stand_in(dtype))
+    both = (-values if is_ascend else values), sym.cast(indices, compute_dtype(dtype))
     return both if ret_typ == "both" else both[ret_typ == "indices"]
 
 

@@ -1,4 +1,4 @@
-"""Describes one MXNet operator. A converter takes the inputs by position, and the attributes by keyword."""
+"""The table of MXNet converters. A converter takes the inputs by position, and the attributes by keyword."""
 
 import functools
 import inspect
@@ -16,23 +16,27 @@ from fei.registry import Registry, mentions, parameters_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ints: TypeAlias = tuple[int, ...]
-Attributes: TypeAlias = tuple[tuple[str, str], ...]
-Settings: TypeAlias = SimpleNamespace
+RawAttrs: TypeAlias = tuple[tuple[str, str], ...]
+Attrs: TypeAlias = SimpleNamespace
 Slots: TypeAlias = Sequence[Slot | None]
 Shapes: TypeAlias = Sequence[Sequence[Any] | None]
 
-# Hints about speed, memory and placement, and what is meant for the optimizer.
+# Attributes that concern only speed, memory, placement or the optimizer.
 _HINTS = {"workspace", "ctx", "ctx_group", "force_mirroring", "mirror_stage", "num_args", "sparse_grad", "name"}
 
 
 @dataclass(frozen=True)
 class Converter:
-    """`slots` has an item for every input. `shapes(settings, x, *others)` gives those of the inputs after x."""
+    """The conversion function and the inference rules of one MXNet operator.
+
+    `slots` has a parameter spec or None for every input. `shapes(attrs, x, *others)` gives the shapes of the inputs
+    after x.
+    """
 
     function: Callable[..., Any]
-    slots: Slots | Callable[[Settings], Slots] | None = None
+    slots: Slots | Callable[[Attrs], Slots] | None = None
     shapes: Callable[..., Shapes] | None = None
-    output_count: Callable[[Settings], int] = lambda settings: 1
+    output_count: Callable[[Attrs], int] = lambda attrs: 1
     same_shapes: bool = False  # nothing broadcasts, so any input gives the shape of the others
     rearranges: bool = False
     creates: bool = False  # it has no inputs in the file
@@ -43,7 +47,7 @@ _FUNCTIONS: Registry[Any] = Registry("MXNet operator")
 
 
 def converts(names: str, **rules: Any) -> Callable[[F], F]:
-    """Register a function for the operators in `names`, which spaces separate."""
+    """Register a converter for the space-separated operator `names`. `rules` are fields of `Converter`."""
 
     def register(function: F) -> F:
         for name in names.split():
@@ -60,10 +64,10 @@ def is_hint(key: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def settings_of(name: str, attrs: Attributes) -> Settings:
-    """Attributes as checked values, with the defaults. One that the converter does not know is an error."""
+def parse_attrs(name: str, attrs: RawAttrs) -> Attrs:
+    """Parse and check attributes, and fill in the defaults. An unknown attribute is an error."""
     parameters = parameters_of(_FUNCTIONS.find(name))
-    values = {key: each.default for key, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+    values = {key: param.default for key, param in parameters.items() if param.kind is param.KEYWORD_ONLY}
     for key, text in attrs:
         if key not in values:
             if text == "None":  # not set
@@ -81,11 +85,11 @@ def settings_of(name: str, attrs: Attributes) -> Settings:
     return SimpleNamespace(**values)
 
 
-def own_dtype(x: Symbol) -> DType:
+def mxnet_dtype(x: Symbol) -> DType:
     """The dtype that x has in MXNet, where the ids that fei holds as int64 are floats."""
     return tracer().float_type if x.dtype == INT64 else x.dtype
 
 
-def stand_in(dtype: str) -> str:
-    """Half precision is computed in single. int64 is kept for ids, as `own_dtype` says."""
+def compute_dtype(dtype: str) -> str:
+    """The dtype that fei computes in. float16 becomes float32, and int64 is reserved for indices."""
     return {"float16": "float32", "int64": "int32"}.get(dtype, dtype)

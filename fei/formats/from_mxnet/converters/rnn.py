@@ -4,8 +4,8 @@ import math
 from typing import Any, Literal
 
 from fei import sym
-from fei.formats.from_mxnet.converters.layers import whole_ids
-from fei.formats.from_mxnet.converters.registry import Settings, Shapes, Slots, converts
+from fei.formats.from_mxnet.converters.layers import integer_ids
+from fei.formats.from_mxnet.converters.registry import Attrs, Shapes, Slots, converts
 from fei.graph.core import Role, Slot, Symbol, require
 from fei.graph.symbolic_dim import Dim
 from fei.graph.tracer import tracer
@@ -19,35 +19,39 @@ from fei.ops.tensor.slicing import slice_axis, split_axis
 _LENGTHS = Slot("sequence_length", Role.INDEX)
 _WEIGHT = Slot("parameters", Role.WEIGHT, '["uniform", {}]')
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+_WITH_LENGTHS: dict[str, Any] = {
+    "slots": lambda attrs: (None, _LENGTHS)[: 1 + attrs.use_sequence_length],
+    "shapes": lambda attrs, x, *_: [(x.shape[1 - attrs.axis],)],
+}
 
 
 def _piece_shapes(features: Any, mode: str, hidden: int, layers: int, directions: int) -> list[tuple[Any, ...]]:
-    """The flat vector holds all weights, by layer and direction, and then all biases."""
+    """The shapes in the flat parameter vector: all weights, by layer and direction, and then all biases."""
     rows = _GATES[mode] * hidden
     widths = [features] * directions + [hidden * directions] * (directions * (layers - 1))
     return [shape for width in widths for shape in ((rows, width), (rows, hidden))] + [(rows,)] * (2 * len(widths))
 
 
-def _rnn_slots(s: Settings) -> Slots:
-    require(0 < s.num_layers <= 1000, f"it cannot have {s.num_layers} layers.")
-    count = 2 * s.num_layers * (1 + s.bidirectional)
-    parameters = [_WEIGHT] * count + [Slot("bias", Role.BIAS)] * count if s.in_pieces else [_WEIGHT]
-    return [None, *parameters, *[None] * (1 + (s.mode == "lstm")), *[_LENGTHS] * s.use_sequence_length]
+def _rnn_slots(attrs: Attrs) -> Slots:
+    require(0 < attrs.num_layers <= 1000, f"it cannot have {attrs.num_layers} layers.")
+    count = 2 * attrs.num_layers * (1 + attrs.bidirectional)
+    parameters = [_WEIGHT] * count + [Slot("bias", Role.BIAS)] * count if attrs.in_pieces else [_WEIGHT]
+    return [None, *parameters, *[None] * (1 + (attrs.mode == "lstm")), *[_LENGTHS] * attrs.use_sequence_length]
 
 
-def _rnn_shapes(s: Settings, x: Symbol, *others: Symbol | None) -> Shapes:
+def _rnn_shapes(attrs: Attrs, x: Symbol, *others: Symbol | None) -> Shapes:
     _, batch, features = x.shape
-    pieces = _piece_shapes(features, s.mode, s.state_size, s.num_layers, 1 + s.bidirectional)
+    pieces = _piece_shapes(features, attrs.mode, attrs.state_size, attrs.num_layers, 1 + attrs.bidirectional)
     total: Dim = sum(element_count(shape) for shape in pieces)
-    state = (s.num_layers * (1 + s.bidirectional), batch, s.state_size)
-    return [*(pieces if s.in_pieces else [(total,)]), *[state] * (1 + (s.mode == "lstm")), (batch,)]
+    state = (attrs.num_layers * (1 + attrs.bidirectional), batch, attrs.state_size)
+    return [*(pieces if attrs.in_pieces else [(total,)]), *[state] * (1 + (attrs.mode == "lstm")), (batch,)]
 
 
 @converts(
     "RNN _npx_rnn",
     slots=_rnn_slots,
     shapes=_rnn_shapes,
-    output_count=lambda s: 1 + s.state_outputs * (1 + (s.mode == "lstm")),
+    output_count=lambda attrs: 1 + attrs.state_outputs * (1 + (attrs.mode == "lstm")),
 )
 def rnn(
     x: Symbol,
@@ -74,7 +78,7 @@ def rnn(
         parts, states = split_axis(rest[0], 0, [math.prod(shape) for shape in shapes]), rest[1:]
         pieces = [sym.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
     weights, biases = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-    states = [sym.broadcast_to(each, (num_layers * directions, length(x, 1), state_size)) for each in states]
+    states = [sym.broadcast_to(state, (num_layers * directions, length(x, 1), state_size)) for state in states]
 
     common = (state_size, 1, bidirectional, use_sequence_length, True)
     cells: dict[str, Recurrent] = {"lstm": Lstm(*common), "gru": Gru(*common), "rnn_relu": Rnn(*common, "relu")}
@@ -83,24 +87,18 @@ def rnn(
         if level and p and tracer().train:
             x = sym.where(hash_uniform(lengths(x), stream=level) >= p, x * (1 / (1 - p)), 0)
         starts = range(2 * level * directions, 2 * (level + 1) * directions, 2)
-        parameters = [each for i in starts for each in (*weights[i : i + 2], *biases[i : i + 2])]
-        first = [slice_axis(each, 0, level * directions, directions) for each in states]
+        parameters = [param for i in starts for param in (*weights[i : i + 2], *biases[i : i + 2])]
+        first = [slice_axis(state, 0, level * directions, directions) for state in states]
         x, *state = cell.apply(x, *counts, *first, *parameters)
         last.append(state)
-    finals = [sym.concatenate(each, 0) for each in zip(*last, strict=True)] if state_outputs else []
+    finals = [sym.concatenate(parts, 0) for parts in zip(*last, strict=True)] if state_outputs else []
     return sym.swapaxes(x, 0, 1), *finals
 
 
-_WITH_LENGTHS: dict[str, Any] = {
-    "slots": lambda s: (None, _LENGTHS)[: 1 + s.use_sequence_length],
-    "shapes": lambda s, x, *_: [(x.shape[1 - s.axis],)],
-}
-
-
 def _steps_and_ends(x: Symbol, counts: Symbol, axis: int) -> tuple[Symbol, Symbol]:
-    """Each step's number and each row's length, shaped to broadcast against x."""
+    """The time indices and the sequence lengths, shaped to broadcast against x."""
     rest = [1] * (x.ndim - 2)
-    steps, ends = sym.reshape(Iota()(length(x, axis)), (-1, 1, *rest)), whole_ids(counts).reshape(1, -1, *rest)
+    steps, ends = sym.reshape(Iota()(length(x, axis)), (-1, 1, *rest)), integer_ids(counts).reshape(1, -1, *rest)
     return (sym.swapaxes(steps, 0, 1), sym.swapaxes(ends, 0, 1)) if axis else (steps, ends)
 
 

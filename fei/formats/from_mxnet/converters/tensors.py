@@ -6,8 +6,8 @@ from typing import Literal
 from fei import sym
 from fei.errors import ShapeNotAgree
 from fei.formats.from_mxnet.converters.elementwise import DTypeName
-from fei.formats.from_mxnet.converters.layers import clipped, whole_ids
-from fei.formats.from_mxnet.converters.registry import Ints, converts, own_dtype, stand_in
+from fei.formats.from_mxnet.converters.layers import clipped, integer_ids
+from fei.formats.from_mxnet.converters.registry import Ints, compute_dtype, converts, mxnet_dtype
 from fei.graph.core import Symbol
 from fei.graph.tracer import tracer
 from fei.graph.types import one_axis, some_axes
@@ -21,12 +21,12 @@ Mode = Literal["clip", "wrap", "raise"]
 
 
 def _created(x: Symbol, dtype: str) -> Symbol:
-    return sym.cast(x, tracer().float_type if dtype == "float32" else stand_in(dtype))
+    return sym.cast(x, tracer().float_type if dtype == "float32" else compute_dtype(dtype))
 
 
 @converts("_full", creates=True)
 def full(*, shape: Ints, value: float, dtype: DTypeName = "float32") -> Symbol:
-    """A length of 0 is unknown: see `MXNetOp.stretched`."""
+    """A size of 0 is unknown: see `MXNetOp.stretched`."""
     return _created(sym.full([max(size, 1) for size in shape], value), dtype)
 
 
@@ -58,16 +58,16 @@ def arange_like(
     x: Symbol, *, start: float = 0.0, step: float = 1.0, repeat: int = 1, axis: int | None = None
 ) -> Symbol:
     shape = lengths(x) if axis is None else [length(x, axis)]
-    return sym.reshape(sym.cast(Iota()(product(shape)) // repeat * step + start, own_dtype(x)), shape)
+    return sym.reshape(sym.cast(Iota()(product(shape)) // repeat * step + start, mxnet_dtype(x)), shape)
 
 
 @converts("shape_array")
 def shape_array(x: Symbol) -> Symbol:
-    return sym.cast(sym.stack(lengths(x)), stand_in("int64"))
+    return sym.cast(sym.stack(lengths(x)), compute_dtype("int64"))
 
 
 def _decoded(codes: Ints, old: list[DimSize]) -> list[DimSize]:
-    """0 copies a length, -1 is inferred, -2 copies the rest, -3 merges two, and -4 splits one into the next two."""
+    """Decode Reshape's codes: 0 copies a size, -1 is inferred, -2 copies the rest, -3 merges two, -4 splits one."""
     new: list[DimSize] = []
     remaining, at = list(codes), 0
     while remaining:
@@ -135,7 +135,7 @@ def expand_dims(x: Symbol, *, axis: int) -> Symbol:
 
 
 def at_least_1d(x: Symbol) -> Symbol:
-    """MXNet has no scalars."""
+    """Reshape a scalar to (1,), since MXNet has no scalars."""
     return x if x.ndim else sym.reshape(x, 1)
 
 
@@ -154,14 +154,14 @@ def stack(first: Symbol, *others: Symbol, axis: int = 0) -> Symbol:
     return sym.stack([first, *others], axis)
 
 
-@converts("SliceChannel split", output_count=lambda s: s.num_outputs, rearranges=True)
+@converts("SliceChannel split", output_count=lambda attrs: attrs.num_outputs, rearranges=True)
 def slice_channel(x: Symbol, *, num_outputs: int, axis: int = 1, squeeze_axis: bool = False) -> tuple[Symbol, ...]:
     return tuple(squeeze(part, axis=(axis,)) if squeeze_axis else part for part in sym.split(x, num_outputs, axis))
 
 
 @converts("slice crop _npx_slice", rearranges=True)
 def slice_(x: Symbol, *, begin: Bounds, end: Bounds, step: Bounds = ()) -> Symbol:
-    return x[tuple(slice(*each) for each in itertools.zip_longest(begin, end, step))]
+    return x[tuple(slice(*bounds) for bounds in itertools.zip_longest(begin, end, step))]
 
 
 @converts("slice_axis", rearranges=True)
@@ -223,7 +223,7 @@ def broadcast_like(x: Symbol, like: Symbol, *, lhs_axes: Ints = (), rhs_axes: In
 
 
 def _in_range(ids: Symbol, count: DimSize, mode: Mode) -> Symbol:
-    return clipped(ids, count) if mode == "clip" else whole_ids(ids) % count if mode == "wrap" else whole_ids(ids)
+    return clipped(ids, count) if mode == "clip" else integer_ids(ids) % count if mode == "wrap" else integer_ids(ids)
 
 
 @converts("take", slots=(None, INDICES))
@@ -241,12 +241,12 @@ def pick(x: Symbol, ids: Symbol, *, axis: int = -1, keepdims: bool = False, mode
 
 @converts("gather_nd _npx_gather_nd", slots=(None, INDICES))
 def gather_nd(x: Symbol, ids: Symbol) -> Symbol:
-    return at_least_1d(x[tuple(sym.unstack(whole_ids(ids), 0))])
+    return at_least_1d(x[tuple(sym.unstack(integer_ids(ids), 0))])
 
 
 @converts("one_hot _npx_one_hot", slots=(INDICES,))
 def one_hot(
     ids: Symbol, *, depth: int, on_value: float = 1.0, off_value: float = 0.0, dtype: DTypeName = "float32"
 ) -> Symbol:
-    is_on = sym.expand_dims(whole_ids(ids), -1) == Iota()(depth)
+    is_on = sym.expand_dims(integer_ids(ids), -1) == Iota()(depth)
     return _created(sym.where(is_on, on_value, off_value), dtype)

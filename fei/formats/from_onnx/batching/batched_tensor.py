@@ -1,4 +1,4 @@
-"""A tensor of a model that was exported with a batch of 1, for several samples at once."""
+"""`Batched`: the values that one tensor of a batch-1 model takes for several samples."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from fei.ops.tensor.dims import as_length
 from fei.ops.tensor.slicing import concatenate, slice_axis, split_axis
 
 
-class UnknownRows(Op):
-    """One row on a leading axis, standing for a number of rows that is not known. It gives a type, but cannot run."""
+class SymbolicBatch(Op):
+    """A stack of a symbolic number of samples, given the first. It has a shape rule, but cannot run."""
 
-    def infer(self, row: Symbol, count: Symbol) -> TensorType:
-        return TensorType((dim_of(count), *row.shape[1:]), row.dtype)
+    def infer(self, sample: Symbol, count: Symbol) -> TensorType:
+        return TensorType((dim_of(count), *sample.shape[1:]), sample.dtype)
 
 
 def dims(shape: Sequence[DimSize]) -> Shape:
-    """Lengths in a form that can be compared."""
+    """Dimension sizes in a form that can be compared."""
     return tuple(size if isinstance(size, int) else dim_of(size) for size in shape)
 
 
@@ -37,33 +37,33 @@ def _joined_shape(shape: Sequence[DimSize], axis: int, count: DimSize) -> list[D
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """`tensor` is `count` rows, concatenated along `axis`. A row is what the file computes for one sample."""
+class Batched:
+    """A batched tensor, as in vmap: `tensor` holds `count` samples, concatenated along `axis`."""
 
     tensor: Symbol
     count: DimSize
     axis: int
-    shape: Sequence[DimSize]  # of one row
-    before: DimSize = 1  # the elements that came before the batch axis when a reshape took it away
-    parts: Sequence[Symbol] = ()  # the separate rows, if they were computed that way
+    shape: Sequence[DimSize]  # of one sample
+    before: DimSize = 1  # the size of the axes before the batch axis, if a reshape removed that axis
+    parts: Sequence[Symbol] = ()  # the separate samples, if they were computed one by one
 
     @staticmethod
-    def along(tensor: Symbol, count: DimSize, axis: int) -> Rows:
-        """A tensor that holds rows already."""
+    def along(tensor: Symbol, count: DimSize, axis: int) -> Batched:
+        """Wrap a tensor that already holds `count` samples along `axis`."""
         shape = lengths(tensor)
         shape[axis] = as_length(lift(shape[axis] // count))
-        return Rows(tensor, count, axis, shape)
+        return Batched(tensor, count, axis, shape)
 
     @staticmethod
-    def repeating(shared: Symbol, count: DimSize, axis: int) -> Rows:
-        """The same tensor for every sample."""
+    def broadcast(shared: Symbol, count: DimSize, axis: int) -> Batched:
+        """Repeat an unbatched tensor for every sample."""
         shape = lengths(shared)
         front, back = shape[:axis], shape[axis:]
         copies = broadcast_to(reshape(shared, [*front, 1, *back]), [*front, count, *back])
-        return Rows(reshape(copies, _joined_shape(shape, axis, count)), count, axis, shape)
+        return Batched(reshape(copies, _joined_shape(shape, axis, count)), count, axis, shape)
 
     @staticmethod
-    def joining(parts: Sequence[Symbol], count: DimSize) -> Rows:
+    def from_samples(parts: Sequence[Symbol], count: DimSize) -> Batched:
         """The inverse of `split`."""
         if len({part.shape for part in parts}) > 1:
             raise ShapeNotAgree(
@@ -72,17 +72,17 @@ class Rows:
             )
         shape = lengths(parts[0])
         leading = [reshape(part, [1, *shape]) for part in parts]
-        tensor = concatenate(leading) if isinstance(count, int) else UnknownRows()(leading[0], count)
+        tensor = concatenate(leading) if isinstance(count, int) else SymbolicBatch()(leading[0], count)
         tensor = reshape(cast(tensor, parts[0].dtype), _joined_shape(shape, 0, count))
-        return Rows(tensor, count, 0, shape, parts=parts)
+        return Batched(tensor, count, 0, shape, parts=parts)
 
     @property
     def ndim(self) -> int:
-        """That of one row."""
+        """The rank of one sample."""
         return len(self.shape)
 
     def split(self) -> Sequence[Symbol]:
-        """Each row, or only the first if their number is not known."""
+        """The separate samples, or only the first if their number is symbolic."""
         if self.parts:
             return self.parts
         size = self.shape[self.axis] if self.shape else 1
@@ -90,8 +90,8 @@ class Rows:
             return [reshape(slice_axis(self.tensor, self.axis, 0, size), self.shape)]
         return [reshape(part, self.shape) for part in split_axis(self.tensor, self.axis, [size] * self.count)]
 
-    def reshaped(self, shape: Sequence[DimSize], axis: int = 0) -> Rows:
-        """Each row in another shape, and the rows concatenated along `axis`."""
+    def reshaped(self, shape: Sequence[DimSize], axis: int = 0) -> Batched:
+        """Reshape each sample to `shape`, and concatenate the samples along `axis`."""
         if differ(*_elements(shape), *_elements(self.shape)):
             raise ShapeNotAgree(f"one sample of the shape {dims(self.shape)} does not fit the shape {dims(shape)}")
         x, count = self.tensor, self.count
@@ -101,17 +101,17 @@ class Rows:
                 x = transpose(reshape(x, [product(old), count, product(self.shape[self.axis :])]), (1, 0, 2))
             if _elements(new) != (1,):
                 x = transpose(reshape(x, [count, product(new), product(shape[axis:])]), (1, 0, 2))
-        return Rows(reshape(x, _joined_shape(shape, axis, count)), count, axis, shape)
+        return Batched(reshape(x, _joined_shape(shape, axis, count)), count, axis, shape)
 
-    def placed(self, shape: Sequence[DimSize], axis: int) -> Rows:
-        """`reshaped`, onto `axis` only if that has the length 1, and otherwise onto axis 0, as a user expects rows."""
+    def placed(self, shape: Sequence[DimSize], axis: int) -> Batched:
+        """Like `reshaped`, but falls back to axis 0, where users expect the batch, unless `axis` has size 1."""
         is_free = 0 <= axis < len(shape) and dims(shape)[axis] == 1
         if (axis := axis if is_free else 0) == self.axis and dims(shape) == dims(self.shape):
             return self
         return self.reshaped(shape, axis)
 
-    def following(self, shape: Sequence[DimSize]) -> Rows:
-        """`reshaped`, with the rows on the axis that the stored 1 stands on, as in (time, 1, features)."""
+    def reshaped_tracking(self, shape: Sequence[DimSize]) -> Batched:
+        """Like `reshaped`, onto the axis where the file's batch of 1 lands, as in (time, 1, features)."""
         before = product([*self.shape[: self.axis], self.before])
         for axis, dim in enumerate(dims(shape)):
             if dim == 1 and _elements(shape[:axis]) == dims([before]):

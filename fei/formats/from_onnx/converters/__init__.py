@@ -1,4 +1,4 @@
-"""Each standard ONNX operator in terms of fei's. Importing this package registers them all."""
+"""Converters from ONNX operators to fei's. Importing this package registers them all in `registry.CONVERTERS`."""
 
 import importlib
 import pkgutil

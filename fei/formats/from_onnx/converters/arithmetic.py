@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from fei.formats.from_onnx.converters.legacy import aligned
-from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
-from fei.formats.from_onnx.converters.shape_tensors import at_least_zero, each_element
+from fei.formats.from_onnx.converters.registry import Unconverted, converts
+from fei.formats.from_onnx.converters.shape_tensors import map_elements, nonnegative
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT64, INT64
 from fei.ops.base.elementwise import cast
@@ -48,58 +49,57 @@ _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
 _FOLDS = {"Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 
 
-def narrowed(result: Symbol, x: Symbol) -> Symbol:
-    """A result in the integer type of x. Floats stay as they are, since a graph may be bound in float64."""
+def cast_back(result: Symbol, x: Symbol) -> Symbol:
+    """Cast a result back to the dtype of x. Floats are left alone, since a graph may be bound in float64."""
     return result if x.dtype.kind == result.dtype.kind == "f" else cast(result, x.dtype)
 
 
-def ordered(x: Symbol) -> Symbol:
-    """Numbers in the order of x. fei compares integers in int64, where the upper half of uint64 would be negative."""
+def sort_key(x: Symbol) -> Symbol:
+    """Values that sort like x. fei compares integers as int64, where the upper half of uint64 is negative."""
     return cast(x, INT64) + np.iinfo(INT64).min if x.dtype == np.uint64 else x
 
 
 def require_signed_range(x: Symbol) -> None:
-    """Leave uint64 to the runtime, for the same reason."""
+    """Fall back to a pass-through node for uint64, whose upper half does not fit in int64."""
     if x.dtype == np.uint64:
         raise Unconverted
 
 
 @converts(*_UNARY)
-def unary(call: Call, x: Symbol) -> Symbol:
-    return narrowed(_UNARY[call.op_type](x), x)
+def _unary(node: NodeDef, x: Symbol) -> Symbol:
+    return cast_back(_UNARY[node.op_type](x), x)
 
 
 @converts("Abs")
-def absolute(call: Call, x: Symbol) -> Symbol:
+def _absolute(node: NodeDef, x: Symbol) -> Symbol:
     if x.dtype.kind == "u":
         return x
-    return narrowed(each_element(lambda each: each if at_least_zero(each) else abs(each), abs, x), x)
+    return cast_back(map_elements(lambda size: size if nonnegative(size) else abs(size), abs, x), x)
 
 
 @converts("Sign")
-def sign(call: Call, x: Symbol) -> Symbol:
-    return narrowed(x != 0 if x.dtype.kind == "u" else arithmetic.sign(x), x)
+def _sign(node: NodeDef, x: Symbol) -> Symbol:
+    return cast_back(x != 0 if x.dtype.kind == "u" else arithmetic.sign(x), x)
 
 
 @converts(*_FOLDS)
-def fold(call: Call, *inputs: Symbol) -> Symbol:
-    combine = _FOLDS[call.op_type]
-    return narrowed(
-        functools.reduce(lambda a, b: each_element(combine, combine, a, aligned(call, a, b)), inputs), inputs[0]
-    )
+def _fold(node: NodeDef, *inputs: Symbol) -> Symbol:
+    combine = _FOLDS[node.op_type]
+    y = functools.reduce(lambda a, b: map_elements(combine, combine, a, aligned(node, a, b)), inputs)
+    return cast_back(y, inputs[0])
 
 
 @converts("Mean")
-def mean(call: Call, *inputs: Symbol) -> Symbol:
+def _mean(node: NodeDef, *inputs: Symbol) -> Symbol:
     return arithmetic.divide(functools.reduce(operator.add, inputs), len(inputs))
 
 
 @converts("Max", "Min")
-def extreme(call: Call, *inputs: Symbol) -> Symbol:
+def _extreme(node: NodeDef, *inputs: Symbol) -> Symbol:
     if inputs[0].dtype == np.uint64:
-        return cast(extreme(call, *map(ordered, inputs)) + np.iinfo(INT64).min, np.uint64)
-    rules = (max_dim, arithmetic.maximum) if call.op_type == "Max" else (min_dim, arithmetic.minimum)
-    return narrowed(functools.reduce(lambda a, b: each_element(*rules, a, b), inputs), inputs[0])
+        return cast(_extreme(node, *map(sort_key, inputs)) + np.iinfo(INT64).min, np.uint64)
+    rules = (max_dim, arithmetic.maximum) if node.op_type == "Max" else (min_dim, arithmetic.minimum)
+    return cast_back(functools.reduce(lambda a, b: map_elements(*rules, a, b), inputs), inputs[0])
 
 
 def truncated_quotient(a: Symbol, b: Symbol) -> Symbol:
@@ -113,49 +113,49 @@ def _divides(a: Symbol, b: Symbol) -> bool:
 
 
 def _quotient_of_sizes(a: Symbol, b: Symbol) -> Symbol:
-    return a // b if _divides(a, b) or (at_least_zero(a) and at_least_zero(b)) else truncated_quotient(a, b)
+    return a // b if _divides(a, b) or (nonnegative(a) and nonnegative(b)) else truncated_quotient(a, b)
 
 
 def _unsigned_quotient(a: Symbol, b: Symbol) -> Symbol:
-    """Half of a uint64 fits in int64. Twice the quotient of that half is at most 1 short."""
+    """uint64 division in int64: divide half of a, double the quotient, and add 1 if that falls short."""
     top, bottom = cast(a, INT64), cast(b, INT64)
     half = top // 2 + where(top < 0, np.iinfo(INT64).min, 0)
     guess = where(bottom < 0, 0, half // bottom * 2)
-    return guess + (ordered(cast(top - guess * bottom, np.uint64)) >= ordered(b))
+    return guess + (sort_key(cast(top - guess * bottom, np.uint64)) >= sort_key(b))
 
 
 @converts("Div")
-def divide(call: Call, a: Symbol, b: Symbol) -> Symbol:
-    b = aligned(call, a, b)
+def _divide(node: NodeDef, a: Symbol, b: Symbol) -> Symbol:
+    b = aligned(node, a, b)
     if a.dtype == np.uint64:
-        return narrowed(_unsigned_quotient(a, b), a)
-    return a / b if a.dtype.kind == "f" else narrowed(each_element(_quotient_of_sizes, truncated_quotient, a, b), a)
+        return cast_back(_unsigned_quotient(a, b), a)
+    return a / b if a.dtype.kind == "f" else cast_back(map_elements(_quotient_of_sizes, truncated_quotient, a, b), a)
 
 
 @converts("Mod")
-def remainder(call: Call, a: Symbol, b: Symbol) -> Symbol:
+def _remainder(node: NodeDef, a: Symbol, b: Symbol) -> Symbol:
     def rule(a: Symbol, b: Symbol) -> Symbol:
-        if not call.get("fmod"):
+        if not node.get("fmod"):
             return a % b
         # C's remainder, which takes the dividend's sign.
         return where(a < 0, -(-a % abs(b)), a % abs(b))
 
     if a.dtype == np.uint64:
-        return narrowed(a - _unsigned_quotient(a, b) * b, a)
-    return narrowed(each_element(lambda a, b: 0 if _divides(a, b) else rule(a, b), rule, a, b), a)
+        return cast_back(a - _unsigned_quotient(a, b) * b, a)
+    return cast_back(map_elements(lambda a, b: 0 if _divides(a, b) else rule(a, b), rule, a, b), a)
 
 
 @converts("Pow")
-def power(call: Call, x: Symbol, exponent: Symbol) -> Symbol:
-    exponent = aligned(call, x, exponent)
+def _power(node: NodeDef, x: Symbol, exponent: Symbol) -> Symbol:
+    exponent = aligned(node, x, exponent)
     if x.dtype.kind == "f":
         return x ** cast(exponent, x.dtype)
-    return narrowed((cast(x, FLOAT64) if exponent.dtype.kind == "f" else x) ** exponent, x)
+    return cast_back((cast(x, FLOAT64) if exponent.dtype.kind == "f" else x) ** exponent, x)
 
 
 @converts("Clip")
-def clipped(call: Call, x: Symbol, low: Symbol | None = None, high: Symbol | None = None) -> Symbol:
+def _clipped(node: NodeDef, x: Symbol, low: Symbol | None = None, high: Symbol | None = None) -> Symbol:
     require_signed_range(x)
-    if call.opset < 11:
-        return clip(x, call.get("min"), call.get("max"))
-    return narrowed(clip(x, *(None if each is None else each.reshape(()) for each in (low, high))), x)
+    if node.opset < 11:
+        return clip(x, node.get("min"), node.get("max"))
+    return cast_back(clip(x, *(None if bound is None else bound.reshape(()) for bound in (low, high))), x)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.registry import Unconverted, converts
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
 from fei.graph.types import BOOL, static_shape
 from fei.ops.base.elementwise import cast
@@ -19,22 +20,22 @@ from fei.ops.tensor.padding import pad
 from fei.ops.tensor.slicing import concatenate, slice_axis
 
 
-def by_head(x: Symbol, heads: int) -> Symbol:
-    """(batch, time, features) as (batch, heads, time, width)."""
+def split_heads(x: Symbol, heads: int) -> Symbol:
+    """Reshape (batch, time, features) to (batch, heads, time, width)."""
     return swapaxes(reshape(x, (*lengths(x)[:2], heads, length(x, 2) // heads)), 1, 2)
 
 
-def joined_heads(x: Symbol) -> Symbol:
-    """The opposite of `by_head`."""
+def merge_heads(x: Symbol) -> Symbol:
+    """The inverse of `split_heads`."""
     batch, heads, time, width = lengths(x)
     return reshape(swapaxes(x, 1, 2), (batch, time, heads * width))
 
 
 @converts("Attention")
-def _attention(call: Call, q: Symbol, k: Symbol, v: Symbol, *rest: Symbol | None) -> tuple[Symbol, ...]:
+def _attention(node: NodeDef, q: Symbol, k: Symbol, v: Symbol, *rest: Symbol | None) -> tuple[Symbol, ...]:
     mask, past_keys, past_values, counts = [*rest, *[None] * 4][:4]
     if is_flat := q.ndim == 3:
-        q, k, v = by_head(q, call.get("q_num_heads")), *(by_head(each, call.get("kv_num_heads")) for each in (k, v))
+        q, k, v = split_heads(q, node.get("q_num_heads")), *(split_heads(x, node.get("kv_num_heads")) for x in (k, v))
     offset: DimSize = 0  # how many keys come before the first query
     if past_keys is not None and past_values is not None:
         k, v, offset = concatenate([past_keys, k], 2), concatenate([past_values, v], 2), length(past_keys, 2)
@@ -42,34 +43,34 @@ def _attention(call: Call, q: Symbol, k: Symbol, v: Symbol, *rest: Symbol | None
     if counts is not None:
         counts = reshape(counts, (-1, 1, 1, 1))
         conditions, offset = [keys < counts], counts - length(q, 2)
-    conditions += _in_reach(call, keys - (reshape(Iota()(length(q, 2)), (-1, 1)) + offset))
+    conditions += _in_reach(node, keys - (reshape(Iota()(length(q, 2)), (-1, 1)) + offset))
 
     heads, width, shared = static_shape((q.shape[1], q.shape[3], k.shape[1]))
-    all_keys, all_values = (each if heads == shared else repeat(each, heads // shared, 1) for each in (k, v))
-    raw = q @ swapaxes(all_keys, 2, 3) * float(call.get("scale", width**-0.5))
-    capped = scores = tanh(raw / cap) * cap if (cap := call.get("softcap")) else raw
+    all_keys, all_values = (x if heads == shared else repeat(x, heads // shared, 1) for x in (k, v))
+    raw = q @ swapaxes(all_keys, 2, 3) * float(node.get("scale", width**-0.5))
+    capped = scores = tanh(raw / cap) * cap if (cap := node.get("softcap")) else raw
     if mask is not None:
         mask = _full_length(mask if mask.dtype == BOOL else cast(mask, q.dtype), length(k, 2))
         scores = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
     for condition in conditions:
         scores = where(condition, scores, -math.inf)
-    if mask is None and counts is None and call.get("left_window_size", -1) < 0:
+    if mask is None and counts is None and node.get("left_window_size", -1) < 0:
         weights = softmax(scores)
     else:  # a query that may attend to nothing gives zeros
         is_empty = scores.max(-1, keepdims=True) == -math.inf
         weights = where(is_empty, 0, softmax(where(is_empty, 0, scores)))
     y = cast(weights @ all_values, q.dtype)
-    return joined_heads(y) if is_flat else y, k, v, (raw, capped, scores, weights)[call.get("qk_matmul_output_mode", 0)]
+    return merge_heads(y) if is_flat else y, k, v, (raw, capped, scores, weights)[node.get("qk_matmul_output_mode", 0)]
 
 
-def _in_reach(call: Call, ahead: Symbol) -> Sequence[Symbol]:
-    """The conditions on how far a key is ahead of its query."""
-    left, right = call.get("left_window_size", -1), 0 if call.get("is_causal") else call.get("right_window_size", -1)
+def _in_reach(node: NodeDef, ahead: Symbol) -> Sequence[Symbol]:
+    """The causal and sliding-window masks, given each key's position minus its query's."""
+    left, right = node.get("left_window_size", -1), 0 if node.get("is_causal") else node.get("right_window_size", -1)
     return [ahead >= -left] * (left >= 0) + [ahead <= right] * (right >= 0)
 
 
 def _full_length(mask: Symbol, keys: DimSize) -> Symbol:
-    """A mask may stop short of the last keys, which are then left out."""
+    """Pad a mask that is shorter than the keys, so that it excludes the remaining keys."""
     if mask.ndim == 0:
         return mask
     missing = keys - length(mask, -1)
@@ -79,17 +80,15 @@ def _full_length(mask: Symbol, keys: DimSize) -> Symbol:
 
 
 @converts("RotaryEmbedding")
-def _rotary_embedding(call: Call, x: Symbol, cos: Symbol, sin: Symbol, ids: Symbol | None = None) -> Symbol:
-    heads = by_head(x, call.get("num_heads")) if x.ndim == 3 else x
+def _rotary_embedding(node: NodeDef, x: Symbol, cos: Symbol, sin: Symbol, ids: Symbol | None = None) -> Symbol:
+    heads = split_heads(x, node.get("num_heads")) if x.ndim == 3 else x
     width = length(heads, 3)
-    half = (call.get("rotary_embedding_dim") or width) // 2
-    tables = (each if ids is None else take(each, ids, 0) for each in (cos, sin))
-    cos, sin = (reshape(slice_axis(each, 2, 0, half), (length(each, 0), 1, length(each, 1), half)) for each in tables)
-    is_interleaved = call.get("interleaved")
-    a, b = (
-        slice_axis(heads, 3, i, half, 2) if is_interleaved else slice_axis(heads, 3, i * half, half) for i in (0, 1)
-    )
-    turned = stack([a * cos - b * sin, a * sin + b * cos], 4 if is_interleaved else 3)
+    half = (node.get("rotary_embedding_dim") or width) // 2
+    tables = (table if ids is None else take(table, ids, 0) for table in (cos, sin))
+    cos, sin = (reshape(slice_axis(t, 2, 0, half), (length(t, 0), 1, length(t, 1), half)) for t in tables)
+    interleaved = node.get("interleaved")
+    a, b = (slice_axis(heads, 3, i, half, 2) if interleaved else slice_axis(heads, 3, i * half, half) for i in (0, 1))
+    turned = stack([a * cos - b * sin, a * sin + b * cos], 4 if interleaved else 3)
     parts = [reshape(turned, (*lengths(heads)[:3], 2 * half)), slice_axis(heads, 3, 2 * half, width - 2 * half)]
-    y = concatenate([each for each in parts if each.shape[3] != 0], 3)
-    return joined_heads(y) if x.ndim == 3 else y
+    y = concatenate([part for part in parts if part.shape[3] != 0], 3)
+    return merge_heads(y) if x.ndim == 3 else y

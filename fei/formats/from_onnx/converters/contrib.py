@@ -1,8 +1,9 @@
 """The fused operators that ONNX Runtime's optimizer writes into transformer files."""
 
-from fei.formats.from_onnx.converters.attention import by_head, joined_heads
+from fei.formats.from_onnx.converters.attention import merge_heads, split_heads
 from fei.formats.from_onnx.converters.matmul import scaled, swapped
-from fei.formats.from_onnx.converters.registry import CONVERTERS, Call, Unconverted, converts
+from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted, converts
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.elementwise import cast
@@ -27,64 +28,64 @@ def _plus(x: Symbol, bias: Symbol | None) -> Symbol:
 
 
 @converts("com.microsoft.Gelu", "com.microsoft.BiasGelu")
-def _gelu(call: Call, x: Symbol, bias: Symbol | None = None) -> Symbol:
+def _gelu(node: NodeDef, x: Symbol, bias: Symbol | None = None) -> Symbol:
     return gelu(_plus(x, bias))
 
 
 @converts("com.microsoft.FastGelu")
-def _fast_gelu(call: Call, x: Symbol, bias: Symbol | None = None) -> Symbol:
+def _fast_gelu(node: NodeDef, x: Symbol, bias: Symbol | None = None) -> Symbol:
     return gelu(_plus(x, bias), "tanh")
 
 
 @converts("com.microsoft.QuickGelu")
-def _quick_gelu(call: Call, x: Symbol) -> Symbol:
-    return x * sigmoid(scaled(x, call.get("alpha", 1.702)))
+def _quick_gelu(node: NodeDef, x: Symbol) -> Symbol:
+    return x * sigmoid(scaled(x, node.get("alpha", 1.702)))
 
 
 @converts("com.microsoft.FusedMatMul")
-def _fused_matmul(call: Call, a: Symbol, b: Symbol) -> Symbol:
+def _fused_matmul(node: NodeDef, a: Symbol, b: Symbol) -> Symbol:
     def arranged(x: Symbol, side: str) -> Symbol:
-        x = moveaxis(x, 0, -2) if call.get(f"transBatch{side}") else x
-        return swapped(x) if call.get(f"trans{side}") else x
+        x = moveaxis(x, 0, -2) if node.get(f"transBatch{side}") else x
+        return swapped(x) if node.get(f"trans{side}") else x
 
-    return scaled(arranged(a, "A") @ arranged(b, "B"), call.get("alpha", 1.0))
+    return scaled(arranged(a, "A") @ arranged(b, "B"), node.get("alpha", 1.0))
 
 
 @converts("com.microsoft.FusedGemm", "com.microsoft.FusedConv")
-def _activated(call: Call, x: Symbol, weight: Symbol, bias: Symbol | None = None, skip: Symbol | None = None) -> Symbol:
-    y = _plus(CONVERTERS[call.op_type.removeprefix("com.microsoft.Fused")](call, x, weight, bias), skip)
-    name, listed = call.get("activation"), call.get("activation_params", ())
+def _fused(node: NodeDef, x: Symbol, weight: Symbol, bias: Symbol | None = None, skip: Symbol | None = None) -> Symbol:
+    y = _plus(CONVERTERS[node.op_type.removeprefix("com.microsoft.Fused")](node, x, weight, bias), skip)
+    name, listed = node.get("activation"), node.get("activation_params", ())
     if name == "Clip":
         return clip(y, listed[0], listed[1])
     if name not in _ACTIVATIONS:
         raise Unconverted(f"the activation {name}")
-    settings = {key: value for key in ("alpha", "beta") if (value := call.get(f"activation_{key}")) is not None}
+    settings = {key: value for key in ("alpha", "beta") if (value := node.get(f"activation_{key}")) is not None}
     settings.update(zip(("alpha", "beta"), listed, strict=False))
-    activated: Symbol = CONVERTERS[name](Call(name, call.opset, settings, 1), y)
+    activated: Symbol = CONVERTERS[name](node.as_op(name, settings), y)
     return activated
 
 
 @converts("com.microsoft.SkipLayerNormalization")
 def _skip_layer_norm(
-    call: Call, x: Symbol, skip: Symbol, gamma: Symbol, beta: Symbol | None = None, bias: Symbol | None = None
+    node: NodeDef, x: Symbol, skip: Symbol, gamma: Symbol, beta: Symbol | None = None, bias: Symbol | None = None
 ) -> tuple[Symbol, ...]:
-    total, eps = _plus(x + skip, bias), call.get("epsilon", _EPSILON)
+    total, eps = _plus(x + skip, bias), node.get("epsilon", _EPSILON)
     _, centre, variance = Standardize((x.ndim - 1,), eps).apply(total)
     return LayerNorm(-1, eps)(total, gamma, *([] if beta is None else [beta])), centre, 1 / sqrt(variance + eps), total
 
 
 @converts("com.microsoft.SkipSimplifiedLayerNormalization")
 def _skip_rms_norm(
-    call: Call, x: Symbol, skip: Symbol, gamma: Symbol, bias: Symbol | None = None
+    node: NodeDef, x: Symbol, skip: Symbol, gamma: Symbol, bias: Symbol | None = None
 ) -> tuple[Symbol, ...]:
-    total, eps = _plus(x + skip, bias), call.get("epsilon", _EPSILON)
+    total, eps = _plus(x + skip, bias), node.get("epsilon", _EPSILON)
     factor = 1 / sqrt((total * total).mean(-1, keepdims=True) + eps)
     return RMSNorm(-1, eps)(total, gamma), filled_like(factor, 0), factor, total
 
 
 @converts("com.microsoft.EmbedLayerNormalization")
 def _embed_layer_norm(
-    call: Call,
+    node: NodeDef,
     ids: Symbol,
     segment_ids: Symbol | None,
     words: Symbol,
@@ -100,24 +101,24 @@ def _embed_layer_norm(
     if segments is not None and segment_ids is not None:
         total += take(segments, segment_ids, 0)
     counts = cast((filled_like(ids, 0) if mask is None else mask) == 1, "int64").sum(1)
-    return LayerNorm(-1, call.get("epsilon", _EPSILON))(total, gamma, beta), cast(counts, "int32"), total
+    return LayerNorm(-1, node.get("epsilon", _EPSILON))(total, gamma, beta), cast(counts, "int32"), total
 
 
 @converts("com.microsoft.Attention")
-def _attention(call: Call, x: Symbol, weight: Symbol, *rest: Symbol | None) -> Symbol:
+def _attention(node: NodeDef, x: Symbol, weight: Symbol, *rest: Symbol | None) -> Symbol:
     bias, mask, past, score_bias = [*rest, *[None] * 4][:4]
-    if past is not None or call.outputs > 1 or call.get("do_rotary") or call.get("past_present_share_buffer"):
+    if past is not None or len(node.outputs) > 1 or node.get("do_rotary") or node.get("past_present_share_buffer"):
         raise Unconverted("a cache, or rotary embeddings")
-    widths = call.get("qkv_hidden_sizes") or [length(weight, 1) // 3] * 3
-    q, k, v = (by_head(each, call.get("num_heads")) for each in split_axis(_plus(x @ weight, bias), 2, widths))
+    widths = node.get("qkv_hidden_sizes") or [length(weight, 1) // 3] * 3
+    q, k, v = (split_heads(part, node.get("num_heads")) for part in split_axis(_plus(x @ weight, bias), 2, widths))
     (width,), keys = static_shape(q.shape[3:]), Iota()(length(x, 1))
-    scores = _plus(q @ swapped(k) * float(call.get("scale") or width**-0.5), score_bias)
+    scores = _plus(q @ swapped(k) * float(node.get("scale") or width**-0.5), score_bias)
     if mask is not None:
         if mask.ndim > 3 or (mask.ndim == 1 and mask.shape[0] in (2 * x.shape[0], 3 * x.shape[0] + 2)):
             raise Unconverted("this kind of mask")
         allowed = keys < reshape(mask, (-1, 1)) if mask.ndim == 1 else mask > 0
         allowed = reshape(allowed, (length(allowed, 0), *[1] * (4 - allowed.ndim), *lengths(allowed)[1:]))
-        scores = where(allowed, scores, scores + call.get("mask_filter_value", -10000.0))
-    if call.get("unidirectional"):
+        scores = where(allowed, scores, scores + node.get("mask_filter_value", -10000.0))
+    if node.get("unidirectional"):
         scores = where(keys <= reshape(keys, (-1, 1)), scores, float("-inf"))
-    return joined_heads(softmax(scores) @ v)
+    return merge_heads(softmax(scores) @ v)

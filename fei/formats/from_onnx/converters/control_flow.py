@@ -1,10 +1,10 @@
-"""If, Loop and Scan, written out as straight code so that they have gradients."""
+"""If, Loop and Scan, unrolled into straight-line code so that they have gradients."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from fei.errors import ShapeNotAgree
-from fei.formats.from_onnx.ir import Body, Step
+from fei.formats.from_onnx.ir import Body, NodeDef
 from fei.graph.core import Symbol, lift
 from fei.graph.tracer import keep_typed, tracer
 from fei.graph.types import agree, one_axis
@@ -22,8 +22,8 @@ _MAX_TRIPS = 10_000
 _UNKNOWN_TRIPS = "its number of steps must follow from constants and fixed lengths, not from the values of an input"
 
 
-def _branch(step: Step, run: RunBody, outer: Outer, condition: Symbol) -> list[Symbol]:
-    bodies, condition = (step.attributes["then_branch"], step.attributes["else_branch"]), reshape(condition, ())
+def _branch(node: NodeDef, run: RunBody, outer: Outer, condition: Symbol) -> list[Symbol]:
+    bodies, condition = (node.attributes["then_branch"], node.attributes["else_branch"]), reshape(condition, ())
     if (taken := _known(condition)) is not None:
         return run(bodies[not taken], [], outer)
     yes, no = (
@@ -34,39 +34,39 @@ def _branch(step: Step, run: RunBody, outer: Outer, condition: Symbol) -> list[S
 
 
 def _loop(
-    step: Step, run: RunBody, outer: Outer, limit: Symbol | None, condition: Symbol | None = None, *start: Symbol
+    node: NodeDef, run: RunBody, outer: Outer, limit: Symbol | None, condition: Symbol | None = None, *start: Symbol
 ) -> list[Symbol]:
-    body, state, rows = step.attributes["body"], list(start), []
-    going = lift(True) if condition is None else reshape(condition, ())
+    body, state, scan_outputs = node.attributes["body"], list(start), []
+    active = lift(True) if condition is None else reshape(condition, ())
     trips = None if limit is None else _known(limit)
     if limit is not None and trips is None:
         _require_only_types()
-        outputs = run(body, [lift(0), going, *state], outer)[1:]
-        return outputs[: len(state)] + [_repeated(each, reshape(limit, ()), 0) for each in outputs[len(state) :]]
+        outputs = run(body, [lift(0), active, *state], outer)[1:]
+        return outputs[: len(state)] + [_repeated(y, reshape(limit, ()), 0) for y in outputs[len(state) :]]
     for index in range(_MAX_TRIPS + 1):
-        if (trips is not None and index >= trips) or _known(going) is False:
+        if (trips is not None and index >= trips) or _known(active) is False:
             break
-        if _known(going) is None and (trips is None or trips > _MAX_TRIPS or len(body.outputs) > 1 + len(state)):
+        if _known(active) is None and (trips is None or trips > _MAX_TRIPS or len(body.outputs) > 1 + len(state)):
             raise ShapeNotAgree(_UNKNOWN_TRIPS)
-        # After an early end the steps still run, but change nothing.
-        guarded = {name: _guarded(each, going) for name, each in outer.items()}
-        again, *outputs = run(body, [lift(index), going, *(_guarded(each, going) for each in state)], guarded)
-        rows.append(outputs[len(state) :])
-        state = [new if _known(going) else _choose(going, new, old) for new, old in zip(outputs, state, strict=False)]
-        going = going if condition is None else going & reshape(again, ())
+        # After an early exit, the remaining iterations still run but leave the state unchanged.
+        guarded = {name: _guarded(x, active) for name, x in outer.items()}
+        proceed, *outputs = run(body, [lift(index), active, *(_guarded(x, active) for x in state)], guarded)
+        scan_outputs.append(outputs[len(state) :])
+        state = [new if _known(active) else _choose(active, new, old) for new, old in zip(outputs, state, strict=False)]
+        active = active if condition is None else active & reshape(proceed, ())
     else:
         raise ShapeNotAgree(f"it takes more than {_MAX_TRIPS} steps")
-    if not rows:
-        return state + [_repeated(x, 0, 0) for x in run(body, [lift(0), going, *state], outer)[1 + len(state) :]]
-    return state + [_stacked(column, 0) for column in zip(*rows, strict=True)]
+    if not scan_outputs:
+        return state + [_repeated(x, 0, 0) for x in run(body, [lift(0), active, *state], outer)[1 + len(state) :]]
+    return state + [_stack(column, 0) for column in zip(*scan_outputs, strict=True)]
 
 
-def _scan(step: Step, run: RunBody, outer: Outer, *inputs: Symbol) -> list[Symbol]:
-    body, carried = step.attributes["body"], len(inputs) - step.attributes["num_scan_inputs"]
-    state, scanned, rows = list(inputs[:carried]), inputs[carried:], []
+def _scan(node: NodeDef, run: RunBody, outer: Outer, *inputs: Symbol) -> list[Symbol]:
+    body, carried = node.attributes["body"], len(inputs) - node.attributes["num_scan_inputs"]
+    state, scanned, scan_outputs = list(inputs[:carried]), inputs[carried:], []
 
     def settings(side: str, count: int) -> list[tuple[int, int]]:
-        axes, backwards = (step.attributes.get(f"scan_{side}_{key}") or [0] * count for key in ("axes", "directions"))
+        axes, backwards = (node.get(f"scan_{side}_{key}") or [0] * count for key in ("axes", "directions"))
         return list(zip(axes, backwards, strict=True))
 
     reads = [
@@ -83,10 +83,10 @@ def _scan(step: Step, run: RunBody, outer: Outer, *inputs: Symbol) -> list[Symbo
         items = [squeeze(slice_axis(x, axis, count - 1 - index if back else index, 1), axis) for x, axis, back in reads]
         outputs = run(body, [*state, *items], outer)
         state = outputs[:carried]
-        rows.append(outputs[carried:])
+        scan_outputs.append(outputs[carried:])
     return state + [
-        _stacked(column[:: -1 if back else 1], axis) if isinstance(trips, int) else _repeated(column[0], trips, axis)
-        for column, (axis, back) in zip(zip(*rows, strict=True), writes, strict=True)
+        _stack(column[:: -1 if back else 1], axis) if isinstance(trips, int) else _repeated(column[0], trips, axis)
+        for column, (axis, back) in zip(zip(*scan_outputs, strict=True), writes, strict=True)
     ]
 
 
@@ -95,13 +95,13 @@ def _known(x: Symbol) -> Any:
 
 
 def _require_only_types() -> None:
-    """Binding asks only for types, which one step gives. Each batch is then traced at its own length."""
+    """Allow a symbolic trip count only in shape inference. Each batch is later traced at its own length."""
     if tracer().keep is not keep_typed:
         raise ShapeNotAgree(_UNKNOWN_TRIPS)
 
 
 def _guarded(x: Symbol, is_taken: Symbol) -> Symbol:
-    """A branch that is not taken may compute NaN, which must not reach the gradient of x."""
+    """Block the gradient of x where the branch is not taken, since that branch may compute NaN."""
     is_safe = x.dtype.kind != "f" or x.value is not None or _known(is_taken)
     return x if is_safe else where(is_taken, x, stop_gradient(x))
 
@@ -112,13 +112,13 @@ def _choose(condition: Symbol, yes: Symbol, no: Symbol) -> Symbol:
     return cast(where(condition, yes, no), yes.dtype)
 
 
-def _stacked(items: Sequence[Symbol], axis: int) -> Symbol:
+def _stack(items: Sequence[Symbol], axis: int) -> Symbol:
     return cast(stack(items, axis), items[0].dtype)
 
 
 def _repeated(x: Symbol, count: DimSize, axis: int) -> Symbol:
     x, axis = expand_dims(x, axis), one_axis(axis, x.ndim + 1)
-    return broadcast_to(x, [count if index == axis else each for index, each in enumerate(lengths(x))])
+    return broadcast_to(x, [count if index == axis else size for index, size in enumerate(lengths(x))])
 
 
 CONTROL: dict[str, Callable[..., list[Symbol]]] = {"If": _branch, "Loop": _loop, "Scan": _scan}

@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts, known
+from fei.formats.from_onnx.converters.registry import Unconverted, converts, static_list
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
 from fei.ops.base.reshape import reshape
@@ -18,87 +19,87 @@ from fei.ops.tensor.slicing import pad_axes, slice_axis, unslice_axis
 Pads = Sequence[tuple[DimSize, DimSize]]
 
 
-def window_of(call: Call, kernel: Sequence[int]) -> Window:
-    """The window that a node's attributes give. It has no padding under `auto_pad`."""
+def window_of(node: NodeDef, kernel: Sequence[int]) -> Window:
+    """The window that a node's attributes describe. With `auto_pad` its padding is zero: see `padding`."""
     rank = len(kernel)
-    pads = (call.get("auto_pad", "NOTSET") in ("NOTSET", "") and call.get("pads")) or [0] * 2 * rank
+    pads = (node.get("auto_pad", "NOTSET") in ("NOTSET", "") and node.get("pads")) or [0] * 2 * rank
     if min(pads) < 0:
         raise Unconverted("negative pads")
-    strides, dilations = (tuple(call.get(key) or [1] * rank) for key in ("strides", "dilations"))
+    strides, dilations = (tuple(node.get(key) or [1] * rank) for key in ("strides", "dilations"))
     return Window(tuple(kernel), strides, tuple(zip(pads[:rank], pads[rank:], strict=True)), dilations)
 
 
-def padding(call: Call, window: Window, x: Symbol) -> Pads:
-    """The padding of each spatial axis. Under `auto_pad` it can depend on lengths that are not known yet."""
+def padding(node: NodeDef, window: Window, x: Symbol) -> Pads:
+    """The padding of each spatial axis. With `auto_pad` it can depend on symbolic dimensions."""
     if not 3 <= x.ndim <= 5:
         raise Unconverted(f"{x.ndim - 2} spatial axes")
-    if not _keeps_size(call):
+    if not _keeps_size(node):
         return window.pads
     totals = [
         max_dim((size - 1) // stride * stride + span - size, 0) if stride > 1 else span - 1
         for size, stride, span in zip(lengths(x)[2:], window.strides, window.spans, strict=True)
     ]
-    return [_halves(call, total) for total in totals]
+    return [_halves(node, total) for total in totals]
 
 
 def fixed(pads: Pads) -> tuple[tuple[int, int], ...] | None:
-    """Padding as numbers, if all of it is known."""
+    """The padding as ints, or None if any of it is symbolic."""
     numbers = tuple((before, after) for before, after in pads if isinstance(before, int) and isinstance(after, int))
     return numbers if len(numbers) == len(pads) else None
 
 
 def unpadded(window: Window) -> Window:
-    """The window for an image that has its padding already."""
+    """The same window without padding, for an input that is already padded."""
     return dataclasses.replace(window, pads=((0, 0),) * len(window.kernel))
 
 
-def _keeps_size(call: Call) -> bool:
-    return call.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+def _keeps_size(node: NodeDef) -> bool:
+    return node.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
-def _halves(call: Call, total: DimSize) -> tuple[DimSize, DimSize]:
+def _halves(node: NodeDef, total: DimSize) -> tuple[DimSize, DimSize]:
     half = total // 2
-    return (half, total - half) if call.get("auto_pad") == "SAME_UPPER" else (total - half, half)
+    return (half, total - half) if node.get("auto_pad") == "SAME_UPPER" else (total - half, half)
 
 
 @converts("Conv")
-def _conv(call: Call, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
+def _conv(node: NodeDef, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
     filters, _, *kernel = static_shape(weight.shape)
-    window = window_of(call, kernel)
-    pads = padding(call, window, x)
+    window = window_of(node, kernel)
+    pads = padding(node, window, x)
     if not fixed(pads):
         x = pad_axes(x, dict(enumerate(pads, 2)))
-    op = Convolution(filters, window.kernel, window.strides, fixed(pads) or 0, window.dilations, call.get("group", 1))
+    op = Convolution(filters, window.kernel, window.strides, fixed(pads) or 0, window.dilations, node.get("group", 1))
     return op(x, weight) if bias is None else op(x, weight, bias)
 
 
 @converts("ConvTranspose")
-def _conv_transpose(call: Call, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
+def _conv_transpose(node: NodeDef, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
     _, filters, *kernel = static_shape(weight.shape)
-    window, groups, rank = window_of(call, kernel), call.get("group", 1), len(kernel)
-    extra, wanted = list(call.get("output_padding") or [0] * rank), call.get("output_shape")
+    window, groups, rank = window_of(node, kernel), node.get("group", 1), len(kernel)
+    extra, wanted = list(node.get("output_padding") or [0] * rank), node.get("output_shape")
     pads: list[tuple[DimSize, DimSize]] = list(window.pads)
     for i, (size, stride, span) in enumerate(zip(lengths(x)[2:], window.strides, window.spans, strict=True)):
         if wanted:
             total = (size - 1) * stride + span + extra[i] - wanted[i - rank]
             if isinstance(total, int) and total < 0:
                 extra[i], total = extra[i] - total, 0
-            pads[i] = _halves(call, total)
-        elif _keeps_size(call):
-            pads[i] = _halves(call, span + extra[i] - stride)
+            pads[i] = _halves(node, total)
+        elif _keeps_size(node):
+            pads[i] = _halves(node, span + extra[i] - stride)
     numbers = fixed(pads)
     if rank > 3 or not numbers or min(map(min, numbers)) < 0:
         raise Unconverted("this output shape")
-    if any(each >= max(steps) for each, *steps in zip(extra, window.strides, window.dilations, strict=True)):
+    if any(amount >= max(steps) for amount, *steps in zip(extra, window.strides, window.dilations, strict=True)):
         raise Unconverted("output padding as large as the stride")
     op = ConvTranspose(filters * groups, window.kernel, window.strides, numbers, window.dilations, groups, tuple(extra))
     return op(x, weight) if bias is None else op(x, weight, bias)
 
 
 @converts("Col2Im")
-def _col2im(call: Call, x: Symbol, image_shape: Symbol, block_shape: Symbol) -> Symbol:
-    """Each place in the block is a strided slice of the padded image, and these are added up."""
-    window, image = window_of(call, known(block_shape, "block shape")), lengths_in(image_shape)
+def _col2im(node: NodeDef, x: Symbol, image_shape: Symbol, block_shape: Symbol) -> Symbol:
+    """Sums one strided scatter into the padded image for each kernel offset."""
+    window, image = window_of(node, static_list(block_shape, "block shape")), lengths_in(image_shape)
     padded = [size + sum(pad) for size, pad in zip(image, window.pads, strict=True)]
     counts = [(size - span) // step + 1 for size, span, step in zip(padded, window.spans, window.strides, strict=True)]
     places = list(itertools.product(*map(range, window.kernel)))

@@ -1,11 +1,12 @@
-"""Constants, casts, ranges and noise."""
+"""Constants, casts, ranges and random numbers."""
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from fei.errors import BadArgument
-from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.registry import Unconverted, converts
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import ConstantOp, Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, Array, DType
 from fei.ops.base.elementwise import Cast, cast
@@ -40,48 +41,47 @@ def _constant(value: Array) -> Symbol:
 
 
 @converts("Identity")
-def identity(call: Call, x: Symbol) -> Symbol:
+def _identity(node: NodeDef, x: Symbol) -> Symbol:
     return x
 
 
 @converts("Cast")
-def cast_to(call: Call, x: Symbol) -> Symbol:
-    return cast(x, _dtype(call.get("to", TensorProto.UNDEFINED)))
+def _cast_to(node: NodeDef, x: Symbol) -> Symbol:
+    return cast(x, _dtype(node.get("to", TensorProto.UNDEFINED)))
 
 
 @converts("CastLike")
-def cast_like(call: Call, x: Symbol, like: Symbol) -> Symbol:
+def _cast_like(node: NodeDef, x: Symbol, like: Symbol) -> Symbol:
     return cast(x, like.dtype)
 
 
 @converts("Constant")
-def constant(call: Call) -> Symbol:
-    for key, value in call.attributes.items():
+def _constant_node(node: NodeDef) -> Symbol:
+    for key, value in node.attributes.items():
         if key in _LISTED or isinstance(value, np.ndarray):
             return _constant(np.asarray(value, _LISTED.get(key)))
     raise Unconverted
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(call: Call, shape: Symbol) -> Symbol:
-    return broadcast_to(_constant(np.reshape(call.get("value", np.float32(0)), ())), lengths_in(shape))
+def _constant_of_shape(node: NodeDef, shape: Symbol) -> Symbol:
+    return broadcast_to(_constant(np.reshape(node.get("value", np.float32(0)), ())), lengths_in(shape))
 
 
-def _whole(x: Symbol) -> DimSize | None:
-    """A bound as an integer, even if it is written as a float."""
+def _as_integer(x: Symbol) -> DimSize | None:
+    """A bound of Range as an integer, even if it is stored as a float. None if it may have a fraction."""
     if x.dtype.kind != "f":
         return lengths_in(x)[0]
     if x.value is not None:
         return int(x.value.item()) if x.value.item().is_integer() else None
-    return (
-        lengths_in(x.node.inputs[0])[0] if isinstance(x.node.op, Cast) and x.node.inputs[0].dtype.kind == "i" else None
-    )
+    is_cast_integer = isinstance(x.node.op, Cast) and x.node.inputs[0].dtype.kind == "i"
+    return lengths_in(x.node.inputs[0])[0] if is_cast_integer else None
 
 
 @converts("Range")
-def arange(call: Call, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
-    start, limit, delta = (reshape(each, ()) for each in (start, limit, delta))
-    first, last, step = map(_whole, (start, limit, delta))
+def _arange(node: NodeDef, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
+    start, limit, delta = (reshape(bound, ()) for bound in (start, limit, delta))
+    first, last, step = map(_as_integer, (start, limit, delta))
     if isinstance(step, int) and step == 0:
         raise BadArgument("its step cannot be 0")
     if first is not None and last is not None and isinstance(step, int):
@@ -92,31 +92,31 @@ def arange(call: Call, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
 
 
 @converts("EyeLike")
-def eye_like(call: Call, x: Symbol) -> Symbol:
+def _eye_like(node: NodeDef, x: Symbol) -> Symbol:
     rows, columns = length(x, 0), length(x, 1)
-    ones = Iota()(columns) == reshape(Iota()(rows), [rows, 1]) + call.get("k", 0)
-    return cast(ones, _dtype(call.get("dtype"), x.dtype))
+    ones = Iota()(columns) == reshape(Iota()(rows), [rows, 1]) + node.get("k", 0)
+    return cast(ones, _dtype(node.get("dtype"), x.dtype))
 
 
 @converts("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
-def random(call: Call, like: Symbol | None = None) -> Symbol:
-    # The draws follow fei's seed, not the node's, so that a resumed run repeats them.
-    shape = list(call.get("shape", ())) if like is None else lengths(like)
-    dtype = _dtype(call.get("dtype"), FLOAT32 if like is None else like.dtype)
-    if "Uniform" in call.op_type:
-        return cast(uniform(shape, call.get("low", 0.0), call.get("high", 1.0)), dtype)
-    return cast(normal(shape, call.get("mean", 0.0), call.get("scale", 1.0)), dtype)
+def _random(node: NodeDef, like: Symbol | None = None) -> Symbol:
+    # Uses fei's seed, not the node's, so that a resumed run is reproducible.
+    shape = list(node.get("shape", ())) if like is None else lengths(like)
+    dtype = _dtype(node.get("dtype"), FLOAT32 if like is None else like.dtype)
+    if "Uniform" in node.op_type:
+        return cast(uniform(shape, node.get("low", 0.0), node.get("high", 1.0)), dtype)
+    return cast(normal(shape, node.get("mean", 0.0), node.get("scale", 1.0)), dtype)
 
 
 @converts("Bernoulli")
-def bernoulli(call: Call, chance: Symbol) -> Symbol:
-    return cast(hash_uniform(lengths(chance)) < chance, _dtype(call.get("dtype"), chance.dtype))
+def _bernoulli(node: NodeDef, chance: Symbol) -> Symbol:
+    return cast(hash_uniform(lengths(chance)) < chance, _dtype(node.get("dtype"), chance.dtype))
 
 
 @converts("Multinomial")
-def multinomial(call: Call, logits: Symbol) -> Symbol:
+def _multinomial(node: NodeDef, logits: Symbol) -> Symbol:
     rows, classes = lengths(logits)
     ends = reshape(cumsum(softmax(logits), 1), [rows, 1, classes])
-    # Scaled by the last end, which rounding may leave below 1.
-    draws = hash_uniform([rows, call.get("sample_size", 1), 1]) * ends[:, :, -1:]
-    return cast((ends <= draws).sum(2), _dtype(call.get("dtype"), np.dtype("int32")))
+    # Inverse CDF sampling, scaled by the total, which rounding may leave below 1.
+    draws = hash_uniform([rows, node.get("sample_size", 1), 1]) * ends[:, :, -1:]
+    return cast((ends <= draws).sum(2), _dtype(node.get("dtype"), np.dtype("int32")))

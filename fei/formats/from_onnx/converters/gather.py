@@ -1,11 +1,12 @@
-"""Reading a tensor at indices."""
+"""Gathers, and the other operators that read a tensor at indices."""
 
 import numpy as np
 
 from fei.errors import ShapeNotAgree
-from fei.formats.from_onnx.converters.arithmetic import narrowed
-from fei.formats.from_onnx.converters.registry import Call, converts
+from fei.formats.from_onnx.converters.arithmetic import cast_back
+from fei.formats.from_onnx.converters.registry import converts
 from fei.formats.from_onnx.converters.shape_tensors import elements, is_symbolic, lengths_in, vector
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol, lift
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, Array, is_static, one_axis, static_shape
@@ -20,13 +21,13 @@ from fei.ops.tensor.slicing import slice_axis
 
 
 def wrapped_ids(ids: Symbol, count: DimSize) -> Symbol:
-    """Checked ids that count from the front, in an export too."""
+    """Bounds-checked indices with negative values wrapped, also in an export, which has no checks."""
     ids = checked_ids(ids, count, wrap=True)
     return ids if tracer().checked else where(ids < 0, ids + count, ids)
 
 
 def merged_ids(indices: Symbol, sizes: list[DimSize]) -> Symbol:
-    """The coordinates on the last axis of `indices` as one id, for axes of these sizes merged into one."""
+    """Flatten the coordinates on the last axis of `indices` to one index, as `np.ravel_multi_index` does."""
     merged = filled_like(cast(indices, INT64).sum(-1), 0) if not sizes else lift(0)
     for i, size in enumerate(sizes):
         merged = merged * size + wrapped_ids(indices[..., i], size)
@@ -41,8 +42,8 @@ def coordinate_count(x: Symbol, indices: Symbol, batch: int = 0) -> int:
 
 
 @converts("Gather")
-def gather(call: Call, x: Symbol, indices: Symbol) -> Symbol:
-    axis = one_axis(call.get("axis", 0), x.ndim)
+def _gather(node: NodeDef, x: Symbol, indices: Symbol) -> Symbol:
+    axis = one_axis(node.get("axis", 0), x.ndim)
     if is_symbolic(x) and indices.value is not None and indices.value.dtype != object and indices.ndim < 2:
         items = elements(x)
         picked = [items[i] for i in np.ravel(_value(checked_ids(indices, len(items), wrap=True), "indices"))]
@@ -51,8 +52,8 @@ def gather(call: Call, x: Symbol, indices: Symbol) -> Symbol:
 
 
 @converts("GatherElements")
-def gather_elements(call: Call, x: Symbol, indices: Symbol) -> Symbol:
-    axis = one_axis(call.get("axis", 0), x.ndim)
+def _gather_elements(node: NodeDef, x: Symbol, indices: Symbol) -> Symbol:
+    axis = one_axis(node.get("axis", 0), x.ndim)
     require_within(x, indices, axis)
     for other in range(x.ndim):
         x = x if other == axis else slice_axis(x, other, 0, length(indices, other))
@@ -61,15 +62,15 @@ def gather_elements(call: Call, x: Symbol, indices: Symbol) -> Symbol:
 
 
 def require_within(x: Symbol, indices: Symbol, axis: int) -> None:
-    """Off their own axis, indices cover a corner of the data. They do not broadcast."""
+    """Check that `indices` has the rank of x and is no larger on any axis but `axis`. It does not broadcast."""
     pairs = [pair for other, pair in enumerate(zip(indices.shape, x.shape, strict=False)) if other != axis]
     if indices.ndim != x.ndim or any(isinstance(a, int) and isinstance(b, int) and a > b for a, b in pairs):
         raise ShapeNotAgree(f"its indices need the data's axes, and may be longer only on axis {axis}")
 
 
 @converts("GatherND")
-def gather_nd(call: Call, x: Symbol, indices: Symbol) -> Symbol:
-    batch, shape = call.get("batch_dims", 0), lengths(x)
+def _gather_nd(node: NodeDef, x: Symbol, indices: Symbol) -> Symbol:
+    batch, shape = node.get("batch_dims", 0), lengths(x)
     end = batch + coordinate_count(x, indices, batch)
     ids = merged_ids(indices, shape[batch:end])
     if batch:
@@ -79,19 +80,19 @@ def gather_nd(call: Call, x: Symbol, indices: Symbol) -> Symbol:
 
 
 @converts("OneHot")
-def one_hot(call: Call, indices: Symbol, depth: Symbol, values: Symbol) -> Symbol:
-    axis, (count,) = one_axis(call.get("axis", -1), indices.ndim + 1), lengths_in(depth)
+def _one_hot(node: NodeDef, indices: Symbol, depth: Symbol, values: Symbol) -> Symbol:
+    axis, (count,) = one_axis(node.get("axis", -1), indices.ndim + 1), lengths_in(depth)
     ids = expand_dims(cast(indices, INT64), axis)
-    if call.opset >= 11:
+    if node.opset >= 11:
         ids = where(ids < 0, ids + count, ids)
-    return narrowed(where(ids == along(Iota()(count), axis, ids.ndim), values[1], values[0]), values)
+    return cast_back(where(ids == along(Iota()(count), axis, ids.ndim), values[1], values[0]), values)
 
 
 @converts("ReverseSequence")
-def reverse_sequence(call: Call, x: Symbol, counts: Symbol) -> Symbol:
-    time = one_axis(call.get("time_axis", 0), x.ndim)
+def _reverse_sequence(node: NodeDef, x: Symbol, counts: Symbol) -> Symbol:
+    time = one_axis(node.get("time_axis", 0), x.ndim)
     steps = along(Iota()(length(x, time)), time, x.ndim)
-    ends = along(counts, one_axis(call.get("batch_axis", 1), x.ndim), x.ndim)
+    ends = along(counts, one_axis(node.get("batch_axis", 1), x.ndim), x.ndim)
     sources = where(steps < ends, ends - 1 - steps, steps)
     return take_along_axis(x, reshape(sources, [*[1] * (x.ndim - sources.ndim), *lengths(sources)]), time)
 
@@ -105,13 +106,13 @@ def _value(x: Symbol, what: str) -> Array:
 
 
 @converts("Compress")
-def compress(call: Call, x: Symbol, condition: Symbol) -> Symbol:
-    x, axis = flat_or_axis(x, call.get("axis"))
+def _compress(node: NodeDef, x: Symbol, condition: Symbol) -> Symbol:
+    x, axis = flat_or_axis(x, node.get("axis"))
     return take(x, np.flatnonzero(_value(condition, "condition")), axis)
 
 
 @converts("NonZero")
-def non_zero(call: Call, x: Symbol) -> Symbol:
+def _non_zero(node: NodeDef, x: Symbol) -> Symbol:
     if x.ndim == 1 and isinstance(x.node.op, BroadcastTo) and _value(x.node.inputs[0], "input").all():
         return expand_dims(Iota()(length(x, 0)), 0)  # how a range was written before opset 11
     return lift(np.argwhere(_value(x, "input")).T)

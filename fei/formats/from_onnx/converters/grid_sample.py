@@ -1,10 +1,11 @@
-"""Sampling an image at the points of a grid, and the grid of an affine map."""
+"""GridSample and AffineGrid."""
 
 import itertools
 import math
 
-from fei.formats.from_onnx.converters.registry import Call, Unconverted, converts
+from fei.formats.from_onnx.converters.registry import Unconverted, converts
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
 from fei.graph.types import INT64
 from fei.ops.base.elementwise import cast, stop_gradient
@@ -22,7 +23,7 @@ from fei.ops.tensor.slicing import slice_axis
 
 
 @converts("GridSample")
-def _grid_sample(call: Call, x: Symbol, grid: Symbol) -> Symbol:
+def _grid_sample(node: NodeDef, x: Symbol, grid: Symbol) -> Symbol:
     if x.dtype.kind != "f":
         raise Unconverted("an image of whole numbers")
     (batch, channels, *image), points = lengths(x), lengths(grid)[1:-1]
@@ -31,9 +32,9 @@ def _grid_sample(call: Call, x: Symbol, grid: Symbol) -> Symbol:
     for i, size in enumerate(image):
         # The grid lists the last axis first.
         place = reshape(slice_axis(grid, 3, len(image) - 1 - i, 1), lengths(grid)[:3]) + 1
-        source = place / 2 * (size - 1) if call.get("align_corners") else (place * size - 1) / 2
-        taps = _taps(call.get("mode", "linear").removeprefix("bi"), source)
-        axes.append([_inside(call, place, weight, size, product(image[i + 1 :])) for place, weight in taps])
+        source = place / 2 * (size - 1) if node.get("align_corners") else (place * size - 1) / 2
+        taps = _taps(node.get("mode", "linear").removeprefix("bi"), source)
+        axes.append([_inside(node, place, weight, size, product(image[i + 1 :])) for place, weight in taps])
     terms = []
     for corner in itertools.product(*axes):
         ids, weights = zip(*corner, strict=True)
@@ -42,34 +43,34 @@ def _grid_sample(call: Call, x: Symbol, grid: Symbol) -> Symbol:
 
 
 def _taps(mode: str, source: Symbol) -> list[tuple[Symbol, Symbol]]:
-    """The places along one axis that count for each point, with their weights."""
+    """The interpolation taps along one axis, as (position, weight) pairs."""
     if mode == "nearest":
         return [(arithmetic.round(stop_gradient(source)), cast(1, source.dtype))]
     if mode not in ("linear", "cubic"):
         raise Unconverted(f"the mode {mode}")
     left, offsets = floor(stop_gradient(source)), (0, 1) if mode == "linear" else (-1, 0, 1, 2)
-    # Not abs, whose slope is 0 for a point that lies exactly on an element.
+    # Avoids abs, whose gradient is 0 for a point that lies exactly on a pixel.
     distances = [source - left - offset if offset < 1 else offset - (source - left) for offset in offsets]
     return [(left + offset, Resize(mode).weight(far)) for offset, far in zip(offsets, distances, strict=True)]
 
 
-def _inside(call: Call, place: Symbol, weight: Symbol, size: DimSize, stride: DimSize) -> tuple[Symbol, Symbol]:
-    """A tap moved into the image, as its share of a flat index and its weight."""
-    place, mode = cast(place, INT64), call.get("padding_mode", "zeros")
+def _inside(node: NodeDef, place: Symbol, weight: Symbol, size: DimSize, stride: DimSize) -> tuple[Symbol, Symbol]:
+    """Apply the padding mode to a tap. Returns its offset in the flattened image and its weight."""
+    place, mode = cast(place, INT64), node.get("padding_mode", "zeros")
     if mode == "zeros":
         weight = where((place >= 0) & (place < size), weight, 0)
     elif mode == "reflection":
-        period = max_dim(2 * size - 2, 1) if call.get("align_corners") else 2 * size
-        place = minimum(place % period, period - place % period - (0 if call.get("align_corners") else 1))
+        period = max_dim(2 * size - 2, 1) if node.get("align_corners") else 2 * size
+        place = minimum(place % period, period - place % period - (0 if node.get("align_corners") else 1))
     return minimum(maximum(place, 0), size - 1) * stride, weight
 
 
 @converts("AffineGrid")
-def _affine_grid(call: Call, theta: Symbol, shape: Symbol) -> Symbol:
+def _affine_grid(node: NodeDef, theta: Symbol, shape: Symbol) -> Symbol:
     image, coordinates = lengths_in(shape)[2:], [cast(1, theta.dtype)]
     for axis, size in enumerate(image):
         doubled = cast(2 * Iota()(size), theta.dtype)
-        places = doubled / maximum(size - 1, 1) if call.get("align_corners") else (doubled + 1) / size
+        places = doubled / maximum(size - 1, 1) if node.get("align_corners") else (doubled + 1) / size
         coordinates.insert(0, along(places - 1, axis, len(image)))
-    points = stack([reshape(broadcast_to(each, image), product(image)) for each in coordinates], 1)
+    points = stack([reshape(broadcast_to(coordinate, image), product(image)) for coordinate in coordinates], 1)
     return reshape(points @ swapaxes(theta, 1, 2), (length(theta, 0), *image, len(image)))

@@ -1,6 +1,7 @@
-"""Matrix products, and dropout."""
+"""MatMul, Gemm and Dropout."""
 
-from fei.formats.from_onnx.converters.registry import Call, converts
+from fei.formats.from_onnx.converters.registry import converts
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
 from fei.graph.tracer import tracer
 from fei.graph.types import BOOL
@@ -14,25 +15,25 @@ from fei.ops.tensor.manipulation import swapaxes
 
 
 def scaled(x: Symbol, factor: float) -> Symbol:
-    """x times a setting that is usually 1."""
+    """x times `factor`, with no multiplication if that is 1."""
     return x if factor == 1 else x * factor
 
 
 def swapped(x: Symbol) -> Symbol:
-    """A stack of matrices transposed, or a vector as it is."""
+    """Transpose the last two axes. A vector is returned unchanged."""
     return swapaxes(x, -1, -2) if x.ndim > 1 else x
 
 
 @converts("MatMul")
-def _matmul(call: Call, a: Symbol, b: Symbol) -> Symbol:
+def _matmul(node: NodeDef, a: Symbol, b: Symbol) -> Symbol:
     return a @ b
 
 
 @converts("Gemm")
-def _gemm(call: Call, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
-    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
-    a = swapped(a) if call.get("transA") else a
-    weight = b if call.get("transB") else b.T
+def _gemm(node: NodeDef, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
+    alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
+    a = swapped(a) if node.get("transA") else a
+    weight = b if node.get("transB") else b.T
     bias, units = [] if c is None or beta == 0 else [scaled(c, beta)], weight.shape[0]
     if alpha == 1 and a.dtype.kind == "f" and isinstance(units, int) and all(x.shape == (units,) for x in bias):
         return FullyConnected(units)(a, weight, *bias)
@@ -40,12 +41,12 @@ def _gemm(call: Call, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
 
 
 @converts("Dropout")
-def _dropout(call: Call, x: Symbol, ratio: Symbol | None = None, training: Symbol | None = None) -> tuple[Symbol, ...]:
-    """It drops in training and only then, whichever mode the file was saved in."""
-    rate = cast(call.get("ratio", 0.5), x.dtype) if ratio is None else reshape(stop_gradient(ratio), ())
+def _dropout(node: NodeDef, x: Symbol, ratio: Symbol | None = None, mode: Symbol | None = None) -> tuple[Symbol, ...]:
+    """Follows fei's training mode, not the mode that the file was saved in."""
+    rate = cast(node.get("ratio", 0.5), x.dtype) if ratio is None else reshape(stop_gradient(ratio), ())
     kept = hash_uniform(lengths(x)) >= rate if tracer().train else broadcast_to(True, lengths(x))
     if rate.value is not None and rate.value < 1:
         y = Dropout(float(rate.value))(x)
     else:
         y = where(kept, x / cast(where(rate < 1, 1 - rate, 1), x.dtype), 0) if tracer().train else x
-    return y, cast(kept, BOOL if call.opset >= 10 else x.dtype)
+    return y, cast(kept, BOOL if node.opset >= 10 else x.dtype)

@@ -1,11 +1,12 @@
-"""Quantized operators. Each computes in integers, and has the gradient of its float form: straight through."""
+"""Quantized operators. Each computes in integers, with the straight-through estimator as its gradient."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from fei.formats.from_onnx.converters.passthrough import run_call
-from fei.formats.from_onnx.converters.registry import CONVERTERS, Call, Unconverted, converts
+from fei.formats.from_onnx.converters.passthrough import pass_through
+from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted, converts
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
 from fei.graph.types import FLOAT32, one_axis
 from fei.ops.base.elementwise import StraightThrough, cast, stop_gradient
@@ -16,57 +17,57 @@ from fei.ops.math.arithmetic import clip
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import gather_rows
 
-# By ONNX's numbers for them: the dtype that holds each, and how many bits it uses.
-_WHOLE_TYPES = {2: ("uint8", 8), 3: ("int8", 8), 4: ("uint16", 16), 5: ("int16", 16)}
-_WHOLE_TYPES |= {21: ("uint8", 4), 22: ("int8", 4), 25: ("uint8", 2), 26: ("int8", 2)}
+# ONNX type code -> (storage dtype, bits).
+_INT_TYPES = {2: ("uint8", 8), 3: ("int8", 8), 4: ("uint16", 16), 5: ("int16", 16)}
+_INT_TYPES |= {21: ("uint8", 4), 22: ("int8", 4), 25: ("uint8", 2), 26: ("int8", 2)}
 
 
-def _spread(call: Call, setting: Symbol, x: Symbol) -> Symbol:
-    """A scale or zero point, which is for the whole of x, for each place on an axis, or for each block of places.
+def _spread(node: NodeDef, setting: Symbol, x: Symbol) -> Symbol:
+    """Broadcast a per-tensor, per-axis or per-block scale or zero point against x.
 
-    One that is computed from x gets no gradient: its effects on quantizing and on dequantizing cancel.
+    It gets no gradient even if it is computed from x, since its effects on quantizing and dequantizing cancel.
     """
     setting = stop_gradient(cast(setting, setting.dtype if setting.dtype.kind == "f" else FLOAT32))
     if setting.shape in ((), (1,)):
         return reshape(setting, ())
-    axis = one_axis(call.get("axis", 1), x.ndim)
-    if block := call.get("block_size"):
+    axis = one_axis(node.get("axis", 1), x.ndim)
+    if block := node.get("block_size"):
         return gather_rows(setting, Iota()(length(x, axis)) // block, axis)
     return along(setting, axis, x.ndim)
 
 
 @converts("QuantizeLinear")
-def _quantize(call: Call, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
+def _quantize(node: NodeDef, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
     held = "uint8" if zero is None else zero.dtype.name
-    code = call.get("output_dtype") or next((code for code, (name, _) in _WHOLE_TYPES.items() if name == held), None)
-    if code not in _WHOLE_TYPES or call.get("precision", 0) > 1:
+    code = node.get("output_dtype") or next((code for code, (name, _) in _INT_TYPES.items() if name == held), None)
+    if code not in _INT_TYPES or node.get("precision", 0) > 1:
         raise Unconverted("narrow floats")
-    dtype, bits = _WHOLE_TYPES[code]
+    dtype, bits = _INT_TYPES[code]
     lowest = 0 if dtype.startswith("u") else -(1 << bits - 1)
-    shift = 0 if zero is None else _spread(call, zero, x)
-    low, high, steps = lowest - shift, lowest + (1 << bits) - 1 - shift, x / _spread(call, scale, x)
+    shift = 0 if zero is None else _spread(node, zero, x)
+    low, high, steps = lowest - shift, lowest + (1 << bits) - 1 - shift, x / _spread(node, scale, x)
     values = cast(arithmetic.round(clip(steps, low, high)) + shift, dtype)
     return StraightThrough()(values, _saturated(steps, low, high))
 
 
 def _saturated(steps: Symbol, low: Symbol | int, high: Symbol | int) -> Symbol:
-    """What rounds into the range keeps its gradient. The range often stands for a ReLU, so the rest has none."""
+    """Clip so that only values that round into the range have a gradient. The range often acts as a ReLU."""
     return clip(steps, low - 0.5, high + 0.5)
 
 
 @converts("DequantizeLinear")
-def _dequantize(call: Call, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
-    if call.get("output_dtype", 0) > 1 or scale.dtype.kind != "f":
+def _dequantize(node: NodeDef, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
+    if node.get("output_dtype", 0) > 1 or scale.dtype.kind != "f":
         raise Unconverted("a result that is not float32")
     steps = cast(x, scale.dtype)
     if zero is not None:
-        steps -= cast(_spread(call, zero, x), scale.dtype)
-    return steps * _spread(call, scale, x)
+        steps -= cast(_spread(node, zero, x), scale.dtype)
+    return steps * _spread(node, scale, x)
 
 
 @converts("DynamicQuantizeLinear")
-def _dynamic_quantize(call: Call, x: Symbol) -> tuple[Symbol, ...]:
-    values, scale, zero = run_call(replace(call, outputs=3), [stop_gradient(x)])
+def _dynamic_quantize(node: NodeDef, x: Symbol) -> tuple[Symbol, ...]:
+    values, scale, zero = pass_through(replace(node, outputs=[""] * 3), [stop_gradient(x)])
     return StraightThrough()(values, x / scale), scale, zero
 
 
@@ -81,24 +82,24 @@ def _dequantized(x: Symbol, zero: Symbol | None, scale: Symbol | None, axis: int
     return steps if scale is None else steps * spread(scale)
 
 
-def _float_form(call: Call, x: Symbol, w: Symbol, zeros: tuple[Symbol | None, ...], *scales: Symbol) -> Symbol:
-    op_type, axes = ("Conv", (0, 0)) if "Conv" in call.op_type else ("MatMul", (-2, -1))
+def _float_form(node: NodeDef, x: Symbol, w: Symbol, zeros: tuple[Symbol | None, ...], *scales: Symbol) -> Symbol:
+    op_type, axes = ("Conv", (0, 0)) if "Conv" in node.op_type else ("MatMul", (-2, -1))
     operands = map(_dequantized, (x, w), zeros, scales or (None, None), axes)
-    y: Symbol = CONVERTERS[op_type](call, *operands)
+    y: Symbol = CONVERTERS[op_type](node, *operands)
     return y
 
 
 @converts("MatMulInteger", "ConvInteger")
-def _integer(call: Call, x: Symbol, w: Symbol, *zeros: Symbol | None) -> Symbol:
-    (y,) = run_call(call, [x, w, *zeros])
-    return StraightThrough()(y, _float_form(call, x, w, (*zeros, None, None)[:2]))
+def _integer(node: NodeDef, x: Symbol, w: Symbol, *zeros: Symbol | None) -> Symbol:
+    (y,) = pass_through(node, [x, w, *zeros])
+    return StraightThrough()(y, _float_form(node, x, w, (*zeros, None, None)[:2]))
 
 
 @converts("QLinearMatMul", "QLinearConv")
-def _requantized(call: Call, *inputs: Symbol) -> Symbol:
+def _requantized(node: NodeDef, *inputs: Symbol) -> Symbol:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
-    (y,) = run_call(call, inputs)
-    real = _float_form(call, x, w, (x_zero, w_zero), x_scale, w_scale)
+    (y,) = pass_through(node, inputs)
+    real = _float_form(node, x, w, (x_zero, w_zero), x_scale, w_scale)
     if bias:
         real += along(bias[0] * x_scale * w_scale, 1, real.ndim)
     limits, shift = np.iinfo(y.dtype), cast(y_zero, FLOAT32)

@@ -1,13 +1,14 @@
-"""Reductions, rankings, running sums and products, and Einsum."""
+"""Reductions, ArgMax, TopK, cumulative sums and products, and Einsum."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from fei.formats.from_onnx.converters.arithmetic import narrowed, ordered, require_signed_range, truncated_quotient
-from fei.formats.from_onnx.converters.registry import Call, converts, known
+from fei.formats.from_onnx.converters.arithmetic import cast_back, require_signed_range, sort_key, truncated_quotient
+from fei.formats.from_onnx.converters.registry import converts, static_list
 from fei.formats.from_onnx.converters.reshape import listed_axes
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, FLOAT64, INT64, TensorType, one_axis, some_axes
@@ -57,7 +58,7 @@ _REDUCTIONS: dict[str, Callable[[Symbol, Axes, bool], Symbol]] = {
 
 
 def _of_nothing(op_type: str, x: Symbol) -> float:
-    """What a reduction of no elements gives."""
+    """The identity of a reduction, which is its result on an empty input."""
     if op_type in ("ReduceMax", "ReduceMin", "ReduceLogSum", "ReduceLogSumExp"):
         limits = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if x.dtype.kind in "iu" else (-np.inf, np.inf)
         return ((False, True) if x.dtype == BOOL else limits)[op_type == "ReduceMin"]
@@ -65,27 +66,27 @@ def _of_nothing(op_type: str, x: Symbol) -> float:
 
 
 @converts(*_REDUCTIONS)
-def reduce(call: Call, x: Symbol, axes: Symbol | None = None) -> Symbol:
+def _reduce(node: NodeDef, x: Symbol, axes: Symbol | None = None) -> Symbol:
     require_signed_range(x)
-    listed, keep = listed_axes(call, axes), bool(call.get("keepdims", 1))
-    chosen = some_axes(listed if listed or call.get("noop_with_empty_axes") else None, x.ndim)
+    listed, keep = listed_axes(node, axes), bool(node.get("keepdims", 1))
+    chosen = some_axes(listed if listed or node.get("noop_with_empty_axes") else None, x.ndim)
     if 0 in x.shape:
         shape = [1 if axis in chosen else size for axis, size in enumerate(lengths(x)) if keep or axis not in chosen]
-        return broadcast_to(cast(_of_nothing(call.op_type, x), x.dtype), shape)
-    return narrowed(_REDUCTIONS[call.op_type](x, chosen, keep), x)
+        return broadcast_to(cast(_of_nothing(node.op_type, x), x.dtype), shape)
+    return cast_back(_REDUCTIONS[node.op_type](x, chosen, keep), x)
 
 
 @converts("ArgMax", "ArgMin")
-def position(call: Call, x: Symbol) -> Symbol:
-    x, find = ordered(x), argmax if call.op_type == "ArgMax" else argmin
-    axis, keep = one_axis(call.get("axis", 0), x.ndim), bool(call.get("keepdims", 1))
-    if call.get("select_last_index"):
+def _position(node: NodeDef, x: Symbol) -> Symbol:
+    x, find = sort_key(x), argmax if node.op_type == "ArgMax" else argmin
+    axis, keep = one_axis(node.get("axis", 0), x.ndim), bool(node.get("keepdims", 1))
+    if node.get("select_last_index"):
         return length(x, axis) - 1 - find(flip_axis(x, axis), axis, keep)
     return find(x, axis, keep)
 
 
-class Ranks(Op):
-    """The positions of the `count` largest elements of an axis. Unlike in `top_k`, that may be an unknown length."""
+class TopKIndices(Op):
+    """The indices of the `count` largest elements along an axis. Unlike in `top_k`, `count` may be symbolic."""
 
     axis: int
 
@@ -97,15 +98,15 @@ class Ranks(Op):
 
 
 @converts("TopK")
-def ranked(call: Call, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, Symbol]:
-    axis, count = one_axis(call.get("axis", -1), x.ndim), call.get("k") if k is None else lengths_in(k)[0]
+def _ranked(node: NodeDef, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, Symbol]:
+    axis, count = one_axis(node.get("axis", -1), x.ndim), node.get("k") if k is None else lengths_in(k)[0]
     if isinstance(count, int) and count == 0:
         nothing = slice_axis(x, axis, 0, 0)
         return nothing, cast(nothing, INT64)
-    keys = x if x.dtype.kind == "f" else cast(ordered(x), INT64)
-    if not call.get("largest", 1):
-        keys = -keys if x.dtype.kind == "f" else -1 - keys  # the least integer has no negative
-    indices = top_k(keys, count, axis)[1] if isinstance(count, int) else Ranks(axis)(keys, count)
+    keys = x if x.dtype.kind == "f" else cast(sort_key(x), INT64)
+    if not node.get("largest", 1):
+        keys = -keys if x.dtype.kind == "f" else -1 - keys  # negating the minimum integer would overflow
+    indices = top_k(keys, count, axis)[1] if isinstance(count, int) else TopKIndices(axis)(keys, count)
     return take_along_axis(x, indices, axis), indices
 
 
@@ -116,25 +117,25 @@ def _shifted(x: Symbol, axis: int, places: DimSize, reverse: bool, fill: int) ->
 
 
 @converts("CumSum")
-def running_sum(call: Call, x: Symbol, along: Symbol) -> Symbol:
-    axis, reverse = one_axis(known(along, "axis")[0], x.ndim), bool(call.get("reverse"))
-    if call.get("exclusive") and 0 not in x.shape:
+def _running_sum(node: NodeDef, x: Symbol, along: Symbol) -> Symbol:
+    axis, reverse = one_axis(static_list(along, "axis")[0], x.ndim), bool(node.get("reverse"))
+    if node.get("exclusive") and 0 not in x.shape:
         x = _shifted(x, axis, 1, reverse, 0)  # since subtracting x afterwards would lose digits
-    return narrowed(Cumsum(axis, reverse)(x), x)
+    return cast_back(Cumsum(axis, reverse)(x), x)
 
 
 @converts("CumProd")
-def running_product(call: Call, x: Symbol, along: Symbol) -> Symbol:
-    axis, reverse = one_axis(known(along, "axis")[0], x.ndim), bool(call.get("reverse"))
+def _running_product(node: NodeDef, x: Symbol, along: Symbol) -> Symbol:
+    axis, reverse = one_axis(static_list(along, "axis")[0], x.ndim), bool(node.get("reverse"))
     if 0 in x.shape:
         return x
-    size, result = length(x, axis), _shifted(x, axis, 1, reverse, 1) if call.get("exclusive") else x
-    # Each round doubles how far back the products reach. It never divides, so zeros have the right gradient.
+    size, result = length(x, axis), _shifted(x, axis, 1, reverse, 1) if node.get("exclusive") else x
+    # Hillis-Steele scan. It never divides, so zeros have the right gradient.
     for power in range((size - 1).bit_length() if isinstance(size, int) else 31):
         result = result * _shifted(result, axis, min_dim(2**power, size), reverse, 1)
-    return narrowed(result, x)
+    return cast_back(result, x)
 
 
 @converts("Einsum")
-def einstein_sum(call: Call, *operands: Symbol) -> Symbol:
-    return narrowed(einsum(call.get("equation", "").replace(" ", ""), *operands), operands[0])
+def _einstein_sum(node: NodeDef, *operands: Symbol) -> Symbol:
+    return cast_back(einsum(node.get("equation", "").replace(" ", ""), *operands), operands[0])

@@ -1,9 +1,10 @@
-"""Writing into a copy of a tensor at indices. Each scatter is first recast as writing rows of a matrix."""
+"""Scatters. Each is reduced to updating rows of a matrix."""
 
 from fei.errors import BadArgument, ShapeNotAgree
-from fei.formats.from_onnx.converters.arithmetic import narrowed
+from fei.formats.from_onnx.converters.arithmetic import cast_back
 from fei.formats.from_onnx.converters.gather import coordinate_count, merged_ids, require_within, wrapped_ids
-from fei.formats.from_onnx.converters.registry import Call, converts
+from fei.formats.from_onnx.converters.registry import converts
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import TensorType, agree, one_axis
@@ -16,7 +17,7 @@ from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows, take_along_ax
 
 
 class CombineRows(Op):
-    """The matrix x, with each row of `updates` combined with the row at its id by "mul", "max" or "min"."""
+    """Scatters the rows of `updates` into the matrix x at `ids`, reducing with "mul", "max" or "min"."""
 
     reduction: str
 
@@ -27,7 +28,7 @@ class CombineRows(Op):
         places = onnx.node("Expand", onnx.node("Unsqueeze", ids, [1]), onnx.node("Shape", updates))
         return onnx.node("ScatterElements", x, places, updates, axis=0, reduction=self.reduction)
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol, ids: Symbol, updates: Symbol) -> list[Symbol | None]:
+    def gradient(self, dy: Symbol, y: Symbol, x: Symbol, ids: Symbol, updates: Symbol) -> list[Symbol | None]:
         def at_ids(rows: Symbol) -> Symbol:
             return GatherRows(0)(rows, ids)
 
@@ -35,19 +36,19 @@ class CombineRows(Op):
             return cast(in_x, x.dtype) + ScatterRows(0)(cast(in_updates, x.dtype), ids, length(x, 0))
 
         if self.reduction != "mul":
-            own, given = x == y, updates == at_ids(y)
-            share = head / count(own, given)
-            return [where(own, share, 0), None, where(given, at_ids(share), 0)]
-        # Each factor gets the product of the others. Zeros are counted apart, since they cannot be divided out.
-        own, given = where(x == 0, 1, x), where(updates == 0, 1, updates)
-        zeros, scaled = count(x == 0, updates == 0), head * self(own, ids, given)
-        for_updates = where(at_ids(zeros) == (updates == 0), at_ids(scaled) / given, 0)
-        return [where(zeros == (x == 0), scaled / own, 0), None, for_updates]
+            old, given = x == y, updates == at_ids(y)
+            share = dy / count(old, given)
+            return [where(old, share, 0), None, where(given, at_ids(share), 0)]
+        # Each factor gets the product of the others. Zeros cannot be divided out, so they are counted.
+        old, given = where(x == 0, 1, x), where(updates == 0, 1, updates)
+        zeros, scaled = count(x == 0, updates == 0), dy * self(old, ids, given)
+        dupdates = where(at_ids(zeros) == (updates == 0), at_ids(scaled) / given, 0)
+        return [where(zeros == (x == 0), scaled / old, 0), None, dupdates]
 
 
-def _write(call: Call, x: Symbol, axes: int, ids: Symbol, updates: Symbol) -> Symbol:
-    """`ids` count through the first `axes` axes of x."""
-    reduction, shape = call.get("reduction", "none"), lengths(x)
+def _write(node: NodeDef, x: Symbol, axes: int, ids: Symbol, updates: Symbol) -> Symbol:
+    """Scatter `updates` into x. `ids` index the first `axes` axes of x, flattened."""
+    reduction, shape = node.get("reduction", "none"), lengths(x)
     if reduction not in ("none", "add", "mul", "max", "min", "mean"):
         raise BadArgument(f"there is no reduction {reduction!r}")
     if not agree(updates.shape, wanted := (*ids.shape, *x.shape[axes:])):
@@ -55,11 +56,8 @@ def _write(call: Call, x: Symbol, axes: int, ids: Symbol, updates: Symbol) -> Sy
     if 0 in updates.shape:
         return x
     count, width = product(lengths(ids)), product(shape[axes:])
-    rows, ids, updates = (
-        reshape(x, [product(shape[:axes]), width]),
-        reshape(ids, [count]),
-        reshape(updates, [count, width]),
-    )
+    rows = reshape(x, [product(shape[:axes]), width])
+    ids, updates = reshape(ids, [count]), reshape(updates, [count, width])
     if reduction in ("none", "add"):
         rows = rows.at[ids].add(updates) if reduction == "add" else rows.at[ids].set(updates)
     elif reduction == "mean":
@@ -67,33 +65,33 @@ def _write(call: Call, x: Symbol, axes: int, ids: Symbol, updates: Symbol) -> Sy
         rows = total / counts if x.dtype.kind == "f" else total // counts
     else:
         rows = CombineRows(reduction)(rows, ids, updates)
-    return narrowed(reshape(rows, shape), x)
+    return cast_back(reshape(rows, shape), x)
 
 
 @converts("Scatter", "ScatterElements")
-def scatter_elements(call: Call, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
-    axis, ids = one_axis(call.get("axis", 0), x.ndim), lift(0)
+def _scatter_elements(node: NodeDef, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
+    axis, ids = one_axis(node.get("axis", 0), x.ndim), lift(0)
     require_within(x, indices, axis)
     for i, size in enumerate(lengths(x)):
         places = wrapped_ids(indices, size) if i == axis else along(Iota()(length(indices, i)), i, x.ndim)
         ids = ids * size + places
-    return _write(call, x, x.ndim, ids, updates)
+    return _write(node, x, x.ndim, ids, updates)
 
 
 @converts("ScatterND")
-def scatter_nd(call: Call, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
+def _scatter_nd(node: NodeDef, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
     axes = coordinate_count(x, indices)
-    return _write(call, x, axes, merged_ids(indices, lengths(x)[:axes]), updates)
+    return _write(node, x, axes, merged_ids(indices, lengths(x)[:axes]), updates)
 
 
 @converts("TensorScatter")
-def update_cache(call: Call, cache: Symbol, update: Symbol, starts: Symbol | None = None) -> Symbol:
-    axis = one_axis(call.get("axis", -2), cache.ndim)
+def _update_cache(node: NodeDef, cache: Symbol, update: Symbol, starts: Symbol | None = None) -> Symbol:
+    axis = one_axis(node.get("axis", -2), cache.ndim)
     size = length(cache, axis)
     sources = reshape(Iota()(size), [size if i == axis else 1 for i in range(cache.ndim)])
     if starts is not None:
         sources = sources - along(starts, 0, cache.ndim)
-    if call.get("mode") == "circular":
+    if node.get("mode") == "circular":
         sources = sources % size
     written = (sources >= 0) & (sources < length(update, axis))
-    return narrowed(where(written, take_along_axis(update, where(written, sources, 0), axis), cache), cache)
+    return cast_back(where(written, take_along_axis(update, where(written, sources, 0), axis), cache), cache)

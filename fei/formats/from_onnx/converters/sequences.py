@@ -1,9 +1,11 @@
-"""Sequences of tensors. Their lengths are known when the graph is traced, so none is left in a traced graph."""
+"""Sequences of tensors. Their lengths are known at trace time, so none remains in a traced graph."""
 
 from typing import NoReturn
 
 from fei.errors import ShapeNotAgree
-from fei.formats.from_onnx.converters.registry import Call, converts, known, sizes
+from fei.formats.from_onnx.converters.registry import converts, static_list
+from fei.formats.from_onnx.converters.shape_tensors import lengths_in
+from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, TensorType, one_axis, static_shape
@@ -12,8 +14,8 @@ from fei.ops.tensor.manipulation import squeeze, stack
 from fei.ops.tensor.slicing import concatenate, split_axis
 
 
-class Packed(Op):
-    """Stands for the sequence of its inputs, which whatever reads it takes from here."""
+class TensorSequence(Op):
+    """A trace-time placeholder for a sequence. Consumers read the items from its inputs."""
 
     def infer(self, *items: Symbol) -> TensorType:
         return TensorType((len(items),), BOOL)
@@ -23,59 +25,60 @@ class Packed(Op):
 
 
 def _items(sequence: Symbol) -> list[Symbol]:
-    if not isinstance(sequence.node.op, Packed):
+    if not isinstance(sequence.node.op, TensorSequence):
         raise ShapeNotAgree("it needs a sequence whose length does not depend on the values of an input")
     return list(sequence.node.inputs)
 
 
 def _position(position: Symbol, count: int, last: int) -> int:
-    (index,) = known(position, "position")
+    (index,) = static_list(position, "position")
     if not -count <= index <= last:
         raise ShapeNotAgree(f"a sequence of {count} has no position {index}")
     return int(index)
 
 
 @converts("SequenceEmpty", "SequenceConstruct")
-def _construct(call: Call, *items: Symbol) -> Symbol:
-    return Packed()(*items)
+def _construct(node: NodeDef, *items: Symbol) -> Symbol:
+    return TensorSequence()(*items)
 
 
 @converts("SequenceLength")
-def _length(call: Call, sequence: Symbol) -> Symbol:
+def _length(node: NodeDef, sequence: Symbol) -> Symbol:
     return lift(len(_items(sequence)))
 
 
 @converts("SequenceAt")
-def _at(call: Call, sequence: Symbol, position: Symbol) -> Symbol:
+def _at(node: NodeDef, sequence: Symbol, position: Symbol) -> Symbol:
     items = _items(sequence)
     return items[_position(position, len(items), len(items) - 1)]
 
 
 @converts("SequenceInsert")
-def _insert(call: Call, sequence: Symbol, item: Symbol, position: Symbol | None = None) -> Symbol:
+def _insert(node: NodeDef, sequence: Symbol, item: Symbol, position: Symbol | None = None) -> Symbol:
     items = _items(sequence)
     items.insert(len(items) if position is None else _position(position, len(items), len(items)), item)
-    return Packed()(*items)
+    return TensorSequence()(*items)
 
 
 @converts("SequenceErase")
-def _erase(call: Call, sequence: Symbol, position: Symbol | None = None) -> Symbol:
+def _erase(node: NodeDef, sequence: Symbol, position: Symbol | None = None) -> Symbol:
     items = _items(sequence)
     del items[-1 if position is None else _position(position, len(items), len(items) - 1)]
-    return Packed()(*items)
+    return TensorSequence()(*items)
 
 
 @converts("ConcatFromSequence")
-def _concat(call: Call, sequence: Symbol) -> Symbol:
+def _concat(node: NodeDef, sequence: Symbol) -> Symbol:
     items = _items(sequence)
-    return cast((stack if call.get("new_axis") else concatenate)(items, call.get("axis")), items[0].dtype)
+    return cast((stack if node.get("new_axis") else concatenate)(items, node.get("axis")), items[0].dtype)
 
 
 @converts("SplitToSequence")
-def _split(call: Call, x: Symbol, split: Symbol | None = None) -> Symbol:
-    axis = one_axis(call.get("axis", 0), x.ndim)
+def _split(node: NodeDef, x: Symbol, split: Symbol | None = None) -> Symbol:
+    axis = one_axis(node.get("axis", 0), x.ndim)
     if split is not None and split.ndim:
-        return Packed()(*split_axis(x, axis, sizes(split)))
-    (total,), (size,) = static_shape(x.shape[axis : axis + 1]), [1] if split is None else known(split, "split")
+        return TensorSequence()(*split_axis(x, axis, lengths_in(split)))
+    (total,), (size,) = static_shape(x.shape[axis : axis + 1]), [1] if split is None else static_list(split, "split")
     parts = split_axis(x, axis, [min(size, total - start) for start in range(0, total, size)])
-    return Packed()(*(squeeze(each, axis) if split is None and not call.get("keepdims", 1) else each for each in parts))
+    keeps_axis = split is not None or node.get("keepdims", 1)
+    return TensorSequence()(*(part if keeps_axis else squeeze(part, axis) for part in parts))

@@ -1,7 +1,7 @@
-"""The short integer vectors that models compute their shapes with.
+"""Shape tensors: the short integer vectors with which models compute shapes.
 
-With concrete shapes they are constants. With unknown lengths they are worked out one element at a time, so that one
-length that is not known does not hide the others.
+With static shapes they are constants. With symbolic dimensions they are computed element by element, so that one
+unknown size does not hide the others.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ from fei.ops.tensor.dims import as_length, is_nonnegative
 from fei.ops.tensor.gather_scatter import GatherRows
 from fei.ops.tensor.slicing import Concatenate, concatenate
 
-_LONGEST = 24  # enough for a pair of pads on every axis
+_MAX_LENGTH = 24  # enough for a pair of pads on every axis
 
 
-class Named(Op):
-    """Integers that only a run can tell, each with a name, so that a vector that holds them still has a value."""
+class SymbolicInts(Op):
+    """An identity that gives each run-time integer a symbolic name, so that a vector of them has a value."""
 
     def infer(self, x: Symbol) -> TensorType:
         shape = static_shape(x.shape)
@@ -36,14 +36,14 @@ class Named(Op):
     def expand(self, x: Symbol) -> Symbol:
         return x
 
-    def gradient(self, head: Symbol, y: Symbol, x: Symbol) -> None:
+    def gradient(self, dy: Symbol, y: Symbol, x: Symbol) -> None:
         return None
 
 
 def is_short(x: Symbol) -> bool:
-    """Whether x could be a length, a shape, or a condition on one."""
+    """Whether x could be a dimension size, a shape, or a condition on one."""
     count = element_count(x.shape)
-    return x.dtype.kind in "ib" and x.ndim < 2 and isinstance(count, int) and 0 < count <= _LONGEST
+    return x.dtype.kind in "ib" and x.ndim < 2 and isinstance(count, int) and 0 < count <= _MAX_LENGTH
 
 
 def is_symbolic(x: Symbol) -> bool:
@@ -54,52 +54,52 @@ def is_symbolic(x: Symbol) -> bool:
 
 
 def elements(x: Symbol) -> list[Symbol]:
-    """The scalars in x: where it was put together from scalars, those themselves."""
+    """The elements of x as scalars. If x was concatenated from scalars, these are the original symbols."""
     if x.ndim == 0:
         return [x]
     if isinstance(x.node.op, Reshape) or (isinstance(x.node.op, Concatenate) and x.ndim == 1):
         parts = x.node.inputs[:1] if isinstance(x.node.op, Reshape) else x.node.inputs
-        return [each for part in parts for each in elements(part)]
+        return [item for part in parts for item in elements(part)]
     flat = reshape(x, [int(np.prod(static_shape(x.shape)))])
     return [GatherRows(0)(flat, i) for i in range(static_shape(flat.shape)[0])]
 
 
 def lengths_in(x: Symbol) -> list[DimSize]:
-    """The elements of an input that decides a shape: ints where they are known."""
-    return [as_length(cast(each, INT64)) for each in elements(x)]
+    """The elements of a shape tensor: ints where they are known, and otherwise scalar symbols."""
+    return [as_length(cast(item, INT64)) for item in elements(x)]
 
 
 def vector(items: Sequence[DimSize]) -> Symbol:
-    """Some scalars side by side."""
-    return join([reshape(each, [1]) for each in items]) if items else lift(np.zeros(0, INT64))
+    """Stack scalars into a vector."""
+    return join([reshape(item, [1]) for item in items]) if items else lift(np.zeros(0, INT64))
 
 
 def join(parts: Sequence[Symbol], axis: int = 0) -> Symbol:
-    """`concatenate`, which keeps what is known of some parts even if nothing is known of others."""
-    short = all(is_short(each) or each.shape == (0,) for each in parts)
-    if short and parts[0].dtype != BOOL and any(each.value is not None for each in parts):
-        parts = [Named()(each) for each in parts]
+    """Like `concatenate`, but keeps the known values of some parts even if others are unknown."""
+    short = all(is_short(part) or part.shape == (0,) for part in parts)
+    if short and parts[0].dtype != BOOL and any(part.value is not None for part in parts):
+        parts = [SymbolicInts()(part) for part in parts]
     return concatenate(list(parts), axis)
 
 
-def each_element(scalar_rule: Callable[..., DimSize], rule: Callable[..., Symbol], *inputs: Symbol) -> Symbol:
-    """An elementwise operator: `scalar_rule` on each element of partly known sizes, and otherwise `rule`."""
+def map_elements(scalar_rule: Callable[..., DimSize], rule: Callable[..., Symbol], *inputs: Symbol) -> Symbol:
+    """Apply `scalar_rule` to each element of partly known shape tensors, or `rule` to any other inputs."""
     if not (all(map(is_short, inputs)) and any(map(is_symbolic, inputs))):
         return rule(*inputs)
-    shape = static_shape(broadcast_shapes(*(each.shape for each in inputs)))
-    columns = [elements(each) for each in inputs]
-    results = [lift(scalar_rule(*(each[i % len(each)] for each in columns))) for i in range(max(shape, default=1))]
-    results = [each if each.dtype == BOOL else Named()(cast(each, INT64)) for each in results]
+    shape = static_shape(broadcast_shapes(*(x.shape for x in inputs)))
+    columns = [elements(x) for x in inputs]
+    results = [lift(scalar_rule(*(items[i % len(items)] for items in columns))) for i in range(max(shape, default=1))]
+    results = [y if y.dtype == BOOL else SymbolicInts()(cast(y, INT64)) for y in results]
     return vector(results) if shape else results[0]
 
 
-def at_least_zero(x: DimSize, depth: int = 8) -> bool:
-    """`is_nonnegative`, which also looks at how the scalar was computed."""
+def nonnegative(x: DimSize, depth: int = 8) -> bool:
+    """Whether a scalar is provably non-negative, judging also by how it was computed."""
     if is_nonnegative(x):
         return True
     if isinstance(x, int) or not depth:
         return False
-    op, inputs = x.node.op, (at_least_zero(each, depth - 1) for each in x.node.inputs)
-    if isinstance(op, Add | Multiply | FloorDivide | Minimum | Mod | Named | Cast):
+    op, inputs = x.node.op, (nonnegative(operand, depth - 1) for operand in x.node.inputs)
+    if isinstance(op, Add | Multiply | FloorDivide | Minimum | Mod | SymbolicInts | Cast):
         return x.dtype == INT64 and all(inputs)
     return isinstance(op, Size) or (isinstance(op, Maximum) and any(inputs))

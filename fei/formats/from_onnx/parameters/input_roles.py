@@ -1,4 +1,4 @@
-"""What each ONNX operator uses its inputs for."""
+"""Tables of the role of each ONNX operator's inputs."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ SLOTS: dict[str, tuple[Slot | None, ...]] = _table(
     }
 )
 
-# The inputs that are shapes or settings, whose values a converter may need when the graph is traced.
+# Inputs that act as attributes, such as shapes and axes. A converter may need their values at trace time.
 SETTINGS: dict[str, slice] = _table(
     {
         "ConstantOfShape Range BlackmanWindow HammingWindow HannWindow MelWeightMatrix": slice(None),
@@ -41,7 +41,7 @@ SETTINGS: dict[str, slice] = _table(
     }
 )
 
-# Inputs that may be any size, but that training must leave alone.
+# Inputs that need not be known at trace time, but must not train.
 UNTRAINED: dict[str, slice] = _table(
     {
         "QuantizeLinear DequantizeLinear RotaryEmbedding": slice(1, None),

@@ -1,10 +1,10 @@
-"""What the names that exporters and frameworks give say about an array."""
+"""Patterns that recognize parameters, statistics and buffers by their conventional names."""
 
 import re
 
 
 def _ending(words: str) -> re.Pattern[str]:
-    """A name's last word, with the numbers that exporters append."""
+    """A pattern for names that end in one of `words`, with any numeric suffixes that exporters append."""
     return re.compile(rf"(^|[._/])({'|'.join(words.split())})([._:#]?\d+)*$", re.IGNORECASE)
 
 
@@ -15,5 +15,5 @@ BUFFER = _ending(
     r"mask masked_bias attn\.bias attention\.bias inv_freq pe (cos|sin)_cached? anchors? anchor_grid strides "
     "relative_coords_table mel_filters"
 )
-# What an exporter calls an array that it computed, and so has no name for.
+# Names that exporters generate for arrays that they computed.
 GENERATED = re.compile(r"^onnx::|_output_\d+$|^(val_|const_fold_opt__|_v_)?\d+$")

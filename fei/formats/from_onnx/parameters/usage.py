@@ -1,102 +1,117 @@
-"""What a model's graph uses each tensor for."""
+"""Def-use analysis of an ONNX graph."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from fei.formats.from_onnx.ir import Body, Step, with_nested
+from fei.formats.from_onnx.ir import Body, NodeDef, walk_nested
 from fei.formats.from_onnx.parameters.input_roles import SETTINGS, SLOTS
 from fei.graph.core import Role
 
-# The operators that pass on the elements of their first input.
-MOVES = {"Identity", "Cast", "CastLike", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile"}
-_CARRIES_ANGLES = MOVES | {"Mul", "Div", "MatMul", "Einsum", "Concat", "Slice", "Gather"}
+# Operators that only copy, cast or rearrange the elements of their first input.
+LAYOUT_OPS = {
+    "Identity",
+    "Cast",
+    "CastLike",
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+    "Expand",
+    "Tile",
+}
+_CARRIES_ANGLES = LAYOUT_OPS | {"Mul", "Div", "MatMul", "Einsum", "Concat", "Slice", "Gather"}
 
 
-class Read(NamedTuple):
-    """One input of one node."""
+class Use(NamedTuple):
+    """One use of a tensor: a node and an input position."""
 
-    step: Step
+    node: NodeDef
     position: int
+
+    @property
+    def name(self) -> str:
+        """The name of the tensor that is read."""
+        return self.node.inputs[self.position]
 
 
 class Usage:
-    """The readers and makers of a graph's tensors, subgraphs included.
+    """The producers and consumers of a graph's tensors, subgraphs included.
 
-    `dynamic` are the tensors that depend on an input's values. `settings` are those whose values must be known when
-    the graph is traced.
+    `dynamic` holds the tensors that depend on an input's values. `settings` holds those that act as attributes, whose
+    values must be known at trace time.
     """
 
     def __init__(self, body: Body) -> None:
-        self.steps = steps = list(with_nested(body.steps))
+        self.nodes = nodes = list(walk_nested(body.nodes))
         self.inputs = body.inputs
-        self.nested = set(steps) - set(body.steps)
-        self.makers = {name: step for step in steps for name in step.outputs}
-        self.readers: dict[str, list[Read]] = defaultdict(list)
-        for step in steps:
-            for position, name in enumerate(step.inputs):
-                self.readers[name].append(Read(step, position))
-        self.results = {*body.outputs, *(name for step in steps for inner in step.bodies for name in inner.outputs)}
-        carried = [name for step in steps for inner in step.bodies for name in inner.inputs]
-        from_inputs = self.downstream(body.inputs, lambda step: True)
-        self.dynamic = self.downstream([*body.inputs, *carried], lambda step: True)
+        self.nested = set(nodes) - set(body.nodes)
+        self.producers = {name: node for node in nodes for name in node.outputs}
+        self.consumers: dict[str, list[Use]] = defaultdict(list)
+        for node in nodes:
+            for position, name in enumerate(node.inputs):
+                self.consumers[name].append(Use(node, position))
+        self.results = {*body.outputs, *(name for node in nodes for inner in node.bodies for name in inner.outputs)}
+        carried = [name for node in nodes for inner in node.bodies for name in inner.inputs]
+        from_inputs = self.downstream(body.inputs, lambda node: True)
+        self.dynamic = self.downstream([*body.inputs, *carried], lambda node: True)
 
         self.settings: set[str] = set()
         self._angles: set[str] = set()
-        for step in reversed(steps):
-            wanted = step.inputs[SETTINGS.get(step.op_type, slice(0))]
-            if step.op_type not in ("Shape", "Size") and not self.settings.isdisjoint(step.outputs):
-                wanted = step.reads
-            # What depends on an input's values is never known, so the weights behind it are not settings.
+        for node in reversed(nodes):
+            wanted = node.inputs[SETTINGS.get(node.op_type, slice(0))]
+            if node.op_type not in ("Shape", "Size") and not self.settings.isdisjoint(node.outputs):
+                wanted = node.reads
+            # A tensor that depends on an input is never static, so the weights behind it can still train.
             self.settings.update(name for name in wanted if name and name not in from_inputs)
-            if step.op_type in ("Sin", "Cos") or (
-                step.op_type in _CARRIES_ANGLES and all(map(self.is_angle, step.outputs))
-            ):
-                self._angles.add(step.name)
+            passes_angles = node.op_type in _CARRIES_ANGLES and all(map(self.is_angle, node.outputs))
+            if passes_angles or node.op_type in ("Sin", "Cos"):
+                self._angles.add(node.name)
 
-    def downstream(self, names: Iterable[str], passes: Callable[[Step], bool]) -> set[str]:
-        """Some tensors, and those whose values depend on them through steps that `passes` accepts."""
-        found = set(names)
-        for step in self.steps:
-            if step.op_type not in ("Shape", "Size") and not found.isdisjoint(step.reads) and passes(step):
-                found.update(step.outputs)
-        return found
+    def downstream(self, names: Iterable[str], passes: Callable[[NodeDef], bool]) -> set[str]:
+        """`names` and the tensors whose values depend on them, through nodes that `passes` accepts."""
+        reached = set(names)
+        for node in self.nodes:
+            if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(node.reads) and passes(node):
+                reached.update(node.outputs)
+        return reached
 
-    def upstream(self, names: Iterable[str], passes: Callable[[Step], bool]) -> set[str]:
-        """Some tensors, and those that they are computed from by steps that `passes` accepts."""
-        found = set(names)
-        for step in reversed(self.steps):
-            if not found.isdisjoint(step.outputs) and passes(step):
-                found.update(step.inputs[:1] if step.op_type in MOVES else step.reads)
-        return found
+    def upstream(self, names: Iterable[str], passes: Callable[[NodeDef], bool]) -> set[str]:
+        """`names` and the tensors that they are computed from, through nodes that `passes` accepts."""
+        reached = set(names)
+        for node in reversed(self.nodes):
+            if not reached.isdisjoint(node.outputs) and passes(node):
+                reached.update(node.inputs[:1] if node.op_type in LAYOUT_OPS else node.reads)
+        return reached
 
-    def uses(self, name: str, through: Collection[str] = MOVES) -> Iterator[Read]:
-        """The inputs that compute with a tensor, after any steps that only move its elements."""
+    def uses(self, name: str, through: Collection[str] = LAYOUT_OPS) -> Iterator[Use]:
+        """The consumers of a tensor, looking through the operators in `through`."""
         pending, seen = [name], {name}
         while pending:
-            for read in self.readers[pending.pop()]:
-                if read.step.op_type not in through or read.position:
-                    yield read
-                elif read.step.name not in seen:
-                    seen.add(read.step.name)
-                    pending.append(read.step.name)
+            for use in self.consumers[pending.pop()]:
+                if use.node.op_type not in through or use.position:
+                    yield use
+                elif use.node.name not in seen:
+                    seen.add(use.node.name)
+                    pending.append(use.node.name)
 
-    def role(self, read: Read) -> Role | None:
-        """What a layer takes an input for. An Add after a linear layer adds its bias."""
-        step, position = read
-        if step.op_type == "Add":
-            layers = [self.makers[name] for name in step.inputs if name in self.makers]
+    def role(self, use: Use) -> Role | None:
+        """The role of the consumed tensor in its layer. The operand of an Add after a linear layer is a bias."""
+        node, position = use
+        if node.op_type == "Add":
+            layers = [self.producers[name] for name in node.inputs if name in self.producers]
             is_bias = any(x.op_type in ("MatMul", "Gemm", "Conv") and x.inputs[-1] not in self.dynamic for x in layers)
             return Role.BIAS if is_bias else None
-        slot = dict(enumerate(SLOTS.get(step.op_type, ()))).get(position)
+        slot = dict(enumerate(SLOTS.get(node.op_type, ()))).get(position)
         return slot.role if slot else None
 
     def is_angle(self, name: str) -> bool:
         """Whether a tensor feeds nothing but Sin and Cos."""
-        users = [step for step, _ in self.readers[name] if step.op_type != "Shape"]
-        return name not in self.results and bool(users) and all(step.name in self._angles for step in users)
+        users = [node for node, _ in self.consumers[name] if node.op_type != "Shape"]
+        return name not in self.results and bool(users) and all(node.name in self._angles for node in users)
 
-    def fills_group_norm(self, read: Read) -> bool:
-        """PyTorch writes a group norm as an instance norm of ones and zeros, on a reshaped input."""
-        maker = self.makers.get(read.step.inputs[0])
-        return read.step.op_type == "InstanceNormalization" and maker is not None and maker.op_type == "Reshape"
+    def fills_group_norm(self, use: Use) -> bool:
+        """Whether the node is PyTorch's group norm: an instance norm of ones and zeros, after a Reshape."""
+        producer = self.producers.get(use.node.inputs[0])
+        return use.node.op_type == "InstanceNormalization" and producer is not None and producer.op_type == "Reshape"

@@ -1,6 +1,6 @@
-"""Floats under 16 bits and integers under 8, which fei holds in wider types.
+"""Low-precision types (floats under 16 bits, integers under 8), which fei stores in wider types.
 
-That is exact, except where a node takes its output's type from such a tensor. Those nodes are told the type outright.
+Widening is exact, except where a node takes its output type from such a tensor. Those nodes get an explicit type.
 """
 
 from collections.abc import Mapping
@@ -8,44 +8,44 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from fei.formats.from_onnx.ir import Body, Step
+from fei.formats.from_onnx.ir import Body, NodeDef
 
-NARROW = {
+LOW_PRECISION = {
     code: name.lower()
     for name, code in TensorProto.DataType.items()
     if name.startswith(("FLOAT8", "FLOAT6", "FLOAT4")) or name.endswith(("INT4", "INT2"))
 }
-# Any other operator that takes a narrow tensor only moves its elements.
+# Every other operator that takes a low-precision tensor only moves its elements.
 _WIDENING = {"Cast", "CastLike", "DequantizeLinear", "Shape", "Size", "IsNaN", "IsInf"}
 
 
-def with_narrow_types_stated(body: Body, declared: Mapping[str, int]) -> Body:
-    """`declared` has the type of each input and stored tensor that is narrow."""
-    narrow, steps = dict(declared), []
-    for step in body.steps:
-        attributes = dict(step.attributes)
-        for key, each in step.attributes.items():
-            if isinstance(each, Body):
-                attributes[key] = with_narrow_types_stated(each, narrow)
-        step, like = replace(step, attributes=attributes), narrow.get(step.inputs[-1]) if step.inputs else None
-        if like and step.op_type == "CastLike":
-            step = replace(step, op_type="Cast", inputs=step.inputs[:-1], attributes={"to": like})
-        elif like and step.op_type == "QuantizeLinear" and len(step.inputs) == 3:
-            step = replace(step, attributes=attributes | {"output_dtype": like})
-        code = _made_by(step) or next((narrow[name] for name in step.reads if name in narrow), None)
-        if code and step.op_type not in _WIDENING and (step.op_type != "QuantizeLinear" or _made_by(step)):
-            narrow.update(dict.fromkeys(filter(None, step.outputs), code))
-        steps.append(step)
-    return replace(body, steps=steps)
+def with_explicit_types(body: Body, declared: Mapping[str, int]) -> Body:
+    """Make low-precision output types explicit. `declared` has the low-precision inputs and arrays."""
+    narrow, nodes = dict(declared), []
+    for node in body.nodes:
+        attributes = dict(node.attributes)
+        for key, value in node.attributes.items():
+            if isinstance(value, Body):
+                attributes[key] = with_explicit_types(value, narrow)
+        node, like = replace(node, attributes=attributes), narrow.get(node.inputs[-1]) if node.inputs else None
+        if like and node.op_type == "CastLike":
+            node = replace(node, op_type="Cast", inputs=node.inputs[:-1], attributes={"to": like})
+        elif like and node.op_type == "QuantizeLinear" and len(node.inputs) == 3:
+            node = replace(node, attributes=attributes | {"output_dtype": like})
+        code = _made_by(node) or next((narrow[name] for name in node.reads if name in narrow), None)
+        if code and node.op_type not in _WIDENING and (node.op_type != "QuantizeLinear" or _made_by(node)):
+            narrow.update(dict.fromkeys(filter(None, node.outputs), code))
+        nodes.append(node)
+    return replace(body, nodes=nodes)
 
 
-def why_too_narrow(step: Step) -> str | None:
+def unsupported_rounding(node: NodeDef) -> str | None:
     """The reason that a node cannot run, if it rounds to a type that fei cannot round to."""
-    if (code := _made_by(step)) and (step.op_type == "Cast" or "float" in NARROW[code]):
-        return f"fei cannot round to {NARROW[code]}"
+    if (code := _made_by(node)) and (node.op_type == "Cast" or "float" in LOW_PRECISION[code]):
+        return f"fei cannot round to {LOW_PRECISION[code]}"
     return None
 
 
-def _made_by(step: Step) -> int | None:
-    code = step.attributes.get({"Cast": "to", "QuantizeLinear": "output_dtype"}.get(step.op_type, ""))
-    return code if isinstance(code, int) and code in NARROW else None
+def _made_by(node: NodeDef) -> int | None:
+    code = node.get({"Cast": "to", "QuantizeLinear": "output_dtype"}.get(node.op_type, ""))
+    return code if isinstance(code, int) and code in LOW_PRECISION else None

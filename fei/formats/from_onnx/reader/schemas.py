@@ -1,4 +1,4 @@
-"""What the onnx package knows about an operator: its schema, and the body that may define it."""
+"""Looks up an operator's schema and its standard function body in the `onnx` package."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,14 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
-from fei.formats.from_onnx.ir import Body, Step
-from fei.formats.from_onnx.reader.graph import Reader, sorted_body
-from fei.formats.from_onnx.reader.tensors import Tensors
+from fei.formats.from_onnx.ir import Body, NodeDef, sorted_body
+from fei.formats.from_onnx.reader.graph import GraphReader
+from fei.formats.from_onnx.reader.tensors import TensorReader
 from fei.graph.core import Symbol
 
 
 def schema_of(op_type: str, opset: int) -> OpSchema | None:
-    """None for an operator that the opset does not have."""
+    """An operator's schema, or None if the opset does not have it."""
     domain, _, name = op_type.rpartition(".")
     try:
         return onnx.defs.get_schema(name, max(0, min(opset, 1 << 16)), domain)
@@ -23,20 +23,20 @@ def schema_of(op_type: str, opset: int) -> OpSchema | None:
 
 
 def type_of(x: Symbol) -> onnx.TypeProto:
-    """A traced symbol's type."""
+    """The ONNX type of a traced symbol."""
     shape = [dim if isinstance(dim, int) else str(dim) for dim in x.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
 
 
-def as_proto(step: Step, schema: OpSchema, inputs: Sequence[Symbol | None]) -> onnx.NodeProto:
-    """A node from x0, x1, ... to y0, y1, ..."""
-    names = ["" if each is None else f"x{index}" for index, each in enumerate(inputs)]
-    node = helper.make_node(schema.name, names, [f"y{i}" for i in range(len(step.outputs))], domain=schema.domain)
-    for key, value in step.attributes.items():
+def as_proto(node: NodeDef, schema: OpSchema, inputs: Sequence[Symbol | None]) -> onnx.NodeProto:
+    """A `NodeProto` with the inputs x0, x1, ... and the outputs y0, y1, ..."""
+    names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
+    proto = helper.make_node(schema.name, names, [f"y{i}" for i in range(len(node.outputs))], domain=schema.domain)
+    for key, value in node.attributes.items():
         if not (isinstance(value, list) and not value):
             value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-            node.attribute.append(helper.make_attribute(key, value))
-    return node
+            proto.attribute.append(helper.make_attribute(key, value))
+    return proto
 
 
 def has_body(schema: OpSchema) -> bool:
@@ -44,21 +44,21 @@ def has_body(schema: OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def body_of(step: Step, inputs: Sequence[Symbol | None]) -> Body | None:
-    """That definition, for these inputs. Its own inputs are named as `as_proto` names them."""
-    schema = schema_of(step.op_type, step.opset)
-    if schema is None or not has_body(schema) or step.bodies:
+def body_of(node: NodeDef, inputs: Sequence[Symbol | None]) -> Body | None:
+    """The operator's function body for these inputs, or None. Its inputs are named as in `as_proto`."""
+    schema = schema_of(node.op_type, node.opset)
+    if schema is None or not has_body(schema) or node.bodies:
         return None
-    node = as_proto(step, schema, inputs)
+    proto = as_proto(node, schema, inputs)
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
-        types = [(onnx.TypeProto() if each is None else type_of(each)).SerializeToString() for each in inputs]
-        data = schema.get_context_dependent_function(node.SerializeToString(), types)  # type: ignore[attr-defined]
+        types = [(onnx.TypeProto() if x is None else type_of(x)).SerializeToString() for x in inputs]
+        data = schema.get_context_dependent_function(proto.SerializeToString(), types)  # type: ignore[attr-defined]
         function = onnx.FunctionProto.FromString(data)
     else:
         function = schema.function_body
     if not function.node:
         return None
     function.attribute_proto.extend(x.default_value for x in schema.attributes.values() if x.default_value.name)
-    call = Step(step.op_type, step.opset, list(node.input), list(node.output), step.attributes)
-    steps = Reader(Tensors(None)).inline(function, call, {"": schema.since_version})
-    return sorted_body(list(filter(None, call.inputs)), call.outputs, steps)
+    call = NodeDef(node.op_type, node.opset, list(proto.input), list(proto.output), node.attributes)
+    nodes = GraphReader(TensorReader(None)).inline(function, call, {"": schema.since_version})
+    return sorted_body(list(filter(None, call.inputs)), call.outputs, nodes)

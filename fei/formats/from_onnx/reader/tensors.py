@@ -1,4 +1,4 @@
-"""A file's tensors as arrays. No size is believed until the bytes for it are known to be there."""
+"""Reads ONNX tensors as arrays. Checks each declared size against the file before allocating."""
 
 import math
 from pathlib import Path, PureWindowsPath
@@ -8,17 +8,17 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from fei.errors import ModelFileError
-from fei.formats.git_lfs import refuse_lfs_pointer
+from fei.formats.git_lfs import check_not_lfs_pointer
 from fei.graph.types import FLOAT32, FLOAT64, Array, DType
 
-# A few bytes can describe any number of zeros, so all sparse tensors together may only grow this far.
+# A tiny sparse tensor can declare any size, so the total growth from densifying is limited.
 _SPARSE_BYTES = 1 << 28
 _SPARSE_GROWTH = 1000
 _BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 
 
 def dtype_of(code: int, owner: str) -> DType:
-    """The dtype that fei computes in for an ONNX type. Narrow floats become float32."""
+    """The dtype that fei computes in for an ONNX type. Low-precision floats become float32."""
     name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
     if name == "DOUBLE":
         return FLOAT64
@@ -31,7 +31,7 @@ def dtype_of(code: int, owner: str) -> DType:
     raise ModelFileError(f"{owner} has the element type {name.lower()}, but fei computes only with real numbers")
 
 
-class Tensors:
+class TensorReader:
     """Reads the tensors of the model at `path`, which is None for a model in memory."""
 
     def __init__(self, path: Path | None) -> None:
@@ -40,7 +40,7 @@ class Tensors:
         self._bytes_read: dict[Path, int] = {}
 
     def dense(self, tensor: TensorProto) -> Array:
-        """An ordinary tensor, with its data in the model or beside it."""
+        """Read a dense tensor, from the model or from an external data file."""
         owner = f"the tensor {tensor.name!r:.200}"
         dtype, count = dtype_of(tensor.data_type, owner), _count(list(tensor.dims), owner)
         stored = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
@@ -59,7 +59,7 @@ class Tensors:
             raise wrong from None
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> Array:
-        """A sparse tensor, filled with zeros."""
+        """Read a sparse tensor as a dense array."""
         owner, shape = f"the sparse tensor {tensor.values.name!r:.200}", tuple(tensor.dims)
         values, indices, count = self.dense(tensor.values), self.dense(tensor.indices), _count(list(shape), owner)
         self._sparse_left -= max(0, count * values.itemsize - _SPARSE_GROWTH * values.nbytes)
@@ -79,14 +79,14 @@ class Tensors:
         file = self._locate(entries.get("location", ""), owner)
         offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         with file.open("rb") as stream:
-            refuse_lfs_pointer(entries["location"], stream.read(64))
+            check_not_lfs_pointer(entries["location"], stream.read(64))
             available = file.stat().st_size
             if length != size or not 0 <= offset <= available - size:
                 raise ModelFileError(
                     f"{owner} needs {size} bytes, but is given {length} from byte {offset} of {file.name}, "
                     f"which has {available}. The data file is cut short, or belongs to another model"
                 )
-            # Tied tensors may share their bytes, but not so often that a small file fills the memory.
+            # Tied tensors may share bytes. The limit keeps a small file from filling the memory.
             self._bytes_read[file] = self._bytes_read.get(file, 0) + size
             if self._bytes_read[file] > 8 * available + _SPARSE_BYTES:
                 raise ModelFileError(f"the tensors in {file.name} add up to far more than that file holds")
@@ -97,7 +97,7 @@ class Tensors:
         if self._path is None:
             raise ModelFileError(f"the data of {owner} is in another file, so give load_onnx the model's path")
         file = (self._path.parent / location).resolve()
-        written = PureWindowsPath(location)  # which takes both kinds of slash
+        written = PureWindowsPath(location)  # accepts both kinds of slash
         model = self._path.resolve()
         # A Hugging Face cache links the model and its data into one folder of blobs.
         is_cached = file.parent == model.parent and model.parent.name == "blobs"
@@ -105,12 +105,9 @@ class Tensors:
             if folder.name == "snapshots":  # or into the blobs of its repository, and those that repositories share
                 is_cached |= any(file.is_relative_to(root.resolve() / "blobs") for root in folder.parents[:2])
         if not file.exists() and self._path.is_symlink():
-            return Tensors(self._path.parent / self._path.readlink())._locate(location, owner)
-        if (
-            written.anchor
-            or ".." in written.parts
-            or not (file.is_relative_to(self._path.parent.resolve()) or is_cached)
-        ):
+            return TensorReader(self._path.parent / self._path.readlink())._locate(location, owner)
+        is_inside = file.is_relative_to(self._path.parent.resolve()) or is_cached
+        if written.anchor or ".." in written.parts or not is_inside:
             raise ModelFileError(f"the data of {owner} is in {location!r:.200}, which is outside the model's folder")
         if not file.is_file():
             raise ModelFileError(f"the data file {location!r:.200} is missing. Put it in the model's folder")

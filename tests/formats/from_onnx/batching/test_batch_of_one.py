@@ -17,7 +17,7 @@ ROWS = 3
 
 
 def parse(inputs, nodes, opset=18, outputs=("y",), **arrays):
-    """A tuple is the shape of a random weight, and a list holds whole numbers."""
+    """A tuple is the shape of a random weight, and a list holds integers."""
     results = ", ".join(f"float[?] {name}" for name in outputs)
     model = onnx.parser.parse_model(
         f'<ir_version: 8, opset_import: ["": {opset}]> g ({inputs}) => ({results}) {{{nodes}}}'
@@ -48,8 +48,8 @@ def exported(module, folder):
     return session(onnx.load(folder / "export.onnx"))
 
 
-def row_by_row(model, input_axes=None):
-    """A batch, and for each output the results of its rows."""
+def per_sample(model, input_axes=None):
+    """A batch, and for each output the results of its samples."""
     runtime, rng = session(model), np.random.default_rng(0)
     shapes = {x.name: [size if isinstance(size, int) else 6 for size in x.shape] for x in runtime.get_inputs()}
     rows = [{name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()} for _ in range(ROWS)]
@@ -58,7 +58,7 @@ def row_by_row(model, input_axes=None):
 
 
 def check(model, folder, input_axes=None, output_axes=(0,), dynamic=True):
-    batch, results = row_by_row(model, input_axes)
+    batch, results = per_sample(model, input_axes)
     module, expected = module_of(model), list(map(np.concatenate, results, output_axes))
     for found, wanted in zip(module.forward_only(batch).values(), expected, strict=True):
         assert_allclose(found, wanted, atol=2e-5, strict=True)
@@ -110,15 +110,15 @@ def detector(image="1,3,4,4"):
 
 @pytest.mark.parametrize("image", ["1,3,4,4", "1,3,H,W", "1,3,N,N"])
 def test_a_detector_keeps_its_images_apart(image, path, tmp_path):
-    batch, (results,) = row_by_row(detector(image))
+    batch, (results,) = per_sample(detector(image))
     module = module_of(detector(image))
     module.save(tmp_path / "saved.fei")
     assert_allclose(fei.Module.load(tmp_path / "saved.fei").predict(batch), np.concatenate(results), atol=1e-5)
     assert_allclose(exported(module, tmp_path).run(None, batch)[0], np.concatenate(results), atol=1e-5)
 
 
-def test_the_gradient_of_a_batch_is_the_mean_of_its_rows(path):
-    net, (batch, _) = fei.load_onnx(detector()), row_by_row(detector())
+def test_the_gradient_of_a_batch_is_the_mean_over_its_samples(path):
+    net, (batch, _) = fei.load_onnx(detector()), per_sample(detector())
     loss = sym.tanh(net.outputs["y"]).sum((1, 2))
     module = fei.Module(net.outputs, loss, data=net.inputs, params=net.params, threads=1)
 
@@ -152,7 +152,7 @@ ARRAYS = {
         "wide": [2, 1, 1],
     },
 }
-# Each takes x of (1, 3, 4), and gives rows on axis 0.
+# Each takes x of (1, 3, 4), and gives the samples on axis 0.
 BATCHED = {
     "class token": "a = Expand(token, one) y = Concat<axis=1>(a, x)",
     "token by shape": """s = Shape<end=1>(x) t = Concat<axis=0>(s, second, second)
@@ -197,7 +197,7 @@ ONE_AT_A_TIME = {
 
 @pytest.mark.filterwarnings("ignore:in the ONNX model")  # which arrays train does not matter here
 @pytest.mark.parametrize("name", [*BATCHED, *ONE_AT_A_TIME])
-def test_each_row_gets_what_it_would_get_alone(name, path, tmp_path):
+def test_each_sample_gets_what_it_would_get_alone(name, path, tmp_path):
     model = parse("float[1,3,4] x", (BATCHED | ONE_AT_A_TIME)[name], **ARRAYS)
     check(model, tmp_path, dynamic=name in BATCHED)
 
@@ -222,14 +222,14 @@ def test_operators_along_any_axis_with_the_batch_on_any_axis(order, axis, monkey
     body = " ".join(f"a{i} = {node} y{i} = Reshape(a{i}, flat)" for i, node in enumerate(nodes))
     names, arrays = [f"y{i}" for i in range(len(nodes))], ARRAYS | {"axes": [axis], "zeros": [[0, -1]]}
     model = parse("float[1,3,4] x", f"t = Transpose<perm=[{order}]>(x) {body}", outputs=names, **arrays)
-    batch, results = row_by_row(model)
+    batch, results = per_sample(model)
     for node, found, rows in zip(nodes, module_of(model).forward_only(batch).values(), results, strict=True):
         assert_allclose(found, np.concatenate(rows), atol=1e-5, err_msg=node, strict=True)
 
 
 def test_a_scalar_for_each_sample_becomes_a_vector_but_not_in_the_export(tmp_path):
     model = parse("float[1,3,4] x", "y = ReduceSum<keepdims=0>(x)")
-    batch, (results,) = row_by_row(model)
+    batch, (results,) = per_sample(model)
     assert_allclose(module_of(model).predict(batch), results, atol=1e-5)
     runtime = exported(module_of(model), tmp_path)
     assert (runtime.get_inputs()[0].shape, runtime.get_outputs()[0].shape) == ([1, 3, 4], [])
@@ -238,7 +238,7 @@ def test_a_scalar_for_each_sample_becomes_a_vector_but_not_in_the_export(tmp_pat
 def test_results_whose_shape_depends_on_the_sample_are_refused():
     model = parse("float[1,6] x", "a = Floor(x) y = Unique(a)")
     with pytest.raises(ShapeNotAgree, match="one sample at a time"):
-        module_of(model).predict(row_by_row(model)[0])
+        module_of(model).predict(per_sample(model)[0])
 
 
 def test_inputs_with_different_numbers_of_samples():
@@ -268,7 +268,7 @@ def test_a_dynamic_input_as_long_as_the_batch_is_paired_with_it_or_refused():
 @pytest.mark.parametrize(("shape", "order"), [("2,3,4", "0,1,2"), ("1,3,4", "1,0,2")])
 def test_a_stored_1_that_is_not_the_batch_stays(shape, order):
     model = parse(f"float[{shape}] x", f"t = Transpose<perm=[{order}]>(x) y = Resize(t, , , sizes)", sizes=[1, 1, 8])
-    feed = {"x": row_by_row(model)[0]["x"][: int(shape[0])]}
+    feed = {"x": per_sample(model)[0]["x"][: int(shape[0])]}
     assert_allclose(module_of(model).forward_only(feed)["y"], session(model).run(None, feed)[0], strict=True)
 
 
@@ -283,23 +283,23 @@ def test_a_module_with_an_open_batch_exports_the_batch_that_it_can(tmp_path):
     assert exported(fei.Module(net.outputs, data={"x": (None, 3, 4)}), tmp_path).get_inputs()[0].shape == [1, 3, 4]
 
 
-def test_the_batch_is_followed_through_layers_of_the_users():
+def test_the_batch_is_followed_through_inserted_layers():
     model = parse("float[1,3,4] x", "a = Transpose<perm=[1,0,2]>(x) b = Neg(a) y = Reshape(b, flat)", **ARRAYS)
-    outputs, (batch, (results,)) = fei.load_onnx(model).outputs, row_by_row(model)
+    outputs, (batch, (results,)) = fei.load_onnx(model).outputs, per_sample(model)
     outputs = outputs.substitute({"x": sym.variable("raw") * 2})
     outputs = outputs.substitute({"b": outputs.get_internals()["b"] * 3})
     found = fei.Module(outputs, data={"raw": (None, 3, 4)}).predict(batch["x"])
     assert_allclose(found, 6 * np.concatenate(results), atol=1e-5)
 
 
-def test_a_graph_saved_with_no_record_of_its_batch_still_takes_rows():
+def test_a_graph_saved_with_no_record_of_its_batch_still_takes_a_batch():
     nodes = "a = Resize(x, , , sizes) y = Reshape(a, shape)"
     model = parse("float[1,3,4] x", nodes, sizes=[1, 3, 8], shape=[1, 24])
     saved = json.loads(fei.load_onnx(model).outputs.to_json())
     for node in saved["nodes"]:
         for key in ("batch_axes", "literal", "source"):
             node["settings"].pop(key, None)
-    batch, (results,) = row_by_row(model)
+    batch, (results,) = per_sample(model)
     module = fei.Module(sym.from_json(json.dumps(saved)), data={"x": (1, 3, 4)})
     assert_allclose(module.predict(batch), np.concatenate(results))
 

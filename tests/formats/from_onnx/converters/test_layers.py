@@ -157,7 +157,7 @@ CASES = [
         unidirectional=1,
     ),
 ]
-every_case = pytest.mark.parametrize("given", CASES, ids=[f"{each.op_type}-{i}" for i, each in enumerate(CASES)])
+every_case = pytest.mark.parametrize("given", CASES, ids=[f"{given.op_type}-{i}" for i, given in enumerate(CASES)])
 
 
 @pytest.fixture(autouse=True)
@@ -199,7 +199,7 @@ def run(model, feed):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model if isinstance(model, str) else model.SerializeToString()
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-    return dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feed), strict=True))
 
 
 def bind(model, feed):
@@ -248,6 +248,37 @@ def test_an_export_works_at_other_sizes(given, tmp_path):
     net, file = fei.load_onnx(model), str(tmp_path / "again.onnx")
     fei.Module(net.outputs, data=net.inputs, params=net.params).export_onnx(file)
     assert_same(run(file, feed), run(model, feed))
+
+
+@pytest.mark.parametrize("op_type", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("reverse", 1), ("bidirectional", 2)])
+@pytest.mark.parametrize("wrong", ["W", "R", "B", "WRB"])
+def test_rnn_weights_must_fit_the_direction(op_type, direction, count, wrong):
+    x, *shapes = recurrent(op_type).inputs
+    shapes = [(3 - count if name in wrong else count, *shape[1:]) for name, shape in zip("WRB", shapes, strict=True)]
+    model, feed = build(case(op_type, 14, x, *shapes, hidden_size=3, direction=direction))
+    with pytest.raises(fei.errors.ShapeError, match=f"first axis of {wrong[0]} must be {count}"):
+        bind(model, feed).forward(feed)
+
+
+def scaler(shape, **attributes):
+    model, feed = build(case("ai.onnx.ml.Scaler", 17, shape, **attributes))
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    return model, feed
+
+
+@pytest.mark.parametrize(("shape", "count"), [((4, 3), 3), ((4, 3), 1), ((4, 1), 1), ((3,), 3)])
+def test_scaler_takes_one_value_or_one_per_feature(shape, count):
+    model, feed = scaler(shape, offset=[1.0, 2.0, 3.0][:count], scale=[0.5, 2.0, -1.0][:count])
+    assert_same(bind(model, feed).forward(feed), run(model, feed))
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (3, 2), (1,)])
+@pytest.mark.parametrize(("offsets", "scales"), [(3, 1), (1, 3), (3, 3)])
+def test_scaler_attributes_must_fit_the_last_axis(shape, offsets, scales):
+    model, feed = scaler(shape, offset=[1.0] * offsets, scale=[2.0] * scales)
+    with pytest.raises(fei.errors.ShapeError, match="last axis"):
+        bind(model, feed).forward(feed)
 
 
 def test_group_norm_of_opset_18_scales_whole_groups():

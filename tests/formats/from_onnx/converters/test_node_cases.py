@@ -18,9 +18,9 @@ split squeeze sub sum tile topk transpose trilu unsqueeze where xor cumprod tens
 UNSUPPORTED_TYPES = ("FLOAT8", "FLOAT6", "FLOAT4", "INT4", "INT2", "e8m0", "string")
 
 CASES = collections.defaultdict(list)
-for each in coverage.collect(MODULES):
-    if coverage.operator_of(each) and not any(word in each.name for word in UNSUPPORTED_TYPES):
-        CASES[coverage.operator_of(each)].append(each)
+for case in coverage.collect(MODULES):
+    if coverage.operator_of(case) and not any(word in case.name for word in UNSUPPORTED_TYPES):
+        CASES[coverage.operator_of(case)].append(case)
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def plain(monkeypatch):
 @pytest.mark.parametrize("operator", sorted(CASES))
 def test_every_case_passes(operator):
     verdicts = {case.name: coverage.judge(case) for case in CASES[operator]}
-    assert {name: each for name, each in verdicts.items() if each[0] != coverage.PASS} == {}
+    assert {name: result for name, result in verdicts.items() if result[0] != coverage.PASS} == {}
 
 
 def test_a_wrong_value_is_noticed():
@@ -41,5 +41,5 @@ def test_a_wrong_value_is_noticed():
 
 
 def test_text_is_refused():
-    case = next(each for each in coverage.collect(["equal"]) if each.name == "test_equal_string")
+    case = next(case for case in coverage.collect(["equal"]) if case.name == "test_equal_string")
     assert coverage.judge(case)[0] == coverage.REFUSED

@@ -58,6 +58,6 @@ def test_the_gradient_passes_straight_through(original, tmp_path, form, per_chan
     np.testing.assert_allclose(y, expected, atol=np.ptp(expected) / 250)  # one step of the output's grid
     assert gradients.keys() <= {"x", "bias"}  # and no scale
     true = output_and_gradient(original)[1]["x"]
-    # Rounding changes a few of the pool's winners, and nothing else by much.
+    # Rounding changes a few of the pool's maxima, and nothing else by much.
     assert np.linalg.norm(gradients["x"] - true) < 0.25 * np.linalg.norm(true)
     assert np.median(abs(gradients["x"] - true)) < 0.03 * np.median(abs(true))

@@ -22,7 +22,7 @@ class Builder:
 
     def __getattr__(self, op_type):
         def add(*inputs, outputs=1, **attributes):
-            names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+            names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
             results = [f"t{len(self.nodes)}_{i}" for i in range(outputs)]
             self.nodes.append(helper.make_node(op_type, names, results, **attributes))
             return results[0] if outputs == 1 else results
@@ -37,7 +37,7 @@ class Builder:
         return self.Gather(self.Shape("x"), axis)
 
     def vector(self, *items):
-        return self.Concat(*(self.Unsqueeze(each, [0]) for each in items), axis=0)
+        return self.Concat(*(self.Unsqueeze(item, [0]) for item in items), axis=0)
 
     def torch_expand(self, x, shape):
         """How PyTorch writes `expand`, where -1 keeps a length."""
@@ -279,7 +279,7 @@ def test_gradients_match_finite_differences(name):
     head = rng.standard_normal(executor.forward({"x": x})[output].shape)
     gradient = executor.backward({output: head})["x"].copy()
     for step in rng.standard_normal((3, *x.shape)) * 1e-6:
-        after, before = ((executor.forward({"x": x + each})[output] * head).sum() for each in (step, -step))
+        after, before = ((executor.forward({"x": x + delta})[output] * head).sum() for delta in (step, -step))
         np.testing.assert_allclose((gradient * step).sum(), (after - before) / 2, rtol=1e-5)
 
 
@@ -308,7 +308,7 @@ def test_large_unsigned_integers_divide():
     assert [results[name].tolist() for name in list(net.outputs)[:2]] == [(a // b).tolist(), (a % b).tolist()]
 
 
-def test_noise_has_the_right_spread_and_differs_between_nodes():
+def test_random_numbers_have_the_right_spread_and_differ_between_nodes():
     def build(g):
         pair = [g.RandomNormalLike("x", mean=2.0, scale=3.0) for _ in range(2)]
         choices = g.Multinomial(np.log([[0.2, 0.1, 0.7]]), sample_size=6000)

@@ -150,7 +150,7 @@ def test_an_unnamed_alias_of_a_trained_weight_stays_shared():
     assert len(seen) == 1
 
 
-def test_a_fresh_value_that_layers_read_together():
+def test_a_constant_filled_array_that_layers_share():
     body = "h = Gemm(x, w, zeros) y = Gemm(h, {}, zeros)"
     arrays = {"w": rand(4, 4), "v": rand(4, 4), "zeros": np.zeros(4, "f")}
     proto = model(body.format("v"), **arrays)
