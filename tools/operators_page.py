@@ -1,6 +1,7 @@
 """Write the manual's list of `fei.sym`: python tools/operators_page.py > docs/operators.md"""
 
 import inspect
+import re
 import sys
 from collections import defaultdict
 
@@ -25,6 +26,14 @@ Everything in `fei.sym`, written by `python tools/operators_page.py`. `help(sym.
 and an example. Every operator also takes `name=`, which is omitted here. Configs use the same names and arguments."""
 
 
+def description(docstring: str) -> str:
+    """A table cell with a docstring's first paragraph, its result and the parameters that it creates."""
+    summary, *sections = docstring.split("\n\n")
+    parts = [summary, *(section for section in sections if section.startswith(("Returns:", "Parameters created:")))]
+    cell = "<br>".join(" ".join(part.split()) for part in parts)
+    return re.sub(r"[|*]|<(?=name>)", r"\\\g<0>", cell)
+
+
 def page() -> str:
     """The page as Markdown."""
     topic_of = {file: topic for topic, files in TOPICS.items() for file in files.split()}
@@ -33,7 +42,7 @@ def page() -> str:
         member = getattr(sym, name)
         arguments = "" if inspect.isclass(member) else signature(member)
         arguments = arguments.replace(", name=None", "").replace(", *)", ")")
-        summary = " ".join((inspect.getdoc(member) or "").split("\n\n")[0].split()).replace("|", "\\|")
+        summary = description(inspect.getdoc(member) or "")
         file = inspect.unwrap(member).__module__.rpartition(".")[2]
         rows[topic_of[file]].append(f"| `{name}{arguments}` | {summary} |")
     tables = ("\n".join([f"## {topic}\n", "| Call | Description |", "|---|---|", *rows[topic]]) for topic in TOPICS)

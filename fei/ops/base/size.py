@@ -47,7 +47,7 @@ def lengths(x: Symbol) -> list[DimSize]:
 
 def product(factors: Sequence[DimSize]) -> DimSize:
     """The product of some dimension sizes."""
-    return math.prod(factors)  # type: ignore[arg-type]
+    return math.prod(factors)
 
 
 def dim_of(x: Symbol) -> Dim:

@@ -252,7 +252,7 @@ def max_pool(
     ceil_mode: bool = False,
     name: str | None = None,
 ) -> Symbol:
-    """Max pooling: the maximum of each window.
+    """Max pooling: the maximum of each window. By default the windows do not overlap.
 
     Args:
         x: (batch, channels, *spatial), with 1, 2 or 3 spatial axes.
@@ -282,7 +282,7 @@ def avg_pool(
     count_include_pad: bool = True,
     name: str | None = None,
 ) -> Symbol:
-    """Average pooling: the mean of each window.
+    """Average pooling: the mean of each window. By default the windows do not overlap.
 
     Args:
         x: (batch, channels, *spatial), with 1, 2 or 3 spatial axes.

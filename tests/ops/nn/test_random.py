@@ -18,8 +18,8 @@ def test_samples_follow_their_distribution(path):
     quantiles = (np.arange(count) + 0.5) / count
     normal_cdf = np.vectorize(lambda z: (1 + math.erf(z / math.sqrt(2))) / 2)
     # Kolmogorov's test, at a level of one in a thousand.
-    for quantiles in ((outputs["u"] + 1) / 4, normal_cdf((outputs["a"] - 2) / 3)):
-        assert np.abs(np.sort(quantiles) - quantiles).max() < 1.95 / math.sqrt(count)
+    for uniform in ((outputs["u"] + 1) / 4, normal_cdf((outputs["a"] - 2) / 3)):
+        assert np.abs(np.sort(uniform) - quantiles).max() < 1.95 / math.sqrt(count)
     assert np.abs(np.corrcoef([*outputs.values(), np.roll(outputs["a"], 1)]) - np.eye(4)).max() < 0.015
 
 
