@@ -48,7 +48,7 @@ def numbered(subjects):
 def applied(function, names):
     def build(arrays):
         results = function(*(sym.variable(name, dtype=arrays[name].dtype) for name in names))
-        return {f"y{i}": y for i, y in enumerate(test_table.several(results))}
+        return {f"y{i}": y for i, y in enumerate(test_table.as_list(results))}
 
     return build
 
