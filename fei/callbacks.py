@@ -1,4 +1,4 @@
-"""Objects that watch or steer `fit_dataset`."""
+"""Callbacks, which observe or control `Module.fit_dataset`."""
 
 from fei.train.callbacks.base import CALLBACKS, Callback
 from fei.train.callbacks.checkpoint import Checkpoint

@@ -1,4 +1,4 @@
-"""The parts of data parallelism, for a loop of your own. `Module(context=[...])` is these steps in order."""
+"""Data-parallel primitives for a custom training loop. `Module(context=[...])` performs these steps in order."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,53 +20,119 @@ __all__ = ["Replica", "forward", "gather", "gradients", "rank", "reduce", "repli
 
 
 def replicate(module: Module, contexts: Sequence[str], *, threads: int | None = None) -> list[Replica]:
-    """A replica on each device. They always see the module's present parameters."""
+    """Makes a replica of a module on each device. Replicas always see the module's current parameters.
+
+    Args:
+        module: The module to replicate.
+        contexts: The devices, such as ["cuda:0", "cuda:1"].
+        threads: The number of CPU threads.
+
+    Example:
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> len(fei.parallel.replicate(module, ["cpu", "cpu"]))
+        2
+    """
     return [Replica(module.steps, device, i) for i, device in enumerate(Device.from_contexts(contexts, threads))]
 
 
 def scatter(batch: Mapping[str, ArrayLike], count: int) -> list[dict[str, Array]]:
-    """A batch cut along axis 0 into `count` consecutive shares, or fewer if it has too few rows."""
+    """Splits a batch along axis 0 into consecutive shards.
+
+    Args:
+        batch: Arrays by name, each of shape (N, ...). An array with another first dimension is copied to every shard.
+        count: The number of shards. There are fewer if N is smaller.
+
+    Example:
+        >>> fei.parallel.scatter({"x": [1, 2, 3]}, 2)
+        [{'x': array([1, 2])}, {'x': array([3])}]
+    """
     require(isinstance(batch, Mapping), f"scatter takes a dict of arrays, not {batch!r:.80}.")
-    arrays = {name: np.asarray(each) for name, each in batch.items()}
-    return [share for share in sharding.split(arrays, check_int(count, "count", 1), sharding.batched(arrays)) if share]
+    arrays = {name: np.asarray(values) for name, values in batch.items()}
+    return list(filter(None, sharding.split(arrays, check_int(count, "count", 1), sharding.batched_inputs(arrays))))
 
 
 def gather(results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """The replicas' results joined along axis 0, in order. Scalars become a vector with one element for each."""
+    """Concatenates the replicas' results along axis 0. Scalars become a vector with one element per replica.
+
+    Args:
+        results: One dict of arrays for each replica, in order.
+
+    Example:
+        >>> fei.parallel.gather([{"y": np.array([1, 2])}, {"y": np.array([3])}])
+        {'y': array([1, 2, 3])}
+    """
     require(results, "gather needs at least one result.")
-    return {name: np.concatenate([np.atleast_1d(each[name]) for each in results]) for name in results[0]}
+    return {name: np.concatenate([np.atleast_1d(result[name]) for result in results]) for name in results[0]}
 
 
 def forward(replicas: Sequence[Replica], shares: Sequence[Any], *, train: bool = False) -> list[dict[str, Array]]:
-    """Each share's outputs, computed at once. With `train`, each replica draws dropout masks of its own."""
-    steps = replicas[0].original
-    arrays = _prepared(replicas, shares, steps.binding.needed(steps.outputs.values()))
+    """Computes the outputs of all shards concurrently.
+
+    Args:
+        replicas: The result of `replicate`.
+        shares: One shard for each replica, or fewer.
+        train: Whether to run in training mode, where each replica draws its own dropout masks.
+
+    Returns:
+        The outputs by name, for each shard.
+
+    Example:
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> fei.parallel.forward(fei.parallel.replicate(module, ["cpu", "cpu"]), [{"x": [1.0]}, {"x": [3.0]}])
+        [{'y': array([1.], dtype=float32)}, {'y': array([3.], dtype=float32)}]
+    """
+    steps, mode = replicas[0].original, "train" if train else "eval"
+    arrays = _prepare_shards(replicas, shares, steps.binding.needed(steps.outputs.values()))
     with steps.binding.lock:
-        found = data_parallel.at_once(lambda replica, share: replica.forward(share, train=train), replicas, arrays)
-        steps.binding.draws["train" if train else "eval"] += 1
-    return [{name: each[name] for name in steps.outputs} for each in found]
+        results = data_parallel.parallel_apply(Replica.forward, replicas, arrays, mode)
+        steps.binding.draws[mode] += 1
+    return [{name: result[name] for name in steps.outputs} for result in results]
 
 
 def gradients(replicas: Sequence[Replica], shares: Sequence[Any]) -> list[dict[str, Array]]:
-    """Each share's part of the whole batch's gradient, computed at once. Running statistics stay as they are."""
+    """Computes each shard's contribution to the whole batch's gradient. Running statistics do not change.
+
+    Args:
+        replicas: The result of `replicate`.
+        shares: One shard for each replica, or fewer.
+
+    Returns:
+        The gradients by parameter name, for each shard. They are already scaled, so `reduce` only sums them.
+
+    Example:
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> fei.parallel.gradients(fei.parallel.replicate(module, ["cpu", "cpu"]), [{"x": [1.0]}, {"x": [3.0]}])
+        [{'w': array([1.], dtype=float32)}, {'w': array([9.], dtype=float32)}]
+    """
     binding = replicas[0].original.binding
     with binding.lock:
-        data_parallel.differentiate(replicas, _prepared(replicas, shares, binding.inputs.names), Communicator())
-        return [
-            {name: each.packed.buffers[name].read() for name in binding.trained} for each in replicas[: len(shares)]
-        ]
+        data_parallel.differentiate(replicas, _prepare_shards(replicas, shares, binding.inputs.names), Communicator())
+        buckets = [replica.bucket for replica in replicas[: len(shares)]]
+        return [{name: bucket.buffers[name].read() for name in binding.trained} for bucket in buckets]
 
 
 def reduce(parts: Sequence[Mapping[str, Array]], onto: Module | None = None) -> dict[str, Array]:
-    """The sum of the parts. With `onto`, it is also stored on that module's device, ready for its `update`."""
+    """Sums the replicas' gradients.
+
+    Args:
+        parts: One dict of gradients for each replica.
+        onto: A module in which to store the sum, ready for its `update`.
+
+    Example:
+        >>> fei.parallel.reduce([{"w": np.array([1.0])}, {"w": np.array([9.0])}])
+        {'w': array([10.])}
+    """
     require(parts, "reduce needs at least one part.")
-    total = {name: np.asarray(sum((each[name] for each in parts[1:]), parts[0][name].copy())) for name in parts[0]}
+    total = {name: np.asarray(sum((part[name] for part in parts[1:]), parts[0][name].copy())) for name in parts[0]}
     if onto is not None:
         require(total.keys() == onto.binding.trained.keys(), "the gradients are not those of that module's parameters.")
-        onto.steps.keep_gradients({name: onto.binding.trained[name].checked(x) for name, x in total.items()}, False)
+        onto.steps.store_gradients({name: onto.binding.trained[name].checked(x) for name, x in total.items()}, False)
     return total
 
 
-def _prepared(replicas: Sequence[Replica], shares: Sequence[Any], names: Sequence[str]) -> list[dict[str, Array]]:
+def _prepare_shards(replicas: Sequence[Replica], shares: Sequence[Any], names: Sequence[str]) -> list[dict[str, Array]]:
     require(0 < len(shares) <= len(replicas), f"there are {len(shares)} shares for {len(replicas)} replicas.")
-    return [replicas[0].original.binding.inputs.prepare(share, names) for share in shares]
+    return [replicas[0].original.binding.inputs.prepare(shard, names) for shard in shares]

@@ -1,4 +1,4 @@
-"""Places to keep a run's figures: JSON Lines, TensorBoard and MLflow. All are local files."""
+"""Experiment trackers that write to local files: JSON Lines, TensorBoard and MLflow."""
 
 import contextlib
 import importlib.util
@@ -28,16 +28,27 @@ __all__ = ["TRACKERS", "JsonLines", "MLflow", "TensorBoard", "Tracker"]
 @TRACKERS.register("json_lines")
 @dataclass
 class JsonLines(Tracker):
-    """Appends `{"step": ..., "key": ..., "value": ...}` for each figure to `path`, or to tracked.jsonl in the run."""
+    """Appends one JSON object per scalar to a file, with its step, key and value.
+
+    Args:
+        path: The file. By default, tracked.jsonl in the run's folder.
+
+    Example:
+        >>> from pathlib import Path
+        >>> with fei.Session("run", trackers=fei.trackers.JsonLines()) as session:
+        ...     session.log("loss", 0.5)
+        >>> print(Path("run/tracked.jsonl").read_text())
+        {"step": 1, "key": "loss", "value": 0.5}
+    """
 
     path: str | Path | None = None
 
     def open(self, folder: Path | None, memory: dict[str, Any]) -> None:
-        self._file, self._memory = _place(self, self.path, folder, "tracked.jsonl"), memory
+        self._file, self._memory = _resolve_path(self, self.path, folder, "tracked.jsonl"), memory
 
     def rewind(self, step: int) -> None:
         size = self._memory.get("size")
-        # A file of the user's choosing may hold other runs too, so it is never cut.
+        # A file at the user's `path` may hold other runs too, so it is never truncated.
         if self.path is None and size is not None and self._file.exists() and self._file.stat().st_size > size:
             os.truncate(self._file, size)
 
@@ -51,7 +62,18 @@ class JsonLines(Tracker):
 @TRACKERS.register("tensorboard")
 @dataclass
 class TensorBoard(Tracker):
-    """Writes event files to the folder `path`, or to tensorboard/ in the run. Needs the extra `tensorboard`."""
+    """Writes TensorBoard event files. Needs the extra `tensorboard`.
+
+    Args:
+        path: The folder. By default, tensorboard/ in the run's folder.
+
+    Example:
+        >>> from pathlib import Path
+        >>> with fei.Session("run", trackers=fei.trackers.TensorBoard()) as session:
+        ...     session.log("loss", 0.5)
+        >>> len(list(Path("run/tensorboard").glob("events.*")))
+        1
+    """
 
     path: str | Path | None = None
 
@@ -61,28 +83,28 @@ class TensorBoard(Tracker):
     def open(self, folder: Path | None, memory: dict[str, Any]) -> None:
         from tensorboardX.event_file_writer import EventsWriter
 
-        self._folder = _place(self, self.path, folder, "tensorboard")
-        with _writing(self._folder):
+        self._folder = _resolve_path(self, self.path, folder, "tensorboard")
+        with _write_errors(self._folder):
             self._folder.mkdir(exist_ok=True)
-            # Unlike SummaryWriter, this has no thread or queue to lose figures in. Its file names go by the second,
-            # so without a suffix a quick resume would replace the file before it.
+            # Unlike SummaryWriter, this writes synchronously, so a crash loses nothing. Its file names have a
+            # resolution of one second, so without a suffix a quick resume would overwrite the previous file.
             self._writer = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
 
     def rewind(self, step: int) -> None:
-        self._add(step + 1, session_log={"status": "START"})  # TensorBoard then hides earlier figures from there on
+        self._add(step + 1, session_log={"status": "START"})  # TensorBoard discards old values from this step on
 
     def write(self, figures: Mapping[str, float], step: int) -> None:
         values = [{"tag": printable(key), "simple_value": value} for key, value in figures.items()]
         self._add(step, summary={"value": values})
 
     def close(self, outcome: Outcome) -> None:
-        with _writing(self._folder):
+        with _write_errors(self._folder):
             self._writer.close()
 
     def _add(self, step: int, **content: object) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        with _writing(self._folder):
+        with _write_errors(self._folder):
             self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
             self._writer.flush()
 
@@ -91,9 +113,19 @@ class TensorBoard(Tracker):
 @TRACKERS.register("mlflow")
 @dataclass
 class MLflow(Tracker):
-    """Writes to the SQLite store `path`, or to mlflow.db in the run. Needs the extra `mlflow`.
+    """Writes to a local MLflow store in SQLite. Needs the extra `mlflow`.
 
-    The MLflow run is called `name`, or after the run's folder. Once it has started, `uri` and `run_id` locate it.
+    Once it has started, the attributes `uri` and `run_id` locate the MLflow run.
+
+    Args:
+        path: The SQLite file. By default, mlflow.db in the run's folder.
+        experiment: The name of the MLflow experiment.
+        name: The name of the MLflow run. By default, that of the run's folder.
+
+    Example:
+        >>> session = fei.Session("run", trackers=fei.trackers.MLflow(experiment="digits"))
+        >>> session.trackers
+        [MLflow(path=None, experiment='digits', name=None)]
     """
 
     path: str | Path | None = None
@@ -108,18 +140,18 @@ class MLflow(Tracker):
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # read on import, and again at each call
         from mlflow import MlflowClient
 
-        file = _place(self, self.path, folder, "mlflow.db")
+        file = _resolve_path(self, self.path, folder, "mlflow.db")
         self._file = file = file / "mlflow.db" if file.is_dir() else file
         self.uri = f"sqlite:///{file.as_posix()}"
         # MLflow takes the path as it stands, and SQLAlchemy decodes it.
         require(
             not re.search(r"\?|%[0-9a-fA-F]{2}", self.uri), f"MLflow cannot open {file}. Avoid ? and % in its path."
         )
-        with self._storing(), _quiet("mlflow.store", "alembic"):
+        with self._store_errors(), _quiet("mlflow.store", "alembic"):
             self._client = client = MlflowClient(self.uri, self.uri)
-            found = client.get_experiment_by_name(self.experiment)
+            existing = client.get_experiment_by_name(self.experiment)
             artifacts = (file.parent / "mlflow-artifacts" / quote(self.experiment, safe="")[:100]).as_uri()
-            experiment = found.experiment_id if found else client.create_experiment(self.experiment, artifacts)
+            experiment = existing.experiment_id if existing else client.create_experiment(self.experiment, artifacts)
             if "run" in memory and client.search_runs([experiment], f"attributes.run_id = '{memory['run']}'"):
                 client.update_run(memory["run"], status="RUNNING")
             else:
@@ -131,17 +163,17 @@ class MLflow(Tracker):
         from mlflow.entities import Metric
 
         now = time.time_ns() // 1_000_000
-        metrics = [Metric(_acceptable(key), value, now, step) for key, value in figures.items()]
-        with self._storing():
+        metrics = [Metric(_mlflow_key(key), value, now, step) for key, value in figures.items()]
+        with self._store_errors():
             self._client.log_batch(self.run_id, metrics, synchronous=True)
 
     def close(self, outcome: Outcome) -> None:
         status = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}[outcome]
-        with self._storing():
+        with self._store_errors():
             self._client.set_terminated(self.run_id, status)
 
     @contextlib.contextmanager
-    def _storing(self) -> Iterator[None]:
+    def _store_errors(self) -> Iterator[None]:
         from mlflow.exceptions import MlflowException
         from sqlalchemy.exc import SQLAlchemyError
 
@@ -151,8 +183,8 @@ class MLflow(Tracker):
             raise CannotWrite(f"MLflow cannot write to {self._file}: {error}") from None
 
 
-def _acceptable(key: str) -> str:
-    """A name that MLflow takes on any system. One that had to change ends in a checksum, so that no two merge."""
+def _mlflow_key(key: str) -> str:
+    """A key that MLflow accepts on any platform. A changed key ends in a checksum, so that keys stay distinct."""
     parts = re.sub(r"[^\w./ -]", "_", key).split("/")
     name = "/".join("_" if part in ("", ".") else re.sub(r"^\.\.", "__", part) for part in parts)
     return name if name == key and len(key) <= 250 else f"{name[:240]}-{zlib.crc32(ascii(key).encode()):08x}"
@@ -164,20 +196,20 @@ def _require_extra(tracker: Tracker, extra: str, *libraries: str) -> None:
             raise BadArgument(f"{type(tracker).__name__} needs {library}. Install it with: pip install 'fei[{extra}]'")
 
 
-def _place(tracker: Tracker, path: PathLike | None, folder: Path | None, default: str) -> Path:
-    """Where a tracker writes. Its parent folder exists."""
+def _resolve_path(tracker: Tracker, path: PathLike | None, folder: Path | None, default: str) -> Path:
+    """Returns the absolute path that a tracker writes to, and creates its parent folder."""
     if path is None and folder is not None:
         path = folder / default
     if path is None:
         raise BadArgument(f"{type(tracker).__name__} has nowhere to write. Give it a path, or give the run a run_dir.")
-    place = Path(path).expanduser().absolute()
-    with _writing(place):
-        place.parent.mkdir(parents=True, exist_ok=True)
-    return place
+    resolved = Path(path).expanduser().absolute()
+    with _write_errors(resolved):
+        resolved.parent.mkdir(parents=True, exist_ok=True)
+    return resolved
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -186,7 +218,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet(*names: str) -> Iterator[None]:
-    """Creating a store reports each of its migrations, which would bury the run's own output."""
+    """Silences the named loggers below WARNING. Creating a store would otherwise log each schema migration."""
     with contextlib.ExitStack() as stack:
         for logger in map(logging.getLogger, names):
             stack.callback(logger.setLevel, logger.level)

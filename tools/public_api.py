@@ -34,8 +34,8 @@ INTERNAL = {
     "Emitter": {"emit", "model"},
     "Metric": {"applies_to", "apply_mask", "with_defaults"},
     "Parameter": {"buffer", "checked", "gradient_buffer"},
-    "Replica": {"differentiate", "forward", "packed", "totals"},
-    "Run": {"combined", "follow_rank_0", "resume", "started"},
+    "Replica": {"bucket", "cause", "differentiate", "forward", "totals"},
+    "Run": {"combined", "resume", "started", "sync_from_rank_0"},
     "Symbol": {"index", "node", "type", "value"},
 }
 

@@ -1,1 +1,1 @@
-"""The Module, and the loop around it."""
+"""`Module`, and the training loop around it."""

@@ -1,4 +1,4 @@
-"""Which arrays of a batch hold its rows, and whether the graph lets those be computed a few at a time."""
+"""Finds which inputs hold the samples of a batch, and whether the graph allows splitting along them."""
 
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,56 +20,62 @@ from fei.ops.tensor.gather_scatter import GatherElements, GatherRows, ScatterEle
 from fei.runtime.binding import Binding
 from fei.runtime.export_trace import record
 
-# How many rows of bare arrays go through the network at once.
-ROWS_AT_ONCE = 256
+Arrays = Mapping[str, Array]  # a validated batch, by input name
+
+# The batch size of `predict` and `score` on plain arrays.
+INFERENCE_BATCH_SIZE = 256
 
 
-class Rows:
-    """Cuts large arrays into batches, for the outputs and the loss. `joins` says that the outputs' rows are joined."""
+class BatchSplitter:
+    """Splits large arrays into batches for inference, unless that would change the outputs or the loss.
 
-    def __init__(self, binding: Binding, outputs: Sequence[Symbol], loss: Symbol | None, *, joins: bool) -> None:
-        self.binding, self.outputs, self.joins = binding, outputs, joins
+    With `concatenates`, the outputs are to be concatenated, so each must have the samples on axis 0.
+    """
+
+    def __init__(self, binding: Binding, outputs: Sequence[Symbol], loss: Symbol | None, *, concatenates: bool) -> None:
+        self.binding, self.outputs, self.concatenates = binding, outputs, concatenates
         self.symbols = [*outputs, *([] if loss is None else [loss])]
-        self.needed = binding.needed(self.symbols) if joins else binding.inputs.names
-        self._found: dict[Hashable, tuple[bool, bool]] = {}
+        self.needed = binding.needed(self.symbols) if concatenates else binding.inputs.names
+        self._cache: dict[Hashable, tuple[bool, bool]] = {}
 
     def batches(self, data: Any) -> list[Mapping[str, Any]]:
-        """Views of a few rows each, with the other inputs whole. One batch if cutting could change the result."""
+        """Returns views of consecutive samples, each with all unbatched inputs, or else `data` as one batch."""
         batch = self.binding.inputs.by_name(data, self.needed)
         try:
             arrays = {name: np.asarray(batch[name]) for name in self.needed}
         except (KeyError, ValueError, TypeError):
-            return [batch]  # whose checks say what is wrong
+            return [batch]  # validating the batch will report the error
         declared = self.binding.inputs.shapes
         sizes = {name: len(array) for name, array in arrays.items() if array.ndim and len(array) != 1}
         is_open = any(declared.get(name, ())[:1] == (None,) for name in sizes)
         names = [name for name, size in sizes.items() if not (is_open and declared.get(name, ())[:1] == (size,))]
         rows = sizes[names[0]] if names else 0
-        # Lengths that differ are those of nodes and edges. A table as long as the batch may be either.
+        # Unequal sizes suggest a graph's nodes and edges. A fixed table as long as the batch is ambiguous.
         is_clear = all((size == rows) == (name in names) for name, size in sizes.items())
-        if rows <= ROWS_AT_ONCE or not is_clear or any(self._analyze(arrays, names)):
+        if rows <= INFERENCE_BATCH_SIZE or not is_clear or any(self._analyze(arrays, names)):
             return [batch]
-        return [
-            {**batch, **{name: arrays[name][start : start + ROWS_AT_ONCE] for name in names}}
-            for start in range(0, rows, ROWS_AT_ONCE)
-        ]
+        slices = (slice(start, start + INFERENCE_BATCH_SIZE) for start in range(0, rows, INFERENCE_BATCH_SIZE))
+        return [{**batch, **{name: arrays[name][part] for name in names}} for part in slices]
 
-    def are_linked(self, arrays: Mapping[str, Array], names: Sequence[str]) -> bool:
-        """Whether some inputs refer to the rows of those in `names` by number, as a graph's edges do."""
+    def has_row_references(self, arrays: Arrays, names: Sequence[str]) -> bool:
+        """Whether some input holds indices into the rows of `names`, as a graph's edges do."""
         return self._analyze(arrays, names)[0]
 
-    def _analyze(self, arrays: Mapping[str, Array], names: Sequence[str]) -> tuple[bool, bool]:
-        """`are_linked`, and whether an output pools the rows. Only the rows' axis is unknown in this trace."""
+    def _analyze(self, arrays: Arrays, names: Sequence[str]) -> tuple[bool, bool]:
+        """Returns `has_row_references`, and whether an output reduces over the batch axis.
+
+        The graph is traced with only the batch dimension symbolic, so a symbolic dimension marks the batch axis.
+        """
         shapes = {name: (None, *x.shape[1:]) if name in names else x.shape for name, x in arrays.items()}
-        if (key := tuple(shapes.items())) not in self._found:
-            self._found[key] = False, False  # a graph that needs the number of rows may still be cut
+        if (key := tuple(shapes.items())) not in self._cache:
+            self._cache[key] = False, False  # a graph that needs a static batch size can still be split
             with contextlib.suppress(FeiError):
                 step = record(self.binding, self.symbols, shapes, keep_primitives)
                 outputs = [step.traced[x] for x in self.outputs]
                 by_row = [x for x in outputs if not is_static(x.shape[:1])]
-                pools = (self.joins and len(by_row) < len(outputs)) or any(map(_reduces_rows, walk(by_row)))
-                self._found[key] = _looks_up_rows(walk(step.traced[x] for x in self.symbols)), pools
-        return self._found[key]
+                pools = (self.concatenates and len(by_row) < len(outputs)) or any(map(_reduces_rows, walk(by_row)))
+                self._cache[key] = _indexes_rows(walk(step.traced[x] for x in self.symbols)), pools
+        return self._cache[key]
 
 
 def _reduces_rows(node: Node) -> bool:
@@ -83,18 +89,18 @@ def _reduces_rows(node: Node) -> bool:
     return False
 
 
-def _looks_up_rows(nodes: Sequence[Node]) -> bool:
-    """Whether inputs hold row numbers, as edges do. In x[arange(rows), label], each row looks up only itself."""
-    given, counted = set[Node](), set[Node]()
+def _indexes_rows(nodes: Sequence[Node]) -> bool:
+    """Whether an input indexes the batch axis. x[arange(N), label] does not: each sample reads only itself."""
+    from_inputs, from_iota = set[Node](), set[Node]()
     for node in nodes:
         op, sources = node.op, [x.node for x in node.inputs]
-        if isinstance(op, Input) or (not isinstance(op, Size) and not given.isdisjoint(sources)):
-            given.add(node)
-        if (isinstance(op, Iota) and not is_static(node.outputs[0].shape)) or not counted.isdisjoint(sources):
-            counted.add(node)
+        if isinstance(op, Input) or (not isinstance(op, Size) and not from_inputs.isdisjoint(sources)):
+            from_inputs.add(node)
+        if (isinstance(op, Iota) and not is_static(node.outputs[0].shape)) or not from_iota.isdisjoint(sources):
+            from_iota.add(node)
         if isinstance(op, GatherRows | GatherElements | ScatterRows | ScatterElements):
             table = node.inputs[0] if isinstance(op, GatherRows | GatherElements) else node.outputs[0]
-            if not isinstance(table.shape[op.axis], int) and sources[1] in given and sources[1] not in counted:
+            if not isinstance(table.shape[op.axis], int) and sources[1] in from_inputs and sources[1] not in from_iota:
                 return True
             # Segment ids: rows are added into a table of fixed length.
             if table is node.outputs[0] and isinstance(table.shape[op.axis], int):

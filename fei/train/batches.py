@@ -1,4 +1,4 @@
-"""Turns whatever the user passes as data into a stream of batches."""
+"""Converts the data that users pass into a stream of batches."""
 
 import inspect
 import itertools
@@ -13,45 +13,39 @@ from fei.errors import DataError, ShapeNotAgree
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.runtime.inputs import Inputs
-from fei.train.batch_analysis import ROWS_AT_ONCE, Rows
+from fei.train.batch_analysis import INFERENCE_BATCH_SIZE, BatchSplitter
 
 MakeBinding: TypeAlias = Callable[[list[str], Any], Mapping[str, Any]]
 
-_ORDER = ("rows", "batch_size", "shuffle", "seed", "drop_last")
+_ORDERING = ("rows", "batch_size", "shuffle", "seed", "drop_last")
 
 
 def can_seek(dataset: Any) -> bool:
-    """Whether a dataset has the optional method `batches(epoch, start)`, and so can start anywhere."""
+    """Whether a dataset has the optional method `batches(epoch, start)`, and so can start at any batch."""
     method = getattr(dataset, "batches", None)
     return callable(method) and {"epoch", "start"} <= inspect.signature(method).parameters.keys()
 
 
-def order_of(dataset: Any) -> dict[str, Any]:
-    """The settings that decide which rows a batch's number stands for."""
-    return {key: getattr(dataset, key) for key in _ORDER} if isinstance(dataset, Dataset) else {}
+def ordering_of(dataset: Any) -> dict[str, Any]:
+    """The settings of a dataset that determine which samples each batch holds."""
+    return {key: getattr(dataset, key) for key in _ORDERING} if isinstance(dataset, Dataset) else {}
 
 
 def warn_if_replayed(dataset: Any) -> None:
-    """Say that resuming cannot promise the same order of batches."""
+    """Warns that a resumed run may see another order of batches, if the dataset cannot seek."""
     if not can_seek(dataset):
-        warnings.warn(
-            f"resuming on a {type(dataset).__name__}, which fei can only read again from its start. If it shuffles, "
-            "the run is exact only where you fix its order.",
-            stacklevel=5,
-        )
+        message = f"resuming on a {type(dataset).__name__}, which fei can only read again from its start."
+        warnings.warn(f"{message} If it shuffles, the run is exact only where you fix its order.", stacklevel=5)
 
 
-def epoch_batches(dataset: Any, epoch: int, what: str, start: int = 0) -> Generator[Any, None, None]:
-    """One pass from batch number `start`, where that and `epoch` count from 0. A pass with no batches is an error."""
+def epoch_batches(dataset: Any, epoch: int, description: str, start: int = 0) -> Generator[Any, None, None]:
+    """Yields one epoch from batch number `start`. Both count from 0. An epoch with no batches is an error."""
     is_iterable = isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__") or can_seek(dataset)
-    is_columns = isinstance(dataset, tuple) and dataset and all(hasattr(each, "shape") for each in dataset)
+    is_columns = isinstance(dataset, tuple) and dataset and all(hasattr(item, "shape") for item in dataset)
     if isinstance(dataset, Mapping | str) or hasattr(dataset, "shape") or is_columns or not is_iterable:
         advice = "Use train, val = dataset.split(share)." if isinstance(dataset, float) else ""
-        raise DataError(
-            f"{what} must be an iterable of batches, not {type(dataset).__name__}. "
-            + (advice or "Wrap arrays in fei.data.ArrayDataset."),
-            location=user_line(),
-        )
+        message = f"{description} must be an iterable of batches, not {type(dataset).__name__}."
+        raise DataError(f"{message} {advice or 'Wrap arrays in fei.data.ArrayDataset.'}", location=user_line())
     empty = not start
     batches = dataset.batches(epoch=epoch, start=start) if can_seek(dataset) else itertools.islice(dataset, start, None)
     for batch in batches:
@@ -59,61 +53,59 @@ def epoch_batches(dataset: Any, epoch: int, what: str, start: int = 0) -> Genera
         yield batch
     if empty:
         used_up = " A generator can be read only once: pass a list, or an object with __iter__."
-        reason = used_up if isinstance(dataset, Iterator) else ""
-        raise DataError(
-            f"{what} gave no batches{f' in epoch {epoch + 1}' * (epoch > 0)}.{reason}", location=user_line()
-        )
+        message = f"{description} gave no batches{f' in epoch {epoch + 1}' * (epoch > 0)}."
+        raise DataError(message + used_up * isinstance(dataset, Iterator), location=user_line())
 
 
 def by_name(inputs: Inputs, item: Any, make_binding: MakeBinding | None) -> Any:
-    """An item of a dataset as a batch."""
+    """Converts an item of a dataset to a batch, with the user's `make_binding` if there is one."""
     return item if make_binding is None else make_binding(list(inputs.names), item)
 
 
-def prepared(inputs: Inputs, item: Any, make_binding: MakeBinding | None = None) -> dict[str, Array]:
-    """An item of a dataset as all the inputs, checked and converted."""
+def prepare_batch(inputs: Inputs, item: Any, make_binding: MakeBinding | None = None) -> dict[str, Array]:
+    """Converts an item of a dataset to validated arrays, one for each input."""
     return inputs.prepare(by_name(inputs, item, make_binding), inputs.names)
 
 
-def every_row(data: Any, rows: Rows, make_binding: MakeBinding | None) -> Any:
-    """Batches that hold each row once, in order, from a dataset, a dict or tuple of arrays, or one array."""
+def inference_batches(data: Any, splitter: BatchSplitter, make_binding: MakeBinding | None) -> Any:
+    """Batches that hold each sample once, in order, from a dataset, a dict or tuple of arrays, or an array."""
     if isinstance(data, Dataset):
         return data.in_order()
-    takes_scalar = [rows.binding.inputs.shapes.get(name) for name in rows.needed] == [()]
+    takes_scalar = [splitter.binding.inputs.shapes.get(name) for name in splitter.needed] == [()]
     if hasattr(data, "shape") or ((takes_scalar or isinstance(data, list)) and _is_numbers(data)):
         data = (data,)
     is_columns = isinstance(data, tuple) and not any(isinstance(x, Mapping | tuple) for x in data)
     if not is_columns and not isinstance(data, Mapping):
         return data
-    return rows.batches(data) if make_binding is None else ArrayDataset(data, batch_size=ROWS_AT_ONCE)
+    return splitter.batches(data) if make_binding is None else ArrayDataset(data, batch_size=INFERENCE_BATCH_SIZE)
 
 
 def is_one_batch(data: Any) -> bool:
-    """Whether an array, or a dict of them, can go through the network as it is."""
+    """Whether an array, or a dict of arrays, is small enough to run without splitting."""
     if type(data) is dict:
-        return all(map(_is_few_rows, data.values())) and len(set(map(len, data.values()))) == 1
-    return _is_few_rows(data)
+        return all(map(_is_small_array, data.values())) and len(set(map(len, data.values()))) == 1
+    return _is_small_array(data)
 
 
-def joined(results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """Each output's rows from all the batches. A scalar gives a vector, with one element for each batch."""
-    whole = {}
+def concatenate_outputs(results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """Concatenates each output over the batches. A scalar becomes a vector, with one element per batch."""
+    outputs = {}
     for name in results[0]:
-        parts = [each[name] for each in results]
+        parts = [result[name] for result in results]
         if len(parts) > 1 and len({part.shape[1:] for part in parts}) > 1:
             shapes = list(dict.fromkeys(part.shape for part in parts))[:4]
-            message = f"{name} cannot be joined by rows: batches gave {shapes}. Call forward_only on each batch."
+            message = f"{name} cannot be joined by rows: batches gave {shapes}. Call predict_batch on each batch."
             raise ShapeNotAgree(message, location=user_line())
-        whole[name] = np.concatenate(np.atleast_1d(*parts)) if len(parts) > 1 else parts[0]
-    return whole
+        outputs[name] = np.concatenate(np.atleast_1d(*parts)) if len(parts) > 1 else parts[0]
+    return outputs
 
 
-def _is_few_rows(x: Any) -> bool:
-    return type(x) is np.ndarray and x.ndim > 0 and 0 < len(x) <= ROWS_AT_ONCE
+def _is_small_array(x: Any) -> bool:
+    return type(x) is np.ndarray and x.ndim > 0 and 0 < len(x) <= INFERENCE_BATCH_SIZE
 
 
 def _is_numbers(items: Any) -> bool:
-    """Whether it is a number, or a list of rows of plain numbers as opposed to batches."""
+    """Whether `items` is a number or a nested list of numbers, as opposed to a list of batches."""
     while isinstance(items, list) and items:
         items = items[0]
     return isinstance(items, int | float)

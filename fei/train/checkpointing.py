@@ -1,11 +1,9 @@
-"""A module as the contents of a checkpoint, and back."""
-
-from __future__ import annotations
+"""Converts between a module's state and the contents of a checkpoint."""
 
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,14 +16,15 @@ from fei.graph.serialize import from_json, to_json
 from fei.graph.types import Array
 from fei.name_patterns import match
 from fei.runtime.name_patterns import Patterns, as_list
-
-if TYPE_CHECKING:
-    from fei.train.module import Module
+from fei.train.state import ModuleState
 
 
-def capture(module: Module) -> Contents:
-    """Everything that a module is. The arrays are its own memory: hold its lock until they are written."""
-    graph = {f"output/{name}": each for name, each in module.outputs.items()}
+def capture(module: ModuleState) -> Contents:
+    """Returns the graph, parameters, optimizer state and RNG state.
+
+    The arrays are views of the module's buffers, so hold its lock until they are written.
+    """
+    graph = {f"output/{name}": symbol for name, symbol in module.outputs.items()}
     graph |= {} if module.loss is None else {"loss": module.loss}
     contents = _state(module)
     contents.arrays["graph"] = np.frombuffer(to_json(graph).encode(), np.uint8)
@@ -33,8 +32,8 @@ def capture(module: Module) -> Contents:
 
 
 @contextlib.contextmanager
-def undone_on_error(module: Module) -> Iterator[None]:
-    """Holds a copy of a module's state, and puts it back if the block fails."""
+def rollback_on_error(module: ModuleState) -> Iterator[None]:
+    """Snapshots a module's state, and restores it if the block raises."""
     with module.binding.lock:
         before, optimizer = copy.deepcopy(_state(module)), module.optimizer
         try:
@@ -45,13 +44,13 @@ def undone_on_error(module: Module) -> Iterator[None]:
             raise
 
 
-def _state(module: Module) -> Contents:
+def _state(module: ModuleState) -> Contents:
     binding, updater, inputs = module.binding, module.updater, module.binding.inputs
     contents = Contents()
-    contents.add("param", {name: each.buffer.view() for name, each in binding.parameters.items()})
+    contents.add("param", {name: param.buffer.view() for name, param in binding.parameters.items()})
     contents.add("slot", {f"{slot}/{name}": buffer.view() for (name, slot), buffer in updater.slots.items()})
-    if module.steps.gradients_are == "summing":
-        contents.add("gradient", {name: each.gradient_buffer.view() for name, each in binding.trained.items()})
+    if module.steps.gradient_state == "summing":
+        contents.add("gradient", {name: param.gradient_buffer.view() for name, param in binding.trained.items()})
     contents.document = {
         "data": {name: inputs.shapes.get(name) for name in inputs.data},
         "labels": {name: inputs.shapes.get(name) for name in inputs.labels},
@@ -74,7 +73,7 @@ def _state(module: Module) -> Contents:
 
 
 def read(path: PathLike) -> Contents:
-    """The checkpoint of one module."""
+    """Reads the checkpoint of a single module."""
     contents = checkpoint.read(path)
     if "graph" not in contents.arrays:
         raise CheckpointError(f"{path} holds several modules. Open it with fei.Session.")
@@ -82,23 +81,23 @@ def read(path: PathLike) -> Contents:
 
 
 def arguments(contents: Contents) -> dict[str, Any]:
-    """The arguments of the module that was saved."""
+    """Returns the constructor arguments of the saved module."""
     graph, saved = dict(from_json(contents.arrays["graph"].tobytes())), contents.document
     return {
         "loss": graph.pop("loss", None),
-        "outputs": {name.removeprefix("output/"): each for name, each in graph.items()},
+        "outputs": {name.removeprefix("output/"): symbol for name, symbol in graph.items()},
         "params": contents.group("param"),
         "seed": saved["random"]["seed"],
         **{key: saved[key] for key in ("data", "labels", "fixed", "freeze_statistics")},
     }
 
 
-def matching_params(module: Module, contents: Contents, source: object, ignore: Patterns = ()) -> dict[str, Array]:
-    """The saved values that fit a module, or one error that lists every difference."""
-    saved, own = contents.group("param"), module.binding.parameters
-    ignored = {name for pattern in as_list(ignore) for name in match(pattern, {**own, **saved}, "ignore")}
+def matching_params(module: ModuleState, contents: Contents, source: object, ignore: Patterns = ()) -> dict[str, Array]:
+    """Returns the saved parameters, or raises one error that lists every difference from the module's."""
+    saved, parameters = contents.group("param"), module.binding.parameters
+    ignored = {name for pattern in as_list(ignore) for name in match(pattern, {**parameters, **saved}, "ignore")}
     saved = {name: value for name, value in saved.items() if name not in ignored}
-    shapes = {name: each.buffer.type.shape for name, each in own.items() if name not in ignored}
+    shapes = {name: param.buffer.type.shape for name, param in parameters.items() if name not in ignored}
     problems = {
         "missing from the checkpoint": [name for name in shapes if name not in saved],
         "extra in the checkpoint": [name for name in saved if name not in shapes],
@@ -108,18 +107,18 @@ def matching_params(module: Module, contents: Contents, source: object, ignore: 
             if shapes.get(name, value.shape) != value.shape
         ],
     }
-    if lines := [f"\n  {what}: {_listed(names)}" for what, names in problems.items() if names]:
+    if lines := [f"\n  {problem}: {_abbreviate(names)}" for problem, names in problems.items() if names]:
         advice = "\nTo take only the values that fit, use load_params with patterns to ignore."
         raise CheckpointError(f"{source} does not fit this model.{''.join(lines)}{advice}")
     return saved
 
 
-def _listed(names: list[str], limit: int = 20) -> str:
+def _abbreviate(names: list[str], limit: int = 20) -> str:
     return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)
 
 
-def restore(module: Module, contents: Contents, params: Mapping[str, Array]) -> None:
-    """Put a module back in the state that was saved, given its `matching_params`."""
+def restore(module: ModuleState, contents: Contents, params: Mapping[str, Array]) -> None:
+    """Restores a module from a checkpoint, given the result of `matching_params`."""
     binding, updater, saved = module.binding, module.updater, contents.document
     state, gradients = saved["optimizer"], contents.group("gradient")
     with binding.lock:
@@ -131,11 +130,11 @@ def restore(module: Module, contents: Contents, params: Mapping[str, Array]) -> 
         updater.num_updates, updater.last_lr = state["num_updates"], state["last_lr"]
         slots = [(name, slot) for name, slot in state["slots"]]
         if slots != list(updater.slots):
-            binding.forget_steps()  # they are bound to the slots that are replaced here
+            binding.forget_steps()  # compiled steps are bound to the old buffers
             updater.slots = {(name, slot): binding.parameters[name].buffer.new_like() for name, slot in slots}
         for (name, slot), buffer in updater.slots.items():
             buffer.write(contents.arrays[f"slot/{slot}/{name}"])
         is_summing = bool(gradients) and gradients.keys() == binding.trained.keys()
-        module.steps.gradients_are = "summing" if is_summing else "missing"
+        module.steps.gradient_state = "summing" if is_summing else "missing"
         for name in gradients if is_summing else ():
             binding.trained[name].gradient_buffer.write(gradients[name])

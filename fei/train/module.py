@@ -1,13 +1,13 @@
-"""A network with its loss, its values and its optimizer state."""
+"""`Module`: the public interface for training, evaluating, saving and exporting a graph."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike
 
 from fei.backend.device import Device
-from fei.errors import BadArgument, NoGradient, suggest
+from fei.errors import BadArgument, NoGradient
 from fei.filesystem import PathLike
 from fei.formats import checkpoint, onnx_writer
 from fei.formats.from_onnx.node import OnnxNode
@@ -21,26 +21,55 @@ from fei.runtime.binding import Binding
 from fei.runtime.export_trace import Shapes
 from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, select
-from fei.train import checkpointing
-from fei.train.batches import MakeBinding, by_name, epoch_batches, every_row, is_one_batch, joined, prepared
-from fei.train.distributed.data_parallel import Team
+from fei.train import batches, checkpointing
+from fei.train.batches import MakeBinding, epoch_batches, inference_batches, prepare_batch
 from fei.train.export import graphs
-from fei.train.fit_loop import CallbacksLike, Loop, train_on
+from fei.train.fit_loop import CallbacksLike, FitLoop, train_on
 from fei.train.run.history import History
+from fei.train.state import ModuleState
 from fei.train.step.metric_totals import MetricsLike
-from fei.train.step.objective import Objective
-from fei.train.step.optimizer_state import Updater
 from fei.viz import notebook_svg
 
+Contexts = str | Sequence[str]
 
-class Module:
-    """Trains and runs a graph. It is ready for use once constructed.
+if TYPE_CHECKING:
+    from builtins import classmethod as _constructor
+else:
 
-    `outputs` are the predictions, and `loss` is what training makes smaller. The other arguments are those of
-    `fei.bind`. `share` uses another module's parameters for the same variables or the same explicit names.
-    With a list of contexts, each takes a share of every batch. `cuda_graphs` replays each step on a GPU as one launch.
+    class _constructor(classmethod):
+        """A class method that raises when called on an instance, whose caller would keep the old weights."""
 
-    A batch is a dict by name, or a tuple in the order of `data` then `labels`.
+        def __get__(self, instance, owner=None):
+            return super().__get__(None, owner) if instance is None else _reject_load_on_instance
+
+
+class Module(ModuleState):
+    """A graph with its loss, parameters and optimizer state. It is ready for use once constructed.
+
+    A batch is a dict of arrays by name, or a tuple in the order of `data` then `labels`.
+
+    Args:
+        outputs: The predictions: a symbol, a list of symbols, or a dict of them by name.
+        loss: The symbol that training minimizes. A loss that is not a scalar is averaged.
+        data: The data inputs, as a dict of name to shape, with None for a dimension that varies.
+        labels: The label inputs, as names or as a dict like `data`.
+        params: Initial values by parameter name.
+        initializers: Initializers by name or glob.
+        default_initializer: The initializer of weights that have no other.
+        fixed: Names, layers or globs of the frozen parameters.
+        freeze_statistics: Whether a batch norm whose parameters are all frozen also keeps its running statistics.
+        share: A module whose parameters this one uses, for the same variables or the same explicit names.
+        context: A device, such as "cpu" or "cuda:0", or a list of devices that each take a shard of every batch.
+        seed: The seed for initialization and dropout.
+        threads: The number of CPU threads.
+        cuda_graphs: Whether to capture each step on a GPU and replay it as one launch.
+
+    Example:
+        >>> logits = sym.fully_connected(sym.variable("x"), 3, name="fc")
+        >>> loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
+        >>> module = fei.Module(logits, loss, data={"x": (None, 4)}, labels=["label"])
+        >>> module.predict(np.ones((5, 4))).shape
+        (5, 3)
     """
 
     def __init__(
@@ -56,21 +85,21 @@ class Module:
         fixed: Patterns = (),
         freeze_statistics: bool = True,
         share: "Module | None" = None,
-        context: str | Sequence[str] = "cpu",
+        context: Contexts = "cpu",
         seed: int = 0,
         threads: int | None = None,
         cuda_graphs: bool = False,
     ) -> None:
-        self.outputs, self.loss = as_outputs(outputs), loss
+        outputs = as_outputs(outputs)
         if loss is not None and not isinstance(loss, Symbol):
             raise BadArgument(f"loss must be one symbol, not {loss!r:.80}.", location=user_line())
-        if loss is not None and self.outputs.get("loss", loss) is not loss:
+        if loss is not None and outputs.get("loss", loss) is not loss:
             raise BadArgument("an output cannot be named 'loss' unless it is the loss.", location=user_line())
         if share is not None and not isinstance(share, Module):
             raise BadArgument(f"share must be another Module, not {share!r:.80}.", location=user_line())
         devices = Device.from_contexts(context, threads, cuda_graphs)
-        self.binding: Binding = Binding(
-            [*self.outputs.values(), *([] if loss is None else [loss])],
+        binding = Binding(
+            [*outputs.values(), *([] if loss is None else [loss])],
             data=data,
             labels=labels,
             params=params,
@@ -82,93 +111,155 @@ class Module:
             device=devices[0],
             seed=seed,
         )
-        binding = self.binding
         if params is None and share is None and not initializers and default_initializer is None:
-            _warn_of_lost_weights(binding)
+            _warn_if_onnx_weights_unused(binding)
         if share is not None and binding.parameters and not binding.shared:
             warnings.warn(
                 "share= shares nothing: the modules have no variable in common, and none that you named alike. "
                 "Give the layers names, or build both graphs from the same symbols.",
                 stacklevel=2,
             )
-        label_symbols = {name: binding.graph.variables[name].outputs[0] for name in binding.inputs.labels}
-        self.objective = None if loss is None else Objective(loss, self.outputs, label_symbols)
-        self.updater = Updater(binding)
-        self.steps: Team = Team(binding, self.outputs, self.objective, self.updater, devices)
-        self.scores: dict[str, float] = {}  # of the latest step or epoch
-        self.preprocessing: dict[str, Any] | None = None  # that of the training data, which checkpoints keep
-        vars(self)["load"] = _refuse_load
+        super().__init__(binding, outputs, loss, devices)
 
-    @property
-    def contexts(self) -> list[str]:
-        """The devices in use, such as ["cuda:0"]."""
-        return [str(each) for each in self.steps.devices]
+    def train_step(self, batch: Any, optimizer: Optimizer, metrics: MetricsLike = ()) -> dict[str, float]:
+        """Runs the forward pass, the backward pass and the update as one compiled step. Also named `fit_and_eval`.
 
-    @property
-    def num_updates(self) -> int:
-        """How many times the weights have been updated."""
-        return self.updater.num_updates
+        Args:
+            batch: The data and the labels.
+            optimizer: The update rule. Its state is kept in the module.
+            metrics: Metrics, or their names, to compute on the batch.
 
-    @property
-    def last_lr(self) -> float | None:
-        """The learning rate of the last update."""
-        return self.updater.last_lr
+        Returns:
+            "loss" and each metric, as they were before the update.
 
-    @property
-    def optimizer(self) -> Optimizer | None:
-        """The optimizer of the last update. After `load` it is None if it held a function of the user's."""
-        return self.updater.optimizer
-
-    def fit(self, batch: Any, *, accumulate: bool = False) -> dict[str, Array]:
-        """Forward and backward on one batch, with no update. Returns the outputs and "loss".
-
-        With `accumulate`, the gradients are added to those stored since the last update.
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> [module.train_step({"x": [1.0]}, fei.optim.SGD(0.25)) for _ in range(2)]
+            [{'loss': 1.0}, {'loss': 0.25}]
         """
-        adds = bool(accumulate) and self.steps.gradients_are == "summing"
-        found = self.steps.train(prepared(self.binding.inputs, batch), None, adds)
-        return {name: found[name] for name in self.outputs} | {"loss": found[self.objective]}
+        inputs = self.binding.inputs
+        arrays = inputs.prepare(batch, inputs.names)
+        if metrics == () and self.objective and optimizer is not None:  # running totals would slow a small model
+            outputs = self.step_runner.train(arrays, optimizer, accumulate=False, with_outputs=False)
+            self.scores = {"loss": self.objective.result(self.objective.measure(outputs, 1))}
+        else:
+            train_on(self, arrays, optimizer, scorer := self.steps.scorer(metrics))
+            self.scores = scorer.scores()
+        return dict(self.scores)
+
+    def forward_backward(self, batch: Any, *, accumulate: bool = False) -> dict[str, Array]:
+        """Computes and stores the gradients of one batch, with no update. Also named `fit`.
+
+        Args:
+            batch: The data and the labels.
+            accumulate: Whether to add the gradients to those stored since the last update.
+
+        Returns:
+            The outputs by name, and the scalar "loss".
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.forward_backward({"x": [1.0, 3.0]})
+            {'y': array([1., 3.], dtype=float32), 'loss': array(5., dtype=float32)}
+        """
+        accumulate = bool(accumulate) and self.steps.gradient_state == "summing"
+        outputs = self.step_runner.train(prepare_batch(self.binding.inputs, batch), None, accumulate, with_outputs=True)
+        return {name: outputs[name] for name in self.outputs} | {"loss": outputs[self.objective]}
 
     def update(self, optimizer: Optimizer, *, skip: Patterns = ()) -> None:
-        """Apply the stored gradients, except to the parameters in `skip`, whose slots stay as they are too."""
+        """Applies the stored gradients.
+
+        Args:
+            optimizer: The update rule.
+            skip: Names, layers or globs of parameters to leave unchanged, along with their optimizer state.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> _ = module.forward_backward({"x": [1.0]})
+            >>> module.update(fei.optim.SGD(0.25))
+            >>> module.get_params()
+            {'w': array([0.5], dtype=float32)}
+        """
         binding = self.binding
         with binding.lock:
             self._require_gradients("update")
             skipped = select(skip, binding.parameters, binding.graph, "skip") & binding.trained.keys()
             self.steps.update(optimizer, frozenset(skipped))
 
-    def fit_and_eval(self, batch: Any, optimizer: Optimizer, metrics: MetricsLike = ()) -> dict[str, float]:
-        """`fit` and `update` as one compiled step. Returns the batch's scores before the update, "loss" among them."""
-        scorer = self.steps.scorer(metrics)
-        train_on(self, prepared(self.binding.inputs, batch), optimizer, scorer)
-        self.scores = scorer.scores()
-        return dict(self.scores)
+    def predict_batch(self, batch: Any) -> dict[str, Array]:
+        """Runs one batch in inference mode. Also named `forward_only`.
 
-    def forward_only(self, batch: Any) -> dict[str, Array]:
-        """The outputs in inference mode. Labels are not needed."""
-        arrays = self.binding.inputs.prepare(batch, self.steps.rows_to_predict.needed)
-        found = self.steps.predict(arrays)
-        return {name: found[name] for name in self.outputs}
+        Args:
+            batch: The inputs that the outputs depend on. Labels are not needed.
 
-    train_step, forward_backward, predict_batch = fit_and_eval, fit, forward_only
+        Returns:
+            The outputs by name.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.predict_batch({"x": [1.0, 3.0]})
+            {'y': array([1., 3.], dtype=float32)}
+        """
+        outputs = self.step_runner.predict(self.binding.inputs.prepare(batch, self.steps.predict_splitter.needed))
+        return {name: outputs[name] for name in self.outputs}
+
+    # Plain aliases. Forwarding methods would recurse in a subclass whose own `train_step` calls `fit_and_eval`.
+    fit_and_eval, fit, forward_only = train_step, forward_backward, predict_batch
 
     def predict(self, data: Any, *, make_binding: MakeBinding | None = None) -> Any:
-        """The outputs for every row of a dataset, a dict of arrays or one array: an array, or a dict for several."""
-        if make_binding is None and is_one_batch(data):  # a small model takes less time than a dataset's checks
-            found = self.forward_only(data)
+        """Computes the outputs for every sample, in inference mode.
+
+        Each batch goes through `self.forward_only`, which is the name for a subclass to override.
+
+        Args:
+            data: A dataset, a dict or tuple of arrays, or one array, with the samples on axis 0.
+            make_binding: A function `(names, item)` that turns an item of `data` into a batch.
+
+        Returns:
+            The output, concatenated along axis 0. With several outputs, a dict of them by name.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.predict(np.ones(1000)).shape
+            (1000,)
+        """
+        if make_binding is None and batches.is_one_batch(data):  # a dataset's checks take longer than a small model
+            outputs = self.forward_only(data)
         else:
-            batches = epoch_batches(every_row(data, self.steps.rows_to_predict, make_binding), 0, "the data")
-            found = joined([self.forward_only(by_name(self.binding.inputs, each, make_binding)) for each in batches])
-        return found if len(found) > 1 else next(iter(found.values()))
+            items = epoch_batches(inference_batches(data, self.steps.predict_splitter, make_binding), 0, "the data")
+            named = (batches.by_name(self.binding.inputs, item, make_binding) for item in items)
+            outputs = batches.concatenate_outputs([self.forward_only(batch) for batch in named])
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
 
     def score(
         self, dataset: Any, metrics: MetricsLike = (), *, make_binding: MakeBinding | None = None
     ) -> dict[str, float]:
-        """The loss and the metrics over every row, in inference mode."""
+        """Computes the loss and the metrics over every sample, in inference mode.
+
+        Args:
+            dataset: A dataset, or a dict or tuple of arrays, with data and labels.
+            metrics: Metrics, or their names.
+            make_binding: A function `(names, item)` that turns an item of `dataset` into a batch.
+
+        Returns:
+            "loss", if the module has one, and each metric.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.score({"x": [1.0, 3.0]})
+            {'loss': 5.0}
+        """
         scorer = self.steps.scorer(metrics)
-        batches = every_row(dataset, self.steps.rows_to_score, make_binding)
-        for batch in epoch_batches(batches, 0, "the data to score"):
-            arrays = prepared(self.binding.inputs, batch, make_binding)
-            scorer.add(arrays, self.steps.score(arrays))
+        items = inference_batches(dataset, self.steps.score_splitter, make_binding)
+        for batch in epoch_batches(items, 0, "the data to score"):
+            arrays = prepare_batch(self.binding.inputs, batch, make_binding)
+            scorer.add(arrays, self.step_runner.score(arrays))
         return scorer.scores()
 
     def fit_dataset(
@@ -185,72 +276,134 @@ class Module:
         run_dir: PathLike | None = None,
         resume: bool = False,
     ) -> History:
-        """Train until `epochs` are done, scoring `val` after each. Returns one dict of scores for each epoch.
+        """Trains for a number of epochs. Ctrl-C and SIGTERM first finish the step and save.
 
-        A dataset is any re-iterable of batches. `make_binding(names, item)` turns other items into batches.
-        `run_dir` gets metrics.jsonl and a checkpoint after each epoch. `resume` goes on from that checkpoint, if
-        there is one. Ctrl-C and SIGTERM finish the step and save before they take effect.
+        Args:
+            train: The training data: any re-iterable of batches.
+            val: The validation data, which is evaluated after each epoch.
+            optimizer: The update rule.
+            epochs: The total number of epochs, including those of a resumed run.
+            metrics: Metrics, or their names.
+            make_binding: A function `(names, item)` that turns an item of the data into a batch.
+            callbacks: Callbacks and trackers, or their names.
+            progress: Whether to print a progress bar and a line for each epoch.
+            run_dir: A folder that gets metrics.jsonl and a checkpoint after each epoch.
+            resume: Whether to continue from the checkpoint in `run_dir`, if there is one.
+
+        Returns:
+            The history: one dict of metric values for each epoch.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.fit_dataset([{"x": [1.0]}], optimizer=fei.optim.SGD(0.25), epochs=2, progress=False)
+            [{'epoch': 1, 'train_loss': 1.0}, {'epoch': 2, 'train_loss': 0.25}]
         """
-        loop = Loop(self, train, val, optimizer, metrics, make_binding)
+        loop = FitLoop(self, train, val, optimizer, metrics, make_binding)
         return loop.fit(epochs, callbacks, progress, run_dir, resume)
 
-    def get_params(self) -> dict[str, Array]:
-        """Copies of all parameters by name, fixed and auxiliary ones included."""
-        with self.binding.lock:
-            return {name: each.buffer.read() for name, each in self.binding.parameters.items()}
-
-    def set_params(self, arrays: Mapping[str, ArrayLike]) -> None:
-        """Replace some parameters. If any name or shape is wrong, none changes."""
-        parameters = self.binding.parameters
-        for name in arrays:
-            if name not in parameters:
-                message = f"there is no parameter named {name!r}. {suggest(name, parameters)}"
-                raise BadArgument(message, location=user_line())
-        checked = {name: parameters[name].checked(values) for name, values in arrays.items()}
-        with self.binding.lock:
-            for name, values in checked.items():
-                parameters[name].buffer.write(values)
-
     def get_gradients(self) -> dict[str, Array]:
-        """Copies of the stored gradients, by name."""
+        """Returns copies of the stored gradients by name, each in its parameter's shape.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> _ = module.forward_backward({"x": [1.0]})
+            >>> module.get_gradients()
+            {'w': array([2.], dtype=float32)}
+        """
         with self.binding.lock:
             self._require_gradients("get_gradients")
-            return {name: each.gradient_buffer.read() for name, each in self.binding.trained.items()}
+            return {name: param.gradient_buffer.read() for name, param in self.binding.trained.items()}
 
     def save(self, path: PathLike) -> None:
-        """Write a checkpoint: one file with the graph, the values, the optimizer's state and the random state."""
+        """Writes a checkpoint with the graph, the parameters, the optimizer state and the RNG state.
+
+        Args:
+            path: The file. An existing one is replaced atomically.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.save("model.fei")
+            >>> list(fei.Module.load("model.fei").outputs)
+            ['y']
+        """
         with self.binding.lock:
             checkpoint.write(path, checkpointing.capture(self))
 
-    @classmethod
+    @_constructor
     def load(
-        cls,
-        path: PathLike,
-        *,
-        context: str | Sequence[str] = "cpu",
-        threads: int | None = None,
-        cuda_graphs: bool = False,
+        cls, path: PathLike, *, context: Contexts = "cpu", threads: int | None = None, cuda_graphs: bool = False
     ) -> Self:
-        """The module in a checkpoint, or in a run's folder."""
+        """Creates a module from a checkpoint. To fill an existing module, use `restore` or `load_params`.
+
+        Args:
+            path: A checkpoint, or a run's folder.
+            context: The device or devices, as in the constructor.
+            threads: The number of CPU threads.
+            cuda_graphs: Whether to replay each step on a GPU as one launch.
+
+        Example:
+            >>> fei.Module(sym.variable("x") * 2, data={"x": (None,)}).save("model.fei")
+            >>> fei.Module.load("model.fei").predict([3.0])
+            array([6.], dtype=float32)
+        """
         contents = checkpointing.read(path)
         module = cls(**checkpointing.arguments(contents), context=context, threads=threads, cuda_graphs=cuda_graphs)
         checkpointing.restore(module, contents, {})
         return module
 
     def restore(self, path: PathLike) -> None:
-        """Go back to the whole state in a checkpoint of the same model."""
+        """Restores the parameters, the optimizer state and the RNG state from a checkpoint.
+
+        Args:
+            path: A checkpoint of the same model, or a run's folder.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.save("start.fei")
+            >>> _ = module.train_step({"x": [1.0]}, fei.optim.SGD(0.25))
+            >>> module.restore("start.fei")
+            >>> module.num_updates, module.get_params()
+            (0, {'w': array([1.], dtype=float32)})
+        """
         contents = checkpointing.read(path)
         checkpointing.restore(self, contents, checkpointing.matching_params(self, contents, path))
 
     def load_params(self, path: PathLike, *, ignore: Patterns = ()) -> None:
-        """Take only the values from a checkpoint. Missing, extra and mismatched names are an error, unless ignored."""
+        """Loads only the parameters from a checkpoint. Missing, extra and mismatched names are an error.
+
+        Args:
+            path: A checkpoint, or a run's folder.
+            ignore: Names or globs of parameters that are neither loaded nor checked.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> fei.Module(y, data={"x": (None,)}, params={"w": [3.0]}).save("other.fei")
+            >>> module.load_params("other.fei")
+            >>> module.get_params()
+            {'w': array([3.], dtype=float32)}
+        """
         self.set_params(checkpointing.matching_params(self, checkpointing.read(path), path, ignore))
 
     def export_onnx(self, path: PathLike, *, data: Shapes | None = None, external_data: bool | None = None) -> None:
-        """Write the predictions as standard ONNX, with no labels, loss or dropout.
+        """Writes the predictions as standard ONNX, with no labels, loss or dropout.
 
-        Every None in the inputs' shapes is dynamic, and so is axis 0 where the graph allows; `data` gives other shapes.
-        With `external_data`, or over 1 GiB, the weights go to `<path>.data`.
+        Args:
+            path: The file.
+            data: Input shapes by name. By default every None is dynamic, and so is axis 0 where the graph allows.
+            external_data: Whether the weights go to `<path>.data`. By default they do above 1 GiB.
+
+        Example:
+            >>> import onnx
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.export_onnx("model.onnx")
+            >>> [output.name for output in onnx.load("model.onnx").graph.output]
+            ['y']
         """
         with self.binding.lock:
             onnx_writer.write(path, graphs.predictions(self, data), external_data)
@@ -258,15 +411,45 @@ class Module:
     def export_gradients(
         self, path: PathLike, wrt: Patterns | None = None, *, train: bool = False, data: Shapes | None = None
     ) -> None:
-        """Write a graph of the outputs, "loss", and `grad/<name>` for the parameters or inputs in `wrt`.
+        """Writes an ONNX graph of the outputs, "loss", and `grad/<name>` for each of `wrt`.
 
-        `wrt` defaults to all that is trained. Without a loss, each output's head is the input `head/<name>`.
+        Without a loss, the cotangent of each output is the input `head/<name>`.
+
+        Args:
+            path: The file.
+            wrt: Names, layers or globs of parameters or inputs. By default, all trained parameters.
+            train: Whether dropout and batch norm run in training mode.
+            data: Input shapes by name, as in `export_onnx`.
+
+        Example:
+            >>> import onnx
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.export_gradients("gradients.onnx", wrt=["x"])
+            >>> [output.name for output in onnx.load("gradients.onnx").graph.output]
+            ['y', 'loss', 'grad/x']
         """
         with self.binding.lock:
             onnx_writer.write(path, graphs.with_gradients(self, wrt, train, data))
 
     def export_training_step(self, path: PathLike, optimizer: Optimizer, *, data: Shapes | None = None) -> None:
-        """Write one whole update, so that any ONNX Runtime can go on training: feed each `next/<name>` to `<name>`."""
+        """Writes one training step as ONNX, so that ONNX Runtime alone can continue training.
+
+        Feed each output `next/<name>` to the input `<name>` of the next run.
+
+        Args:
+            path: The file.
+            optimizer: The update rule.
+            data: Input shapes by name, as in `export_onnx`.
+
+        Example:
+            >>> import onnx
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+            >>> module.export_training_step("step.onnx", fei.optim.SGD(0.1))
+            >>> [output.name for output in onnx.load("step.onnx").graph.output]
+            ['y', 'loss', 'next/w', 'next/count']
+        """
         with self.binding.lock:
             onnx_writer.write(path, graphs.training_step(self, optimizer, data))
 
@@ -274,23 +457,18 @@ class Module:
         return notebook_svg(self)
 
     def _require_gradients(self, method: str) -> None:
-        if self.steps.gradients_are == "missing":
+        if self.steps.gradient_state == "missing":
             raise NoGradient(f"{method} needs gradients. Call fit first.", location=user_line())
 
 
-def _warn_of_lost_weights(binding: Binding) -> None:
+def _warn_if_onnx_weights_unused(binding: Binding) -> None:
     graph = binding.graph
-    read = (graph.names[x.node] for node in graph.nodes if isinstance(node.op, OnnxNode) for x in node.inputs)
-    if any(name in binding.parameters and not graph.variable(name).initializer for name in read):
-        warnings.warn(
-            "the ONNX model starts from new weights. Pass params=net.params for the file's own, or params={}.",
-            stacklevel=3,
-        )
+    operands = (graph.names[x.node] for node in graph.nodes if isinstance(node.op, OnnxNode) for x in node.inputs)
+    if any(name in binding.parameters and not graph.variable(name).initializer for name in operands):
+        message = "the ONNX model starts from new weights. Pass params=net.params for the file's own, or params={}."
+        warnings.warn(message, stacklevel=3)
 
 
-def _refuse_load(*_: object, **__: object) -> None:
-    """On an instance, `load` would make a new module, and leave the caller with the old weights."""
-    raise BadArgument(
-        "fei.Module.load(path) makes a new module. To fill this one, call its restore or load_params.",
-        location=user_line(),
-    )
+def _reject_load_on_instance(*_: object, **__: object) -> None:
+    message = "fei.Module.load(path) makes a new module. To fill this one, call its restore or load_params."
+    raise BadArgument(message, location=user_line())

@@ -1,4 +1,4 @@
-"""Where the time of a training step goes, layer by layer."""
+"""Measures the time of a training step, layer by layer."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class LayerTime:
-    """Seconds, and the floating-point operations of the products and convolutions by their textbook formulas."""
+    """One layer's seconds, and the FLOPs of its matmuls and convolutions by the textbook formulas."""
 
     name: str
     kind: str
@@ -35,20 +35,20 @@ class LayerTime:
 
 @dataclass
 class Profile:
-    """Work that is fused into one kernel counts for one of its layers. `update` is the optimizer's time."""
+    """The result of `fei.profile`. A fused kernel counts toward one of its layers; `update` is the optimizer's time."""
 
     layers: list[LayerTime]
     update: float
 
     @property
     def seconds(self) -> float:
-        """The time of all kernels in a step."""
-        return self.update + sum(each.forward + each.backward for each in self.layers)
+        """The total time of all kernels in a step."""
+        return self.update + sum(layer.forward + layer.backward for layer in self.layers)
 
     @property
     def flops(self) -> int:
-        """The operations in a step."""
-        return sum(each.forward_flops + each.backward_flops for each in self.layers)
+        """The floating-point operations in a step."""
+        return sum(layer.forward_flops + layer.backward_flops for layer in self.layers)
 
     def __rich__(self) -> Table:
         from rich import box
@@ -56,13 +56,13 @@ class Profile:
         from rich.text import Text
 
         numbers = ["Forward\nms", "\nGFLOP/s", "Backward\nms", "\nGFLOP/s", "\nShare"]
-        columns = [Column("\nLayer", overflow="fold"), "\nType", *(Column(each, justify="right") for each in numbers)]
+        columns = [Column("\nLayer", overflow="fold"), "\nType", *(Column(text, justify="right") for text in numbers)]
         caption = f"{self.seconds * 1e3:.3g} ms a step, at {self.flops / self.seconds / 1e9:.0f} GFLOP/s"
         table = Table(*columns, box=box.SIMPLE_HEAD, caption=caption, pad_edge=False, show_edge=False)  # type: ignore[arg-type]
-        for each in self.layers:
-            passes = (*_cells(each.forward, each.forward_flops), *_cells(each.backward, each.backward_flops))
-            share = (each.forward + each.backward) / self.seconds
-            table.add_row(Text(printable(each.name)), Text(printable(each.kind)), *passes, f"{share:.1%}")
+        for layer in self.layers:
+            passes = (*_cells(layer.forward, layer.forward_flops), *_cells(layer.backward, layer.backward_flops))
+            share = (layer.forward + layer.backward) / self.seconds
+            table.add_row(Text(printable(layer.name)), Text(printable(layer.kind)), *passes, f"{share:.1%}")
         table.add_row("(update)", "", "", "", *_cells(self.update, 0), f"{self.update / self.seconds:.1%}")
         return table
 
@@ -80,7 +80,24 @@ def _cells(seconds: float, flops: int) -> tuple[str, str]:
 
 
 def profile(module: Module, batch: Any, optimizer: Optimizer | None = None, *, steps: int = 10) -> Profile:
-    """Time `fit_and_eval` on a copy of the module, taking each kernel's median over some steps."""
+    """Times each layer of `train_step`, on the CPU and on a copy of the module.
+
+    Args:
+        module: The module to profile. It does not change.
+        batch: The data and the labels.
+        optimizer: The update rule. By default the module's last one, or SGD.
+        steps: The number of timed steps. Each kernel's median is reported.
+
+    Returns:
+        The times and FLOPs by layer, which print as a table.
+
+    Example:
+        >>> y = sym.fully_connected(sym.variable("x"), 2, name="fc")
+        >>> module = fei.Module(y, sym.mean(y * y), data={"x": (None, 3)})
+        >>> result = fei.profile(module, np.ones((4, 3)), steps=1)
+        >>> [layer.forward_flops for layer in result.layers if layer.name == "fc"]
+        [48]
+    """
     device, optimizer = module.binding.device, optimizer or module.optimizer or SGD(0)
     require(device.gpu is None, "profile times the kernels of the CPU. For a GPU, use NVIDIA's Nsight Systems.")
     with module.binding.lock:
@@ -88,16 +105,16 @@ def profile(module: Module, batch: Any, optimizer: Optimizer | None = None, *, s
     with tempfile.TemporaryDirectory() as folder:
         copy.binding.device = dataclasses.replace(device, profile_folder=folder)
         for _ in range(check_int(steps, "steps", 1) + 1):
-            copy.fit_and_eval(batch, optimizer)
+            copy.train_step(batch, optimizer)
         step = copy.binding.latest_step.step
         assert isinstance(step, CpuStep)
         timed = step.timings()
 
     graph = copy.binding.graph
     layers = {node: LayerTime(graph.names[node], node.op.title) for node in graph.nodes}
-    rest, update = LayerTime("(other)", ""), 0.0
+    other, update = LayerTime("(other)", ""), 0.0
     for node, seconds in timed:
-        layer = layers.get(node.origin, rest) if node and node.origin else rest
+        layer = layers.get(node.origin, other) if node and node.origin else other
         if node is None or node.phase == "update":
             update += seconds
         elif node.phase == "forward":
@@ -110,6 +127,4 @@ def profile(module: Module, batch: Any, optimizer: Optimizer | None = None, *, s
     for origin, layer in layers.items():
         counts = (2 * (multiply_adds(work[origin, phase]) or 0) for phase in ("forward", "backward"))
         layer.forward_flops, layer.backward_flops = counts
-    return Profile(
-        [each for each in (*layers.values(), rest) if each.forward or each.backward or each.forward_flops], update
-    )
+    return Profile([x for x in (*layers.values(), other) if x.forward or x.backward or x.forward_flops], update)

@@ -8,14 +8,14 @@ from numpy.testing import assert_allclose
 
 import fei
 from fei import sym
-from fei.train.batch_analysis import ROWS_AT_ONCE
+from fei.train.batch_analysis import INFERENCE_BATCH_SIZE
 
 RNG = np.random.default_rng(0)
-MANY = ROWS_AT_ONCE + 44
+MANY = INFERENCE_BATCH_SIZE + 44
 
 
 def batch_count(module, batch):
-    return len(module.steps.rows_to_predict.batches(batch))
+    return len(module.steps.predict_splitter.batches(batch))
 
 
 @pytest.mark.parametrize("rows", [3, MANY])
@@ -40,7 +40,7 @@ def test_nodes_stay_with_their_edges(context, nodes, edges):
     np.add.at(expected, batch[2], batch[0][batch[1]])
     assert_allclose(module.predict(batch), expected, rtol=1e-4, atol=1e-5)
     assert_allclose(module.score(batch)["loss"], np.mean(expected**2), rtol=1e-4)
-    assert_allclose(module.fit(batch)["loss"], np.mean(expected**2), rtol=1e-4)
+    assert_allclose(module.forward_backward(batch)["loss"], np.mean(expected**2), rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_batch_norm_over_one_value_warns():
     y = sym.batch_norm(sym.variable("x"), name="norm")
     module = bound(y, loss=y.mean())
     with warnings.catch_warnings(action="error"):
-        module.fit(np.ones((2, 2)))
+        module.forward_backward(np.ones((2, 2)))
         module.predict(np.ones((1, 2)))
     with pytest.warns(UserWarning, match=r"norm at .*test_batches\.py.* normalizes single values"):
-        module.fit(np.ones((1, 2)))
+        module.forward_backward(np.ones((1, 2)))

@@ -47,8 +47,8 @@ class FromKeras(Callback):
         (lambda: module(labels=[LABEL]), r'labels=\["label"\]'),
         (lambda: module(data=(None, 2)), r'data=\{"x": \(None, 784\)'),
         (lambda: module(fixed=["/net/Pool_output_0"]), "pass its symbol"),
-        (lambda: module().fit(DATASET), "Use fit_dataset"),
-        (lambda: module().fit_and_eval(BATCH, "adam"), "expected an optimizer"),
+        (lambda: module().forward_backward(DATASET), "Use fit_dataset"),
+        (lambda: module().train_step(BATCH, "adam"), "expected an optimizer"),
         (lambda: fei.optim.SGD(-1), "lr must be"),
         (lambda: fit(BATCH), "ArrayDataset"),
         (lambda: fit(val=0.2), r"dataset\.split"),
@@ -76,7 +76,7 @@ def test_an_export_is_no_checkpoint():
 def test_a_group_fixes_all_that_leads_to_it():
     for fixed in (group := sym.group({"features": HIDDEN}), [group]):
         tuned = module(fixed=fixed)
-        tuned.fit(BATCH)
+        tuned.forward_backward(BATCH)
         assert tuned.get_gradients().keys() == {"fc.weight", "fc.bias"}
 
 
@@ -91,13 +91,15 @@ def test_a_group_fixes_all_that_leads_to_it():
 )
 def test_labels_never_broadcast_against_every_row(loss, labels):
     with pytest.raises(ShapeNotAgree, match="every row with every other"):
-        module(ONE, loss.mean()).fit((BATCH[0], labels))
+        module(ONE, loss.mean()).forward_backward((BATCH[0], labels))
 
 
 def test_rows_may_be_paired_on_purpose():
     paired = module(ONE, ((ONE - ONE[:, 0]) ** 2 * (LABEL[:, None] == LABEL)).mean())
     y, labels = paired.predict(BATCH[0]), BATCH[1]
-    assert_allclose(paired.fit(BATCH)["loss"], ((y - y.T) ** 2 * (labels[:, None] == labels)).mean(), rtol=1e-5)
+    assert_allclose(
+        paired.forward_backward(BATCH)["loss"], ((y - y.T) ** 2 * (labels[:, None] == labels)).mean(), rtol=1e-5
+    )
 
 
 def test_probabilities_given_for_logits():
@@ -124,14 +126,8 @@ def test_probabilities_given_for_logits():
 def test_several_workers_warn_just_when_their_loss_is_another(loss):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        one, two = (module(LOGITS, loss, context=["cpu"] * count).fit(BATCH)["loss"] for count in (1, 2))
-    assert any("not a mean over rows" in str(each.message) for each in caught) != np.isclose(one, two, rtol=1e-5)
-
-
-def test_load_on_an_instance_is_refused():
-    module = fei.Module(sym.variable("x") * 2, data={"x": (1,)})
-    with pytest.raises(fei.FeiError, match="restore or load_params"):
-        module.load("model.fei")
+        one, two = (module(LOGITS, loss, context=["cpu"] * count).forward_backward(BATCH)["loss"] for count in (1, 2))
+    assert any("not a mean over rows" in str(warning.message) for warning in caught) != np.isclose(one, two, rtol=1e-5)
 
 
 def test_a_shortened_name_is_completed():

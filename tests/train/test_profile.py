@@ -10,9 +10,9 @@ def test_counts_each_layers_work_and_leaves_the_module_alone(path):
     module = fei.Module(y, sym.mean_squared_error(y, sym.variable("t")), data={"x": (None, 2, 9, 9)}, labels=["t"])
     before = module.get_params()
     result = fei.profile(module, {"x": np.ones((50, 2, 9, 9)), "t": np.ones((50, 40))}, fei.optim.Adam(), steps=2)
-    layers = {each.name: each for each in result.layers}
+    layers = {layer.name: layer for layer in result.layers}
     conv, fc = 2 * 50 * 49 * 6 * 18, 2 * 50 * 294 * 40
-    assert [(each.forward_flops, each.backward_flops) for each in (layers["[conv]"], layers["fc"])] == [
+    assert [(layer.forward_flops, layer.backward_flops) for layer in (layers["[conv]"], layers["fc"])] == [
         (conv, conv),
         (fc, 2 * fc),
     ]

@@ -42,7 +42,7 @@ def test_a_short_last_batch_is_not_padded():
     looped, by_hand = classifier(), classifier()
     train(looped, ArrayDataset({"x": X, "label": Y}, batch_size=4))
     for start in (0, 4, 8):
-        by_hand.fit_and_eval((X[start : start + 4], Y[start : start + 4]), SGD(0.1))
+        by_hand.train_step((X[start : start + 4], Y[start : start + 4]), SGD(0.1))
     assert looped.num_updates == 3
     assert_equal(looped.get_params(), by_hand.get_params())
     assert [looped.predict(np.ones((rows, 3))).shape for rows in (1, 50, 300)] == [(1, 3), (50, 3), (300, 3)]
@@ -57,10 +57,10 @@ def test_no_batches():
 
 def test_inputs_are_converted():
     module = classifier()
-    expected = module.fit((X, Y))
+    expected = module.forward_backward((X, Y))
     for x in (X.astype("float64"), X.astype("uint8"), np.asfortranarray(X), X.repeat(2, 0)[::2], X.tolist()):
         for y in (Y.astype(float), Y.astype("uint8"), Y[:, None]):
-            assert_equal(module.fit({"x": x, "label": y}), expected)
+            assert_equal(module.forward_backward({"x": x, "label": y}), expected)
 
 
 @pytest.mark.parametrize(
@@ -79,12 +79,12 @@ def test_inputs_are_converted():
 )
 def test_a_bad_batch_changes_nothing(path, batch, error, message):
     module, untouched, optimizer = classifier(), classifier(), SGD(0.1, momentum=0.9)
-    module.fit_and_eval((X, Y), optimizer)
+    module.train_step((X, Y), optimizer)
     with pytest.raises(error, match=rf"(?s){message}.*test_scenarios\.py:\d+"):
-        module.fit_and_eval(batch, optimizer)
-    module.fit_and_eval((X, Y), optimizer)
+        module.train_step(batch, optimizer)
+    module.train_step((X, Y), optimizer)
     for _ in range(2):
-        untouched.fit_and_eval((X, Y), optimizer)
+        untouched.train_step((X, Y), optimizer)
     assert module.num_updates == 2
     assert_equal(module.get_params(), untouched.get_params())
 
@@ -92,7 +92,7 @@ def test_a_bad_batch_changes_nothing(path, batch, error, message):
 def test_a_metric_with_a_misspelt_label_changes_nothing():
     module = classifier()
     with pytest.raises(BadArgument, match="Did you mean 'label'"):
-        module.fit_and_eval((X, Y), SGD(0.1), [Accuracy(label="lable")])
+        module.train_step((X, Y), SGD(0.1), [Accuracy(label="lable")])
     assert_equal(module.get_params(), classifier().get_params())
 
 
@@ -106,11 +106,11 @@ def test_set_params_changes_all_or_nothing():
 def test_regression_never_pairs_every_row_with_every_other():
     module = regressor()
     expected = np.mean((module.predict(X)[:, 0] - Y) ** 2)
-    assert_allclose([module.fit((X, y))["loss"] for y in (Y, Y[:, None])], expected, rtol=1e-5)
+    assert_allclose([module.forward_backward((X, y))["loss"] for y in (Y, Y[:, None])], expected, rtol=1e-5)
     by_hand = regressor(lambda y, label: ((y - label) * (y - label)).mean())
-    assert_allclose(by_hand.fit((X, Y[:, None]))["loss"], expected, rtol=1e-5)
+    assert_allclose(by_hand.forward_backward((X, Y[:, None]))["loss"], expected, rtol=1e-5)
     with pytest.raises(ShapeNotAgree, match="every row with every other"):
-        by_hand.fit((X, Y))
+        by_hand.forward_backward((X, Y))
 
 
 def test_two_heads_with_labels_in_either_order():
@@ -123,7 +123,7 @@ def test_two_heads_with_labels_in_either_order():
         right = {
             f"{name}_accuracy": np.mean(y.argmax(1) == batch[f"{name}_id"]) for name, y in module.predict(X).items()
         }
-        scores.append(module.fit_and_eval((X, *(batch[name] for name in labels)), SGD(0.1), [Accuracy()]))
+        scores.append(module.train_step((X, *(batch[name] for name in labels)), SGD(0.1), [Accuracy()]))
         assert scores[-1] == {"loss": scores[0]["loss"], **right}
 
 
@@ -136,8 +136,8 @@ def test_a_shape_mistake_names_layers_shapes_and_line():
 
 def test_a_starting_value_beats_the_default_also_after_json():
     y = sym.fully_connected(sym.variable("x"), 2, weight=sym.variable("w", init=0.25))
-    for each in (y, sym.from_json(y.to_json())):
-        module = fei.Module(each, data={"x": (None, 3)}, default_initializer="ones")
+    for graph in (y, sym.from_json(y.to_json())):
+        module = fei.Module(graph, data={"x": (None, 3)}, default_initializer="ones")
         assert_array_equal(module.get_params()["w"], np.full((2, 3), 0.25))
 
 
@@ -148,7 +148,7 @@ def test_a_shared_block_gets_the_summed_gradient_once(reloaded):
     y = sym.from_json(y.to_json()) if reloaded else y
     module = fei.Module(y, y.sum(), data={"a": (None, 3), "b": (None, 3)})
     ((name, before),) = module.get_params().items()
-    module.fit_and_eval((X[:5], X[5:]), SGD(0.01))
+    module.train_step((X[:5], X[5:]), SGD(0.01))
     assert_allclose(module.get_params()[name], before - 0.01 * X.sum(0), atol=1e-6)
 
 
@@ -161,7 +161,7 @@ def test_modules_share_explicit_names_but_not_automatic_ones():
     second = build(share=first)
     before = second.get_params()
     for _ in range(3):
-        first.fit_and_eval(X, SGD(0.1))
+        first.train_step(X, SGD(0.1))
         assert_array_equal(second.get_params()["fc.weight"], first.get_params()["fc.weight"])
     assert (second.get_params()["fc.weight"] != before["fc.weight"]).all()
     assert_array_equal(second.get_params()["fully_connected0.weight"], before["fully_connected0.weight"])
@@ -176,7 +176,7 @@ def test_a_frozen_backbone_stays_as_it_is(path, freeze_statistics):
         logits, loss, data={"x": (None, 3)}, labels=["label"], fixed=[features], freeze_statistics=freeze_statistics
     )
     before = module.get_params()
-    module.fit_and_eval((X, Y), SGD(0.1, weight_decay=0.1))
+    module.train_step((X, Y), SGD(0.1, weight_decay=0.1))
     changed = {name for name, value in module.get_params().items() if (value != before[name]).any()}
     assert changed == {
         "head.weight",
@@ -198,7 +198,7 @@ def test_a_bad_embedding_id_is_named_and_changes_nothing(path):
     module = fei.Module(y, y.mean(), data={"ids": (None,)})
     before = module.get_params()
     with pytest.raises(BadInput, match=r"\b7\b"):
-        module.fit_and_eval({"ids": [1, 7]}, SGD(0.1))
+        module.train_step({"ids": [1, 7]}, SGD(0.1))
     assert_equal(module.get_params(), before)
 
 

@@ -25,7 +25,7 @@ def sharing():
 
 def train(session):
     for name in session:
-        session[name].fit_and_eval(BATCH, fei.optim.Adam(0.1))
+        session[name].train_step(BATCH, fei.optim.Adam(0.1))
         session.log(name, session[name].scores["loss"])
 
 
@@ -141,7 +141,8 @@ def test_use_is_exclusive_and_released_by_errors(tmp_path):
     assert [line["value"] for line in logged(tmp_path / "log.jsonl")] == list(range(200))
 
 
-def test_threads_that_wait_for_each_other_get_an_error(tmp_path):
+def test_threads_that_wait_for_each_other_get_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("fei.train.session._OUT_OF_ORDER_SECONDS", 0.01)
     both_hold_one = threading.Barrier(2, timeout=20)
 
     def cross(first, second):
@@ -151,5 +152,21 @@ def test_threads_that_wait_for_each_other_get_an_error(tmp_path):
                 session.save()
 
     with fei.Session(tmp_path, {"a": module(), "b": module()}) as session, ThreadPoolExecutor(2) as pool:
-        errors = [each.exception(20) for each in (pool.submit(cross, "a", "b"), pool.submit(cross, "b", "a"))]
+        errors = [future.exception(20) for future in (pool.submit(cross, "a", "b"), pool.submit(cross, "b", "a"))]
     assert {type(error) for error in errors} == {type(None), fei.errors.BadArgument}
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_a_nested_block_waits_for_a_busy_module_in_either_order(names, tmp_path, monkeypatch):
+    monkeypatch.setattr("fei.train.session._OUT_OF_ORDER_SECONDS", 0.001)
+
+    def nest(outer, inner):
+        with session.use(outer), session.use(inner) as locked:
+            return locked
+
+    with fei.Session(tmp_path, {"a": module(), "b": module()}) as session, ThreadPoolExecutor(1) as pool:
+        with session.use(names[1]) as busy:
+            future = pool.submit(nest, *names)
+            with pytest.raises(TimeoutError):
+                future.result(0.1)
+        assert future.result(20) is busy

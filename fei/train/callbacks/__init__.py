@@ -1,1 +1,1 @@
-"""The built-in callbacks."""
+"""The callback interface and the built-in callbacks."""

@@ -13,7 +13,7 @@ from fei.graph.core import require
 from fei.graph.validation import check_int
 from fei.train.callbacks.base import CALLBACKS, MonitoredCallback
 from fei.train.run.context import Run
-from fei.train.run.history import RECENT
+from fei.train.run.history import RECENT_EPOCHS
 from fei.train.run.run_dir import BEST, numbered, numbered_name
 from fei.train.step.divergence import RATE_HINT
 
@@ -21,9 +21,24 @@ from fei.train.step.divergence import RATE_HINT
 @CALLBACKS.register("checkpoint")
 @dataclass(kw_only=True)
 class Checkpoint(MonitoredCallback):
-    """Writes last.fei to the run's folder after each epoch, and `every` so many steps. `run_dir` alone gives one.
+    """Writes last.fei to the run's folder after each epoch. Passing `run_dir` adds one with the defaults.
 
-    With `best`, best.fei is the epoch with the best score. With `keep`, that many of the latest stay as step-N.fei.
+    Args:
+        monitor: The metric that selects best.fei. By default "val_loss", or "train_loss" without validation data.
+        mode: Whether "min" or "max" is best. By default it is inferred from the name.
+        min_delta: The margin by which a value must beat the best to count as an improvement.
+        best: Whether to keep the best epoch as best.fei.
+        keep: The number of recent checkpoints to keep as step-N.fei.
+        every: An interval in steps at which to save within epochs too.
+
+    Example:
+        >>> from pathlib import Path
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> options = {"callbacks": fei.callbacks.Checkpoint(keep=1), "run_dir": "run", "progress": False}
+        >>> _ = module.fit_dataset([{"x": [1.0]}], optimizer=fei.optim.SGD(0.25), epochs=2, **options)
+        >>> sorted(path.name for path in Path("run").glob("*.fei"))
+        ['best.fei', 'last.fei', 'step-000000002.fei']
     """
 
     order = 2
@@ -39,7 +54,7 @@ class Checkpoint(MonitoredCallback):
 
     def on_start(self, run: Run) -> None:
         require(run.folder or run.rank, "a Checkpoint callback needs a run_dir to write to.")
-        run.memory(self).setdefault("not_finite", _not_finite(run))
+        run.memory(self).setdefault("not_finite", _non_finite_params(run))
         self._kept = numbered(run.folder) if run.folder else []
 
     def on_batch_end(self, run: Run) -> None:
@@ -50,14 +65,14 @@ class Checkpoint(MonitoredCallback):
         self.save(run, is_best=self.best and self.epochs_since_best(run) == 0)
 
     def save(self, run: Run, is_best: bool = False) -> None:
-        """Write the checkpoints that are due, unless the last update has ruined the weights."""
-        if ruined := [name for name in _not_finite(run) if name not in run.memory(self)["not_finite"]]:
-            message = f"{ruined[0]} holds NaN or infinity after step {run.step}, so no checkpoint was written."
+        """Writes the checkpoints that are due. Raises `Diverged` instead if a parameter has become non-finite."""
+        if non_finite := [name for name in _non_finite_params(run) if name not in run.memory(self)["not_finite"]]:
+            message = f"{non_finite[0]} holds NaN or infinity after step {run.step}, so no checkpoint was written."
             raise Diverged(f"{message} {RATE_HINT}")
         folder = run.folder or Path()
         # last.fei comes last: if the process dies before it, the resumed run writes the others again.
         first, *others = [*[BEST] * is_best, *[numbered_name(run.step)] * bool(self.keep), LATEST]
-        run._save(folder / first, earlier=max(0, len(run.history) - RECENT))
+        run._save(folder / first, earlier=max(0, len(run.history) - RECENT_EPOCHS))
         if run.rank:
             return
         for name in others:
@@ -70,6 +85,6 @@ class Checkpoint(MonitoredCallback):
                 self._kept.pop(0).unlink(missing_ok=True)
 
 
-def _not_finite(run: Run) -> list[str]:
+def _non_finite_params(run: Run) -> list[str]:
     parameters = run.module.binding.parameters
-    return [name for name, each in parameters.items() if not np.isfinite(each.buffer.view()).all()]
+    return [name for name, param in parameters.items() if not np.isfinite(param.buffer.view()).all()]

@@ -10,7 +10,21 @@ from fei.train.run.context import Run
 @CALLBACKS.register("early_stopping")
 @dataclass(kw_only=True)
 class EarlyStopping(MonitoredCallback):
-    """Ends training after `patience` epochs without a new best. The module keeps its last weights."""
+    """Stops training when a metric stops improving. The module keeps its last weights, not the best.
+
+    Args:
+        monitor: The metric's name. By default "val_loss", or "train_loss" without validation data.
+        mode: Whether "min" or "max" is best. By default it is inferred from the name.
+        min_delta: The margin by which a value must beat the best to count as an improvement.
+        patience: The number of epochs without improvement after which training stops.
+
+    Example:
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> stop, sgd = fei.callbacks.EarlyStopping(patience=2), fei.optim.SGD(0)
+        >>> len(module.fit_dataset([{"x": [1.0]}], optimizer=sgd, epochs=10, callbacks=stop, progress=False))
+        3
+    """
 
     patience: int = 5
 

@@ -10,7 +10,18 @@ from fei.train.run.context import Run
 @CALLBACKS.register("learning_rate")
 @dataclass
 class LearningRate(Callback):
-    """Adds "lr" to each epoch's scores, and logs it `every` so many steps."""
+    """Adds the learning rate, as "lr", to each epoch's entry in the history.
+
+    Args:
+        every: An interval in steps at which to log it too.
+
+    Example:
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> log, sgd = fei.callbacks.LearningRate(), fei.optim.SGD(0.25)
+        >>> module.fit_dataset([{"x": [1.0]}], optimizer=sgd, epochs=1, callbacks=log, progress=False)
+        [{'epoch': 1, 'train_loss': 1.0, 'lr': 0.25}]
+    """
 
     every: int | None = None
 

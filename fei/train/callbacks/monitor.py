@@ -16,10 +16,22 @@ from fei.train.run.context import Run
 @CALLBACKS.register("monitor")
 @dataclass
 class Monitor(Callback):
-    """Logs the mean, standard deviation and largest magnitude of some tensors, `every` so many steps.
+    """Logs the mean, standard deviation and largest magnitude of activations and gradients.
 
-    `activations` chooses among the names of `get_internals`, and `gradients` among the parameters, by name or glob.
-    Activations cost one more forward pass, with the same dropout as the step.
+    Args:
+        activations: Names or globs among those of `get_internals`. They cost one more forward pass, which uses the
+            same dropout masks as the step.
+        gradients: Names or globs of trained parameters.
+        every: The interval in steps.
+
+    Example:
+        >>> from pathlib import Path
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> options = {"callbacks": fei.callbacks.Monitor(gradients="w", every=1), "run_dir": "run", "progress": False}
+        >>> _ = module.fit_dataset([{"x": [1.0]}], optimizer=fei.optim.SGD(0.25), epochs=1, **options)
+        >>> Path("run/log.jsonl").read_text().splitlines()[0]
+        '{"step": 1, "epoch": 1, "key": "gradient/w/mean", "value": 2.0}'
     """
 
     activations: str | Sequence[str] = ()
@@ -33,24 +45,24 @@ class Monitor(Callback):
         binding = run.module.binding
         nodes = [node for node in binding.graph.nodes if node.inputs]
         layers = {binding.graph.names[node]: node.outputs[0] for node in nodes}
-        self._layers = {name: layers[name] for name in _chosen(self.activations, layers, "activations")}
-        self._parameters = _chosen(self.gradients, binding.trained, "gradients")
-        self._seen: Mapping[str, Array] = {}
+        self._layers = {name: layers[name] for name in _match_all(self.activations, layers, "activations")}
+        self._parameters = _match_all(self.gradients, binding.trained, "gradients")
+        self._activations: Mapping[str, Array] = {}
 
     def on_batch_start(self, run: Run) -> None:
         if self._layers and run.rank == 0 and (run.step + 1) % self.every == 0:
-            self._seen = run.module.steps.peek(run.inputs, self._layers)
+            self._activations = run.module.steps.peek(run.inputs, self._layers)
 
     def on_batch_end(self, run: Run) -> None:
         if run.step % self.every:
             return
         trained = run.module.binding.trained
         gradients = {f"gradient/{name}": trained[name].gradient_buffer.view() for name in self._parameters}
-        for key, array in ({f"activation/{name}": x for name, x in self._seen.items()} | gradients).items():
+        for key, array in ({f"activation/{name}": x for name, x in self._activations.items()} | gradients).items():
             run.log(f"{key}/mean", array.mean(dtype=np.float64))
             run.log(f"{key}/std", array.std(dtype=np.float64))
             run.log(f"{key}/max", np.abs(array).max())
 
 
-def _chosen(patterns: str | Sequence[str], names: Mapping[str, object], argument: str) -> list[str]:
+def _match_all(patterns: str | Sequence[str], names: Mapping[str, object], argument: str) -> list[str]:
     return list(dict.fromkeys(name for pattern in as_list(patterns) for name in match(pattern, names, argument)))

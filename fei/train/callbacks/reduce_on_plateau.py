@@ -10,7 +10,24 @@ from fei.train.run.context import Run
 @CALLBACKS.register("reduce_on_plateau")
 @dataclass(kw_only=True)
 class ReduceOnPlateau(MonitoredCallback):
-    """Multiplies the rate by `factor` after each `patience` epochs without a new best, down to `min_lr`."""
+    """Lowers the learning rate when a metric stops improving.
+
+    Args:
+        monitor: The metric's name. By default "val_loss", or "train_loss" without validation data.
+        mode: Whether "min" or "max" is best. By default it is inferred from the name.
+        min_delta: The margin by which a value must beat the best to count as an improvement.
+        factor: What each reduction multiplies the learning rate by.
+        patience: The number of epochs without improvement before each reduction.
+        min_lr: The learning rate below which it is not reduced.
+
+    Example:
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> reduce, sgd = fei.callbacks.ReduceOnPlateau(factor=0.5, patience=1), fei.optim.SGD(0.1)
+        >>> _ = module.fit_dataset([{"x": [0.0]}], optimizer=sgd, epochs=3, callbacks=reduce, progress=False)
+        >>> module.last_lr
+        0.05
+    """
 
     factor: float = 0.1
     patience: int = 5

@@ -10,7 +10,15 @@ from fei.train.run.context import Run
 @CALLBACKS.register("throughput")
 @dataclass
 class Throughput(Callback):
-    """Adds "rows_per_second" to each epoch's scores. It counts loading and training, but not validation."""
+    """Adds "rows_per_second" to each epoch's entry in the history. It times loading and training, not validation.
+
+    Example:
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> timer, sgd = fei.callbacks.Throughput(), fei.optim.SGD(0.25)
+        >>> module.fit_dataset([{"x": [1.0]}], optimizer=sgd, epochs=1, callbacks=timer, progress=False)
+        [{'epoch': 1, 'train_loss': 1.0, 'rows_per_second': ...}]
+    """
 
     def on_epoch_start(self, run: Run) -> None:
         self._last = time.perf_counter()

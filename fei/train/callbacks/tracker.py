@@ -1,4 +1,4 @@
-"""What a run or a session needs of a place that keeps its figures. The built-in ones are in `fei.trackers`."""
+"""The interface of experiment trackers. The built-in ones are in `fei.trackers`."""
 
 import sys
 import weakref
@@ -15,9 +15,18 @@ Outcome = Literal["finished", "interrupted", "failed"]
 
 
 class Tracker(Callback):
-    """Gets each epoch's scores and every logged figure. Pass it in `callbacks=`, or in a Session's `trackers=`.
+    """The base class of experiment trackers, which receive each epoch's metrics and every logged scalar.
 
-    A subclass defines `write`, and the other methods if it needs them.
+    Pass one in `callbacks=`, or in a Session's `trackers=`. A subclass defines `write`, and optionally `open`, `rewind`
+    and `close`.
+
+    Example:
+        >>> class Printer(fei.trackers.Tracker):
+        ...     def write(self, figures, step):
+        ...         print(step, figures)
+        >>> with fei.Session("run", trackers=Printer()) as session:
+        ...     session.log("loss", 0.5)
+        1 {'loss': 0.5}
     """
 
     order = 1
@@ -26,27 +35,27 @@ class Tracker(Callback):
     _ended: tuple[weakref.ref[Run], Outcome] | None = None
 
     def open(self, folder: Path | None, memory: dict[str, Any]) -> None:
-        """Before the first figure. Checkpoints save `memory` as JSON, so a resumed run finds what was left in it."""
+        """Called before the first `write`. Checkpoints save `memory` as JSON, and a resumed run gets it back."""
 
     def rewind(self, step: int) -> None:
-        """A run starts after this step, so any figures from beyond it will be written again."""
+        """Called when a run starts after `step`. Any values of later steps will be written again."""
 
     def write(self, figures: Mapping[str, float], step: int) -> None:
-        """Record some figures. In a run, `step` is the count of updates."""
+        """Records scalars by name. In a run, `step` is the number of updates so far."""
         raise BadArgument(f"{type(self).__name__} must define write(figures, step).")
 
     def close(self, outcome: Outcome) -> None:
-        """After the last figure, however the work ended."""
+        """Called after the last `write`, with "finished", "interrupted" or "failed"."""
 
     def start(self, folder: Path | None, memory: dict[str, Any]) -> None:
-        """`open`, for one owner at a time."""
+        """Calls `open`, or raises if another run or session is using this tracker."""
         if self._in_use:
             raise BadArgument(f"this {type(self).__name__} is in use by another run or session. Give each its own.")
         self.open(folder, memory)
         self._in_use = True
 
     def finish(self, outcome: Outcome) -> None:
-        """`close`, after which another owner may `start`."""
+        """Calls `close`, and frees the tracker for another run or session."""
         self._in_use = False
         self.close(outcome)
 
@@ -82,5 +91,5 @@ TRACKERS: Registry[Tracker] = Registry("tracker", homes=("fei.trackers",))
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
-    """How a block ended, given what it raised."""
+    """The outcome of a block that raised `error`, or None."""
     return "finished" if error is None else "failed" if isinstance(error, Exception) else "interrupted"

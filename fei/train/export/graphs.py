@@ -1,11 +1,8 @@
-"""A module as an ONNX file: its predictions, its gradients, or its whole training step."""
-
-from __future__ import annotations
+"""Builds the graphs that a module exports: its predictions, its gradients, or its training step."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,99 +25,93 @@ from fei.runtime.export_trace import Shapes, record
 from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.step_builder import StepBuilder
 from fei.train.export.dynamic_axes import with_dynamic_axes
-
-if TYPE_CHECKING:
-    from fei.train.module import Module
+from fei.train.state import ModuleState
 
 
 class RuntimeUniform(HashUniform):
-    """The runtime's own noise, for a file that has no key to hash."""
+    """Uniform random numbers from the runtime's own RNG, for an export that has no RNG key."""
 
     def emit(self, onnx: Emitter, key: Symbol, *sizes: Symbol) -> str:
         return onnx.node("RandomUniformLike", onnx.node("Expand", np.zeros((), FLOAT32), sizes))
 
 
 def _keep_layers(op: Op, inputs: Sequence[Symbol]) -> bool:
-    """`keep_onnx_ops` takes any operator with no inputs for a leaf, but one in the user's graph may have to expand."""
+    """Like `keep_onnx_ops`, but also decomposes operators with no inputs, which that treats as leaves."""
     return keep_onnx_ops(op, inputs) if inputs else op.can_emit() or not op.has("expand")
 
 
-def predictions(module: Module, data: Shapes | None) -> ExportGraph:
-    """The outputs in inference mode. Layers stay whole where ONNX has an operator for them."""
+def predictions(module: ModuleState, data: Shapes | None) -> ExportGraph:
+    """The outputs in inference mode. A layer is not decomposed if ONNX has an operator for it."""
     symbols, source = list(module.outputs.values()), signature_of(module.binding.graph.nodes)
     differentiates = any(node.op.watches(*node.inputs) for node in walk(symbols))
 
     def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
         keep = keep_primitives if differentiates else _keep_layers
         step = record(module.binding, symbols, shapes, keep, batch_axes=source.batch_axes)
-        exported = _finish(module, step, {name: step[symbol] for name, symbol in module.outputs.items()})
-        return _like_source(module, exported, source)
+        exported = _to_exported(module, step, {name: step[symbol] for name, symbol in module.outputs.items()})
+        return _with_source_signature(module, exported, source)
 
     return with_dynamic_axes(module.binding, symbols, data, build)
 
 
-def _like_source(module: Module, exported: ExportGraph, source: Signature) -> ExportGraph:
-    """Have an export take the place of the file that its model came from."""
+def _with_source_signature(module: ModuleState, exported: ExportGraph, source: Signature) -> ExportGraph:
+    """Makes an export a drop-in replacement for the ONNX file that its model was loaded from."""
     graph = module.binding.graph
-    # A reader finds a batch norm's statistics by their place, which a cast from 16 bits would hide.
+    # The loader recognizes running statistics as direct inputs of a batch norm. A cast from 16 bits would hide them.
     if source.weight_type and (statistics := list(filter(graph.is_auxiliary, module.binding.parameters))):
         untrainable = json.loads(exported.metadata.get("fei.untrainable", "[]"))
         exported.metadata["fei.untrainable"] = json.dumps(list(dict.fromkeys(untrainable + statistics)))
     return replace(exported, source=source)
 
 
-def with_gradients(module: Module, wrt: Patterns | None, train: bool, data: Shapes | None) -> ExportGraph:
-    """The outputs, the loss and `grad/<name>`. Without a loss, each output's head is the input `head/<name>`."""
+def with_gradients(module: ModuleState, wrt: Patterns | None, train: bool, data: Shapes | None) -> ExportGraph:
+    """The outputs, the loss and `grad/<name>`. Without a loss, the cotangents are inputs `head/<name>`."""
     binding, symbols = module.binding, module.steps.symbols
-    variables = [
-        binding.graph.names[node] for node in walk(symbols) if binding.graph.names[node] in binding.graph.variables
-    ]
+    variables = [name for node in walk(symbols) if (name := binding.graph.names[node]) in binding.graph.variables]
     chosen = binding.trained if wrt is None else select(wrt, variables, binding.graph, "wrt")
     names = [name for name in variables if name in chosen]
 
     def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
         step = record(binding, symbols, shapes, keep_primitives, train)
-        outputs, heads = {name: step[each] for name, each in module.outputs.items()}, {}
+        outputs, cotangents = {name: step[symbol] for name, symbol in module.outputs.items()}, {}
         xs = [step[binding.graph.variables[name].outputs[0]] for name in names]
         for name in (name for name, x in zip(names, xs, strict=True) if x.dtype.kind != "f"):
             raise NoGradient(f"{name} holds whole numbers, so it has no gradient.", location=user_line())
         with step.tracer.active():
             if module.loss is None:
                 floats = {name: y for name, y in outputs.items() if y.dtype.kind == "f"}
-                heads = {name: step.tracer.input(name, TensorType(y.shape, y.dtype)) for name, y in floats.items()}
+                cotangents = {name: step.tracer.input(name, TensorType(y.shape, y.dtype)) for name, y in floats.items()}
                 seeds: dict[Symbol, Symbol] = {}
                 for name, y in floats.items():
-                    seeds[y] = seeds[y] + heads[name] if y in seeds else heads[name]
+                    seeds[y] = seeds[y] + cotangents[name] if y in seeds else cotangents[name]
             else:
                 outputs["loss"] = step[module.loss].mean()
                 seeds = {outputs["loss"]: filled_like(outputs["loss"], 1)}
-            outputs |= {f"grad/{name}": each for name, each in zip(names, gradients(seeds, xs), strict=True)}
+            outputs |= {f"grad/{name}": grad for name, grad in zip(names, gradients(seeds, xs), strict=True)}
         state = {name: binding.parameters[name].buffer for name in names if name in binding.parameters}
-        return _finish(module, step, outputs, state, {f"head/{name}": each for name, each in heads.items()})
+        return _to_exported(module, step, outputs, state, {f"head/{name}": dy for name, dy in cotangents.items()})
 
     return with_dynamic_axes(binding, symbols, data, build)
 
 
-def training_step(module: Module, optimizer: Optimizer, data: Shapes | None) -> ExportGraph:
-    """One update. Each piece of state is an input whose default is its value now, and an output `next/<name>`."""
+def training_step(module: ModuleState, optimizer: Optimizer, data: Shapes | None) -> ExportGraph:
+    """One update. Each state tensor is an input that defaults to its current value, and an output `next/<name>`."""
     binding, loss = module.binding, module.loss
     if loss is None:
         raise NoGradient("this module has no loss, so it has no training step.", location=user_line())
 
     def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
-        step, updater = (
-            record(binding, module.steps.symbols, shapes, keep_primitives, True),
-            module.updater.fork(optimizer),
-        )
+        step = record(binding, module.steps.symbols, shapes, keep_primitives, True)
+        updater = module.updater.fork(optimizer)
         with step.tracer.active():
-            outputs = {name: step[each] for name, each in module.outputs.items()} | {"loss": step[loss].mean()}
-            weights = [step.read(each.buffer) for each in binding.trained.values()]
-            found = gradients({outputs["loss"]: filled_like(outputs["loss"], 1)}, weights)
+            outputs = {name: step[symbol] for name, symbol in module.outputs.items()} | {"loss": step[loss].mean()}
+            weights = [step.read(param.buffer) for param in binding.trained.values()]
+            grads = gradients({outputs["loss"]: filled_like(outputs["loss"], 1)}, weights)
             step.update_statistics()
-            updater.write(step, optimizer, dict(zip(binding.trained, found, strict=True)))
+            updater.build(step, optimizer, dict(zip(binding.trained, grads, strict=True)))
             for count in updater.counts().values():
                 step.update(count, step.read(count) + 1)
-            state = {name: each.buffer for name, each in binding.parameters.items()} | updater.state()
+            state = {name: param.buffer for name, param in binding.parameters.items()} | updater.state()
             if step.tracer.key.node in walk([*outputs.values(), *step.program.roots()]):
                 key = state["key"] = step.state[step.tracer.key]
                 key.write(binding.key_for("train", binding.draws["train"]))
@@ -128,40 +119,39 @@ def training_step(module: Module, optimizer: Optimizer, data: Shapes | None) -> 
             updates = step.program.updates
             state = {name: buffer for name, buffer in state.items() if step.read(buffer) in updates or name == "lr"}
             outputs |= {f"next/{name}": updates[step.read(x)] for name, x in state.items() if name != "lr"}
-        return _finish(module, step, outputs, state)
+        return _to_exported(module, step, outputs, state)
 
     return with_dynamic_axes(binding, module.steps.symbols, data, build)
 
 
-def _finish(
-    module: Module,
+def _to_exported(
+    module: ModuleState,
     step: StepBuilder,
     outputs: Mapping[str, Symbol],
     state: Mapping[str, Buffer] | None = None,
     more_inputs: Mapping[str, Symbol] | None = None,
 ) -> ExportGraph:
-    """Expand what the runtime lacks, and name everything. The `state` becomes inputs that have defaults."""
+    """Decomposes the operators that ONNX lacks, and names the tensors. `state` becomes inputs with defaults."""
     binding, state = module.binding, state or {}
     graph = binding.graph
 
-    def unkeyed(node: Node, inputs: list[Symbol]) -> Sequence[Symbol] | None:
-        return (
-            RuntimeUniform(node.op.salt).apply(*inputs) if type(node.op) is HashUniform and "key" not in state else None
-        )
+    def use_runtime_rng(node: Node, inputs: list[Symbol]) -> Sequence[Symbol] | None:
+        op = node.op
+        return RuntimeUniform(op.salt).apply(*inputs) if type(op) is HashUniform and "key" not in state else None
 
-    new = Tracer(keep_onnx_ops, float_type=step.tracer.float_type).retrace(outputs.values(), unkeyed)
+    retraced = Tracer(keep_onnx_ops, float_type=step.tracer.float_type).retrace(outputs.values(), use_runtime_rng)
     variables = {name: graph.variables[name].outputs[0] for name in binding.inputs.names}
-    inputs = {name: step[each] for name, each in variables.items() if each in step.traced} | dict(more_inputs or {})
-    buffers = {name: each.buffer for name, each in binding.parameters.items()} | dict(state)
-    notes = {
+    inputs = {name: step[x] for name, x in variables.items() if x in step.traced} | dict(more_inputs or {})
+    buffers = {name: param.buffer for name, param in binding.parameters.items()} | dict(state)
+    metadata = {
         "fei.preprocessing": module.preprocessing,
         "fei.untrainable": [name for name in binding.parameters if not graph.variable(name).trainable],
     }
     inherited = {key: text for key, text in signature_of(graph.nodes).metadata.items() if key != "fei.untrainable"}
     return ExportGraph(
         inputs | {name: step.read(buffer) for name, buffer in state.items()},
-        {name: new[each] for name, each in outputs.items()},
+        {name: retraced[symbol] for name, symbol in outputs.items()},
         {name: (step.read(buffer), buffer.view()) for name, buffer in buffers.items()},
-        {graph.name(own): new[typed] for own, typed in step.traced.items() if own.node.inputs and typed in new},
-        inherited | {key: json.dumps(note) for key, note in notes.items() if note},
+        {graph.name(x): retraced[y] for x, y in step.traced.items() if x.node.inputs and y in retraced},
+        inherited | {key: json.dumps(value) for key, value in metadata.items() if value},
     )

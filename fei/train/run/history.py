@@ -1,4 +1,4 @@
-"""The scores of a run, epoch by epoch."""
+"""`History`: the metric values of a run, for each epoch."""
 
 import contextlib
 import json
@@ -15,23 +15,30 @@ import numpy as np
 from fei.errors import BadArgument, DataError
 from fei.filesystem import PathLike, cannot_write, write_text
 from fei.terminal_text import encodable, printable
-from fei.train.run import plot as curves
+from fei.train.run.plot import Floats, draw
 from fei.train.run.run_dir import METRICS
 
 if TYPE_CHECKING:
     from rich.table import Table
 
 # Writing the whole history after every epoch would take time quadratic in the number of epochs.
-RECENT = 200  # epochs whose scores a checkpoint holds while its run goes on
-_SECONDS_PER_POINT = 2e-4  # of training between two plots, for each epoch plotted. Plotting takes far less.
+RECENT_EPOCHS = 200  # the length of the history in the checkpoints of an unfinished run
+_SECONDS_PER_POINT = 2e-4  # minimum time between two plots, per plotted epoch. Plotting takes far less.
 
 
 class History(list[dict[str, float]]):
-    """One dict for each epoch, from the first. It prints as a table, in a terminal and in a notebook."""
+    """A list with one dict of metric values per epoch. It prints as a table, in a terminal and in a notebook.
+
+    Example:
+        >>> print(fei.History([{"epoch": 1, "train_loss": 0.5}, {"epoch": 2, "train_loss": 0.25}]))
+        epoch  train_loss
+            1         0.5
+            2        0.25
+    """
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
-        """The history in a run's folder, or in its metrics.jsonl. The run may still be going."""
+        """Reads the history from `path`, a run's folder or its metrics.jsonl. The run may still be in progress."""
         file = Path(path).expanduser()
         file = file / METRICS if file.is_dir() else file
         try:
@@ -47,7 +54,7 @@ class History(list[dict[str, float]]):
         return history
 
     def plot(self, path: PathLike) -> None:
-        """Draw the curves to an SVG file: a panel for each score, with training and validation together."""
+        """Draws the curves to the SVG file `path`: one panel per metric, with training and validation together."""
         file = Path(path).expanduser()
         if file.suffix.lower() != ".svg":
             raise BadArgument(f"curves are drawn as SVG, so the file's name must end in .svg, unlike {file}.")
@@ -57,7 +64,7 @@ class History(list[dict[str, float]]):
             file.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise cannot_write(file, error) from None
-        write_text(file, curves.draw(epochs, {name: each for name, each in columns.items() if each is not None}))
+        write_text(file, draw(epochs, {name: y for name, y in columns.items() if y is not None}))
 
     def __str__(self) -> str:
         rows = [list(map(encodable, row)) for row in self._cells()]
@@ -85,22 +92,22 @@ class History(list[dict[str, float]]):
     def _names(self) -> list[str]:
         return list({name: None for record in self for name in record})
 
-    def _column(self, name: str) -> curves.Floats | None:
-        """A score in every epoch, or None where a callback has added something that is not a number."""
+    def _column(self, name: str) -> Floats | None:
+        """One metric over all epochs, or None if a callback stored a value that is not a number."""
         try:
             return np.array([record.get(name) for record in self], np.float64).reshape(len(self))
         except (TypeError, ValueError):
             return None
 
     def _cells(self) -> list[list[str]]:
-        """The table's text, headings first."""
+        """The text of the table's cells, with the header row first."""
         names = self._names()
         rows: list[list[Any]] = [names, *([record.get(name, "") for name in names] for record in self)]
         return [[_cell(value) for value in row] for row in rows]
 
 
 def with_earlier(recent: list[dict[str, float]], count: int, folder: Path) -> list[dict[str, float]]:
-    """A checkpoint's recent scores, after those of the `count` epochs that it left to its folder's metrics.jsonl."""
+    """Prepends to a checkpoint's `recent` history the `count` earlier epochs, read from metrics.jsonl."""
     if not count:
         return recent
     with contextlib.suppress(DataError):
@@ -115,20 +122,20 @@ def with_earlier(recent: list[dict[str, float]], count: int, folder: Path) -> li
 
 @contextlib.contextmanager
 def plotting(history: History, folder: Path | None) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each epoch, which redraws curves.svg if that is due. The end always redraws it."""
-    drawn, when = 0, -math.inf
+    """Yields a function to call after each epoch, which redraws curves.svg if due. It is always redrawn on exit."""
+    drawn, drawn_at = 0, -math.inf
 
-    def plot(is_last: bool = False) -> None:
-        nonlocal drawn, when
-        is_due = is_last or len(history) <= RECENT or time.monotonic() - when >= len(history) * _SECONDS_PER_POINT
-        if folder and is_due and len(history) != drawn:
+    def redraw(is_last: bool = False) -> None:
+        nonlocal drawn, drawn_at
+        is_due = len(history) <= RECENT_EPOCHS or time.monotonic() - drawn_at >= len(history) * _SECONDS_PER_POINT
+        if folder and (is_last or is_due) and len(history) != drawn:
             history.plot(folder / "curves.svg")
-            drawn, when = len(history), time.monotonic()
+            drawn, drawn_at = len(history), time.monotonic()
 
     try:
-        yield plot
+        yield redraw
     finally:
-        plot(is_last=True)
+        redraw(is_last=True)
 
 
 def _cell(value: object) -> str:

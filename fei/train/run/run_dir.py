@@ -1,4 +1,4 @@
-"""The folder that a run writes to, which one process holds at a time."""
+"""The files in a run's folder, and the lock that gives it to one process at a time."""
 
 import contextlib
 import itertools
@@ -17,8 +17,8 @@ METRICS, LOG, BEST = "metrics.jsonl", "log.jsonl", "best.fei"
 
 
 @contextlib.contextmanager
-def holding(path: PathLike) -> Iterator[Path]:
-    """Create a folder and lock it. The system lifts the lock when its process ends, however that happens."""
+def locked(path: PathLike) -> Iterator[Path]:
+    """Creates a folder and locks it. The operating system releases the lock if the process dies."""
     from filelock import FileLock, Timeout
 
     folder = Path(path).expanduser()
@@ -38,28 +38,31 @@ def holding(path: PathLike) -> Iterator[Path]:
 
 
 def numbered_name(step: int) -> str:
-    """The name of a checkpoint that is kept beside the latest."""
+    """The file name of the checkpoint at `step`, for `Checkpoint(keep=...)`."""
     return f"step-{step:09}.fei"
 
 
 def numbered(folder: Path) -> list[Path]:
-    """The checkpoints with such names, oldest first."""
+    """The numbered checkpoints in a folder, oldest first."""
     return sorted(folder.glob(f"step-{'[0-9]' * 9}.fei"))
 
 
-def make_way(folder: Path, resume: bool) -> None:
-    """Refuse to overwrite an earlier run. To resume one that has lost last.fei, keep a copy of its records first."""
-    records = [path for path in (folder / METRICS, folder / LOG) if path.exists() and path.stat().st_size]
+def prepare(folder: Path, resume: bool) -> None:
+    """Raises unless an earlier run in the folder is to be resumed.
+
+    If last.fei is missing, the logs are backed up and the newest other checkpoint takes its place.
+    """
+    logs = [path for path in (folder / METRICS, folder / LOG) if path.exists() and path.stat().st_size]
     saved = [path for path in (folder / BEST, *numbered(folder), folder / LATEST) if path.exists()]
-    if not resume and (saved or folder / METRICS in records):
+    if not resume and (saved or folder / METRICS in logs):
         raise BadArgument(f"{folder} already holds a run. Resume it (resume=True, --resume), or choose another folder.")
     if folder / LATEST in saved:
         return
-    set_aside = shutil.copyfile if saved else shutil.move
-    for path in records:
+    back_up = shutil.copyfile if saved else shutil.move
+    for path in logs:
         names = (path.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
         try:
-            set_aside(path, next(name for name in names if not name.exists()))
+            back_up(path, next(name for name in names if not name.exists()))
         except OSError as error:
             raise cannot_write(folder, error) from None
     if saved:
@@ -67,12 +70,12 @@ def make_way(folder: Path, resume: bool) -> None:
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    """Replace a JSON Lines file."""
+    """Replaces a JSON Lines file."""
     write_text(path, "".join(map(_line, records)))
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> int:
-    """Add to a JSON Lines file, and give its new size."""
+    """Appends a record to a JSON Lines file, and returns the file's new size."""
     try:
         with path.open("ab") as file:
             file.write(_line(record).encode())
@@ -82,7 +85,7 @@ def append_line(path: Path, record: Mapping[str, Any]) -> int:
 
 
 def _line(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity."""
+    """Serializes a record. NaN and infinity, which JSON lacks, become null."""
     plain = json.loads(json.dumps(record, default=plain_number))
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in plain.items()}
     return json.dumps(finite) + "\n"

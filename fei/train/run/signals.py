@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C and SIGTERM until the loop is between two steps."""
+"""Defers Ctrl-C and SIGTERM until the training loop is between two steps."""
 
 import os
 import signal
@@ -7,8 +7,11 @@ from types import FrameType
 from typing import Any, NoReturn, Self
 
 
-class Interruptions:
-    """`pending` is the signal that has arrived, or 0. A second Ctrl-C takes effect at once."""
+class DeferredSignals:
+    """A context manager that records SIGINT and SIGTERM, and delivers them on exit.
+
+    `pending` is the signal that has arrived, or 0. A second Ctrl-C takes effect at once.
+    """
 
     def __init__(self) -> None:
         self.pending = 0
@@ -17,7 +20,7 @@ class Interruptions:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # Python allows handlers nowhere else
-            self._previous = {each: signal.signal(each, self._note) for each in (signal.SIGINT, signal.SIGTERM)}
+            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -26,12 +29,12 @@ class Interruptions:
         if self.pending and error_type is None:
             self._deliver(self.pending, None)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process and number == signal.SIGTERM:
             # A dataset's forked worker inherits this handler, and its pool waits for SIGTERM to end it.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        # A scheduler may send SIGTERM more than once, which must not cost the checkpoint.
+        # A scheduler may send SIGTERM more than once, which must not interrupt the checkpoint.
         if self.pending and number == signal.SIGINT:
             self._deliver(number, frame)
         self.pending = number

@@ -1,7 +1,6 @@
-"""The compiled steps of a module. Each takes a batch that has been checked and converted."""
+"""The compiled steps of a module on one device: predict, score, train and update."""
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -16,136 +15,135 @@ from fei.optim import Optimizer
 from fei.passes.autodiff import gradients
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
-from fei.train.batch_analysis import Rows
-from fei.train.distributed.communicator import Communicator
+from fei.train.batch_analysis import Arrays, BatchSplitter
 from fei.train.step.divergence import diverged, find_cause
 from fei.train.step.metric_totals import MetricsLike, Scorer
 from fei.train.step.objective import Objective
 from fei.train.step.optimizer_state import Updater
 
-Found = dict[Any, Array]  # a step's results: the outputs by name, and the objective's under keys of its own
+StepOutputs = dict[Any, Array]  # the module's outputs by name, and the objective's under non-string keys
 
 
-class Steps:
-    """`gradients_are` is "summing" after a fit, "applied" after an update, and "missing" before either."""
+class CompiledSteps:
+    """Builds and runs a module's steps on one device. Batches must already be validated and converted.
+
+    Each method passes the binding a cache key and a `build` function, which is called only on a cache miss.
+    """
 
     def __init__(
         self, binding: Binding, outputs: Mapping[str, Symbol], objective: Objective | None, updater: Updater
     ) -> None:
         self.binding, self.outputs, self.objective, self.updater = binding, outputs, objective, updater
-        self.symbols = [*outputs.values(), *([] if objective is None else [objective.loss])]
-        self.rows_to_predict = Rows(binding, [*outputs.values()], None, joins=True)
-        self.rows_to_score = Rows(
-            binding, [*outputs.values()], None if objective is None else objective.loss, joins=False
-        )
-        self.gradients_are: Literal["missing", "summing", "applied"] = "missing"
-        self.deferred_cause = ""  # why the stored gradients are not finite, if a fit found that
-        self.tried_metrics: set[str] = set()  # those that have scored a training batch without an error
+        loss = None if objective is None else objective.loss
+        self.predict_splitter = BatchSplitter(binding, [*outputs.values()], None, concatenates=True)
+        self.score_splitter = BatchSplitter(binding, [*outputs.values()], loss, concatenates=False)
+        self.symbols = self.score_splitter.symbols  # the outputs and the loss
+        # "summing" after forward_backward, "applied" after an update, and "missing" before either.
+        self.gradient_state: Literal["missing", "summing", "applied"] = "missing"
+        self.deferred_cause = ""  # why the stored gradients are not finite, for `update` to report
+        self.validated_metrics: set[str] = set()  # metrics that have been computed on a training batch
 
     def scorer(self, metrics: MetricsLike) -> Scorer:
-        """Empty totals for the loss and some metrics."""
+        """Returns empty running totals for the loss and `metrics`."""
         return Scorer(self.objective, metrics, self.outputs, self.binding.inputs)
 
-    def predict(self, arrays: Mapping[str, Array]) -> Found:
-        """The outputs, in inference mode."""
-        return self.binding.run("predict", self.outputs.values(), arrays, self.write_outputs)[0]
+    def predict(self, arrays: Arrays) -> StepOutputs:
+        """Computes the outputs in inference mode."""
+        return self.binding.run("predict", self.outputs.values(), arrays, self.build_outputs)[0]
 
-    def score(self, arrays: Mapping[str, Array]) -> Found:
-        """The outputs and the loss, in inference mode."""
+    def score(self, arrays: Arrays) -> StepOutputs:
+        """Computes the outputs and the loss in inference mode."""
 
-        def write(step: StepBuilder) -> None:
-            self.write_outputs(step)
+        def build(step: StepBuilder) -> None:
+            self.build_outputs(step)
             if self.objective:
-                self.objective.write(step, self.binding)
+                self.objective.build(step, self.binding)
 
-        return self.binding.run("score", self.symbols, arrays, write)[0]
+        return self.binding.run("score", self.symbols, arrays, build)[0]
 
-    def peek(self, arrays: Mapping[str, Array], symbols: Mapping[str, Symbol]) -> Found:
-        """Some inner values as the next training step will see them. It changes no state."""
+    def peek(self, arrays: Arrays, symbols: Mapping[str, Symbol]) -> StepOutputs:
+        """Computes intermediate values with the next training step's random numbers. No state changes."""
 
-        def write(step: StepBuilder) -> None:
+        def build(step: StepBuilder) -> None:
             for name, symbol in symbols.items():
                 step.output(name, step[symbol])
 
         draw = self.binding.draws["train"]
-        return self.binding.run(("peek", *symbols), symbols.values(), arrays, write, train=True, draw=draw)[0]
+        return self.binding.run(("peek", *symbols), symbols.values(), arrays, build, train=True, draw=draw)[0]
 
-    def train(
-        self, arrays: Mapping[str, Array], optimizer: Optimizer | None, adds: bool, wants_outputs: bool = True
-    ) -> Found:
-        """Forward, backward, and with an optimizer the update. With `adds`, gradients add to the stored ones."""
-        binding, objective = self.binding, self.require_loss()
+    def train(self, arrays: Arrays, optimizer: Optimizer | None, accumulate: bool, with_outputs: bool) -> StepOutputs:
+        """Runs the forward and backward passes and, given an optimizer, the update.
 
-        def write(step: StepBuilder) -> None:
-            if wants_outputs:
-                self.write_outputs(step)
-            loss = objective.write(step, binding)
+        With `accumulate`, the gradients are added to the stored ones. A non-finite result raises `Diverged`.
+        """
+        binding, objective = self.binding, self.objective or self.require_loss()
+
+        def build(step: StepBuilder) -> None:
+            if with_outputs:
+                self.build_outputs(step)
+            loss = objective.build(step, binding)
             step.update_statistics()
-            found = parameter_gradients(loss, step, binding)
-            step.require(all_finite([loss, *found.values(), *step.program.updates.values()]))
-            for name, gradient in found.items():
+            grads = parameter_gradients(loss, step, binding)
+            step.require(all_finite([loss, *grads.values(), *step.program.updates.values()]))
+            for name, gradient in grads.items():
                 buffer = binding.trained[name].gradient_buffer
-                if adds:
+                if accumulate:
                     step.update(buffer, step.read(buffer) + gradient)
                 else:
                     step.store(buffer, gradient)
             if optimizer is not None:
-                self.updater.write(step, optimizer, found)
+                self.updater.build(step, optimizer, grads)
 
-        with binding.lock, contextlib.nullcontext() if optimizer is None else self.updater.updating(optimizer) as rule:
-            if not adds:
-                self.gradients_are, self.deferred_cause = "missing", ""  # until the run passes
-            found, passed = binding.run((rule, adds, wants_outputs), self.symbols, arrays, write, train=True)
-            if not passed and adds and np.isfinite(found[objective]):
-                # The guard held the sum back, but update must not go on as if this batch had never come.
-                earlier = {name: x.gradient_buffer.read() for name, x in binding.trained.items()}
-                self.train(arrays, None, adds=False)
-                self.keep_gradients(earlier, adds=True)
+        def run(rule: Hashable) -> StepOutputs:
+            if not accumulate:
+                self.gradient_state, self.deferred_cause = "missing", ""  # until the step succeeds
+            outputs, passed = binding.run((rule, accumulate, with_outputs), self.symbols, arrays, build, train=True)
+            if not passed and accumulate and np.isfinite(outputs[objective]):
+                # The step skipped the accumulation. Add the bad gradients anyway, so that `update` raises.
+                earlier = {name: param.gradient_buffer.read() for name, param in binding.trained.items()}
+                self.train(arrays, None, accumulate=False, with_outputs=True)
+                self.store_gradients(earlier, accumulate=True)
             elif not passed:
                 cause = self.cause(arrays, train=True)
-                stored = {name: x.gradient_buffer.view() for name, x in binding.trained.items()}
-                self.reject(found[objective], stored, cause, Communicator(), defer=optimizer is None)
+                stored = {name: param.gradient_buffer.view() for name, param in binding.trained.items()}
+                self.reject(outputs[objective], stored, cause, defer=optimizer is None)
                 self.deferred_cause = cause
-            self.gradients_are = "summing" if optimizer is None else "applied"
-        return found
+            self.gradient_state = "summing" if optimizer is None else "applied"
+            return outputs
+
+        with binding.lock:
+            return run(None) if optimizer is None else self.updater.apply(optimizer, run)
 
     def update(self, optimizer: Optimizer, skipped: frozenset[str]) -> None:
-        """Apply the stored gradients."""
-        trained = {name: each for name, each in self.binding.trained.items() if name not in skipped}
+        """Applies the stored gradients, except those of the parameters in `skipped`."""
+        buffers = {name: param.gradient_buffer for name, param in self.binding.trained.items() if name not in skipped}
 
-        def write(step: StepBuilder) -> None:
-            stored = {name: step.read(x.gradient_buffer) for name, x in trained.items()}
+        def build(step: StepBuilder) -> None:
+            stored = {name: step.read(buffer) for name, buffer in buffers.items()}
             step.require(all_finite(stored.values()))
-            self.updater.write(step, optimizer, stored)
+            self.updater.build(step, optimizer, stored)
 
-        with self.updater.updating(optimizer, sorted(skipped)) as rule:
-            if trained and not self.binding.run(("update", rule, skipped), (), {}, write)[1]:
-                self.gradients_are = "missing"  # or the next fit could add to them
-                stored = {name: x.gradient_buffer.view() for name, x in trained.items()}
-                self.reject(0, stored, self.deferred_cause, Communicator())
-        self.gradients_are = "applied"
+        def run(rule: Hashable) -> None:
+            if buffers and not self.binding.run(("update", rule, skipped), (), {}, build)[1]:
+                self.gradient_state = "missing"  # so that nothing accumulates onto the bad gradients
+                self.reject(0, {name: buffer.view() for name, buffer in buffers.items()}, self.deferred_cause)
 
-    def cause(self, arrays: Mapping[str, Array], *, train: bool, binding: Binding | None = None) -> str:
-        """Why a batch gives numbers that are not finite, here or in a replica's binding. Empty if it does not."""
+        self.updater.apply(optimizer, run, sorted(skipped))
+        self.gradient_state = "applied"
+
+    def cause(self, arrays: Arrays, *, train: bool, binding: Binding | None = None) -> str:
+        """Explains why a batch gives non-finite values, or returns "". `binding` may be a replica's."""
         binding, loss = binding or self.binding, self.require_loss().loss
 
         def results(step: StepBuilder) -> list[Symbol]:
             mean = step[loss].mean()
-            found = parameter_gradients(mean, step, binding) if train else {}
-            return [mean, *found.values(), *step.tracer.updates.values()]
+            grads = parameter_gradients(mean, step, binding) if train else {}
+            return [mean, *grads.values(), *step.tracer.updates.values()]
 
-        return find_cause(binding, loss, arrays, results, train=train, updates=self.updater.num_updates)
+        return find_cause(binding, loss, arrays, results, train, self.updater.num_updates)
 
-    def reject(
-        self,
-        loss: Array | float,
-        gradients: Mapping[str, Array],
-        cause: str,
-        world: Communicator,
-        *,
-        defer: bool = False,
-    ) -> None:
-        """Raise for a step that is not finite. With `defer`, a bad gradient is left for `update` to report."""
+    def reject(self, loss: Array | float, gradients: Arrays, cause: str, *, defer: bool = False) -> None:
+        """Raises `Diverged` for a non-finite step. With `defer`, a bad gradient is left for `update` to report."""
         bad = next((name for name, values in gradients.items() if not np.isfinite(values).all()), None)
         if not np.isfinite(loss):
             symptom = f"the loss is {loss}"
@@ -154,41 +152,41 @@ class Steps:
         else:
             symptom = f"the gradient of {bad} is not finite" if bad else "a running statistic is not finite"
         step = self.updater.num_updates + 1
-        raise diverged(f"{symptom} at step {step}, so that step was not applied.", cause, world)
+        raise diverged(f"{symptom} at step {step}, so that step was not applied.", cause)
 
-    def keep_gradients(self, gradients: Mapping[str, Array], adds: bool) -> None:
-        """Store gradients that were computed elsewhere."""
+    def store_gradients(self, gradients: Arrays, accumulate: bool) -> None:
+        """Stores gradients that were computed elsewhere, or adds them to the stored ones."""
         with self.binding.lock:
             for name, gradient in gradients.items():
                 buffer = self.binding.trained[name].gradient_buffer
-                buffer.write(buffer.view() + gradient if adds else gradient)
-            self.deferred_cause = self.deferred_cause if adds else ""
-            self.gradients_are = "summing"
+                buffer.write(buffer.view() + gradient if accumulate else gradient)
+            self.deferred_cause = self.deferred_cause if accumulate else ""
+            self.gradient_state = "summing"
 
     def require_loss(self) -> Objective:
-        """The objective, for work that needs one."""
+        """Returns the objective, or raises if the module has no loss."""
         if self.objective is None:
             raise NoGradient("this module has no loss, so it cannot be trained.", location=user_line())
         return self.objective
 
-    def write_outputs(self, step: StepBuilder) -> None:
-        """Return the module's outputs from a step."""
+    def build_outputs(self, step: StepBuilder) -> None:
+        """Adds the module's outputs to a step's outputs."""
         for name, symbol in self.outputs.items():
             step.output(name, step[symbol])
 
 
 def parameter_gradients(loss: Symbol, step: StepBuilder, binding: Binding) -> dict[str, Symbol]:
-    """The gradient of each trained parameter. It is an error if none can get one."""
+    """Differentiates the loss with respect to each trained parameter. Raises if none gets a gradient."""
     weights = [step.read(parameter.buffer) for parameter in binding.trained.values()]
-    found = gradients({loss: filled_like(loss, 1)}, weights)
-    if weights and all(gradient is filled_like(weight, 0) for weight, gradient in zip(weights, found, strict=True)):
+    grads = gradients({loss: filled_like(loss, 1)}, weights)
+    if weights and all(gradient is filled_like(weight, 0) for weight, gradient in zip(weights, grads, strict=True)):
         reason = (
             f"the loss does not depend on the parameters that train, such as {next(iter(binding.trained))}, or only "
             "through stop_gradient or an operator whose gradient is 0, such as round"
         )
-    elif not weights and not step.tracer.updates:  # fitting only the running statistics is a use of its own
+    elif not weights and not step.tracer.updates:  # updating only the running statistics is valid
         reason = "all are fixed or hold integers" if binding.parameters else "the model has none"
     else:
-        return dict(zip(binding.trained, found, strict=True))
+        return dict(zip(binding.trained, grads, strict=True))
     message = f"no parameter can get a gradient, so training would change nothing: {reason}."
     raise NoGradient(message, location=user_line())

@@ -1,4 +1,4 @@
-"""Explains a loss or a gradient that is not finite, by running the failed step again with every tensor measured."""
+"""Finds the origin of a NaN or infinity, by rerunning the failed step and recording each tensor's largest magnitude."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,12 +8,12 @@ import numpy as np
 from fei.errors import Diverged
 from fei.graph.core import ConstantOp, Symbol, walk
 from fei.graph.naming import user_line
-from fei.graph.types import Array, is_static
+from fei.graph.types import is_static
 from fei.graph.variable import Input
 from fei.ops.math.exponential import Exp
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
-from fei.train.distributed.communicator import Communicator
+from fei.train.batch_analysis import Arrays
 
 RATE_HINT = "Try a lower learning rate or clip_norm."
 
@@ -22,21 +22,14 @@ _LARGE_INPUT = 1e4
 _LARGE_WEIGHT = 1e3
 _LARGE_VALUE = 1e9
 
-Peaks = Mapping[Symbol, float]  # each tensor's largest magnitude, which is NaN if it holds one
+Results = Callable[[StepBuilder], list[Symbol]]  # builds the tensors of a step that must be finite
+Magnitudes = Mapping[Symbol, float]  # each tensor's largest magnitude, or NaN if it holds a NaN
 
 
-def find_cause(
-    binding: Binding,
-    loss: Symbol,
-    arrays: Mapping[str, Array],
-    results: Callable[[StepBuilder], list[Symbol]],
-    *,
-    train: bool,
-    updates: int,
-) -> str:
-    """What made the first of a step's `results` that is not finite so, with advice. Empty if all are finite."""
+def find_cause(binding: Binding, loss: Symbol, arrays: Arrays, results: Results, train: bool, updates: int) -> str:
+    """Describes the origin of the first non-finite value among a step's `results`, with advice, or returns ""."""
 
-    def write(step: StepBuilder) -> None:
+    def build(step: StepBuilder) -> None:
         roots = results(step)
         for x in (x for node in walk(roots) for x in node.outputs):
             if x.dtype.kind == "f" and is_static(x.shape) and 0 not in x.shape:
@@ -45,41 +38,39 @@ def find_cause(
             step.output((position, root), abs(root).max())
 
     draw = binding.draws["train" if train else "eval"]
-    found, _ = binding.run("peaks", [loss], arrays, write, train=train, draw=draw)
-    peaks = {x: float(peak) for x, peak in found.items() if isinstance(x, Symbol)}
-    failed = {key[0]: key[1] for key, peak in found.items() if isinstance(key, tuple) and not np.isfinite(peak)}
+    outputs, _ = binding.run("magnitudes", [loss], arrays, build, train=train, draw=draw)
+    magnitudes = {x: float(value) for x, value in outputs.items() if isinstance(x, Symbol)}
+    failed = {key[0]: key[1] for key, value in outputs.items() if isinstance(key, tuple) and not np.isfinite(value)}
     if not failed:
         return ""
-    culprit = _first_bad(failed[min(failed)], peaks)
-    return f"{_describe(culprit, peaks, binding)} {_advice(culprit, peaks, binding, arrays, updates)}".rstrip()
+    origin = _first_non_finite(failed[min(failed)], magnitudes)
+    return f"{_describe(origin, magnitudes, binding)} {_advice(origin, magnitudes, binding, arrays, updates)}".rstrip()
 
 
-def diverged(symptom: str, cause: str, world: Communicator) -> Diverged:
-    """The error, on one line. All ranks give the same cause, since only one may have had the bad row."""
-    texts = world.collect({"cause": np.frombuffer(cause.encode(errors="replace"), np.uint8)})
-    cause = next((text["cause"].tobytes().decode() for text in texts if text["cause"].size), "")
+def diverged(symptom: str, cause: str) -> Diverged:
+    """Builds the error, with a one-line message."""
     return Diverged(f"{symptom} {cause}".rstrip(), location=user_line())
 
 
-def _first_bad(result: Symbol, peaks: Peaks) -> Symbol:
-    """The earliest tensor whose NaN or infinity reaches a result. A constant's infinity, as in a mask, is meant."""
+def _first_non_finite(result: Symbol, magnitudes: Magnitudes) -> Symbol:
+    """The earliest tensor whose NaN or infinity reaches `result`. Infinite constants (masks) are exempt."""
     sources: dict[Symbol, Symbol | None] = {}
     for node in walk([result]):
         bad = [x for x in node.inputs if x in sources]
-        bad = [x for x in bad if math.isnan(peaks[x])] or bad
+        bad = [x for x in bad if math.isnan(magnitudes[x])] or bad
         inherited = [source for x in bad if (source := sources[x]) is not None]
-        for y in (y for y in node.outputs if not math.isfinite(peaks.get(y, 0))):
+        for y in (y for y in node.outputs if not math.isfinite(magnitudes.get(y, 0))):
             if inherited:
                 sources[y] = min(inherited, key=lambda x: x.node.serial)
             else:
-                sources[y] = None if math.isinf(peaks[y]) and (bad or isinstance(node.op, ConstantOp)) else y
+                sources[y] = None if math.isinf(magnitudes[y]) and (bad or isinstance(node.op, ConstantOp)) else y
     return result if (source := sources.get(result)) is None else source
 
 
-def _describe(culprit: Symbol, peaks: Peaks, binding: Binding) -> str:
-    node, graph = culprit.node, binding.graph
+def _describe(origin: Symbol, magnitudes: Magnitudes, binding: Binding) -> str:
+    node, graph = origin.node, binding.graph
     details: list[str | None]
-    value = "NaN" if math.isnan(peaks.get(culprit, math.nan)) else "infinity"
+    value = "NaN" if math.isnan(magnitudes.get(origin, math.nan)) else "infinity"
     if isinstance(node.op, Input) and node.op.name in graph.variables:
         details = [graph.variables[node.op.name].location]
         text = f"The {'input' if node.op.name in binding.inputs.names else 'parameter'} {node.op.name} holds {value}"
@@ -91,13 +82,14 @@ def _describe(culprit: Symbol, peaks: Peaks, binding: Binding) -> str:
     return f"{text} ({', '.join(filter(None, details))})." if any(details) else f"{text}."
 
 
-def _advice(culprit: Symbol, peaks: Peaks, binding: Binding, arrays: Mapping[str, Array], updates: int) -> str:
-    """The rate is to blame only once updates have made something grow."""
-    op = culprit.node.op
+def _advice(origin: Symbol, magnitudes: Magnitudes, binding: Binding, arrays: Arrays, updates: int) -> str:
+    """Suggests a remedy. That is a lower learning rate only if updates have made some value grow."""
+    op = origin.node.op
     if isinstance(op, Input):
         return RATE_HINT if updates and op.name in binding.trained else ""
-    overflowed = isinstance(op, Exp) or any(_LARGE_VALUE < peaks.get(x, 0) < math.inf for x in culprit.node.inputs)
-    leaves = {x.node.op.name: peak for x, peak in peaks.items() if isinstance(x.node.op, Input) and peak < math.inf}
+    overflowed = isinstance(op, Exp) or any(_LARGE_VALUE < magnitudes.get(x, 0) < math.inf for x in origin.node.inputs)
+    finite = ((x.node.op, magnitude) for x, magnitude in magnitudes.items() if magnitude < math.inf)
+    leaves = {leaf.name: magnitude for leaf, magnitude in finite if isinstance(leaf, Input)}
     largest = max((name for name in arrays if name in leaves), key=leaves.__getitem__, default=None)
     has_grown = updates and (overflowed or any(leaves.get(name, 0) > _LARGE_WEIGHT for name in binding.trained))
     if overflowed and largest is not None and leaves[largest] > _LARGE_INPUT:

@@ -1,4 +1,4 @@
-"""Finds the ways of writing a loss by hand that would give a wrong number with no error."""
+"""Detects mistakes in a user's loss that would otherwise give a wrong number with no error."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -21,28 +21,26 @@ from fei.runtime.step_builder import StepBuilder
 _APPLIED_TWICE = {(SoftmaxCrossEntropy, Softmax), (SigmoidCrossEntropy, Sigmoid)}
 
 
-def refuse_swapped(outputs: Mapping[str, Symbol], loss: Symbol) -> None:
-    """`Module(loss, logits)` would make the logits' mean smaller."""
+def check_argument_order(outputs: Mapping[str, Symbol], loss: Symbol) -> None:
+    """Rejects `Module(loss, logits)`, which would minimize the mean of the logits."""
     if all(isinstance(x.node.op, Loss) and x.node.inputs[0] is loss for x in outputs.values()):
         raise BadArgument("Module takes the outputs first, and then the loss.", location=user_line())
 
 
-def warn_of_double_softmax(loss: Symbol) -> None:
-    """A loss on logits still trains on probabilities, but badly."""
+def warn_if_double_softmax(loss: Symbol) -> None:
+    """Warns if a loss on logits is given probabilities, on which it trains poorly."""
     for node in walk([loss]):
         if (type(node.op), type(node.inputs[0].node.op) if node.inputs else None) in _APPLIED_TWICE:
             kind = node.inputs[0].node.op.kind
-            warnings.warn(
-                f"{node.op.kind} at {node.location} applies {kind} itself. Give it the logits from before the {kind}.",
-                stacklevel=4,
-            )
+            advice = f"Give it the logits from before the {kind}."
+            warnings.warn(f"{node.op.kind} at {node.location} applies {kind} itself. {advice}", stacklevel=5)
 
 
-def refuse_outer_products(loss: Symbol, step: StepBuilder, binding: Binding) -> None:
-    """Labels of shape (N,) broadcast against predictions of shape (N, 1) to N by N, and so does the reverse."""
+def check_label_broadcast(loss: Symbol, step: StepBuilder, binding: Binding) -> None:
+    """Rejects labels of shape (N,) that broadcast with predictions of (N, 1) to (N, N), and vice versa."""
     nodes, graph = walk([loss]), binding.graph
-    from_data = _fed_by(binding.inputs.data, nodes, graph)
-    only_labels = _fed_by(binding.inputs.labels, nodes, graph) - from_data
+    from_data = _dependents(binding.inputs.data, nodes, graph)
+    only_labels = _dependents(binding.inputs.labels, nodes, graph) - from_data
     for node in nodes:
         if not isinstance(node.op, ShapePreserving):
             continue
@@ -55,16 +53,16 @@ def refuse_outer_products(loss: Symbol, step: StepBuilder, binding: Binding) -> 
 
 
 def warn_unless_row_mean(term: Symbol, step: StepBuilder, binding: Binding) -> None:
-    """Workers average a hand-written term over their shares, which is the whole batch's only for a mean over rows."""
+    """Warns unless a term is a mean over samples, for which alone averaging the shards is exact."""
     nodes = walk([term])
-    from_data = _fed_by(binding.inputs.names, nodes, binding.graph)
+    from_data = _dependents(binding.inputs.names, nodes, binding.graph)
     from_sizes = _downstream({node for node in nodes if isinstance(node.op, Size)}, nodes) - from_data
     exact = set(nodes) - from_data
     for node in (node for node in nodes if node in from_data):
         op, inputs = node.op, [x.node for x in node.inputs]
         if isinstance(op, ReduceMean):
             is_exact = 0 in op.axes(step[node.inputs[0]]) or inputs[0] in exact
-        elif isinstance(op, Loss):  # only one that leaves no row out has the rows for its count
+        elif isinstance(op, Loss):  # its count is the batch size only without weights or ignored labels
             is_exact = len(inputs) == 2 and getattr(op, "ignore_label", None) is None
         elif isinstance(op, Multiply | Divide):
             a, b = inputs[::-1] if isinstance(op, Multiply) and inputs[1] in from_data else inputs
@@ -82,13 +80,13 @@ def warn_unless_row_mean(term: Symbol, step: StepBuilder, binding: Binding) -> N
         )
 
 
-def _fed_by(names: Iterable[str], nodes: list[Node], graph: Graph) -> set[Node]:
-    """The nodes that depend on the values of some inputs."""
+def _dependents(names: Iterable[str], nodes: list[Node], graph: Graph) -> set[Node]:
+    """The nodes that depend on the values, not just the shapes, of the named inputs."""
     return _downstream({graph.variables[name] for name in names}, nodes)
 
 
-def _downstream(found: set[Node], nodes: list[Node]) -> set[Node]:
+def _downstream(reached: set[Node], nodes: list[Node]) -> set[Node]:
     for node in nodes:
-        if not isinstance(node.op, Size) and any(x.node in found for x in node.inputs):
-            found.add(node)
-    return found
+        if not isinstance(node.op, Size) and any(x.node in reached for x in node.inputs):
+            reached.add(node)
+    return reached

@@ -1,4 +1,4 @@
-"""Adds up the loss and the metrics over batches."""
+"""Accumulates the loss and the metrics over batches."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +20,7 @@ MetricsLike = Metric | str | Iterable[Metric | str]
 
 
 class Scorer:
-    """Running totals for one pass over some batches. `fit_and_eval` makes one for every step, so that is cheap."""
+    """Running totals of the loss and the metrics. `train_step` makes one per call, so creating one must be cheap."""
 
     def __init__(
         self, objective: Objective | None, metrics: MetricsLike, outputs: Mapping[str, Symbol], inputs: Inputs
@@ -28,12 +28,12 @@ class Scorer:
         self.objective, self._row_inputs = objective, inputs.rows_first
         self.metrics: dict[str, Metric] = {}
         self.totals: dict[str, Array] = {}
-        self._rows: dict[str, list[tuple[Array, ...]]] = {}  # by batch, for the metrics that keep rows
+        self._rows: dict[str, list[tuple[Array, ...]]] = {}  # per batch, for metrics that need every sample
         self._sources: dict[str, MetricInputs] = {}
-        for each in metrics if hasattr(metrics, "__iter__") and not isinstance(metrics, str) else [metrics]:
-            metric = _named(each, METRICS.find(each)) if isinstance(each, str) else each
+        for given in metrics if hasattr(metrics, "__iter__") and not isinstance(metrics, str) else [metrics]:
+            metric = _metric_by_name(given, METRICS.find(given)) if isinstance(given, str) else given
             if not isinstance(metric, Metric):
-                message = f"expected a metric, such as fei.metrics.Accuracy(), not {each!r:.80}."
+                message = f"expected a metric, such as fei.metrics.Accuracy(), not {given!r:.80}."
                 raise BadArgument(f"{message} Wrap a function in fei.metrics.Custom.", location=user_line())
             for source in self._find_sources(metric, outputs, inputs):
                 if source.name in self.metrics or source.name == "loss":
@@ -42,7 +42,7 @@ class Scorer:
 
     def _find_sources(self, metric: Metric, outputs: Mapping[str, Symbol], inputs: Inputs) -> list[MetricInputs]:
         objective = self.objective
-        # A selector may be a new lambda at each step, so remembering those would grow without end.
+        # A selector may be a new lambda at each step, so caching those would leak.
         if objective is None or callable(metric.output) or callable(metric.label):
             heads = objective.heads if objective else analyze_outputs(outputs, None, {})
             return resolve_inputs(metric, heads, inputs.labels, inputs.names)
@@ -51,15 +51,15 @@ class Scorer:
             objective.sources[key] = resolve_inputs(metric, objective.heads, inputs.labels, inputs.names)
         return objective.sources[key]
 
-    def add(self, arrays: Mapping[str, Array], found: Mapping[Any, Array]) -> None:
-        """Count one batch, from its inputs and the step's results."""
-        rows = next((len(arrays[name]) for name in self._row_inputs if arrays[name].ndim), 1)
+    def add(self, arrays: Mapping[str, Array], outputs: Mapping[Any, Array]) -> None:
+        """Adds one batch, given its inputs and the step's outputs."""
+        batch_size = next((len(arrays[name]) for name in self._row_inputs if arrays[name].ndim), 1)
         if self.objective:
-            self._add("loss", self.objective.measure(found, rows))
+            self._add("loss", np.array(self.objective.measure(outputs, batch_size)))
         for name, metric in self.metrics.items():
-            measured = self._sources[name].measure(metric, arrays, found, rows)
+            measured = self._sources[name].measure(metric, arrays, outputs, batch_size)
             if metric.keeps_rows:
-                self._keep(name, measured)
+                self._append_rows(name, measured)
             else:
                 self._add(name, np.array(measured, np.float64))
 
@@ -69,24 +69,24 @@ class Scorer:
             raise ShapeNotAgree(f"{message} {self.totals[name].shape}, then {totals.shape}.", location=user_line())
         self.totals[name] = self.totals[name] + totals if name in self.totals else totals
 
-    def _keep(self, name: str, parts: Iterable[Array]) -> None:
+    def _append_rows(self, name: str, parts: Iterable[Array]) -> None:
         batches = self._rows.setdefault(name, [])
-        copies = tuple(np.array(each) for each in parts)  # A loader may fill the same array again.
+        copies = tuple(np.array(part) for part in parts)  # a data loader may reuse its arrays
         for old, new in zip(batches[0] if batches else (), copies, strict=False):
             if old.shape[1:] != new.shape[1:]:
                 message = f"{name} cannot join batches of the shapes {old.shape} and {new.shape}."
                 raise ShapeNotAgree(f"{message} Give Custom per_batch=True.", location=user_line())
         batches.append(copies)
 
-    def _joined(self, name: str) -> tuple[Array, ...]:
+    def _all_rows(self, name: str) -> tuple[Array, ...]:
         return tuple(np.concatenate(parts) for parts in zip(*self._rows.get(name, ()), strict=True))
 
     def scores(self) -> dict[str, float]:
-        """The figures so far. They are NaN before the first batch."""
+        """Returns the metric values so far. They are NaN before the first batch."""
         return {name: self._score(name) for name in self._names()}
 
     def running_scores(self) -> dict[str, float]:
-        """`scores` for a progress bar, less those that would go through every row again each time, as AUC does."""
+        """Returns `scores` for a progress bar, without metrics such as AUC that rescan every sample."""
         return {name: self._score(name) for name in self._names() if name not in self._rows}
 
     def _names(self) -> list[str]:
@@ -94,35 +94,36 @@ class Scorer:
 
     def _score(self, name: str) -> float:
         if name in self._rows:
-            return float(self.metrics[name].result(self._joined(name)))
+            return float(self.metrics[name].result(self._all_rows(name)))
         if name not in self.totals:
             return float("nan")
-        owner = self.objective if self.objective and name == "loss" else self.metrics[name]
-        return float(owner.result(self.totals[name]))
+        if self.objective and name == "loss":
+            return self.objective.result(self.totals[name].tolist())
+        return float(self.metrics[name].result(self.totals[name]))
 
     def state(self) -> dict[str, Array]:
-        """Copies of the exact running totals, and as "settings" the bytes of a text that says what they measure."""
+        """Returns copies of the totals, and under "settings" the UTF-8 bytes of a description of the metrics."""
         state = {"settings": np.frombuffer(self._settings().encode(), np.uint8).copy()}
         state |= {f"sum/{name}": totals.copy() for name, totals in self.totals.items()}
-        return state | {f"{i}/{name}": part for name in self._rows for i, part in enumerate(self._joined(name))}
+        return state | {f"{i}/{name}": part for name in self._rows for i, part in enumerate(self._all_rows(name))}
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        """Go back to a `state` of the same metrics."""
+        """Replaces the totals with a `state` of the same metrics."""
         self._check(state)
         self.totals, self._rows = {}, {}
         self.add_totals(state)
 
     def add_totals(self, state: Mapping[str, Array]) -> None:
-        """Count the batches of another scorer too, from its `state`. It may have seen none."""
+        """Adds the `state` of another scorer, which may be empty."""
         self._check(state)
         for name in self._names():
             if f"sum/{name}" in state:
                 self._add(name, np.array(state[f"sum/{name}"]))
             elif f"0/{name}" in state:
-                self._keep(name, [state[key] for i in range(len(state)) if (key := f"{i}/{name}") in state])
+                self._append_rows(name, [state[key] for i in range(len(state)) if (key := f"{i}/{name}") in state])
 
     def _settings(self) -> str:
-        """The same in every process, and for any order of the metrics."""
+        """Describes the metrics, identically in every process and for any order of them."""
         parts = [f"loss of {len(self.objective.terms)} terms"] if self.objective else []
         for name, metric in sorted(self.metrics.items()):
             given = sorted((key, x) for key, x in vars(metric).items() if isinstance(x, str | int | float | np.number))
@@ -131,13 +132,13 @@ class Scorer:
         return "; ".join(parts)
 
     def _check(self, state: Mapping[str, Array]) -> None:
-        theirs = np.asarray(state.get("settings", ()), np.uint8).tobytes().decode(errors="replace")
-        if theirs != self._settings():
-            message = f"the running totals are for [{theirs}], but the scores are now [{self._settings()}]."
+        saved = np.asarray(state.get("settings", ()), np.uint8).tobytes().decode(errors="replace")
+        if saved != self._settings():
+            message = f"the running totals are for [{saved}], but the scores are now [{self._settings()}]."
             raise BadArgument(f"{message} Use the same metrics.", location=user_line())
 
 
 @functools.cache
-def _named(name: str, constructor: Callable[..., Metric]) -> Metric:
-    """The constructor is part of the key, because a name can be registered again."""
+def _metric_by_name(name: str, constructor: Callable[..., Metric]) -> Metric:
+    """Builds a metric once. The constructor is part of the cache key, because a name can be re-registered."""
     return METRICS.build(name, {})

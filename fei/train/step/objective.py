@@ -1,6 +1,6 @@
-"""A loss as a weighted sum of means, so that batches of any size combine into the exact figure for all their rows."""
+"""Splits a loss into a weighted sum of means, so that batches of any size combine into the exact overall loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,12 @@ from fei.ops.math.arithmetic import Add, Divide, Multiply, Negative, Subtract
 from fei.ops.nn.losses import Loss
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
-from fei.train.step.loss_validation import refuse_outer_products, refuse_swapped, warn_of_double_softmax
+from fei.train.step.loss_validation import check_argument_order, check_label_broadcast, warn_if_double_softmax
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
-    """A built-in loss knows its `count`. Anything else is taken as a mean over the batch's rows."""
+class LossTerm:
+    """One weighted mean in a loss. A built-in loss has a `count`; any other term is taken as a mean over samples."""
 
     weight: float
     mean: Symbol
@@ -28,19 +28,19 @@ class Term:
 
 
 class Objective:
-    """The loss of a module. `heads` tells metrics what each output holds, and what the loss compares it with."""
+    """A module's loss, split into terms. `heads` tells metrics what each output holds and which labels it has."""
 
     def __init__(self, loss: Symbol, outputs: Mapping[str, Symbol], labels: Mapping[str, Symbol]) -> None:
-        refuse_swapped(outputs, loss)
-        warn_of_double_softmax(loss)
+        check_argument_order(outputs, loss)
+        warn_if_double_softmax(loss)
         self.loss = loss
         self.terms = _split(loss)
         self.heads = analyze_outputs(outputs, loss, labels)
-        self.sources: dict[object, list[MetricInputs]] = {}  # what scorers have worked out from the heads
+        self.sources: dict[object, list[MetricInputs]] = {}  # cache of each metric's inputs, filled by `Scorer`
 
-    def write(self, step: StepBuilder, binding: Binding) -> Symbol:
-        """Add the loss and its terms to a step's outputs, and give the loss. One with a shape is averaged."""
-        refuse_outer_products(self.loss, step, binding)
+    def build(self, step: StepBuilder, binding: Binding) -> Symbol:
+        """Adds the loss and its terms to a step's outputs, and returns the loss, averaged to a scalar."""
+        check_label_broadcast(self.loss, step, binding)
         loss = step[self.loss].mean()
         step.output(self, loss)
         for i, term in enumerate(self.terms):
@@ -54,32 +54,29 @@ class Objective:
                     step.output((OutputInfo, symbol), step[symbol])
         return loss
 
-    def measure(self, found: Mapping[Any, Array], rows: int) -> Array:
-        """Each term's sum and count for one batch. These add up over batches."""
+    def measure(self, outputs: Mapping[Any, Array], batch_size: int) -> list[tuple[float, float]]:
+        """Returns each term's sum and count for one batch. Both are additive over batches."""
         totals = []
         for i in range(len(self.terms)):
-            count = float(found.get((self, "count", i), rows))
-            totals.append((float(found.get((self, "mean", i), found[self])) * count, count))
-        return np.array(totals)
+            count = float(outputs.get((self, "count", i), batch_size))
+            totals.append((float(outputs.get((self, "mean", i), outputs[self])) * count, count))
+        return totals
 
-    def merged(self, parts: Sequence[Mapping[Any, Array]], rows: Sequence[int]) -> dict[Any, Array]:
-        """What `write` would have given for a whole batch, from what it gave for its shares."""
-        totals = np.sum([self.measure(*pair) for pair in zip(parts, rows, strict=True)], 0)
-        found: dict[Any, Array] = {self: np.asarray(self.result(totals), parts[0][self].dtype)}
+    def merged(self, parts: Sequence[Mapping[Any, Array]], sizes: Sequence[int]) -> dict[Any, Array]:
+        """Combines the shards' results of `build` into those of the whole batch."""
+        totals = np.sum([self.measure(*pair) for pair in zip(parts, sizes, strict=True)], 0)
+        outputs: dict[Any, Array] = {self: np.asarray(self.result(totals), parts[0][self].dtype)}
         for i, (total, count) in enumerate(totals):
-            found |= {(self, "mean", i): np.asarray(total / count if count else 0.0), (self, "count", i): count}
-        return found
+            outputs |= {(self, "mean", i): np.asarray(total / count if count else 0.0), (self, "count", i): count}
+        return outputs
 
-    def result(self, totals: Array) -> float:
-        """The loss over all the batches that were added up."""
-        return (
-            sum(
-                term.weight * total / count
-                for term, (total, count) in zip(self.terms, totals.tolist(), strict=True)
-                if count
-            )
-            + 0.0
-        )
+    def result(self, totals: Iterable[Sequence[float]]) -> float:
+        """Returns the loss, given each term's sum and count."""
+        loss = 0.0
+        for term, (total, count) in zip(self.terms, totals, strict=True):
+            if count:
+                loss += term.weight * total / count
+        return loss
 
 
 def _factor(x: Symbol) -> float | None:
@@ -87,14 +84,14 @@ def _factor(x: Symbol) -> float | None:
     return float(op.value) if isinstance(op, ConstantOp) and op.value.ndim == 0 else None
 
 
-def _split(loss: Symbol) -> list[Term]:
-    """Follow sums and constant factors down to the losses inside. In reverse order, so each node is met once."""
+def _split(loss: Symbol) -> list[LossTerm]:
+    """Decomposes a loss through sums and constant factors. Reverse topological order visits each node once."""
     weights, terms = {loss: 1.0}, []
     for node in reversed(walk([loss])):
         for x in node.outputs:
             if (weight := weights.get(x)) is None:
                 continue
-            op, factors = node.op, [_factor(each) for each in node.inputs]
+            op, factors = node.op, [_factor(operand) for operand in node.inputs]
             parts: list[tuple[Symbol, float]] = []
             if isinstance(op, Add | Subtract):
                 parts = [(node.inputs[0], 1), (node.inputs[1], 1 if isinstance(op, Add) else -1)]
@@ -105,7 +102,7 @@ def _split(loss: Symbol) -> list[Term]:
             elif isinstance(op, Multiply) and factors[0]:
                 parts = [(node.inputs[1], factors[0])]
             else:
-                terms.append(Term(weight, x, node.outputs[1] if isinstance(op, Loss) else None))
+                terms.append(LossTerm(weight, x, node.outputs[1] if isinstance(op, Loss) else None))
             for part, factor in parts:
                 weights[part] = weights.get(part, 0) + weight * factor
-    return terms if any(term.count is not None for term in terms) else [Term(1, loss, None)]
+    return terms if any(term.count is not None for term in terms) else [LossTerm(1, loss, None)]

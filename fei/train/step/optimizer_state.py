@@ -1,7 +1,7 @@
-"""A module's optimizer state, and the part of a step that updates the weights."""
+"""A module's optimizer state, and the part of a step that updates the parameters."""
 
-import contextlib
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import TypeVar
 
 from fei.backend.buffers import Buffer, HostBuffer
 from fei.errors import BadArgument, ShapeNotAgree
@@ -11,19 +11,22 @@ from fei.optim import Optimizer, Update
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
 
+T = TypeVar("T")
+
 
 class Updater:
-    """Slots carry on under any optimizer of the same class, and start afresh under another.
+    """Holds a module's optimizer state, and builds the parameter update.
 
-    `count` is the updates under this class, and `skipped` how many of them a parameter sat out.
+    The state (`slots`, such as Adam's moments) is kept across optimizers of one class, and reset for another class.
+    `count` is the number of updates since that reset, and `skipped` how many of them each parameter was left out of.
     """
 
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
         self.num_updates = 0
         self.last_lr: float | None = None
-        self.lr_scale = 1.0  # for callbacks that lower the rate
-        self.optimizer: Optimizer | None = None  # that of the last update
+        self.lr_scale = 1.0  # set by ReduceOnPlateau
+        self.optimizer: Optimizer | None = None  # of the last update
         self.kind: str | None = None
         self.slots: dict[tuple[str, str], Buffer] = {}
         self.count = 0
@@ -38,22 +41,25 @@ class Updater:
         with graph.blaming(name):
             return variable.multiplier(name, "__lr_mult__"), variable.multiplier(name, "__wd_mult__", decay)
 
-    @contextlib.contextmanager
-    def updating(self, optimizer: Optimizer, skip: Collection[str] = ()) -> Iterator[Hashable]:
-        """Surrounds the run of one update, and gives its step's key. If the run raises, the state stays as it was."""
+    def apply(self, optimizer: Optimizer, run: Callable[[Hashable], T], skip: Collection[str] = ()) -> T:
+        """Prepares an update, calls `run` with its cache key, and counts it. If `run` raises, nothing changes."""
         before = self.kind, self.slots, self.count, self.skipped
         try:
-            yield self._prepare(optimizer)
+            result = run(self._prepare(optimizer))
         except BaseException:
             if self.slots is not before[1]:
                 self.binding.forget_steps()
                 self.kind, self.slots, self.count, self.skipped = before
             raise
-        self.optimizer = optimizer
-        self._finish(skip)
+        self.optimizer, self.last_lr = optimizer, self._rate
+        self.num_updates += 1
+        self.count += 1
+        for name in skip:
+            self.skipped[name] = self.skipped.get(name, 0) + 1
+        return result
 
     def _prepare(self, optimizer: Optimizer) -> Hashable:
-        """Set the inputs of the next update, and give what tells its compiled step from others."""
+        """Writes the next update's learning rate and step counts, and returns its cache key."""
         if not isinstance(optimizer, Optimizer):
             message = f"expected an optimizer, such as fei.optim.Adam(1e-3), not {optimizer!r:.80}."
             raise BadArgument(message, location=user_line())
@@ -69,7 +75,7 @@ class Updater:
         return optimizer.signature(), *self.skipped
 
     def fork(self, optimizer: Optimizer) -> "Updater":
-        """An updater that is set for the next update, whose new slots and counts are no part of this one."""
+        """Returns a copy prepared for the next update. State that the copy creates does not affect this updater."""
         other = Updater(self.binding)
         other.num_updates = self.num_updates
         if isinstance(optimizer, Optimizer) and optimizer.kind == self.kind:
@@ -78,20 +84,20 @@ class Updater:
         return other
 
     def counts(self) -> dict[str, Buffer]:
-        """The numbers of the next update, by name."""
+        """Returns the step counts of the next update, by name."""
         return {"count" if name is None else f"count/{name}": buffer for name, buffer in self._counts.items()}
 
     def state(self) -> dict[str, Buffer]:
-        """Everything that an update reads besides the weights and their gradients, by name."""
+        """Returns every buffer that an update reads besides the parameters and their gradients, by name."""
         slots = {f"slot/{slot}/{name}": buffer for (name, slot), buffer in self.slots.items()}
         return {"lr": self._lr} | self.counts() | slots
 
-    def write(self, step: StepBuilder, optimizer: Optimizer, gradients: Mapping[str, Symbol]) -> None:
-        """Add the update of some parameters to a step."""
+    def build(self, step: StepBuilder, optimizer: Optimizer, gradients: Mapping[str, Symbol]) -> None:
+        """Adds the update of the parameters in `gradients` to a step."""
         step.tracer.phase = "update"
         for name, gradient in zip(gradients, optimizer.condition(list(gradients.values())), strict=True):
             weight = self.binding.trained[name].buffer
-            slots = {slot: self._slot(name, slot, start) for slot, start in optimizer.slots().items()}
+            slots = {slot: self._slot(name, slot, initial) for slot, initial in optimizer.slots().items()}
             lr_mult, wd_mult = self._multipliers[name]
             update = Update(
                 step.read(weight),
@@ -102,23 +108,14 @@ class Updater:
                 step.read(self._counts[name if name in self.skipped else None]),
             )
             next_weight, next_slots = optimizer.step(update)
-            if next_slots.keys() != slots.keys() or any(
-                x.shape != gradient.shape for x in (next_weight, *next_slots.values())
-            ):
+            shapes = {x.shape for x in (next_weight, *next_slots.values())}
+            if next_slots.keys() != slots.keys() or shapes != {gradient.shape}:
                 raise ShapeNotAgree(f"{self.kind}.step must give {name} and the slots {list(slots)} in its shape.")
             step.update(weight, next_weight)
             for slot, buffer in slots.items():
                 step.update(buffer, next_slots[slot])
 
-    def _slot(self, name: str, slot: str, start: float) -> Buffer:
+    def _slot(self, name: str, slot: str, initial: float) -> Buffer:
         if (name, slot) not in self.slots:
-            self.slots[name, slot] = self.binding.trained[name].buffer.new_like(start or None)
+            self.slots[name, slot] = self.binding.trained[name].buffer.new_like(initial or None)
         return self.slots[name, slot]
-
-    def _finish(self, skip: Collection[str]) -> None:
-        """Count an update that took place."""
-        self.num_updates += 1
-        self.count += 1
-        self.last_lr = self._rate
-        for name in skip:
-            self.skipped[name] = self.skipped.get(name, 0) + 1

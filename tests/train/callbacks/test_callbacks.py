@@ -98,7 +98,7 @@ def test_patience_and_rate_carry_across_a_resume(tmp_path):
 
     assert len(go(5)) == 5
     history = go(8)
-    scales = [each["lr"] / adam().rate(step) for step, each in enumerate(history)]
+    scales = [record["lr"] / adam().rate(step) for step, record in enumerate(history)]
     assert_allclose(scales, [1, 1, 1, 1, 0.5, 0.5, 0.25])
     assert go(8) == history, "a run that stopped early stays stopped"
     assert fei.Module.load(tmp_path / "best.fei").num_updates == 2
@@ -110,8 +110,8 @@ def test_the_rate_stops_at_its_floor_and_is_given_back(module):
         [Scripted(1, 1, 1, 1), ReduceOnPlateau(patience=1, min_lr=0.005), "learning_rate"],
     )
     history = module.fit_dataset(ONE_BATCH, ONE_BATCH, optimizer=sgd, epochs=4, callbacks=callbacks, progress=False)
-    assert_allclose([each["lr"] for each in history], [0.1, 0.1, 0.01, 0.005])
-    module.fit_and_eval(ONE_BATCH[0], sgd)
+    assert_allclose([record["lr"] for record in history], [0.1, 0.1, 0.01, 0.005])
+    module.train_step(ONE_BATCH[0], sgd)
     assert module.last_lr == 0.1
 
 
@@ -121,16 +121,16 @@ def test_monitor_changes_no_result(tmp_path):
     monitor = Monitor(activations="*", gradients="head", every=1)
     assert fit(watched, tmp_path, monitor, train=ONE_BATCH) == fit(plain, None, train=ONE_BATCH)
     assert_equal(watched.get_params(), plain.get_params())
-    logged = {(each["step"], each["key"]): each["value"] for each in lines(tmp_path / "log.jsonl")}
+    logged = {(record["step"], record["key"]): record["value"] for record in lines(tmp_path / "log.jsonl")}
     assert_allclose(logged[1, "activation/fc/std"], (X[:4] @ before["fc.weight"].T).std(), rtol=1e-5)
-    assert_allclose(logged[1, "activation/head/std"], build().fit(ONE_BATCH[0])["head"].std(), rtol=1e-5)
+    assert_allclose(logged[1, "activation/head/std"], build().forward_backward(ONE_BATCH[0])["head"].std(), rtol=1e-5)
     assert logged[4, "gradient/head.weight/max"] == np.abs(plain.get_gradients()["head.weight"]).max()
 
 
 def test_throughput_counts_rows(module, monkeypatch):
     ticks = iter(range(100))
     monkeypatch.setattr("fei.train.callbacks.throughput.time", type("Clock", (), {"perf_counter": lambda: next(ticks)}))
-    assert [each["rows_per_second"] for each in fit(module, None, Throughput(), epochs=2)] == [4, 4]
+    assert [record["rows_per_second"] for record in fit(module, None, Throughput(), epochs=2)] == [4, 4]
 
 
 def test_mistakes_are_named(module, tmp_path):

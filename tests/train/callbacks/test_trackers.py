@@ -46,7 +46,7 @@ def crash_and_resume(make, folder):
     with pytest.raises(RuntimeError, match="crash"):
         fit([make(), Steps(fail_at=3)], folder)
     history = fit([make(), Steps()], folder, resume=True)
-    return [(2 * each["epoch"], pytest.approx(each["train_loss"])) for each in history]
+    return [(2 * record["epoch"], pytest.approx(record["train_loss"])) for record in history]
 
 
 TWICE = [(step, 2 * step) for step in range(1, 7)]
@@ -65,7 +65,7 @@ def test_tensorboard(tmp_path):
     losses = crash_and_resume(TensorBoard, tmp_path)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     for key, expected in {"twice": TWICE, "train_loss": losses}.items():
-        assert [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors(key)] == expected
+        assert [(record.step, record.tensor_proto.float_val[0]) for record in events.Tensors(key)] == expected
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,10 @@ def test_mlflow_continues_its_run(folder):
     (run,) = client.search_runs([client.get_experiment_by_name("fei").experiment_id])
     assert (run.info.status, run.info.run_name) == ("FINISHED", folder.name)
     for key, expected in {"twice": TWICE, "train_loss": losses}.items():
-        assert sorted({(each.step, each.value) for each in client.get_metric_history(run.info.run_id, key)}) == expected
+        assert (
+            sorted({(record.step, record.value) for record in client.get_metric_history(run.info.run_id, key)})
+            == expected
+        )
 
 
 def test_mlflow_takes_any_name(folder, tmp_path):

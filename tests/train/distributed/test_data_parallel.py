@@ -25,7 +25,9 @@ def assert_same(found, expected):
 def test_three_replicas_give_the_whole_batchs_results(rows, path):
     one, three = build(), build(THREE)
     for _ in range(2):
-        assert_same(three.fit(first(rows), accumulate=True), one.fit(first(rows), accumulate=True))
+        assert_same(
+            three.forward_backward(first(rows), accumulate=True), one.forward_backward(first(rows), accumulate=True)
+        )
     assert_same(three.get_gradients(), one.get_gradients())
     assert_same(three.predict(first(rows)), one.predict(first(rows)))
 
@@ -43,23 +45,23 @@ def test_a_bad_row_on_the_last_replica_changes_nothing(bad):
     module = build(THREE)
     before = module.get_params()
     with pytest.raises((BadInput, Diverged)):
-        module.fit_and_eval(first(4) | bad, fei.optim.SGD(0.1))
+        module.train_step(first(4) | bad, fei.optim.SGD(0.1))
     assert_equal(module.get_params(), before)
 
 
 def test_replicas_draw_their_own_masks_and_repeat_after_loading(tmp_path):
     y = sym.dropout(sym.variable("x") * sym.variable("w", shape=(), init="one"), 0.5)
     module, x = fei.Module(y, y.mean(), data={"x": (None, 64)}, context=THREE), np.ones((3, 64))
-    masks = [*module.fit(x)["output"], *module.fit(x)["output"]]
+    masks = [*module.forward_backward(x)["output"], *module.forward_backward(x)["output"]]
     assert len({mask.tobytes() for mask in masks}) == 6
     module.save(tmp_path / "m.fei")
-    assert_equal(fei.Module.load(tmp_path / "m.fei", context=THREE).fit(x), module.fit(x))
+    assert_equal(fei.Module.load(tmp_path / "m.fei", context=THREE).forward_backward(x), module.forward_backward(x))
 
 
 def test_batch_norm_averages_the_replicas_statistics_by_their_rows():
     y = sym.batch_norm(sym.variable("x"), momentum=0.5, name="n")
     module, x = fei.Module(y, y.mean(), data={"x": (None, 4)}, context=["cpu"] * 2), ROWS["x"][:5]
-    module.fit(x)
+    module.forward_backward(x)
     assert_allclose(module.get_params()["n.running_mean"], x.mean(0) / 2, atol=1e-6)
     assert_allclose(
         module.get_params()["n.running_var"], 0.5 + (0.6 * x[:3].var(0) + 0.4 * x[3:].var(0)) / 2, rtol=1e-5
@@ -70,7 +72,7 @@ def test_outputs_are_joined_on_their_own_batch_axis():
     x, table = sym.variable("x"), sym.variable("table")
     outputs = {"turned": table @ x.T, "mean": x.mean(0), "same": table * 2}
     batch, data = {"x": ROWS["x"][:4], "table": ROWS["x"][4:8]}, {"x": (None, 4), "table": (4, 4)}
-    assert_same(*(fei.Module(outputs, data=data, context=each).forward_only(batch) for each in (THREE, "cpu")))
+    assert_same(*(fei.Module(outputs, data=data, context=context).predict_batch(batch) for context in (THREE, "cpu")))
     with pytest.raises(ShapeNotAgree, match="pairs the rows"):
         fei.Module(x @ x.T, data={"x": (None, 4)}, context=THREE).predict(ROWS["x"])
 
@@ -81,7 +83,7 @@ def test_the_parts_make_the_same_step():
     assert [len(share["x"]) for share in shares] == [3, 2, 2]
     parallel.reduce(parallel.gradients(replicas, shares), onto=module)
     module.update(fei.optim.SGD(0.1))
-    one.fit_and_eval(first(7), fei.optim.SGD(0.1))
+    one.train_step(first(7), fei.optim.SGD(0.1))
     assert_same(module.get_params(), one.get_params())
     for train in (False, True):
         assert_same(parallel.gather(parallel.forward(replicas, shares, train=train)), one.predict(first(7)))

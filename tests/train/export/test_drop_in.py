@@ -132,6 +132,6 @@ def test_an_empty_key_value_cache(batch, path, tmp_path):
     expected = [np.concatenate(parts) for parts in zip(*rows, strict=True)]
     for found in (module.predict(feed).values(), exported(module, tmp_path).run(None, feed)):
         assert_allclose(list(found), expected, atol=1e-5)
-    assert_allclose(module.fit(feed)["loss"].mean(), np.square(expected[0]).mean(), rtol=1e-5)
+    assert_allclose(module.forward_backward(feed)["loss"].mean(), np.square(expected[0]).mean(), rtol=1e-5)
     with pytest.raises(BadInput, match="x is empty"):
-        module.forward_only({name: x[:0] for name, x in feed.items()})
+        module.predict_batch({name: x[:0] for name, x in feed.items()})

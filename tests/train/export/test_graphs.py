@@ -24,7 +24,7 @@ def opened(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [each.name for each in session.get_outputs()]
+    names = [output.name for output in session.get_outputs()]
     return lambda feed: dict(zip(names, session.run(None, feed), strict=True))
 
 
@@ -54,7 +54,7 @@ def test_an_operator_with_no_inputs_is_expanded(tmp_path):
 
 def test_holds_only_the_predictions_under_their_names(tmp_path):
     module = classifier(rows=32)
-    module.fit_and_eval(batch(32), fei.optim.SGD(0.1))
+    module.train_step(batch(32), fei.optim.SGD(0.1))
     module.preprocessing = {"classes": ["é", "b"]}
     module.export_onnx(tmp_path / "m.onnx")
     model = onnx.load(tmp_path / "m.onnx")
@@ -74,14 +74,14 @@ def test_holds_only_the_predictions_under_their_names(tmp_path):
 @pytest.mark.parametrize("name", ROWS)
 def test_every_operator_exports(name, tmp_path):
     c = case(name)
-    graph = {key: each for key, each in c.graph("float32").items() if key.startswith("y")}
+    graph = {key: output for key, output in c.graph("float32").items() if key.startswith("y")}
     used = sym.group(graph).get_internals()
     arrays = {k: x.astype("float32") if k in c.floats else x for k, x in c.arrays.items() if k in used}
     feed = {k: x for k, x in arrays.items() if k not in (c.row.params or {})}
     module = fei.Module(graph, data={k: x.shape for k, x in feed.items()}, params=arrays if c.row.params else None)
     module.export_onnx(tmp_path / "m.onnx")
     found = opened(tmp_path / "m.onnx")(feed)
-    for i, expected in enumerate(module.forward_only(feed).values() if c.row.train else c.expected):
+    for i, expected in enumerate(module.predict_batch(feed).values() if c.row.train else c.expected):
         assert relative_error(found[f"y{i}"].astype(float), expected.astype(float)) < 1e-5
 
 
@@ -131,7 +131,7 @@ def test_gradients_of_the_loss(tmp_path):
     module = classifier(rate=0)
     module.export_gradients(tmp_path / "g.onnx", ["conv", "logits.bias"], train=True)
     for feed in (batch(2), batch(7)):
-        found, loss = opened(tmp_path / "g.onnx")(feed), module.fit(feed)["loss"]
+        found, loss = opened(tmp_path / "g.onnx")(feed), module.forward_backward(feed)["loss"]
         assert list(found) == ["logits", "loss", "grad/conv.weight", "grad/logits.bias"]
         assert_allclose(found["loss"], loss, rtol=1e-5)
         for name in ("conv.weight", "logits.bias"):
@@ -146,7 +146,7 @@ def test_gradients_from_heads(tmp_path):
 
 def test_a_training_step_goes_on_without_fei(tmp_path):
     module, optimizer, rows = classifier(rate=0), fei.optim.Adam(0.01), batch(40)
-    module.fit_and_eval(rows, optimizer)
+    module.train_step(rows, optimizer)
     module.export_training_step(tmp_path / "step.onnx", optimizer)
     np.savez(tmp_path / "rows.npz", **rows)
     script = Path(__file__).parents[3] / "examples" / "train_without_fei.py"
@@ -163,5 +163,5 @@ def test_an_exported_step_draws_new_dropout_masks(tmp_path):
     module.export_training_step(tmp_path / "step.onnx", fei.optim.SGD(0))
     run = opened(tmp_path / "step.onnx")
     first = run(feed)
-    assert_allclose(first["loss"], module.fit(feed)["loss"], rtol=1e-5)
+    assert_allclose(first["loss"], module.forward_backward(feed)["loss"], rtol=1e-5)
     assert abs(run(feed | {"key": first["next/key"]})["loss"] - first["loss"]) > 1e-3

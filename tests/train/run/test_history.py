@@ -59,8 +59,8 @@ def test_odd_curves_stay_in_the_picture(values, lines, dots, tmp_path):
     found = [points(line) for line in root.findall(".//{*}polyline")]
     circles = [[[float(dot.get("cx")), float(dot.get("cy"))]] for dot in root.findall(".//{*}circle")]
     assert (len(found), len(circles)) == (lines, dots)
-    for each in map(np.array, found + circles):
-        assert (each > 0).all() and (each < [float(root.get("width")), float(root.get("height"))]).all()
+    for xy in map(np.array, found + circles):
+        assert (xy > 0).all() and (xy < [float(root.get("width")), float(root.get("height"))]).all()
 
 
 def test_names_stay_text(tmp_path):

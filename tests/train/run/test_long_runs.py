@@ -11,9 +11,9 @@ import pytest
 import fei
 from fei import sym
 from fei.formats import checkpoint
-from fei.train.run import history as histories
+from fei.train.run.history import RECENT_EPOCHS, plotting
 
-EPOCHS = histories.RECENT + 30
+EPOCHS = RECENT_EPOCHS + 30
 
 
 class Crash(fei.callbacks.Callback):
@@ -38,7 +38,7 @@ def crashed(tmp_path_factory):
 
 
 def test_a_long_run_resumes_with_its_whole_history(crashed, tmp_path):
-    assert len(checkpoint.read(crashed).document["run"]["history"]) == histories.RECENT
+    assert len(checkpoint.read(crashed).document["run"]["history"]) == RECENT_EPOCHS
     folder = shutil.copytree(crashed, tmp_path / "run")
     expected = train(tmp_path / "unbroken")
     assert train(folder) == fei.History.read(folder) == expected
@@ -60,9 +60,9 @@ def test_the_last_plot_shows_every_epoch(crashed):
 
 def test_the_points_plotted_are_linear_in_the_epochs(monkeypatch, tmp_path):
     history, plotted, ticks = fei.History(), [], itertools.count()
-    monkeypatch.setattr(histories, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 1000))
+    monkeypatch.setattr("fei.train.run.history.time", SimpleNamespace(monotonic=lambda: next(ticks) / 1000))
     monkeypatch.setattr(fei.History, "plot", lambda self, path: plotted.append(len(self)))
-    with histories.plotting(history, tmp_path) as plot:
+    with plotting(history, tmp_path) as plot:
         for epoch in range(1, 20_001):
             history.append({"epoch": epoch})
             plot()

@@ -151,11 +151,11 @@ def test_ruined_weights_are_never_saved(tmp_path):
 
 def test_a_metric_that_cannot_compare_leaves_no_update():
     module, untouched, batch = build(), build(), (X[:4], Y[:4])
-    for each in (module, untouched):
-        each.fit_and_eval(batch, adam())
+    for trained in (module, untouched):
+        trained.train_step(batch, adam())
     with pytest.raises(fei.FeiError, match="accuracy"):
-        module.fit_and_eval(batch, adam(), fei.metrics.Accuracy(label="x"))
-    assert module.fit_and_eval(batch, adam()) == untouched.fit_and_eval(batch, adam())
+        module.train_step(batch, adam(), fei.metrics.Accuracy(label="x"))
+    assert module.train_step(batch, adam()) == untouched.train_step(batch, adam())
     assert_equal(module.get_params(), untouched.get_params())
 
 

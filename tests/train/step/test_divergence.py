@@ -32,7 +32,7 @@ def state(module):
 
 def first_line(module, batch, optimizer):
     with pytest.raises(Diverged) as caught:
-        module.fit_and_eval(batch, optimizer)
+        module.train_step(batch, optimizer)
     return str(caught.value).splitlines()[0]
 
 
@@ -40,17 +40,17 @@ def first_line(module, batch, optimizer):
 @pytest.mark.parametrize("way", ["fused", "apart", "accumulated"])
 def test_a_bad_gradient_changes_no_state(path, context, way):
     module, optimizer = guarded_root(context), Adam(0.1)
-    module.fit_and_eval(GOOD, optimizer)
+    module.train_step(GOOD, optimizer)
     if way == "accumulated":
-        module.fit(GOOD)
+        module.forward_backward(GOOD)
     before = state(module)
     if way != "fused":
-        assert np.isfinite(module.fit(BAD, accumulate=way == "accumulated")["loss"])
+        assert np.isfinite(module.forward_backward(BAD, accumulate=way == "accumulated")["loss"])
         assert np.isnan(module.get_gradients()["w"]).all()
     with pytest.raises(Diverged, match=r"gradient of w is not finite at step 2.* root \(sqrt, .*py:\d+ +hidden = "):
-        module.fit_and_eval(BAD, optimizer) if way == "fused" else module.update(optimizer)
+        module.train_step(BAD, optimizer) if way == "fused" else module.update(optimizer)
     assert_equal(state(module), before)
-    module.fit(GOOD, accumulate=True)
+    module.forward_backward(GOOD, accumulate=True)
     module.update(optimizer)
     assert module.num_updates == 2
 
@@ -113,7 +113,7 @@ def test_the_rate_is_blamed_once_the_weights_have_grown_but_not_for_a_late_bad_b
         module = fei.Module(y, sym.mean(y * y), data={"x": (None, 3)})
         module.fit_dataset([GOOD], optimizer=SGD(10), epochs=50, progress=False)
     module = guarded_root()
-    module.fit_and_eval(GOOD, SGD(0.01))
+    module.train_step(GOOD, SGD(0.01))
     assert "learning rate" not in first_line(module, BAD, SGD(0.01))
 
 
@@ -131,7 +131,7 @@ def test_training_nothing_is_an_error(context, after, fixed, reason):
     y = after(sym.fully_connected(sym.variable("x"), 2000, name="fc"))
     module = fei.Module(y, sym.mean(y * y), data={"x": (None, 3)}, fixed=fixed, context=context)
     with pytest.raises(NoGradient, match=f"no parameter can get a gradient.*{reason}"):
-        module.fit_and_eval(GOOD, SGD(0.1))
+        module.train_step(GOOD, SGD(0.1))
     assert module.num_updates == 0
     assert np.isfinite(module.score(GOOD)["loss"])
 
@@ -139,5 +139,5 @@ def test_training_nothing_is_an_error(context, after, fixed, reason):
 def test_running_statistics_can_be_fitted_alone():
     y = sym.batch_norm(sym.variable("x"), momentum=0, name="norm")
     module = fei.Module(y, sym.mean(y), data={"x": (None, 3)}, fixed="*", freeze_statistics=False)
-    module.fit_and_eval(GOOD, SGD(0.1))
+    module.train_step(GOOD, SGD(0.1))
     assert_allclose(module.get_params()["norm.running_mean"], GOOD.mean(0), rtol=1e-6)

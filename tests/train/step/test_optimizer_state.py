@@ -29,7 +29,7 @@ def adam(gradients, decay=0.0):
 def after(optimizer, gradients=GRADIENTS, **options):
     module = linear(**options)
     for g in gradients:
-        module.fit_and_eval({"g": g}, optimizer)
+        module.train_step({"g": g}, optimizer)
     return module.get_params()["w"]
 
 
@@ -67,7 +67,7 @@ def test_a_schedule_is_given_the_updates_so_far():
 def test_a_skipped_weight_keeps_its_slots_and_its_count(path):
     module = linear()
     for i, g in enumerate(GRADIENTS):
-        module.fit({"g": g})
+        module.forward_backward({"g": g})
         module.update(Adam(0.1), skip=["w"] if i == 1 else [])
     assert_allclose(module.get_params()["w"], adam(GRADIENTS[[0, 2, 3]]), atol=1e-6)
     assert_allclose(module.get_params()["v"], adam(GRADIENTS), atol=1e-6)
@@ -78,7 +78,7 @@ def test_accumulation_ends_at_an_update(path):
     module = linear()
     for part in (GRADIENTS[:3], GRADIENTS[3:]):
         for g in part:
-            module.fit({"g": g}, accumulate=True)
+            module.forward_backward({"g": g}, accumulate=True)
         assert_allclose(module.get_gradients()["w"], part.sum(0), atol=1e-6)
         module.update(SGD(0.1))
     assert_allclose(module.get_params()["w"], START - 0.1 * GRADIENTS.sum(0), atol=1e-6)
@@ -87,13 +87,13 @@ def test_accumulation_ends_at_an_update(path):
 def test_a_failed_step_under_another_optimizer_keeps_the_slots():
     module = linear()
     for g in GRADIENTS:
-        module.fit_and_eval({"g": g}, Adam(0.1))
+        module.train_step({"g": g}, Adam(0.1))
         with pytest.raises(fei.errors.Diverged):
-            module.fit_and_eval({"g": g * np.nan}, SGD(0.1, momentum=0.9))
+            module.train_step({"g": g * np.nan}, SGD(0.1, momentum=0.9))
     assert_allclose(module.get_params()["w"], adam(GRADIENTS), atol=1e-6)
 
 
-def test_fit_and_eval_is_fit_then_update(path):
+def test_train_step_is_forward_backward_then_update(path):
     x = sym.relu(sym.batch_norm(sym.convolution(sym.variable("x"), 4, 3, bias=False)))
     logits = sym.fully_connected(sym.dropout(sym.flatten(sym.max_pool(x, 2)), 0.25), 3)
     loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
@@ -101,7 +101,9 @@ def test_fit_and_eval_is_fit_then_update(path):
     optimizer = SGD(0.1, momentum=0.9, weight_decay=0.01)
     for images in np.random.default_rng(0).normal(size=(3, 6, 2, 6, 6)):
         batch = (images, np.arange(6) % 3)
-        assert fused.fit_and_eval(batch, optimizer)["loss"] == pytest.approx(apart.fit(batch)["loss"], rel=1e-5)
+        assert fused.train_step(batch, optimizer)["loss"] == pytest.approx(
+            apart.forward_backward(batch)["loss"], rel=1e-5
+        )
         apart.update(optimizer)
     for name, value in fused.get_params().items():
         assert_allclose(value, apart.get_params()[name], atol=1e-6)
@@ -111,7 +113,7 @@ def test_update_errors_change_nothing():
     module = linear()
     with pytest.raises(NoGradient, match="Call fit first"):
         module.update(SGD(0.1))
-    module.fit({"g": GRADIENTS[0]})
+    module.forward_backward({"g": GRADIENTS[0]})
     with pytest.raises(BadArgument, match="'u' in skip"):
         module.update(SGD(0.1), skip=["u"])
     with pytest.raises(BadArgument, match="expected an optimizer"):
