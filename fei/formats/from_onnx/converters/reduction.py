@@ -85,7 +85,7 @@ def _position(node: NodeDef, x: Symbol) -> Symbol:
     return find(x, axis, keep)
 
 
-class TopKIndices(Op):
+class DynamicTopK(Op):
     """The indices of the `count` largest elements along an axis. Unlike in `top_k`, `count` may be symbolic."""
 
     axis: int
@@ -106,7 +106,7 @@ def _ranked(node: NodeDef, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, 
     keys = x if x.dtype.kind == "f" else cast(sort_key(x), INT64)
     if not node.get("largest", 1):
         keys = -keys if x.dtype.kind == "f" else -1 - keys  # negating the minimum integer would overflow
-    indices = top_k(keys, count, axis)[1] if isinstance(count, int) else TopKIndices(axis)(keys, count)
+    indices = top_k(keys, count, axis)[1] if isinstance(count, int) else DynamicTopK(axis)(keys, count)
     return take_along_axis(x, indices, axis), indices
 
 
