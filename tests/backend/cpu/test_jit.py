@@ -41,7 +41,7 @@ def relu():
 
 def start_relu(environment=(), setup="", **options):
     """Runs `relu` in a process that prints its result."""
-    program = f"from tests.backend.cpu.test_compiler import *\n{setup}\nprint(relu())"
+    program = f"from tests.backend.cpu.test_jit import *\n{setup}\nprint(relu())"
     return subprocess.Popen(
         [sys.executable, "-c", program],
         cwd=Path(__file__).parents[3],
@@ -146,7 +146,7 @@ def test_the_cache_is_bounded_and_loaded_code_outlives_it(cache, monkeypatch):
 
 
 def test_processes_and_threads_compile_at_once(cache, pytestconfig):
-    program = "from tests.backend.cpu.test_compiler import check; check(*range(9))"
+    program = "from tests.backend.cpu.test_jit import check; check(*range(9))"
     children = [subprocess.Popen([sys.executable, "-c", program], cwd=pytestconfig.rootpath) for _ in range(2)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda first: check(*range(first, first + 6)), range(3)))
