@@ -1,1 +1,1 @@
-"""From a traced graph to a running ONNX Runtime session."""
+"""The backend: lowers a traced program to ONNX and C kernels, and runs it in an ONNX Runtime session."""

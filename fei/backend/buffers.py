@@ -1,4 +1,4 @@
-"""The memory that holds a step's state, on the host or on a GPU."""
+"""Buffers that hold parameters and other state, on the host or on a GPU."""
 
 import abc
 import functools
@@ -16,14 +16,14 @@ _CACHE_LINE = 64
 
 
 class Buffer(abc.ABC):
-    """A tensor that outlives a run. It starts as zeros. `gpu` is the number of the GPU that holds it, if one does."""
+    """A zero-initialized tensor that persists across runs. `gpu` is the index of its GPU, or None on the host."""
 
     type: TensorType
     gpu: int | None
 
     @abc.abstractmethod
     def view(self) -> Array:
-        """The contents, without a copy if that can be, for reading before the next step."""
+        """The contents, without a copy where possible. Valid only until the next step."""
 
     @abc.abstractmethod
     def write(self, values: ArrayLike) -> None:
@@ -34,7 +34,7 @@ class Buffer(abc.ABC):
         return self.view().copy()
 
     def new_like(self, values: ArrayLike | None = None) -> "Buffer":
-        """A new buffer of the same type, in the same place."""
+        """A new buffer of the same type, on the same device."""
         return allocate(static_shape(self.type.shape), self.type.dtype, values, self.gpu)
 
 
@@ -44,7 +44,7 @@ def allocate(shape: tuple[int, ...], dtype: DType, values: ArrayLike | None, gpu
 
 
 class HostBuffer(Buffer):
-    """Its address never changes, so every compiled step can be bound to it once."""
+    """A buffer in host memory. Its address never changes, so each compiled step binds to it only once."""
 
     def __init__(self, shape: tuple[int, ...], dtype: DType, values: ArrayLike | None = None) -> None:
         self.type, self.gpu = TensorType(shape, dtype), None
@@ -57,9 +57,9 @@ class HostBuffer(Buffer):
 
     @classmethod
     def packed(cls, types: Mapping[str, TensorType]) -> tuple[Array, dict[str, Buffer]]:
-        """One vector, and buffers of its dtype that lie in it."""
-        dtype, shapes = next(iter(types.values())).dtype, [static_shape(each.shape) for each in types.values()]
-        starts = np.cumsum([0, *(-(-math.prod(shape) // 16) * 16 for shape in shapes)])  # each on a cache line
+        """One flat vector, and a buffer for each type that is a view into it. All types must have the same dtype."""
+        dtype, shapes = next(iter(types.values())).dtype, [static_shape(type.shape) for type in types.values()]
+        starts = np.cumsum([0, *(-(-math.prod(shape) // 16) * 16 for shape in shapes)])  # cache-line aligned
         vector = cls((int(starts[-1]),), dtype).view()
         buffers: dict[str, Buffer] = {}
         for name, shape, start in zip(types, shapes, starts, strict=False):
@@ -75,7 +75,11 @@ class HostBuffer(Buffer):
 
 
 class GpuBuffer(Buffer):
-    """A step reads `value` and writes the next one to `spare`, since in place would be a race. Then they swap."""
+    """A double buffer in GPU memory.
+
+    A step reads `value` and writes the next value to `spare`, since an update in place would be a race. The two are
+    then swapped.
+    """
 
     def __init__(self, shape: tuple[int, ...], dtype: DType, values: ArrayLike | None, gpu: int) -> None:
         self.type, self.gpu = TensorType(shape, dtype), gpu
@@ -93,12 +97,12 @@ class GpuBuffer(Buffer):
         return array
 
     def write(self, values: ArrayLike) -> None:
-        whole = np.broadcast_to(np.asarray(values, self.type.dtype), static_shape(self.type.shape))
-        if whole.size:
-            self.value.update_inplace(np.asarray(whole, order="C"))
+        array = np.broadcast_to(np.asarray(values, self.type.dtype), static_shape(self.type.shape))
+        if array.size:
+            self.value.update_inplace(np.asarray(array, order="C"))
 
 
 def gpu_memory(shape: tuple[int, ...], dtype: DType, gpu: int) -> Any:
-    """One of the runtime's own tensors."""
+    """Allocates an uninitialized ONNX Runtime tensor on a GPU."""
     with explained(f"cuda:{gpu} has no room for a tensor of the shape {shape}"):
         return runtime().OrtValue.ortvalue_from_shape_and_type(list(shape), dtype, "cuda", gpu)

@@ -1,4 +1,4 @@
-"""Finding NVIDIA GPUs, and saying what is missing when they cannot be used."""
+"""Detects NVIDIA GPUs, and reports what is missing when they cannot be used."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,7 @@ INSTALL = "pip install 'fei[cuda]'"
 
 @functools.cache
 def gpu_count() -> int:
-    """How many GPUs the driver shows to this process."""
+    """The number of GPUs that the driver exposes to this process."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -24,15 +24,15 @@ def gpu_count() -> int:
 
 
 @functools.cache
-def obstacle() -> str | None:
+def unavailable_reason() -> str | None:
     """Why no GPU can be used, if none can."""
     if not gpu_count():
         return f"no NVIDIA GPU was found. One needs its driver, and CUDA's libraries from: {INSTALL}"
     ort = runtime()
     if PROVIDER not in ort.get_available_providers():
         return f"this onnxruntime is built for CPUs only. Run: pip uninstall onnxruntime onnxruntime-gpu; {INSTALL}"
-    with contextlib.redirect_stdout(io.StringIO()) as said:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
         ort.preload_dlls()  # it prints what it cannot load, and raises nothing
-    if failures := [line for line in said.getvalue().splitlines() if line.startswith("Failed to load")]:
+    if failures := [line for line in output.getvalue().splitlines() if line.startswith("Failed to load")]:
         return f"CUDA 13 and cuDNN 9 are needed ({failures[0].partition(':')[0]}). Install them with: {INSTALL}"
     return None

@@ -1,4 +1,4 @@
-"""Where a program runs."""
+"""Device selection, and the number of CPU cores that a process may use."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ _is_folder = os.path.isdir  # Path.is_dir raises where the parent may not be rea
 
 @dataclass(frozen=True)
 class Device:
-    """The CPU, or the GPU with the number `gpu`. Devices with the same `gpu` can use each other's buffers."""
+    """A device: the CPU, or the GPU with index `gpu`. Devices with the same `gpu` can use each other's buffers."""
 
     threads: int
     gpu: int | None = None
@@ -44,20 +44,20 @@ class Device:
     def from_contexts(
         cls, context: str | Sequence[str], threads: int | None = None, graphs: bool = False
     ) -> list["Device"]:
-        """The devices for one context or a list. They share the cores, or the `threads`, among them."""
+        """The devices for one context or a list of them. The cores, or `threads`, are divided among them."""
         contexts = [context] if isinstance(context, str) or not isinstance(context, Sequence) else context
         if not contexts:
             raise BadArgument("context cannot be an empty list.")
         if graphs and len(contexts) > 1:
             raise BadArgument("cuda_graphs needs a single context. For several GPUs, start one MPI rank for each.")
-        devices = [cls.named(each, threads) for each in contexts]
+        devices = [cls.named(name, threads) for name in contexts]
         return [dataclasses.replace(x, threads=max(1, x.threads // len(devices)), graphs=bool(graphs)) for x in devices]
 
 
 def _gpu(number: int | None) -> int:
-    """Without a number, the ranks on one machine take its GPUs in turn."""
-    if obstacle := cuda.obstacle():
-        raise BackendError(f"cannot use cuda: {obstacle}")
+    """A validated GPU index. By default, the ranks on one machine are assigned to its GPUs round-robin."""
+    if reason := cuda.unavailable_reason():
+        raise BackendError(f"cannot use cuda: {reason}")
     count = cuda.gpu_count()
     if number is not None and number >= count:
         raise BackendError(f"there is no cuda:{number}: the last GPU is cuda:{count - 1}.")
@@ -66,16 +66,16 @@ def _gpu(number: int | None) -> int:
 
 @functools.cache
 def _automatic() -> str:
-    obstacle = cuda.obstacle()
-    context = "cpu" if obstacle else f"cuda:{_gpu(None)}"
-    reason = "" if not obstacle else f", since {obstacle if cuda.gpu_count() else 'no NVIDIA GPU was found'}"
+    problem = cuda.unavailable_reason()
+    context = "cpu" if problem else f"cuda:{_gpu(None)}"
+    reason = "" if not problem else f", since {problem if cuda.gpu_count() else 'no NVIDIA GPU was found'}"
     if launcher.rank() == 0:
         print(f"fei: auto chose {context}{reason}", file=sys.stderr)
     return context
 
 
 def usable_cores() -> int:
-    """The cores that this process may use. The runtime's own count ignores a container's limits."""
+    """The number of cores that this process may use. ONNX Runtime's own count ignores a container's limits."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     sharers = launcher.local_size()
     with contextlib.suppress(OSError, AttributeError):
@@ -85,7 +85,7 @@ def usable_cores() -> int:
 
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
-    """The whole cores that each of this process's cgroups allows, and each group above those."""
+    """The CPU quota, in whole cores, of each of this process's cgroups and of their ancestors."""
     lines = ["0::/", "1:cpu:/"]
     with contextlib.suppress(OSError):
         lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()

@@ -1,4 +1,4 @@
-"""Loads ONNX Runtime, and opens its sessions. No other file imports it."""
+"""Loads ONNX Runtime and creates its sessions. No other module imports it."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 
 from fei.errors import BackendError
 
-# Long enough to stay awake between the steps of a loop, and short enough to leave the cores to other work after it.
+# Idle threads spin long enough to bridge the steps of a loop, and then release the cores.
 _SPIN_MICROSECONDS = 2000
 
 
@@ -27,7 +27,7 @@ def runtime() -> Any:
 
 
 def session_options(threads: int, profile_folder: str | None = None) -> Any:
-    """The settings that suit a training step on any device."""
+    """Session options for a training step on any device."""
     ort = runtime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -44,9 +44,9 @@ def session_options(threads: int, profile_folder: str | None = None) -> Any:
     return options
 
 
-def open_session(model: bytes, options: Any, provider: str, settings: Mapping[str, str] | None = None) -> Any:
-    """A session of a serialized model on that provider. It belongs in an attribute of a `ThreadOwner`."""
-    providers = [(provider, dict(settings or {}))]
+def open_session(model: bytes, options: Any, provider: str, provider_options: Mapping[str, str] | None = None) -> Any:
+    """Creates a session for a serialized model on an execution provider. It must be held by a `ThreadOwner`."""
+    providers = [(provider, dict(provider_options or {}))]
     with explained("the runtime cannot compute this graph"):
         session = runtime().InferenceSession(model, options, providers=providers, enable_fallback=0)
     if provider not in session.get_providers():  # it falls back to the CPU even when told not to
@@ -56,7 +56,7 @@ def open_session(model: bytes, options: Any, provider: str, settings: Mapping[st
 
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Turns the runtime's exceptions, which have no common base, into fei's."""
+    """Converts ONNX Runtime's exceptions, which have no common base class, to `BackendError`."""
     try:
         yield
     except Exception as error:
@@ -64,6 +64,6 @@ def explained(what: str) -> Iterator[None]:
 
 
 def failure(what: str, error: Exception) -> BackendError:
-    """One of the runtime's errors, without the C++ around its reason."""
+    """The `BackendError` for an ONNX Runtime exception, with the C++ details removed from its message."""
     reason = str(error).rpartition("Status Message: ")[2].rpartition(" : ")[2]
     return BackendError(f"{what}: {reason.strip()[:400]}")

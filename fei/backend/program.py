@@ -1,4 +1,4 @@
-"""What the backend is asked to compile, and what a lowering gives back."""
+"""The backend's input (`Program`) and the result of lowering it (`Lowered`)."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class Program:
-    """A traced graph with static shapes. `updates` gives the next value of each input that holds state.
+    """A traced graph with static shapes: its outputs, and the next value of each input that holds state.
 
-    Updates take effect all together after a run, and only if the float32 scalar `guard` is not 0.
+    The `updates` take effect together after a run. `guard` is the skip-update predicate: a float32 scalar that cancels
+    all updates if it is 0.
     """
 
     outputs: dict[Hashable, Symbol] = field(default_factory=dict)
@@ -27,36 +28,36 @@ class Program:
     trained: set[Symbol] = field(default_factory=set)  # the inputs that training changes, in this step or another
 
     def roots(self) -> list[Symbol]:
-        """Everything that has to be computed."""
+        """Every value that must be computed."""
         return [*self.outputs.values(), *self.updates.values(), *([] if self.guard is None else [self.guard])]
 
-    def translated(self, new: dict[Symbol, Symbol]) -> Program:
-        """The same program in a retraced graph, which keeps the inputs."""
+    def translated(self, mapping: dict[Symbol, Symbol]) -> Program:
+        """The same program with its values mapped into a retraced graph, which has the same inputs."""
         return Program(
-            {key: new[each] for key, each in self.outputs.items()},
-            {state: new[each] for state, each in self.updates.items()},
-            None if self.guard is None else new[self.guard],
+            {key: mapping[value] for key, value in self.outputs.items()},
+            {state: mapping[value] for state, value in self.updates.items()},
+            None if self.guard is None else mapping[self.guard],
             self.trained,
         )
 
 
 @dataclass
 class Lowered:
-    """An ONNX graph, and the names of its outputs. Updates that it does not list, it makes in place."""
+    """A lowered program: an ONNX graph and the names of its outputs. Unlisted updates are made in place."""
 
     emitter: Emitter = field(default_factory=Emitter)
     types: dict[str, TensorType] = field(default_factory=dict)
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # as the caller wants them, if the graph differs
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the caller's shapes, where the graph's differ
     outputs: dict[Hashable, str] = field(default_factory=dict)
     updates: dict[Symbol, str] = field(default_factory=dict)
     guard: str | None = None
     kernels: bytes | None = None  # the library that runs generated kernels, if the graph has any
-    calls: list[Array] = field(default_factory=list)  # what their nodes point to
+    calls: list[Array] = field(default_factory=list)  # the call descriptors that kernel nodes point to
 
     def export(self, value: Symbol | str, type: TensorType) -> str:
         """Make a tensor an output of the graph."""
         name = self.emitter.name(value)
-        # An output that is directly an input never fills its buffer.
+        # ONNX Runtime does not fill the bound buffer of an output that is also an input.
         if name in self.types or name in self.emitter.inputs or name in self.emitter.initializers:
             name = self.emitter.node("Identity", name)
         self.types[name] = type

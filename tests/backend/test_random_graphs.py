@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fei
 from fei import sym
-from tests.backend.cpu.kernel_runner import chains_of_any_size
+from tests.backend.cpu.kernel_runner import batch_tiling_at_any_size
 
 UNARY = [
     lambda m, x: m.tanh(x),
@@ -46,18 +46,18 @@ def random_step(rng, shapes):
         apply = BINARY[rng.integers(len(BINARY))]
         return lambda m, values: apply(m, values[i], values[j])
     if kind == "reduce" and shape:
-        axes = tuple(int(each) for each in rng.permutation(len(shape))[: rng.integers(1, len(shape) + 1)])
+        axes = tuple(int(axis) for axis in rng.permutation(len(shape))[: rng.integers(1, len(shape) + 1)])
         name, keep = rng.choice(["mean", "max", "min", "var"]), bool(rng.random() < 0.8)
         return lambda m, values: getattr(m, name)(values[i], axes, keepdims=keep)
     if kind == "view" and shape:
-        order = [int(each) for each in rng.permutation(len(shape))]
+        order = [int(axis) for axis in rng.permutation(len(shape))]
         views = [
             lambda m, values: m.transpose(values[i], order),
-            lambda m, values: m.reshape(values[i], [shape[each] for each in order]),
+            lambda m, values: m.reshape(values[i], [shape[axis] for axis in order]),
             lambda m, values: m.reshape(values[i], (-1, shape[-1])),
             lambda m, values: m.flip(values[i], axis)[..., ::2],
             lambda m, values: m.take(values[i], np.array([0, -1, 0]), axis),
-            lambda m, values: m.pad(values[i], [(int(each == axis), 0) for each in range(len(shape))], "edge"),
+            lambda m, values: m.pad(values[i], [(int(other == axis), 0) for other in range(len(shape))], "edge"),
             lambda m, values: m.broadcast_to(values[i], (2, *shape)[-4:]),
         ]
         return views[rng.integers(len(views))]
@@ -93,19 +93,19 @@ def test_random_graph(seed, length, threads):
     inputs = {name: sym.variable(name) for name in arrays}
     numbers, symbols = [array.astype("float64") for array in arrays.values()], list(inputs.values())
     for _ in range(length):
-        step = random_step(rng, [np.shape(each) for each in numbers])
+        step = random_step(rng, [np.shape(array) for array in numbers])
         numbers.append(step(np, numbers))
         symbols.append(step(sym, symbols))
 
     shown = {len(numbers) - 1, *(int(i) for i in rng.integers(len(numbers), size=2))}
     outputs = {f"y{i}": symbols[i] for i in shown}
-    total = sum(sym.sum(sym.sin(each)) for each in symbols[len(arrays) :: 2])
-    outputs |= {f"d{name}": each for name, each in sym.grad(total, inputs).items()}
+    total = sum(sym.sum(sym.sin(x)) for x in symbols[len(arrays) :: 2])
+    outputs |= {f"d{name}": grad for name, grad in sym.grad(total, inputs).items()}
     tuned, plain = run(outputs, arrays, "1", threads), run(outputs, arrays, "0", threads)
-    with chains_of_any_size():
-        chained = run(outputs, arrays, "1", threads)
-    for i, found in itertools.product(shown, (tuned, chained, plain)):
-        np.testing.assert_allclose(found[f"y{i}"], numbers[i], rtol=1e-4, atol=1e-5)
-    for name, found in itertools.product(inputs, (tuned, chained)):
-        difference = np.linalg.norm(found[f"d{name}"] - plain[f"d{name}"])
+    with batch_tiling_at_any_size():
+        tiled = run(outputs, arrays, "1", threads)
+    for i, actual in itertools.product(shown, (tuned, tiled, plain)):
+        np.testing.assert_allclose(actual[f"y{i}"], numbers[i], rtol=1e-4, atol=1e-5)
+    for name, actual in itertools.product(inputs, (tuned, tiled)):
+        difference = np.linalg.norm(actual[f"d{name}"] - plain[f"d{name}"])
         assert difference <= 1e-3 * max(np.linalg.norm(plain[f"d{name}"]), 1)

@@ -1,7 +1,8 @@
-"""What the backend promises about state, noise, special values and its own source."""
+"""What the backend promises about state, random numbers, special values and its own source."""
 
 import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,16 +24,16 @@ def run_once(starts, write, guard=True):
     buffers = [HostBuffer(start.shape, FLOAT32, start) for start in starts]
     step = StepBuilder(HostBuffer((2,), np.dtype("uint32")), train=True, float_type=FLOAT32)
     with step.tracer.active():
-        state = [step.read(each) for each in buffers]
+        state = [step.read(buffer) for buffer in buffers]
         for buffer, value in zip(buffers, write(*state), strict=True):
             step.update(buffer, value)
         step.output("old", state[0])
         step.require(state[0].sum() < (np.inf if guard else -np.inf))
         compiled = step.compile(Device(3))
-    found, passed = compiled.run({})
+    actual, passed = compiled.run({})
     assert passed == guard
-    np.testing.assert_array_equal(found["old"], starts[0])
-    return [each.read() for each in buffers]
+    np.testing.assert_array_equal(actual["old"], starts[0])
+    return [buffer.read() for buffer in buffers]
 
 
 @pytest.mark.parametrize(
@@ -51,17 +52,17 @@ def test_every_update_reads_the_old_state(write, path):
     np.testing.assert_array_equal(run_once(starts, write, guard=False), starts)
 
 
-def test_both_paths_draw_the_same_noise(monkeypatch):
+def test_both_paths_draw_the_same_random_numbers(monkeypatch):
     x = np.ones((3, 5, 40, 70), "float32")
     weight = np.eye(5).reshape(5, 5, 1, 1)
     y = sym.dropout(sym.convolution(sym.variable("x"), 5, 1, weight=weight, bias=False), 0.3)
-    found = []
+    actual = []
     for kernels in "01":
         monkeypatch.setenv("FEI_KERNELS", kernels)
         executor = fei.bind(y, data={"x": x.shape})
-        found.append([executor.forward({"x": x}, train=True)["output"] for _ in range(2)])
-    np.testing.assert_array_equal(*found)
-    first, second = (each.ravel() == 0 for each in found[0])
+        actual.append([executor.forward({"x": x}, train=True)["output"] for _ in range(2)])
+    np.testing.assert_array_equal(*actual)
+    first, second = (y.ravel() == 0 for y in actual[0])
     assert abs(first.mean() - 0.3) < 0.01
     for other in (second, np.roll(first, 1), np.roll(first, 70)):
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.02
@@ -104,7 +105,7 @@ def test_kernels_hold_no_names_or_sizes(monkeypatch):
     module = fei.Module(logits, loss, data={"*/ secret": (None, 4)}, labels=["label"])
     for rows in (6, 11):
         module.fit_and_eval((np.ones((rows, 4)), np.zeros(rows, int)), fei.optim.Adam())
-    first, second = ({kernel.source for kernel in each} for each in batches)
+    first, second = ({kernel.source for kernel in kernels} for kernels in batches)
     assert first == second
     assert len(first) > 3
     assert not any("secret" in source for source in first)
@@ -135,17 +136,29 @@ def test_a_length_that_depends_on_values(path):
     chosen = sym.tanh(sym.take(x * 2, Nonzero()(sym.relu(x))[0]))
     executor = fei.bind({"first": x + 1, "chosen": chosen, "total": chosen.sum()}, data={"x": (4,)}, input_grads="x")
     for values in (np.float32([1, -1, 0.5, 0]), np.float32([1, 2, 3, -4])):
-        found, expected = executor.forward({"x": values}), np.tanh(values[values > 0] * 2)
-        np.testing.assert_allclose(found["chosen"], expected, rtol=1e-6)
+        actual, expected = executor.forward({"x": values}), np.tanh(values[values > 0] * 2)
+        np.testing.assert_allclose(actual["chosen"], expected, rtol=1e-6)
         np.testing.assert_allclose(executor.backward()["x"], (values > 0) * 2 / np.cosh(values * 2) ** 2, atol=1e-6)
+
+
+def test_onnx_runtime_still_has_the_private_binding():
+    executor = fei.bind(sym.relu(sym.variable("x")), data={"x": (2,)})
+    with mock.patch.object(cpu_step, "_input_binder", wraps=cpu_step._input_binder) as spy:
+        executor.forward({"x": [1, 2]})
+    assert hasattr(getattr(spy.call_args.args[0], "_iobinding", None), "bind_input"), (
+        "ONNX Runtime no longer has IOBinding._iobinding.bind_input, so small predictions take the slower public call. "
+        "Remove the private path from _input_binder in fei/backend/cpu/step.py."
+    )
 
 
 @pytest.fixture(params=["direct", "by address"])
 def feeding(request, monkeypatch):
     """Both ways to bind an input. The second is for a runtime that hides its C++ binding."""
     if request.param == "by address":
-        feeder = cpu_step._feeder
-        monkeypatch.setattr(cpu_step, "_feeder", lambda each: feeder(types.SimpleNamespace(bind_input=each.bind_input)))
+        binder = cpu_step._input_binder
+        monkeypatch.setattr(
+            cpu_step, "_input_binder", lambda io: binder(types.SimpleNamespace(bind_input=io.bind_input))
+        )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "int32", "uint8", "bool"])

@@ -1,1 +1,1 @@
-"""The tuned CPU path: layout, fusion, generated and hand-written C kernels, and their compiler."""
+"""The JIT C backend: graph passes, fusion, code generation, hand-written kernels and their compiler."""

@@ -1,7 +1,7 @@
-"""Compiles kernels with the system's C compiler, keeps the results on disk, and loads them.
+"""The JIT compiler: builds kernels with the system's C compiler, caches them on disk, and loads them.
 
-`CC` names the compiler, `FEI_CFLAGS` adds flags, `FEI_CACHE_DIR` moves the cache and `FEI_KERNELS=0` turns it all off.
-With `FEI_REQUIRE_KERNELS=1`, a compiler that fails is an error.
+`CC` names the compiler, `FEI_CFLAGS` adds flags, `FEI_CACHE_DIR` moves the cache and `FEI_KERNELS=0` disables kernels.
+With `FEI_REQUIRE_KERNELS=1`, a compiler failure is an error.
 """
 
 import ctypes
@@ -14,7 +14,6 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import threading
 import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fei import forking
 from fei.backend.cpu.kernel import Kernel, functions_of
 from fei.backend.device import usable_cores
 from fei.errors import BackendError
@@ -34,35 +34,25 @@ CACHE_BYTES = 256 << 20
 # The hand-written kernels in each file. A file is compiled only when a model uses one of its kernels.
 KERNEL_FILES = {
     "all_finite.c": ("finite_probe",),
-    "attention/attention.c": ("attend", "attend_back"),
+    "attention/attention.c": ("attention_forward", "attention_backward"),
     "conv/conv.c": ("conv_forward", "conv_input_grad", "conv_weight_grad"),
     "conv/depthwise.c": ("depthwise_forward", "depthwise_input_grad", "depthwise_weight_grad"),
     "conv/pool.c": ("pool_max", "pool_max_grad", "pool_sum", "pool_sum_grad"),
-    "fused/batch_tiling.c": ("chain",),
-    "fused/loops.c": ("loops",),
-    "gather_scatter.c": ("rows_gather", "rows_scatter"),
+    "fused/batch_tiling.c": ("run_batch_tiles",),
+    "fused/loops.c": ("run_fused_loop",),
+    "gather_scatter.c": ("gather_rows", "scatter_rows"),
     "gemm/matmul.c": ("matmul", "matmul_swapped"),
-    "rnn.c": ("recur_forward", "recur_backward"),
+    "rnn.c": ("rnn_forward", "rnn_backward"),
     "transpose.c": ("transpose",),
-    "winograd/winograd3.c": ("winograd_forward", "winograd_input_grad", "winograd_weight_grad"),
+    "winograd/winograd3.c": ("winograd3_forward", "winograd3_input_grad", "winograd3_weight_grad"),
     "winograd/winograd5.c": ("winograd5_forward", "winograd5_input_grad", "winograd5_weight_grad", "winograd5_scatter"),
 }
 _FILE_OF = {function: file for file, functions in KERNEL_FILES.items() for function in functions}
 _REGISTER = "RegisterCustomOps"
-_KERNELS_PER_PROCESS = 4  # fewer do not repay the start of another compiler
+_KERNELS_PER_PROCESS = 4  # the minimum that justifies starting another compiler
 
-_lock = threading.RLock()
+_lock = forking.lock()
 _warned = False
-
-
-def _renew_lock() -> None:
-    """The thread that held the lock does not exist in a forked child."""
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def required() -> bool:
@@ -90,7 +80,7 @@ def available() -> bool:
 
 
 def runtime_path() -> bytes:
-    """The library to give to `SessionOptions.register_custom_ops_library`, which would take text to be UTF-8."""
+    """The library for `SessionOptions.register_custom_ops_library`. It is bytes, since a str would have to be UTF-8."""
     with _lock:
         return os.fsencode(_current_compiler().runtime_path())
 
@@ -111,9 +101,9 @@ class _Function:
 
 
 class _Cache:
-    """Libraries named by the hash of their bytes, and for each key a small file that names its library.
+    """The disk cache: libraries named by their content hash, and for each key a small file that names its library.
 
-    The hash shows damage before the loader crashes on it. Nothing here raises: any failure is just a miss.
+    The hash detects corruption before the loader crashes on it. No method raises: any failure is a cache miss.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -126,7 +116,7 @@ class _Cache:
             digest = entry.read_text("ascii")
             library = self.folder / f"{digest}.so"
             if _hash(library.read_bytes()) == digest:
-                with suppress(OSError):  # the least recently used files are the first to go
+                with suppress(OSError):  # for LRU eviction
                     os.utime(entry)
                     os.utime(library)
                 return library
@@ -145,7 +135,7 @@ class _Cache:
     def trim(self) -> None:
         with suppress(OSError):
             self._check_private()
-            files = [(path.stat(), path) for path in self.folder.glob("[0-9a-f]" * 32 + "*")]  # only our own
+            files = [(path.stat(), path) for path in self.folder.glob("[0-9a-f]" * 32 + "*")]  # only cache entries
             total = 0
             for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
                 total += max(status.st_size, 4096)
@@ -153,7 +143,7 @@ class _Cache:
                     path.unlink(missing_ok=True)
 
     def _check_private(self) -> None:
-        """Whoever can write here can run code as this user."""
+        """Rejects a folder that others can write to, since they could then run code as this user."""
         if not is_private(self.folder):
             raise PermissionError(self.folder)
 
@@ -175,7 +165,7 @@ class _Compiler:
         self.cache = cache
         self.loaded: dict[str, _Function] = {}
         self.runtime_error: str | None = None
-        # The file's size and date stand for its version, which would take a process to ask for.
+        # The compiler's size and date stand in for its version, which would take a subprocess to query.
         program = Path(command[0]).stat()
         headers = [path.read_bytes() for path in sorted(SOURCES.rglob("*.h"))]
         self.identity = _hash(repr((command, program.st_size, program.st_mtime_ns, _cpu(), headers)).encode())
@@ -229,13 +219,14 @@ class _Compiler:
         self.cache.trim()
 
     def _compile(self, unit: list[str | Path], folder: Path) -> Path:
-        text = "\n".join(f'#include "{x.relative_to(SOURCES)}"' if isinstance(x, Path) else x for x in unit)
-        if isinstance(unit[0], str):
-            text = PRELUDE + text
+        """Compiles one hand-written file, or several generated functions, into a shared library."""
+        first = unit[0]
+        text = f'#include "{first.relative_to(SOURCES)}"' if isinstance(first, Path) else PRELUDE
+        text += "\n".join(source for source in unit if isinstance(source, str))
         folder.mkdir(mode=0o700, exist_ok=True)  # a forked child removes it when it exits
         library = Path(tempfile.mkdtemp(dir=folder), "kernels.so")
         command = [*self.command, f"-I{SOURCES}", "-x", "c", "-", "-o", str(library), "-lm"]
-        # A compiler that Ctrl-C stopped would look broken. In its own session, it gets the signal only as it starts.
+        # Ctrl-C must not look like a compiler failure. In its own session, it can be hit only while it starts.
         for _ in range(3):
             result = subprocess.run(
                 command, input=text, capture_output=True, encoding="utf-8", errors="replace", start_new_session=True
@@ -254,16 +245,16 @@ def _current_compiler() -> _Compiler:
 @functools.cache
 def _find_compiler(cc: str, extra_flags: str, search_path: str, cache: Path) -> _Compiler:
     try:
-        chosen, flags = shlex.split(cc), shlex.split(extra_flags)
+        cc_words, flags = shlex.split(cc), shlex.split(extra_flags)
     except ValueError as error:
         raise BackendError(f"CC or FEI_CFLAGS cannot be read: {error}.") from error
-    names = chosen[:1] or ["cc", "gcc", "clang"]
+    names = cc_words[:1] or ["cc", "gcc", "clang"]
     program = next(filter(None, (shutil.which(name, path=search_path or None) for name in names)), None)
     if program is None or os.name != "posix":
         raise BackendError(f"No C compiler for a POSIX system was found (tried {', '.join(names)}).")
     if not any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
         flags.append("-march=native" if platform.machine() in ("x86_64", "amd64") else "-mcpu=native")
-    return _Compiler([program, *chosen[1:], *FLAGS, *flags], _Cache(cache.absolute() / "kernels"))
+    return _Compiler([program, *cc_words[1:], *FLAGS, *flags], _Cache(cache.absolute() / "kernels"))
 
 
 @functools.cache
@@ -273,11 +264,11 @@ def _workspace() -> tempfile.TemporaryDirectory[str]:
 
 
 def _cpu() -> list[str]:
-    """What "native" means here. Machines that share a home folder must not share code that only one can run."""
+    """Identifies the CPU, so that machines with a shared home folder do not share `-march=native` code."""
     fields = ("model name", "flags", "Features", "CPU implementer", "CPU part")
     with suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text("utf-8", "replace").partition("\n\n")[0]
-        if lines := [line for line in first.splitlines() if line.startswith(fields)]:
+        first_cpu = Path("/proc/cpuinfo").read_text("utf-8", "replace").partition("\n\n")[0]
+        if lines := [line for line in first_cpu.splitlines() if line.startswith(fields)]:
             return lines
     return [platform.machine(), platform.node()]
 

@@ -1,88 +1,121 @@
-"""A C kernel, and the ONNX node that calls it."""
+"""The description of a C kernel call, and the ONNX node that makes it."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fei.errors import BackendError
 from fei.graph.onnx import protos
 from fei.graph.types import FLOAT32, Array, DType
 
 if TYPE_CHECKING:
     import onnx
 
+Sizes: TypeAlias = tuple[int, ...]
+Dims: TypeAlias = Sequence[int]
+Bounds: TypeAlias = tuple[float, float]  # an epilogue's clamp: the lower limit first, and neither is NaN
+
 DOMAIN = "fei"  # a model with kernel nodes imports version 1 of it
+UNBOUNDED: Bounds = (-math.inf, math.inf)
 
 
 class Address(NamedTuple):
-    """A setting that stands for where a function is loaded. `source` is as for a `Kernel`."""
+    """A kernel parameter that resolves to a function's address at link time. `source` is as in `Kernel`."""
 
     function: str
     source: str = ""
 
 
-Setting: TypeAlias = int | Address
+Param: TypeAlias = int | Address
 
 
 class Extent(NamedTuple):
-    """The memory that a kernel reads from one input. With a size of 0 it reads nothing, so any input will do."""
+    """The size and dtype that a kernel reads from one input. A size of 0 means unused, and accepts any input."""
 
     size: int
     dtype: DType = FLOAT32
 
 
-def floats(*shapes: Sequence[int]) -> tuple[Extent, ...]:
+def floats(*shapes: Dims) -> tuple[Extent, ...]:
     """The extents of float32 inputs."""
     return tuple(Extent(math.prod(shape)) for shape in shapes)
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A C function, the settings that it reads, and the shapes of its float32 outputs.
+    """A C function, its integer parameters, and the shapes of its float32 outputs.
 
-    `source` is the text of a generated function, and is empty for the hand-written ones in the folder `c`.
-    With a `driver`, the node calls that hand-written function, whose first setting is this one's address.
-    `inputs` is what a hand-written function reads, given its settings. `operands.py` holds each call to it.
+    `source` is the text of a generated function, and is empty for the hand-written ones in `csrc/`.
+    With a `driver`, the node calls that hand-written function instead, passing this one's address as the first
+    parameter.
+    `inputs` is what a hand-written function reads, given its parameters. `operand_checks.py` checks each call against
+    it.
     """
 
     function: str
-    settings: tuple[Setting, ...]
+    params: tuple[Param, ...]
     outputs: tuple[tuple[int, ...], ...]
     source: str = ""
     driver: str = ""
     inputs: tuple[Extent, ...] = ()
 
 
-def entry(kernel: Kernel) -> tuple[Address, tuple[Setting, ...]]:
-    """The function to call, and all of its settings."""
-    own = Address(kernel.function, kernel.source)
-    return (Address(kernel.driver), (own, *kernel.settings)) if kernel.driver else (own, kernel.settings)
+@functools.lru_cache(4096)
+def contiguous(shape: Sizes) -> Sizes:
+    """Row-major strides. An axis of length 1 always has the stride 0, so that equal views compare equal."""
+    return tuple(0 if size == 1 else math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+
+
+def float_kernel(function: str, params: Iterable[Any], inputs: Sequence[Dims], result: Dims) -> Kernel:
+    """A hand-written kernel with float32 inputs and one output."""
+    return Kernel(function, tuple(map(int, params)), (tuple(result),), inputs=floats(*inputs))
+
+
+def epilogue_params(bias: bool = False, bounds: Bounds = UNBOUNDED) -> Sizes:
+    """The parameters of an epilogue: whether it has a bias, and `Bounds` as in `csrc/simd/copy.h`."""
+    return bias, bounds != UNBOUNDED, *struct.unpack("q", struct.pack("ff", *bounds))
+
+
+def check_fits(condition: bool, problem: str) -> None:
+    """Raises for shapes that a kernel cannot take. The C code trusts its parameters, and would overrun a buffer."""
+    if not condition:
+        raise BackendError(f"No kernel fits: {problem}.")
+
+
+def entry(kernel: Kernel) -> tuple[Address, tuple[Param, ...]]:
+    """The function to call, and all of its parameters."""
+    address = Address(kernel.function, kernel.source)
+    return (Address(kernel.driver), (address, *kernel.params)) if kernel.driver else (address, kernel.params)
 
 
 def functions_of(kernel: Kernel) -> list[Address]:
-    """All that a call of a kernel runs."""
-    first, settings = entry(kernel)
-    return [first, *(each for each in settings if type(each) is Address)]
+    """Every function that a call of the kernel runs."""
+    first, params = entry(kernel)
+    return [first, *(param for param in params if type(param) is Address)]
 
 
 def describe_call(kernel: Kernel, addresses: Mapping[str, int], threads: int, input_bytes: Sequence[int]) -> Array:
-    """All that `csrc/runtime/ort_custom_op.c` needs to know about a node, as one vector.
+    """The call descriptor that `csrc/runtime/ort_custom_op.c` reads, as one int64 vector.
 
     A run fails unless each input has its number of `input_bytes`, where that is not 0.
     """
-    first, settings = entry(kernel)
-    shapes = [number for shape in kernel.outputs for number in (len(shape), *shape)]
-    numbers = [first, len(input_bytes), len(kernel.outputs), threads, len(settings), *settings, *input_bytes, *shapes]
-    return np.array([addresses[each.function] if type(each) is Address else each for each in numbers], np.int64)
+    first, params = entry(kernel)
+    shapes = [dim for shape in kernel.outputs for dim in (len(shape), *shape)]
+    fields = [first, len(input_bytes), len(kernel.outputs), threads, len(params), *params, *input_bytes, *shapes]
+    return np.array([addresses[field.function] if type(field) is Address else field for field in fields], np.int64)
 
 
 def make_node(call: Array, inputs: Sequence[str], outputs: Sequence[str], name: str) -> onnx.NodeProto:
-    """A node that points to its call, which must outlive the session. It means nothing to another process.
+    """The ONNX node for a call descriptor, which must outlive the session.
 
-    As attributes, the same numbers would take the runtime five kilobytes for each node of each cached step.
+    The node holds the descriptor's address, so it is valid only in this process. As attributes, the same numbers would
+    cost ONNX Runtime five kilobytes for each node of each cached step.
     """
     return protos.make_node("Kernel", inputs, outputs, name, {"domain": DOMAIN, "call": call.ctypes.data})

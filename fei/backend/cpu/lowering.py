@@ -1,24 +1,24 @@
-"""The tuned CPU path: a program as one ONNX graph of C kernels, which updates its state in place."""
+"""Lowering for the JIT C backend: a program becomes one ONNX graph of C kernels that updates its state in place."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from fei.backend.cpu import jit
-from fei.backend.cpu.codegen.batch_tiling import link_chain
-from fei.backend.cpu.codegen.elementwise import generate
-from fei.backend.cpu.fusion.batch_tiling import chained
+from fei.backend.cpu.codegen.batch_tiling import generate_group
+from fei.backend.cpu.codegen.elementwise import BoundKernel, generate
+from fei.backend.cpu.fusion.batch_tiling import tile_batch
 from fei.backend.cpu.fusion.expr import Tensor
 from fei.backend.cpu.fusion.fuser import Fuser
 from fei.backend.cpu.fusion.inplace_updates import barrier, update_loops
-from fei.backend.cpu.fusion.op_table import FORMULAS
-from fei.backend.cpu.fusion.schedule import Call, Chain, Loop, Work, pruned
+from fei.backend.cpu.fusion.op_table import C_TEMPLATES
+from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, TiledGroup, Work, eliminate_dead_loops
 from fei.backend.cpu.kernel import Kernel, describe_call, make_node
-from fei.backend.cpu.kernels import attention, gather_scatter, rnn, selection  # noqa: F401 (they register kernels)
-from fei.backend.cpu.operand_checks import check_operands, size_to_confirm
+from fei.backend.cpu.kernels import all_finite, attention, conv, gather_scatter, matmul, pool, rnn  # noqa: F401
+from fei.backend.cpu.operand_checks import check_operands, expected_bytes
 from fei.backend.cpu.passes.channels_last import channels_last
 from fei.backend.cpu.passes.fold_conv_scale import fold_scales
-from fei.backend.cpu.registry import choose, has_elements
+from fei.backend.cpu.registry import has_elements, select_kernel
 from fei.backend.program import Lowered, Program
 from fei.errors import BackendError
 from fei.graph.core import ConstantOp, Node, Op, Symbol
@@ -27,32 +27,35 @@ from fei.graph.types import BOOL, FLOAT32, TensorType, static_shape
 
 
 class CompilerFailed(BackendError):
-    """The kernels cannot be built, though the program itself is sound."""
+    """The C compiler failed, although the program is valid."""
 
 
-def lower(program: Program, threads: int, chains: bool = True) -> Lowered:
-    """Whatever no kernel covers, such as float64 and integers, stays as standard nodes in the same graph."""
-    program = fold_scales(channels_last(program, _keep), _keep)
+def lower(program: Program, threads: int, batch_tiling: bool = True) -> Lowered:
+    """Runs the passes, fusion, batch tiling and code generation, and compiles the kernels.
+
+    Whatever no kernel covers, such as float64 and integers, stays as standard ONNX nodes in the same graph.
+    """
+    program = fold_scales(channels_last(program, _is_primitive), _is_primitive)
     fuser = Fuser(program)
     in_place = {state: value for state, value in program.updates.items() if state.dtype == FLOAT32}
     copied = {state: value for state, value in program.updates.items() if state not in in_place}
     loops = update_loops(fuser, in_place)
     results = {x: fuser.tensor_from_kernel(x) for x in (*program.outputs.values(), *copied.values())}
     guard = None if program.guard is None else fuser.tensor(program.guard)
-    fuser.schedule.finish_all()
-    check_operands([*fuser.schedule.work, *loops])
+    fuser.scheduler.finish_all()
+    check_operands([*fuser.scheduler.work, *loops])
 
-    graph = _Graph(threads)
-    last_reads = [read.tensor for loop in loops for read in loop.reads]
-    wanted = [*filter(None, (*results.values(), guard)), *last_reads]
-    work, needed = pruned(fuser.schedule.work, wanted)
-    graph.add_all(*pruned(chained(work, threads), wanted) if chains else (work, needed))
+    graph = _GraphBuilder(threads)
+    update_inputs = [load.tensor for loop in loops for load in loop.loads]
+    wanted = [*filter(None, (*results.values(), guard)), *update_inputs]
+    work, needed = eliminate_dead_loops(fuser.scheduler.work, wanted)
+    graph.add_all(*eliminate_dead_loops(tile_batch(work, threads), wanted) if batch_tiling else (work, needed))
     lowered = graph.lowered
     lowered.outputs = {key: graph.export(x, results[x]) for key, x in program.outputs.items()}
     lowered.updates = {state: lowered.export(graph.as_symbol(x, results[x]), x.type) for state, x in copied.items()}
     if loops:
-        # Every other node leads to one of these, so each has run, and read the old state, before the barrier has.
-        guard = graph.add_loop(barrier(guard), None, after=[*lowered.types, *map(graph.name, last_reads)])[0]
+        # Every other node is an ancestor of one of these, so all reads of the old state precede the barrier.
+        guard = graph.add_loop(barrier(guard), None, after=[*lowered.types, *map(graph.name, update_inputs)])[0]
         for loop in loops:
             guard = graph.add_loop(loop, None, guard=guard)[0]
     if guard is not None:
@@ -61,17 +64,17 @@ def lower(program: Program, threads: int, chains: bool = True) -> Lowered:
     return lowered
 
 
-def _keep(op: Op, inputs: Sequence[Symbol]) -> bool:
-    """In float32, prefer an expansion, whose parts fuse with their neighbours, to the runtime's own operator."""
-    if inputs and inputs[-1].dtype == FLOAT32 and type(op) in FORMULAS and all(map(has_elements, inputs)):
+def _is_primitive(op: Op, inputs: Sequence[Symbol]) -> bool:
+    """Whether to leave an operator undecomposed. In float32, decompose where possible, since the parts can be fused."""
+    if inputs and inputs[-1].dtype == FLOAT32 and type(op) in C_TEMPLATES and all(map(has_elements, inputs)):
         return True
-    if choose(op, inputs):
+    if select_kernel(op, inputs):
         return True
     return keep_onnx_ops(op, inputs) and not (op.has("expand") and inputs[0].dtype == FLOAT32)
 
 
-class _Graph:
-    """Writes a schedule as ONNX nodes."""
+class _GraphBuilder:
+    """Emits a schedule as ONNX nodes."""
 
     def __init__(self, threads: int) -> None:
         self.lowered = Lowered(kernels=jit.runtime_path())
@@ -81,37 +84,31 @@ class _Graph:
         self.unlinked: list[tuple[int, Kernel, list[str], list[str], str, list[int]]] = []
 
     def add_all(self, work: list[Work], needed: set[Tensor]) -> None:
-        for each in work:
-            if isinstance(each, Loop):
-                self.add_loop(each, needed)
-            elif isinstance(each, Chain):
-                self.add_kernel(*link_chain(each, needed), origin=None)
-            elif isinstance(each, Call):
-                self.add_kernel(each.kernel, each.inputs, each.outputs, each.origin)
+        for item in work:
+            if isinstance(item, FusedLoop):
+                self.add_loop(item, needed)
+            elif isinstance(item, TiledGroup):
+                self.add_kernel(generate_group(item, needed), origin=None)
+            elif isinstance(item, KernelCall):
+                self.add_kernel(BoundKernel(item.kernel, list(item.inputs), list(item.outputs)), item.origin)
             else:
-                for x, tensor in each.inputs.items():
+                for x, tensor in item.inputs.items():
                     self.as_symbol(x, tensor)
-                self.onnx.emit(each.node)
+                self.onnx.emit(item.node)
 
     def add_loop(
-        self, loop: Loop, needed: set[Tensor] | None, guard: Tensor | None = None, after: Sequence[str] = ()
+        self, loop: FusedLoop, needed: set[Tensor] | None, guard: Tensor | None = None, after: Sequence[str] = ()
     ) -> list[Tensor]:
-        kernel, inputs, outputs = generate(loop, loop.assignments if needed is None else needed, self.threads, guard)
-        self.add_kernel(kernel, inputs, outputs, loop.origin, after)
-        return outputs
+        call = generate(loop, loop.assignments if needed is None else needed, self.threads, guard)
+        self.add_kernel(call, loop.origin, after)
+        return call.outputs
 
-    def add_kernel(
-        self,
-        kernel: Kernel,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        origin: Node | None,
-        after: Sequence[str] = (),
-    ) -> None:
+    def add_kernel(self, call: BoundKernel, origin: Node | None, after: Sequence[str] = ()) -> None:
+        kernel, inputs, outputs = call
         names = [*map(self.name, inputs), *dict.fromkeys(after)] or [self.onnx.name(np.zeros((), FLOAT32))]
         self.names.update((tensor, self.onnx.fresh()) for tensor in outputs)
         results = [self.names[tensor] for tensor in outputs]
-        sizes = [*map(size_to_confirm, inputs), *[0] * (len(names) - len(inputs))]
+        sizes = [*map(expected_bytes, inputs), *[0] * (len(names) - len(inputs))]
         self.unlinked.append((len(self.onnx.nodes), kernel, names, results, name := f"Kernel_{results[0]}", sizes))
         if origin:
             self.onnx.sources[name] = origin
@@ -130,7 +127,7 @@ class _Graph:
             self.onnx.nodes[position] = make_node(call, inputs, outputs, name)
 
     def name(self, tensor: Tensor) -> str:
-        """A tensor as kernels take it."""
+        """The ONNX name of a tensor in the form that kernels take, with booleans as float32."""
         if tensor not in self.names:
             x = tensor.source
             assert x is not None
@@ -143,7 +140,7 @@ class _Graph:
         return self.names[tensor]
 
     def export(self, x: Symbol, tensor: Tensor | None) -> str:
-        """A kernel's result needs no Reshape, which would copy it, since the caller's array has the right shape."""
+        """Makes a value an output. A kernel's result needs no Reshape, as the caller's array has its shape."""
         if tensor is None or x.dtype == BOOL or tensor.source is not None:
             return self.lowered.export(self.as_symbol(x, tensor), x.type)
         name = self.lowered.export(self.name(tensor), TensorType(tensor.shape, x.dtype))
@@ -151,7 +148,7 @@ class _Graph:
         return name
 
     def as_symbol(self, x: Symbol, tensor: Tensor | None) -> Symbol:
-        """Let standard nodes use a symbol that kernels computed, in its own shape and dtype."""
+        """Exposes a kernel's result to standard ONNX nodes, in its symbol's shape and dtype."""
         if tensor is not None and x not in self.onnx.names:
             name = self.name(tensor)
             if tensor.shape != x.shape:

@@ -1,4 +1,4 @@
-"""The table of operators that have a hand-written kernel."""
+"""Kernel selection: the dispatch rules of the operators that have a hand-written kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -8,46 +8,51 @@ from fei.graph.core import Op, Symbol
 from fei.graph.types import FLOAT32, is_static, static_shape
 
 
-class Cut(NamedTuple):
-    """Says that a kernel can work on one of several equal parts of a batch. Its `make` then has the option `pieces`."""
+class TilingSpec(NamedTuple):
+    """Declares that a kernel can run on one tile of the batch. Its `make` then accepts `tiles`, the number of tiles."""
 
-    rows: int
-    inputs: int  # so many of the first have the batch as their first axis
-    sums: bool = False  # the outputs are sums over the batch. Otherwise it is their first axis too.
+    batch: int
+    batched_inputs: int  # the number of leading inputs that are batched on axis 0
+    reduces: bool = False  # whether the outputs are sums over the batch, instead of batched on axis 0
+
+    def tile_shapes(self, inputs: Sequence[Symbol], tiles: int) -> list[tuple[int, ...]]:
+        """The shapes of the inputs for one of `tiles` equal tiles."""
+        shapes = enumerate(map(shape_of, inputs))
+        return [(self.batch // tiles, *shape[1:]) if i < self.batched_inputs else shape for i, shape in shapes]
 
 
-class Choice(NamedTuple):
-    """A kernel whose outputs are the operator's, and the symbols that it takes.
+class Selection(NamedTuple):
+    """The kernel selected for an operator: a factory for it, and the symbols that it takes.
 
-    They arrive contiguous: floats and integers as they are, and booleans as 0.0 and 1.0.
+    The inputs arrive contiguous: floats and integers as they are, and booleans as 0.0 and 1.0.
     """
 
     make: Callable[..., Kernel]
     inputs: Sequence[Symbol]
-    takes_bias: bool = False  # `make` has the options `bias`, which adds an input, and `bounds`
-    cut: Cut | None = None
+    has_epilogue: bool = False  # `make` accepts `bias`, which adds an input, and the clamp `bounds`
+    tiling: TilingSpec | None = None
 
 
-Chooser = TypeVar("Chooser", bound=Callable[..., Choice | None])
+Rule = TypeVar("Rule", bound=Callable[..., Selection | None])
 
-_CHOOSERS: dict[type[Op], Callable[..., Choice | None]] = {}
+_RULES: dict[type[Op], Callable[..., Selection | None]] = {}
 
 
-def kernel_for(*kinds: type[Op]) -> Callable[[Chooser], Chooser]:
-    """Register `choose(op, *inputs)`. It goes by the operator and the shapes alone, and gives None to decline."""
+def kernel_for(*kinds: type[Op]) -> Callable[[Rule], Rule]:
+    """Registers a dispatch rule `rule(op, *inputs)`. It uses only the operator and shapes, and may return None."""
 
-    def register(chooser: Chooser) -> Chooser:
-        _CHOOSERS.update(dict.fromkeys(kinds, chooser))
-        return chooser
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(kinds, rule))
+        return rule
 
     return register
 
 
-def choose(op: Op, inputs: Sequence[Symbol]) -> Choice | None:
+def select_kernel(op: Op, inputs: Sequence[Symbol]) -> Selection | None:
     """The kernel for an operator on float32 tensors, if there is one."""
-    if type(op) not in _CHOOSERS or inputs[0].dtype != FLOAT32 or not all(map(has_elements, inputs)):
+    if type(op) not in _RULES or inputs[0].dtype != FLOAT32 or not all(map(has_elements, inputs)):
         return None
-    return _CHOOSERS[type(op)](op, *inputs)
+    return _RULES[type(op)](op, *inputs)
 
 
 def has_elements(x: Symbol) -> bool:

@@ -21,15 +21,15 @@ from fei.forking import ThreadOwner
 from fei.graph.core import Node, Symbol
 from fei.graph.types import Array, TensorType, is_static, static_shape
 
-# An output up to this many elements is cheaper to copy from a buffer of the step's own than to bind at each run.
+# Copying an output of up to this many elements from a fixed buffer is cheaper than binding it at each run.
 _SMALL = 4096
 
 
 class CpuStep(ThreadOwner):
-    """A compiled program, bound to its state.
+    """A compiled program on the CPU, bound to its state.
 
-    `state` gives the buffers behind inputs, and `stores` the buffers that some outputs are written straight into.
-    Every other input is fed by name at each run. A step must not run in two threads at once.
+    `state` gives the buffers behind inputs, and `stores` the buffers that some outputs are written directly into. Every
+    other input is fed by name at each run. A step must not run in two threads at once.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class CpuStep(ThreadOwner):
         # Only a profile needs the traced graph, which is large.
         self.program, self._sources = (program, lowered.emitter.sources) if device.profile_folder else (Program(), {})
         self._buffers = [*state.values(), *stores.values()]  # the binding holds only their addresses
-        self._calls = lowered.calls  # and the session only theirs
+        self._calls = lowered.calls  # the session holds only their addresses
         self._positions = {name: i for i, name in enumerate(lowered.types)}
         self._feeds: list[tuple[str, str]] = []
         for name, symbol in lowered.emitter.inputs.items():
@@ -61,7 +61,7 @@ class CpuStep(ThreadOwner):
             return array.reshape(self._shapes.get(name, array.shape))
 
         self._small: dict[Hashable, Array] = {}
-        self._unsized: dict[Hashable, str] = {}  # whose shapes depend on values, so that the runtime allocates them
+        self._unsized: dict[Hashable, str] = {}  # outputs with data-dependent shapes, which the runtime allocates
         self._large: dict[Hashable, tuple[str, TensorType]] = {}
         for key, name in lowered.outputs.items():
             if key in stores:
@@ -75,19 +75,19 @@ class CpuStep(ThreadOwner):
         self._guard = None if lowered.guard is None else reserve(lowered.guard)
         self._updates = [(name, state[symbol]) for symbol, name in lowered.updates.items()]
         self._options = runtime().RunOptions()
-        # The runtime's wrapper asks for this at each run, and learns of its absence from a slow C++ exception.
+        # The Python wrapper looks this up at each run, and a missing entry costs a slow C++ exception.
         self._options.add_run_config_entry("gpu_graph_id", "0")
         self._open()
 
     def _open(self) -> None:
-        """Start a session, and bind what never moves. A forked child does so again, to have threads of its own."""
+        """Creates a session and binds the fixed buffers. A forked child repeats this, to get its own threads."""
         with self.busy:
             options = session_options(self._device.threads, self._device.profile_folder)
             if self._kernels:
                 options.register_custom_ops_library(self._kernels)
             self._session = open_session(self._model, options, "CPUExecutionProvider")
             self._binding = self._session.io_binding()
-            self._feed = _feeder(self._binding)
+            self._feed = _input_binder(self._binding)
             for name in self._positions:  # results come back in the order that they were first bound
                 self._binding.bind_output(name)
             for name, array in self._bound_inputs.items():
@@ -97,7 +97,7 @@ class CpuStep(ThreadOwner):
             self.is_inherited = False
 
     def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
-        """The outputs, and whether the guard let the updates through. Arrays must be contiguous, and fit exactly."""
+        """Runs the step on contiguous arrays of the exact types. Returns the outputs, and whether updates applied."""
         if self.is_inherited:
             self._open()
         for name, feed in self._feeds:
@@ -126,21 +126,21 @@ class CpuStep(ThreadOwner):
         return array.reshape(self._shapes.get(name, array.shape))
 
     def timings(self) -> list[tuple[Node | None, float]]:
-        """End a profile, and give the median seconds of each ONNX node, with the traced node behind it if any."""
+        """Ends profiling. Returns the median seconds of each ONNX node, with its traced node if it has one."""
         times = defaultdict(list)
         for event in json.loads(Path(self._session.end_profiling()).read_text("utf-8", "replace")):
             if event.get("cat") == "Node":
                 times[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e6)
-        return [(self._sources.get(name), statistics.median(each[1:] or each)) for name, each in times.items()]
+        return [(self._sources.get(name), statistics.median(samples[1:] or samples)) for name, samples in times.items()]
 
 
 def _bind(bind: Any, name: str, array: Array) -> None:
     bind(name, "cpu", 0, array.dtype, array.shape, array.__array_interface__["data"][0])
 
 
-def _feeder(binding: Any) -> Callable[[str, Array], None]:
-    """Binds an input without holding on to it, or each cached step would keep its last batch alive."""
-    # The C++ object beneath the wrapper saves a twentieth of a small prediction, but is not promised to stay.
+def _input_binder(binding: Any) -> Callable[[str, Array], None]:
+    """A function that binds an input without keeping a reference, so that cached steps do not retain their batches."""
+    # The private C++ binding saves 5% of a small prediction. If it goes, a test fails and the public call is used.
     inner = getattr(binding, "_iobinding", None)
     return functools.partial(_bind, binding.bind_input) if inner is None else inner.bind_input
 
@@ -155,12 +155,12 @@ def _commit(pending: list[tuple[Buffer, Array]]) -> None:
 
 
 def _lower(program: Program, device: Device) -> Lowered:
-    from fei.backend.cpu import jit, lowering
+    from fei.backend.cpu import jit, lowering  # deferred to keep `import fei` fast
 
     if jit.available():
         try:
-            # A chain is one node for several layers, so a profile could not tell them apart.
-            return lowering.lower(program, device.threads, chains=not device.profile_folder)
+            # A batch-tiled group is one node for several layers, so a profile could not separate them.
+            return lowering.lower(program, device.threads, batch_tiling=not device.profile_folder)
         except lowering.CompilerFailed as error:
             warnings.warn(f"fei runs this step on plain ONNX, which is slower. {error}", stacklevel=2)
     return lower_onnx.lower(program)

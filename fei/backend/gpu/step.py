@@ -1,4 +1,4 @@
-"""Runs a program on a GPU. Its state stays there: only the batch, a few scalars and the outputs cross."""
+"""Runs a program on a GPU. The state stays on the device: only the batch, a few scalars and the outputs are copied."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _UNCAPTURED = -1
 
 
 class GpuStep(ThreadOwner):
-    """What `CpuStep` is, with the plain lowering. Whatever lives on the host gets a stand-in on the GPU."""
+    """A compiled program on a GPU, with the interface of `CpuStep`. Host buffers get a staging buffer on the GPU."""
 
     def __init__(
         self, program: Program, state: Mapping[Symbol, Buffer], stores: Mapping[Hashable, Buffer], device: Device
@@ -34,29 +34,29 @@ class GpuStep(ThreadOwner):
         self._feeds: list[tuple[GpuBuffer, str]] = []
         self._uploads: list[tuple[GpuBuffer, Buffer]] = []
         for name, symbol in lowered.emitter.inputs.items():
-            buffer = self._inputs[name] = self._here(state.get(symbol), symbol.type)
+            buffer = self._inputs[name] = self._on_gpu(state.get(symbol), symbol.type)
             if symbol not in state:
                 self._feeds.append((buffer, symbol.node.op.name))  # type: ignore[attr-defined]
             elif buffer is not state[symbol]:
                 self._uploads.append((buffer, state[symbol]))
 
         names = {key: name for key, name in lowered.outputs.items() if is_static(lowered.types[name].shape)}
-        self._outputs = {name: self._here(stores.get(key), lowered.types[name]) for key, name in names.items()}
+        self._outputs = {name: self._on_gpu(stores.get(key), lowered.types[name]) for key, name in names.items()}
         self._returned = {key: self._outputs[name] for key, name in names.items() if key not in stores}
         stored = [(self._outputs[names[key]], buffer) for key, buffer in stores.items()]
-        self._downloads = [(here, buffer) for here, buffer in stored if here is not buffer]
+        self._downloads = [(local, buffer) for local, buffer in stored if local is not buffer]
         # Their shapes depend on values, so the runtime allocates them. Results come in the order they are bound.
         self._unsized = {key: name for key, name in lowered.outputs.items() if key not in names}
         if self._unsized and device.graphs:
             raise BackendError("an output's shape depends on values, so cuda_graphs cannot be used.")
         self._guard = None
         if lowered.guard is not None:
-            self._guard = self._outputs[lowered.guard] = self._here(None, lowered.types[lowered.guard])
-        self._updates = {name: self._here(state[symbol], symbol.type) for symbol, name in lowered.updates.items()}
+            self._guard = self._outputs[lowered.guard] = self._on_gpu(None, lowered.types[lowered.guard])
+        self._updates = {name: self._on_gpu(state[symbol], symbol.type) for symbol, name in lowered.updates.items()}
         assert all(self._updates[name] is state[symbol] for symbol, name in lowered.updates.items())
         self._graph_ids: dict[tuple[int, ...], int] = {}
 
-    def _here(self, buffer: Buffer | None, type: TensorType) -> GpuBuffer:
+    def _on_gpu(self, buffer: Buffer | None, type: TensorType) -> GpuBuffer:
         """That buffer if it is on this GPU, and otherwise a new one."""
         assert self._device.gpu is not None
         if isinstance(buffer, GpuBuffer) and buffer.gpu == self._device.gpu:
@@ -64,7 +64,7 @@ class GpuStep(ThreadOwner):
         return GpuBuffer(static_shape(type.shape), type.dtype, None, self._device.gpu)
 
     def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
-        """The outputs, and whether the guard let the updates through."""
+        """Runs the step. Returns the outputs, and whether the updates were applied."""
         if self.is_inherited:
             raise BackendError("CUDA does not work in a forked child. Start it with multiprocessing's 'spawn' method.")
         for buffer, feed in self._feeds:
@@ -87,7 +87,10 @@ class GpuStep(ThreadOwner):
         return outputs, passed
 
     def _bind(self) -> Any:
-        """Gives the run's options. Binding once would not do: buffers swap, and a node on the CPU gets a copy now."""
+        """Binds all buffers and returns the run options.
+
+        Each run must bind again, because double buffers swap, and an input of a CPU node is copied when it is bound.
+        """
         inputs = {name: buffer.value for name, buffer in self._inputs.items()}
         outputs = {name: buffer.value for name, buffer in self._outputs.items()}
         outputs |= {name: buffer.spare for name, buffer in self._updates.items()}
@@ -104,8 +107,8 @@ class GpuStep(ThreadOwner):
         return options
 
     def _graph_id(self, values: list[Any]) -> int:
-        """A captured graph keeps its addresses, so each way that the buffers lie has a graph of its own: mostly two."""
-        addresses = tuple(each.data_ptr() for each in values)
+        """The CUDA graph for these buffers. A graph captures addresses, so each arrangement needs one: usually two."""
+        addresses = tuple(value.data_ptr() for value in values)
         if len(self._graph_ids) < _MAX_GRAPHS:
             self._graph_ids.setdefault(addresses, len(self._graph_ids) + 1)
         return self._graph_ids.get(addresses, _UNCAPTURED)
@@ -122,16 +125,16 @@ def _swap(changes: list[tuple[GpuBuffer, Any, Any]]) -> None:
 
 def _open(lowered: Lowered, device: Device) -> Any:
     model, options = lowered.model().SerializeToString(), session_options(device.threads)
-    settings = {
+    provider_options = {
         "device_id": str(device.gpu),
         "use_tf32": "0",  # it is on by default, and keeps only 10 bits
         "cudnn_conv_algo_search": "HEURISTIC",  # timing every algorithm would make each new shape slow
         "enable_cuda_graph": str(int(device.graphs)),
     }
     if not device.graphs:
-        return open_session(model, options, cuda.PROVIDER, settings)
+        return open_session(model, options, cuda.PROVIDER, provider_options)
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")  # a replay would skip the CPU's nodes
     try:
-        return open_session(model, options, cuda.PROVIDER, settings)
+        return open_session(model, options, cuda.PROVIDER, provider_options)
     except BackendError as error:
         raise BackendError(f"cuda_graphs needs every operator on the GPU, so turn it off: {error.message}") from None

@@ -1,44 +1,22 @@
-"""Runs one kernel through a real ONNX Runtime session, for each vector width that this CPU has."""
+"""Runs one kernel through a real ONNX Runtime session."""
 
 import os
-import platform
-from pathlib import Path
 from unittest import mock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime
-import pytest
 from onnx import TensorProto, helper
 
 from fei.backend.cpu import jit
 from fei.backend.cpu.fusion import batch_tiling
-from fei.backend.cpu.kernel import DOMAIN, describe_call, make_node
-from fei.backend.cpu.kernels import gemm_conv_pool
+from fei.backend.cpu.kernel import DOMAIN, UNBOUNDED, describe_call, make_node
 
 
-def _widths():
-    cpuinfo = Path("/proc/cpuinfo")
-    if platform.machine() != "x86_64" or not cpuinfo.exists():
-        return {"native": ""}
-    features = cpuinfo.read_text().split()
-    narrower = {"4-lanes": ("avx2", "-march=x86-64"), "8-lanes": ("avx512f", "-march=x86-64-v3")}
-    return {name: flag for name, (wider, flag) in narrower.items() if wider in features} | {"native": ""}
-
-
-WIDTHS = _widths()
-
-
-@pytest.fixture(params=WIDTHS)
-def every_width(request, monkeypatch):
-    monkeypatch.delenv("FEI_KERNELS", raising=False)
-    monkeypatch.setenv("FEI_CFLAGS", f"{os.environ.get('FEI_CFLAGS', '')} {WIDTHS[request.param]}".strip())
-
-
-def chains_of_any_size(piece=1):
-    """A context in which even tiny tensors are cut into pieces, of about so many floats."""
-    return mock.patch.multiple(batch_tiling, _PIECE=piece, _LEAST_PIECE=1, _PIECE_PER_WEIGHT=0, _IDLE=100)
+def batch_tiling_at_any_size(tile_size=1):
+    """A context in which even tiny batches are split into tiles, of about `tile_size` floats."""
+    return mock.patch.multiple(batch_tiling, _MAX_TILE=tile_size, _MIN_TILE=1, _TILE_PER_WEIGHT=0, _MAX_IMBALANCE=100)
 
 
 def make_session(kernel, inputs, threads):
@@ -69,7 +47,7 @@ def make_session(kernel, inputs, threads):
 
 def random_bounds(rng):
     """Half of the time there are none."""
-    return [(0, np.inf), (-0.5, 1.5), (-np.inf, -0.25), *[gemm_conv_pool.UNBOUNDED] * 3][rng.integers(6)]
+    return [(0, np.inf), (-0.5, 1.5), (-np.inf, -0.25), *[UNBOUNDED] * 3][rng.integers(6)]
 
 
 def run(kernel, *inputs, threads=1):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,7 +18,7 @@ import pytest
 
 import fei
 from fei.backend.cpu import jit
-from fei.backend.cpu.fusion.op_table import FORMULAS
+from fei.backend.cpu.fusion.op_table import C_TEMPLATES
 from fei.backend.cpu.kernel import Kernel
 from fei.errors import BackendError
 from fei.ops.nn.activation import Relu
@@ -93,6 +94,28 @@ def test_other_flags_compile_again(launches, monkeypatch):
     monkeypatch.setenv("FEI_CFLAGS", os.environ.get("FEI_CFLAGS", "") + " -O1")
     jit.addresses([constant(1)])
     assert len(launches) == 2
+
+
+def test_editing_a_header_in_a_subfolder_compiles_again(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(jit, "SOURCES", shutil.copytree(jit.SOURCES, tmp_path / "csrc"))
+    kernel = Kernel("give_answer", (), ((),), "void give_answer(Call *call) { *call->out[0] = ANSWER; }")
+    header = jit.SOURCES / "simd" / "vector.h"
+    text = header.read_text()
+    for answer in (1, 2):
+        header.write_text(f"{text}#define ANSWER {answer}\n")
+        restart()
+        assert run(kernel, ONE)[0] == answer
+
+
+def test_the_table_lists_every_kernel_under_its_file():
+    entry_point = re.compile(r"^(?:void |DEFINE_KERNEL\()(\w+)(?:\(Call \*call\)|,)", re.MULTILINE)
+    defined = {}
+    for path in jit.SOURCES.rglob("*.c"):
+        command = ["cc", "-MM", f"-I{jit.SOURCES}", path]
+        files = re.findall(r"\S+\.[ch]\b", subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+        if names := {name for file in files for name in entry_point.findall(Path(file).read_text("utf-8"))}:
+            defined[path.relative_to(jit.SOURCES).as_posix()] = names
+    assert defined == {file: set(names) for file, names in jit.KERNEL_FILES.items()}
 
 
 @pytest.mark.parametrize("pattern", ["*.so", "*"])
@@ -172,8 +195,8 @@ def test_in_tests_a_failing_compiler_is_an_error_in_subprocesses_too(cache, monk
     assert child.returncode == 1
 
 
-def test_a_formula_that_is_not_c_is_an_error_in_tests_and_a_warning_for_users(cache, monkeypatch):
-    monkeypatch.setitem(FORMULAS, Relu, "nonsense {0}")
+def test_a_template_that_is_not_c_is_an_error_in_tests_and_a_warning_for_users(cache, monkeypatch):
+    monkeypatch.setitem(C_TEMPLATES, Relu, "nonsense {0}")
     with pytest.raises(BackendError, match="nonsense"):
         relu()
     monkeypatch.delenv("FEI_REQUIRE_KERNELS")
@@ -181,8 +204,8 @@ def test_a_formula_that_is_not_c_is_an_error_in_tests_and_a_warning_for_users(ca
         assert relu() == [0, 2]
 
 
-def test_a_wrong_formula_shows_on_the_tuned_path_alone(path, monkeypatch):
-    monkeypatch.setitem(FORMULAS, Relu, "-{0}")
+def test_a_wrong_template_shows_on_the_tuned_path_alone(path, monkeypatch):
+    monkeypatch.setitem(C_TEMPLATES, Relu, "-{0}")
     assert relu() == ([1, -2] if path == "tuned" else [0, 2])
 
 
@@ -247,7 +270,7 @@ def test_a_kernel_gets_many_inputs_of_any_type_scratch_and_threads():
       shared->scratch[index] = *(const int64_t *)shared->call->in[index] + (tiny != 0);
     }
     void test_call(Call *call) {
-      Shared shared = {call, call->scratch(call, call->settings[0])};
+      Shared shared = {call, call->scratch(call, call->params[0])};
       if (!shared.scratch) return;
       call->parallel(call, copy_input, &shared, call->inputs - 1);
       for (int64_t i = 0; i < call->inputs - 1; i++) call->out[0][i] = shared.scratch[i];

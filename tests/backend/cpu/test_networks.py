@@ -5,23 +5,22 @@ import pytest
 
 import fei
 from fei import sym
-from tests.backend.cpu.kernel_runner import every_width  # noqa: F401
 
 
 def compare(monkeypatch, rng, network, arrays):
     """Checks the network's output, and a gradient for each of its arguments."""
     inputs = {name: sym.variable(name) for name in arrays}
     y = network(**inputs)
-    outputs = {"y": y, **{f"d{name}": each for name, each in sym.grad(y, inputs, sym.variable("head")).items()}}
+    outputs = {"y": y, **{f"d{name}": grad for name, grad in sym.grad(y, inputs, sym.variable("dy")).items()}}
     shapes = {name: array.shape for name, array in arrays.items()}
     (shape,) = y.infer_shape(shapes).outputs.values()
-    head = rng.standard_normal(shape, np.float32)
+    dy = rng.standard_normal(shape, np.float32)
     threads, results = int(rng.integers(1, 6)), []
     for kernels in "10":
         monkeypatch.setenv("FEI_KERNELS", kernels)
         # As parameters, since only filters that train take Winograd's method.
-        executor = fei.bind(outputs, data={"head": head.shape}, params=arrays, threads=threads)
-        results.append(executor.forward({"head": head}, train=True))
+        executor = fei.bind(outputs, data={"dy": dy.shape}, params=arrays, threads=threads)
+        results.append(executor.forward({"dy": dy}, train=True))
     tuned, plain = results
     for name in outputs:
         scale = np.abs(plain[name][np.isfinite(plain[name])]).max(initial=1)
@@ -37,7 +36,7 @@ def convolve(x, w, filters, taps, **window):
 
 
 @pytest.mark.parametrize(("taps", "stride", "pad"), [(2, 2, 0), (3, 2, 1)])
-def test_relu_then_max_pool(monkeypatch, every_width, taps, stride, pad):  # noqa: F811
+def test_relu_then_max_pool(monkeypatch, every_width, taps, stride, pad):
     rng = np.random.default_rng(taps)
     for channels in (3, 20, 32):
         x = (rng.standard_normal((3, channels, 13, 18), np.float32) - 0.5).round()  # ties, and windows of zeros
@@ -46,7 +45,7 @@ def test_relu_then_max_pool(monkeypatch, every_width, taps, stride, pad):  # noq
 
 
 @pytest.mark.parametrize("channels", [(16, 32), (12, 27)])
-def test_residual_block(monkeypatch, every_width, channels):  # noqa: F811
+def test_residual_block(monkeypatch, every_width, channels):
     rng, (narrow, wide) = np.random.default_rng(0), channels
 
     def block(x, first, second, shortcut):
@@ -60,7 +59,7 @@ def test_residual_block(monkeypatch, every_width, channels):  # noqa: F811
 
 @pytest.mark.parametrize("value", [1, np.nan, np.inf])
 @pytest.mark.parametrize(("taps", "pad"), [(3, 1), (5, 0)])
-def test_one_odd_pixel_spreads_as_on_the_plain_path(monkeypatch, every_width, taps, pad, value):  # noqa: F811
+def test_one_odd_pixel_spreads_as_on_the_plain_path(monkeypatch, every_width, taps, pad, value):
     rng = np.random.default_rng(0)
     arrays = normal(rng, x=(8, 24, 12, 14), w=(40, 24, taps, taps))
     arrays["x"][5, 7, 6, 3] = value

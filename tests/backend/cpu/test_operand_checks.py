@@ -66,7 +66,7 @@ def test_an_operand_of_another_dtype_is_refused():
 
 
 def test_more_ids_than_rows_are_refused():
-    with pytest.raises(ShapeNotAgree, match="rows_scatter needs 15 elements"):
+    with pytest.raises(ShapeNotAgree, match="scatter_rows needs 15 elements"):
         run(lambda rows, ids: ScatterRows(0)(rows, ids, 7), (4, 3), (5,), dtypes={1: "int64"})
 
 
@@ -86,7 +86,7 @@ class Overstated(Op):
         return onnx.node("Slice", x, [0], count)
 
 
-def test_a_standard_nodes_result_is_measured_at_each_run():
+def test_a_fallback_nodes_result_is_checked_at_each_run():
     y = sym.exp(Overstated()(sym.variable("x"), sym.variable("count", dtype="int64")))
     executor = fei.bind({"y": y}, data={"x": (4,), "count": (1,)})
     np.testing.assert_array_equal(executor.forward({"x": np.zeros(4), "count": [4]})["y"], np.ones(4))

@@ -7,7 +7,7 @@ import pytest
 
 from fei.backend.cpu import jit
 from fei.backend.cpu.kernel import Kernel
-from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
+from tests.backend.cpu.kernel_runner import run
 
 pytestmark = pytest.mark.usefixtures("every_width")
 
@@ -31,8 +31,8 @@ TINY = np.finfo(np.float32).tiny
 def elementwise(name, expression, size):
     source = f"""
     void {name}(Call *call) {{
-      for (int64_t i = 0; i < call->settings[0]; i += LANES) {{
-        int64_t n = call->settings[0] - i < LANES ? call->settings[0] - i : LANES;
+      for (int64_t i = 0; i < call->params[0]; i += LANES) {{
+        int64_t n = call->params[0] - i < LANES ? call->params[0] - i : LANES;
         vec x = load_part((const float *)call->in[0] + i, n);
         vec y = load_part((const float *)call->in[call->inputs - 1] + i, n);
         store_part(call->out[0] + i, {expression}, n);
@@ -54,7 +54,7 @@ def arguments():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_is_accurate_everywhere(name):
     x = arguments()
-    kernels = {each: elementwise(f"test_{each}", f"{each}(x)", x.size) for each in FUNCTIONS}
+    kernels = {function: elementwise(f"test_{function}", f"{function}(x)", x.size) for function in FUNCTIONS}
     jit.addresses(kernels.values())
     (got,) = run(kernels[name], x)
     reference, limit = FUNCTIONS[name]

@@ -80,6 +80,6 @@ def build(folder: Path) -> None:
     for library, symbols in wanted_symbols(PROVIDER).items():
         source = "\n".join(["#include <stdlib.h>", "#include <string.h>", *map(define, sorted(symbols))])
         versions.write_text(f"{library} {{ global: *; }};")
-        link = [f"-Wl,-soname,{library}", f"-Wl,--version-script,{versions}", "-o", folder / library]
-        command = ["gcc", "-shared", "-fPIC", "-w", "-fno-builtin", "-x", "c", "-", *link]
+        stage = [f"-Wl,-soname,{library}", f"-Wl,--version-script,{versions}", "-o", folder / library]
+        command = ["gcc", "-shared", "-fPIC", "-w", "-fno-builtin", "-x", "c", "-", *stage]
         subprocess.run(command, input=source, text=True, check=True)

@@ -49,7 +49,7 @@ def host_code(cuda_graphs):
         fei.parallel.reduce([module.get_params()], onto=module)
         module.update(fei.optim.Adam(0.1))
     buffers = [module.binding.parameters["fc.bias"].buffer, *module.updater.slots.values()]
-    places = sorted({each.value.device_name() for each in buffers})
+    places = sorted({buffer.value.device_name() for buffer in buffers})
     return [module.contexts, bias, places, module.num_updates, list(module.predict(np.ones((5, 2))).shape)]
 
 
@@ -62,9 +62,9 @@ def run_with_open_guard(step, arrays, run=gpu_step.GpuStep.run):
 
 gpu_step.GpuStep.run = run_with_open_guard
 optimizer = fei.optim.AdamW(1e-3, clip_norm=1.0)
-found = {name: refusal(*module_and_batch(name, context="cuda", cuda_graphs=True), optimizer) for name in SMALL}
-found["dropout"] = refusal(*single(lambda x: sym.dropout(x, 0.5)), optimizer)
+report = {name: refusal(*module_and_batch(name, context="cuda", cuda_graphs=True), optimizer) for name in SMALL}
+report["dropout"] = refusal(*single(lambda x: sym.dropout(x, 0.5)), optimizer)
 determinant = OnnxNode("Det", 11, "{}", (True,))
-found["determinant"] = refusal(*single(lambda x: determinant(x.reshape(-1, 1, 2, 2))), optimizer)
-found["host"] = [host_code(False), host_code(True)]
-print(json.dumps(found))
+report["determinant"] = refusal(*single(lambda x: determinant(x.reshape(-1, 1, 2, 2))), optimizer)
+report["host"] = [host_code(False), host_code(True)]
+print(json.dumps(report))

@@ -18,10 +18,10 @@ def test_every_node_of_the_zoo_is_placed_on_the_gpu_and_the_host_code_runs(tmp_p
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     done = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
-    assert {name: found[name] for name in zoo.__all__} == dict.fromkeys(zoo.__all__)
+    report = json.loads(done.stdout)
+    assert {name: report[name] for name in zoo.__all__} == dict.fromkeys(zoo.__all__)
     if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32):  # before it, uint32 stays on the CPU
-        assert found["dropout"] is None
-    assert "cuda_graphs needs every operator on the GPU" in found["determinant"]  # which has no CUDA kernel
-    assert found["host"] == [[["cuda:0"], [1, 2, 3], ["cuda"], 3, [5, 3]]] * 2
+        assert report["dropout"] is None
+    assert "cuda_graphs needs every operator on the GPU" in report["determinant"]  # which has no CUDA kernel
+    assert report["host"] == [[["cuda:0"], [1, 2, 3], ["cuda"], 3, [5, 3]]] * 2
     assert done.stderr.count("auto chose cuda:0") == 1

@@ -22,15 +22,15 @@ def gpus(request, monkeypatch):
         on_host = ort.runtime().OrtValue.ortvalue_from_shape_and_type
         monkeypatch.setattr(cuda, "PROVIDER", "CPUExecutionProvider")
         monkeypatch.setattr(cuda, "gpu_count", lambda: 2)
-        monkeypatch.setattr(cuda, "obstacle", lambda: None)
+        monkeypatch.setattr(cuda, "unavailable_reason", lambda: None)
         monkeypatch.setattr(buffers, "gpu_memory", lambda shape, dtype, _: on_host(list(shape), dtype))
     return ["cuda:0", f"cuda:{cuda.gpu_count() - 1}"]
 
 
-def assert_close(found, expected):
-    assert found.keys() == expected.keys()
+def assert_close(actual, expected):
+    assert actual.keys() == expected.keys()
     for name in expected:
-        assert_allclose(found[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
+        assert_allclose(actual[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
 
 
 def changes(name, momentum=0.9, **settings):
@@ -43,12 +43,12 @@ def changes(name, momentum=0.9, **settings):
     return {key: after.astype("float64") - before[key] for key, after in module.get_params().items()}
 
 
-def assert_same_changes(found, expected):
+def assert_same_changes(actual, expected):
     """Within 10% of each parameter's own change. The floor is for those whose gradient is only rounding error."""
     typical = np.median(abs(np.concatenate([change.ravel() for change in expected.values()])))
     for key, change in expected.items():
         allowed = 0.1 * np.linalg.norm(change) + 0.01 * typical * np.sqrt(change.size)
-        assert np.linalg.norm(found[key] - change) <= allowed, key
+        assert np.linalg.norm(actual[key] - change) <= allowed, key
 
 
 @needs_gpu
@@ -69,8 +69,8 @@ def test_that_comparison_fails_for_a_wrong_update(gpus):
 @pytest.mark.parametrize("count", [1, 2])
 def test_epochs_end_as_on_the_cpu(gpus, count):
     cpu, gpu = build(), build(gpus[:count])
-    for found, expected in zip(fit(gpu, 2, progress=False), fit(cpu, 2, progress=False), strict=True):
-        assert_close(found, expected)
+    for actual, expected in zip(fit(gpu, 2, progress=False), fit(cpu, 2, progress=False), strict=True):
+        assert_close(actual, expected)
     assert_close(gpu.get_params(), cpu.get_params())
 
 
@@ -114,7 +114,7 @@ def test_mistakes_with_gpus_are_named(gpus):
 
 def test_without_a_gpu_cuda_says_what_to_install_and_auto_says_what_it_chose(monkeypatch, capsys):
     monkeypatch.setattr(cuda, "gpu_count", lambda: 0)
-    monkeypatch.setattr(cuda, "obstacle", cuda.obstacle.__wrapped__)
+    monkeypatch.setattr(cuda, "unavailable_reason", cuda.unavailable_reason.__wrapped__)
     monkeypatch.setattr(device, "_automatic", device._automatic.__wrapped__)
     with pytest.raises(BackendError, match=r"no NVIDIA GPU.*fei\[cuda\]"):
         build("cuda")

@@ -3,63 +3,64 @@
 import dataclasses
 from collections.abc import Container
 
-from fei.backend.cpu.codegen.elementwise import Generated, generate
+from fei.backend.cpu.codegen.elementwise import BoundKernel, generate
 from fei.backend.cpu.fusion.expr import Tensor
-from fei.backend.cpu.fusion.schedule import Call, Chain, Link, pruned
-from fei.backend.cpu.kernel import Kernel, Setting, entry
+from fei.backend.cpu.fusion.schedule import KernelCall, Stage, TiledGroup, eliminate_dead_loops
+from fei.backend.cpu.kernel import Kernel, Param, entry
 
 _INPUT, _OUTPUT, _LOCAL = range(3)  # as in csrc/fused/batch_tiling.c
 _LINE = 16  # floats in a cache line
 
 
-def link_chain(chain: Chain, needed: Container[Tensor]) -> Generated:
-    """Only what is `needed` outside the chain is stored whole. The rest is held one piece at a time."""
-    kept = {tensor for tensor in chain.outputs if tensor in needed}
-    live, stored = pruned([link.work for link in chain.links], kept)
-    links = [link for link in chain.links if any(link.work is each for each in live)]
-    kernels = [_for_one_piece(link, chain.pieces, stored) for link in links]
-    last_reader = {tensor: i for i, each in enumerate(kernels) for tensor in each.inputs}
-    made = [(tensor, link) for link, each in zip(links, kernels, strict=True) for tensor in each.outputs]
-    sums = [tensor for tensor, link in made if tensor in link.sums]
-    outputs = [*sums, *(tensor for tensor, link in made if tensor in kept and tensor not in link.sums)]
+def generate_group(group: TiledGroup, needed: Container[Tensor]) -> BoundKernel:
+    """The kernel for a batch-tiled group. Only results that are `needed` outside it are stored for the whole batch."""
+    kept = {tensor for tensor in group.outputs if tensor in needed}
+    live, stored = eliminate_dead_loops([stage.work for stage in group.stages], kept)
+    stages = [stage for stage in group.stages if any(stage.work is item for item in live)]
+    kernels = [_kernel_for_tile(stage, group.tiles, stored) for stage in stages]
+    last_reader = {tensor: i for i, kernel in enumerate(kernels) for tensor in kernel.inputs}
+    produced = [(tensor, stage) for stage, kernel in zip(stages, kernels, strict=True) for tensor in kernel.outputs]
+    sums = [tensor for tensor, stage in produced if tensor in stage.sums]
+    outputs = [*sums, *(tensor for tensor, stage in produced if tensor in kept and tensor not in stage.sums)]
 
-    memory = _Locals()
-    places = {tensor: (_LOCAL, memory.take(tensor.size), 0) for tensor in sums}
-    places |= {x: (_OUTPUT, slot, x.size // chain.pieces) for slot, x in enumerate(outputs) if x not in places}
+    memory = _TileAllocator()
+    locations = {tensor: (_LOCAL, memory.allocate(tensor.size), 0) for tensor in sums}
+    locations |= {x: (_OUTPUT, slot, x.size // group.tiles) for slot, x in enumerate(outputs) if x not in locations}
     inputs: dict[Tensor, int] = {}
-    settings: list[Setting] = []
-    for i, (link, (kernel, reads, writes)) in enumerate(zip(links, kernels, strict=True)):
-        places |= {x: (_LOCAL, memory.take(x.size // chain.pieces), 0) for x in writes if x not in places}
-        address, own = entry(kernel)
-        settings += [address, len(reads), len(writes), len(own)]
-        for x in (*reads, *writes):
-            stride = x.size // chain.pieces if x in link.parts else 0
-            settings += places.get(x) or (_INPUT, inputs.setdefault(x, len(inputs)), stride)
-        settings += own
-        for x in dict.fromkeys((*reads, *writes)):
-            if x in places and x not in outputs and last_reader.get(x, i) == i:
-                memory.release(places[x][1])
-    head = (chain.pieces, len(kernels), memory.size, len(sums), *(tensor.size for tensor in sums))
-    return Generated(Kernel("chain", (*head, *settings), tuple(x.shape for x in outputs)), list(inputs), outputs)
+    params: list[Param] = []
+    for i, (stage, (kernel, sources, targets)) in enumerate(zip(stages, kernels, strict=True)):
+        locations |= {x: (_LOCAL, memory.allocate(x.size // group.tiles), 0) for x in targets if x not in locations}
+        address, stage_params = entry(kernel)
+        params += [address, len(sources), len(targets), len(stage_params)]
+        for x in (*sources, *targets):
+            stride = x.size // group.tiles if x in stage.tiled else 0
+            params += locations.get(x) or (_INPUT, inputs.setdefault(x, len(inputs)), stride)
+        params += stage_params
+        for x in dict.fromkeys((*sources, *targets)):
+            if x in locations and x not in outputs and last_reader.get(x, i) == i:
+                memory.release(locations[x][1])
+    header = (group.tiles, len(kernels), memory.size, len(sums), *(tensor.size for tensor in sums))
+    kernel = Kernel("run_batch_tiles", (*header, *params), tuple(x.shape for x in outputs))
+    return BoundKernel(kernel, list(inputs), outputs)
 
 
-def _for_one_piece(link: Link, pieces: int, needed: Container[Tensor]) -> Generated:
-    work = link.work
-    if isinstance(work, Call):
-        return Generated(work.make(pieces=pieces), list(work.inputs), list(work.outputs))
-    return generate(dataclasses.replace(work, shape=(link.rows // pieces, *work.shape[1:])), needed, threads=1)
+def _kernel_for_tile(stage: Stage, tiles: int, needed: Container[Tensor]) -> BoundKernel:
+    work = stage.work
+    if isinstance(work, KernelCall):
+        return BoundKernel(work.make(tiles=tiles), list(work.inputs), list(work.outputs))
+    return generate(dataclasses.replace(work, shape=(stage.batch // tiles, *work.shape[1:])), needed, threads=1)
 
 
-class _Locals:
-    """A task's memory for pieces. The block that was released last is the likeliest to be in the cache."""
+class _TileAllocator:
+    """Allocates a task's tile buffers. It reuses the most recently freed block, which is the likeliest to be cached."""
 
     def __init__(self) -> None:
         self.size = 0
         self._sizes: dict[int, int] = {}
         self._free: list[int] = []
 
-    def take(self, size: int) -> int:
-        start = next((each for each in reversed(self._free) if self._sizes[each] >= size), None)
+    def allocate(self, size: int) -> int:
+        start = next((offset for offset in reversed(self._free) if self._sizes[offset] >= size), None)
         if start is not None:
             self._free.remove(start)
             return start

@@ -1,4 +1,4 @@
-/* Whether all the inputs are finite, in one read. The settings are their sizes. The output is 0 if so, or else NaN. */
+/* Checks in one pass that all inputs are finite, by summing x * 0. The parameters are their sizes. Outputs 0 or NaN. */
 #include "runtime/parallel.h"
 
 enum { SUMS = 4 };
@@ -14,18 +14,18 @@ static void finite_task(const void *data, int64_t task, int64_t tasks) {
   vec totals[SUMS] = {0};
   for (int64_t k = 0; k < job->call->inputs; k++) {
     const float *x = job->call->in[k];
-    const int64_t size = job->call->settings[k], end = share(size, task + 1, tasks);
-    int64_t i = share(size, task, tasks);
+    const int64_t size = job->call->params[k], end = shard(size, task + 1, tasks);
+    int64_t i = shard(size, task, tasks);
     for (; i + SUMS * LANES <= end; i += SUMS * LANES)
       UNROLL for (int j = 0; j < SUMS; j++) totals[j] += load(x + i + j * LANES) * 0;
-    for (; i < end; i += LANES) totals[0] += load_part(x + i, least(LANES, end - i)) * 0;
+    for (; i < end; i += LANES) totals[0] += load_part(x + i, min(LANES, end - i)) * 0;
   }
   job->results[task] = lane_sum(totals[0] + totals[1] + totals[2] + totals[3]);
 }
 
 void finite_probe(Call *call) {
   int64_t size = 0;
-  for (int64_t k = 0; k < call->inputs; k++) size += call->settings[k];
+  for (int64_t k = 0; k < call->inputs; k++) size += call->params[k];
   const int64_t tasks = task_count(call, size / 4);
   const Job job = {call, get_scratch(call, 0, tasks).floats};
   if (!job.results) return;

@@ -1,21 +1,21 @@
-/* Looking up the rows of tables by id, and adding rows into tables by id. A negative id counts from the end.
+/* Row gather (embedding lookup) and deterministic scatter-add. A negative id counts from the end.
 
-   Ids are checked before they come here. Even so, one that is out of range reads as NaN and is added nowhere. */
+   Ids are validated earlier. As a safeguard, one that is out of range gathers NaN and scatters nothing. */
 #include "simd/copy.h"
 
 typedef struct {
   int64_t tables, rows, width, ids; /* every table is given the same ids */
-} Settings;
+} Params;
 
 INLINE int64_t wrapped(int64_t id, int64_t rows) { return id < 0 ? id + rows : id; }
 
 static void gather_task(const void *data, int64_t task, int64_t tasks) {
   const Call *call = data;
-  const Settings s = *(const Settings *)call->settings;
-  const int64_t *ids = call->in[1], first = share(s.tables * s.ids, task, tasks);
+  const Params s = *(const Params *)call->params;
+  const int64_t *ids = call->in[1], first = shard(s.tables * s.ids, task, tasks);
   const float *table = (const float *)call->in[0] + first / s.ids * s.rows * s.width;
   int64_t i = first % s.ids;
-  FOR_SHARE(item, s.tables * s.ids, task, tasks) {
+  FOR_SHARD(item, s.tables * s.ids, task, tasks) {
     const int64_t row = wrapped(ids[i], s.rows);
     float *to = call->out[0] + item * s.width;
     if (row < 0 || row >= s.rows) for (int64_t j = 0; j < s.width; j++) to[j] = __builtin_nanf("");
@@ -28,11 +28,11 @@ static void gather_task(const void *data, int64_t task, int64_t tasks) {
 /* Each task owns some rows of the result and goes through all the ids, so the order of a sum never changes. */
 static void scatter_task(const void *data, int64_t task, int64_t tasks) {
   const Call *call = data;
-  const Settings s = *(const Settings *)call->settings;
+  const Params s = *(const Params *)call->params;
   const int64_t *ids = call->in[1];
-  const int64_t first = share(s.tables * s.rows, task, tasks), end = share(s.tables * s.rows, task + 1, tasks);
+  const int64_t first = shard(s.tables * s.rows, task, tasks), end = shard(s.tables * s.rows, task + 1, tasks);
   for (int64_t table = first / s.rows; table * s.rows < end; table++) {
-    const int64_t low = most(first - table * s.rows, 0), high = least(end - table * s.rows, s.rows);
+    const int64_t low = max(first - table * s.rows, 0), high = min(end - table * s.rows, s.rows);
     const float *from = (const float *)call->in[0] + table * s.ids * s.width;
     float *to = call->out[0] + table * s.rows * s.width;
     clear(to + low * s.width, (high - low) * s.width);
@@ -45,13 +45,13 @@ static void scatter_task(const void *data, int64_t task, int64_t tasks) {
   }
 }
 
-void rows_gather(Call *call) {
-  const Settings *s = (const Settings *)call->settings;
+void gather_rows(Call *call) {
+  const Params *s = (const Params *)call->params;
   call->parallel(call, gather_task, call, task_count(call, s->tables * s->ids * (s->width / 4 + 2)));
 }
 
-void rows_scatter(Call *call) {
-  const Settings *s = (const Settings *)call->settings;
+void scatter_rows(Call *call) {
+  const Params *s = (const Params *)call->params;
   const int64_t cycles = s->tables * (s->rows * s->width / 8 + s->ids * (s->width / 4 + 2));
-  call->parallel(call, scatter_task, call, least(task_count(call, cycles), s->tables * s->rows));
+  call->parallel(call, scatter_task, call, min(task_count(call, cycles), s->tables * s->rows));
 }

@@ -1,26 +1,24 @@
-"""Values that have not been computed yet: formulas over strided reads of memory.
+"""Lazy elementwise expressions over strided loads from memory.
 
-Reshaping, transposing, slicing or broadcasting such a value only changes its reads' strides.
+Reshaping, transposing, slicing or broadcasting an expression only changes the strides of its loads.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeGuard
 
+from fei.backend.cpu.kernel import Sizes, contiguous
 from fei.graph.core import Symbol
 
-Sizes: TypeAlias = tuple[int, ...]
-
-CHEAP_FORMULAS = 8
+CHEAP_OPS = 8
 
 
 @dataclass(eq=False)
 class Tensor:
-    """Contiguous float32 memory. `source` is set when no kernel makes it: for inputs, constants and ONNX nodes."""
+    """Contiguous float32 memory. `source` is set if no kernel produces it: for inputs, constants and ONNX nodes."""
 
     shape: Sizes
     source: Symbol | None = None
@@ -29,8 +27,8 @@ class Tensor:
         self.size = math.prod(self.shape)
 
 
-class Read(NamedTuple):
-    """A view of a tensor. With a `salt`, the tensor is a random key, and the view is of the noise that it gives."""
+class Load(NamedTuple):
+    """A strided load from a tensor. With a `salt`, the tensor is an RNG key, and the load yields its random numbers."""
 
     tensor: Tensor
     strides: Sizes
@@ -38,94 +36,97 @@ class Read(NamedTuple):
     salt: int | None = None
 
 
-class Number(NamedTuple):
-    """A float32, as its bits."""
+class Immediate(NamedTuple):
+    """A float32 constant, as its bits."""
 
     bits: int
 
 
-class Formula:
-    """C with a {0}, {1} and so on for its arguments. `size`, `costly` and `reads` cover the whole tree."""
+class Pointwise:
+    """An elementwise operation: a C template with {0}, {1} and so on for its arguments.
 
-    __slots__ = ("arguments", "costly", "reads", "size", "text")
+    `size`, `costly` and `loads` cover the whole expression tree.
+    """
+
+    __slots__ = ("arguments", "costly", "loads", "size", "text")
 
     def __init__(self, text: str, *arguments: Expression, costly: bool = False) -> None:
         self.text, self.arguments, self.size, self.costly = text, arguments, 1, costly
-        self.reads: dict[Read, None] = {}
-        for each in arguments:
-            if isinstance(each, Formula):
-                self.size += each.size
-                self.costly |= each.costly
-                self.reads |= each.reads
-            elif isinstance(each, Read):
-                self.reads[each] = None
+        self.loads: dict[Load, None] = {}
+        for argument in arguments:
+            if isinstance(argument, Pointwise):
+                self.size += argument.size
+                self.costly |= argument.costly
+                self.loads |= argument.loads
+            elif isinstance(argument, Load):
+                self.loads[argument] = None
 
 
-Expression: TypeAlias = Read | Number | Formula
+Expression: TypeAlias = Load | Immediate | Pointwise
 
 
-@functools.lru_cache(4096)
-def contiguous(shape: Sizes) -> Sizes:
-    """Row-major strides. An axis of length 1 always has the stride 0, so that equal views compare equal."""
-    return tuple(0 if size == 1 else math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
-
-
-def is_whole(value: Expression, shape: Sizes) -> bool:
+def is_identity(value: Expression, shape: Sizes) -> bool:
     """Whether a value is exactly the contents of one tensor."""
-    if not isinstance(value, Read) or value.offset or value.salt is not None:
+    if not isinstance(value, Load) or value.offset or value.salt is not None:
         return False
     return value.strides == contiguous(shape) and math.prod(shape) == value.tensor.size
 
 
-def reads(value: Expression) -> Collection[Read]:
-    """The distinct reads of an expression, in order."""
-    return value.reads if isinstance(value, Formula) else (value,) if isinstance(value, Read) else ()
+def offset_range(load: Load, shape: Sizes) -> tuple[int, int]:
+    """The lowest and the highest offset that a load touches."""
+    spans = [(size - 1) * stride for size, stride in zip(shape, load.strides, strict=True)]
+    return load.offset + sum(min(span, 0) for span in spans), load.offset + sum(max(span, 0) for span in spans)
 
 
-def is_cheap(value: Expression, limit: int = CHEAP_FORMULAS) -> TypeGuard[Formula]:
-    """Whether a value is a formula that takes less time to compute again than to store and read."""
-    return isinstance(value, Formula) and not value.costly and value.size <= limit
+def loads(value: Expression) -> Collection[Load]:
+    """The distinct loads of an expression, in order."""
+    return value.loads if isinstance(value, Pointwise) else (value,) if isinstance(value, Load) else ()
 
 
-def footprint(read: Read, shape: Sizes) -> int:
-    """How many different elements of memory a read touches."""
-    return 0 if read.salt is not None else math.prod(n for n, stride in zip(shape, read.strides, strict=True) if stride)
+def is_cheap(value: Expression, limit: int = CHEAP_OPS) -> TypeGuard[Pointwise]:
+    """Whether a value is an operation that takes less time to recompute than to store and load."""
+    return isinstance(value, Pointwise) and not value.costly and value.size <= limit
 
 
-def map_reads(value: Expression, change: Callable[[Read], Read]) -> Expression:
-    """An expression with each read changed. Fusion keeps expressions small, so this may recurse."""
-    if isinstance(value, Formula):
-        return Formula(value.text, *(map_reads(each, change) for each in value.arguments), costly=value.costly)
-    return change(value) if isinstance(value, Read) else value
+def footprint(load: Load, shape: Sizes) -> int:
+    """The number of distinct memory elements that a load touches."""
+    return 0 if load.salt is not None else math.prod(n for n, stride in zip(shape, load.strides, strict=True) if stride)
+
+
+def map_loads(value: Expression, change: Callable[[Load], Load]) -> Expression:
+    """Applies `change` to every load of an expression. Fusion keeps expressions small, so recursion is safe."""
+    if isinstance(value, Pointwise):
+        return Pointwise(value.text, *(map_loads(x, change) for x in value.arguments), costly=value.costly)
+    return change(value) if isinstance(value, Load) else value
 
 
 def pick_axes(value: Expression, axes: Sequence[int]) -> Expression:
-    """Transpose, or drop axes of length 1."""
-    return map_reads(value, lambda read: read._replace(strides=tuple(read.strides[axis] for axis in axes)))
+    """Permutes an expression's axes, or drops axes of length 1."""
+    return map_loads(value, lambda load: load._replace(strides=tuple(load.strides[axis] for axis in axes)))
 
 
 def broadcast(value: Expression, rank: int) -> Expression:
-    """Axes of length 1 already have the stride 0, so only the new ones are needed."""
-    return map_reads(value, lambda read: read._replace(strides=(0,) * (rank - len(read.strides)) + read.strides))
+    """Adds leading axes up to `rank`. Existing axes of length 1 already have the stride 0."""
+    return map_loads(value, lambda load: load._replace(strides=(0,) * (rank - len(load.strides)) + load.strides))
 
 
 def sliced(value: Expression, axis: int, start: int, count: int, step: int = 1) -> Expression:
-    """Part of one axis."""
+    """Slices an expression along one axis."""
 
-    def change(read: Read) -> Read:
-        strides = list(read.strides)
+    def change(load: Load) -> Load:
+        strides = list(load.strides)
         strides[axis] *= step if count > 1 else 0
-        return read._replace(strides=tuple(strides), offset=read.offset + start * read.strides[axis])
+        return load._replace(strides=tuple(strides), offset=load.offset + start * load.strides[axis])
 
-    return map_reads(value, change)
+    return map_loads(value, change)
 
 
 def reshaped(value: Expression, old: Sizes, new: Sizes) -> Expression | None:
     """The value in another shape, if strides can express it."""
-    strides = {read.strides: _restride(read.strides, old, new) for read in reads(value)}
+    strides = {load.strides: _restride(load.strides, old, new) for load in loads(value)}
     if None in strides.values():
         return None
-    return map_reads(value, lambda read: read._replace(strides=strides[read.strides] or ()))
+    return map_loads(value, lambda load: load._replace(strides=strides[load.strides] or ()))
 
 
 def _restride(strides: Sizes, old: Sizes, new: Sizes) -> Sizes | None:
@@ -139,10 +140,10 @@ def _restride(strides: Sizes, old: Sizes, new: Sizes) -> Sizes | None:
         if size == 1:
             result.append(0)
             continue
-        left, stride = runs.pop()
-        if left % size:
+        remaining, stride = runs.pop()
+        if remaining % size:
             return None
         result.append(stride)
-        if left > size:
-            runs.append((left // size, stride * size))
+        if remaining > size:
+            runs.append((remaining // size, stride * size))
     return tuple(reversed(result))

@@ -1,14 +1,14 @@
-"""The C for each elementwise operator, on a `vec` of floats or an `ivec` of booleans."""
+"""The C template of each elementwise operator, on a `vec` of floats or an `ivec` of booleans."""
 
 from fei.graph.core import Op
 from fei.ops.math import arithmetic, exponential, hyperbolic, logic, special, trigonometric
 from fei.ops.nn import activation
 
-TO_FLOAT = "truth({0})"
+TO_FLOAT = "mask_to_float({0})"
 TO_BOOL = "{0} != 0"
 FROM_STORED = "{0} > 0"  # for a boolean in memory, which is 0.0 or 1.0
 
-# These are cheaper to compute again than to write to memory and read back.
+# These are cheaper to recompute than to store and load.
 CHEAP: dict[type[Op], str] = {
     arithmetic.Add: "{0} + {1}",
     arithmetic.Subtract: "{0} - {1}",
@@ -20,7 +20,7 @@ CHEAP: dict[type[Op], str] = {
     arithmetic.Floor: "vfloor({0})",
     arithmetic.Ceil: "-vfloor(-{0})",
     arithmetic.Round: "vround({0})",
-    activation.Relu: "higher(splat(0), {0})",
+    activation.Relu: "fast_max(splat(0), {0})",
     logic.Equal: "{0} == {1}",
     logic.Greater: "{0} > {1}",
     logic.GreaterEqual: "{0} >= {1}",
@@ -45,4 +45,4 @@ COSTLY: dict[type[Op], str] = {
     activation.Sigmoid: "vsigmoid({0})",
 }
 
-FORMULAS = CHEAP | COSTLY
+C_TEMPLATES = CHEAP | COSTLY

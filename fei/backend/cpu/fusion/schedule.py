@@ -1,149 +1,151 @@
-"""The order of work on the tuned path, and the merging of assignments into loops."""
+"""The scheduler: orders kernel calls and merges assignments into fused loops."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from fei.backend.cpu.fusion.expr import Expression, Formula, Read, Sizes, Tensor, footprint, is_whole, pick_axes, reads
-from fei.backend.cpu.kernel import Kernel
-from fei.backend.cpu.registry import Cut
+from fei.backend.cpu.fusion.expr import Expression, Load, Pointwise, Tensor, footprint, is_identity, loads, pick_axes
+from fei.backend.cpu.kernel import Kernel, Sizes
+from fei.backend.cpu.registry import TilingSpec
 from fei.graph.core import Node, Symbol
 
 Reducer: TypeAlias = Literal["sum", "max"]
 
-# A loop's reads and writes must fit MAX_OPERANDS in csrc/fused/loops.h, and run best when they fit the registers.
+# A loop's operands must fit MAX_OPERANDS in csrc/fused/loops.h, and are fastest when they fit in registers.
 MAX_OPERANDS = 40
 _MERGED_OPERANDS = 16
-_MERGED_FORMULAS = 120
+_MERGED_OPS = 120
 
 
 class Assignment(NamedTuple):
+    """Stores an expression in `target`, reduced over the loop's axes if there is a `reducer`."""
+
     target: Tensor
     value: Expression
     reducer: Reducer | None = None
 
 
 @dataclass(eq=False)
-class Loop:
-    """One pass over `shape`, which has no axis of length 1. All its reductions are over `axes`."""
+class FusedLoop:
+    """A fused loop: one pass over `shape`, which has no axis of length 1. All its reductions are over `axes`."""
 
     shape: Sizes
     axes: Sizes = ()
     assignments: dict[Tensor, Assignment] = field(default_factory=dict)
-    reads: dict[Read, None] = field(default_factory=dict)
-    formulas: int = 0
+    loads: dict[Load, None] = field(default_factory=dict)
+    op_count: int = 0
     origin: Node | None = None
 
     def add(self, assignment: Assignment) -> None:
         self.assignments[assignment.target] = assignment
-        self.reads.update(dict.fromkeys(reads(assignment.value)))
-        self.formulas += assignment.value.size if isinstance(assignment.value, Formula) else 0
+        self.loads.update(dict.fromkeys(loads(assignment.value)))
+        self.op_count += assignment.value.size if isinstance(assignment.value, Pointwise) else 0
 
-    def admits(self, assignment: Assignment, shape: Sizes, axes: Sizes) -> bool:
-        """Whether an assignment can run in the same pass: it may use only the element that was just computed."""
-        if shape != self.shape or (axes and self.axes and axes != self.axes) or self.formulas > _MERGED_FORMULAS:
+    def can_add(self, assignment: Assignment, shape: Sizes, axes: Sizes) -> bool:
+        """Whether an assignment can join this loop. Of the loop's results it may load only the current element."""
+        if shape != self.shape or (axes and self.axes and axes != self.axes) or self.op_count > _MERGED_OPS:
             return False
-        wanted = set(reads(assignment.value))
-        for read in wanted:
-            if (earlier := self.assignments.get(read.tensor)) and (earlier.reducer or not is_whole(read, shape)):
+        wanted = set(loads(assignment.value))
+        for load in wanted:
+            if (earlier := self.assignments.get(load.tensor)) and (earlier.reducer or not is_identity(load, shape)):
                 return False
-        outside = [read for read in wanted.union(self.reads) if read.tensor not in self.assignments]
+        outside = [load for load in wanted.union(self.loads) if load.tensor not in self.assignments]
         return len(outside) + len(self.assignments) < _MERGED_OPERANDS
 
 
-class Call(NamedTuple):
-    """A hand-written kernel."""
+class KernelCall(NamedTuple):
+    """A call of a hand-written kernel. `make` builds the kernel again for a batch tile."""
 
     kernel: Kernel
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     origin: Node | None
     make: Callable[..., Kernel]
-    cut: Cut | None
+    tiling: TilingSpec | None
 
 
-class Standard(NamedTuple):
-    """A node that is left to the runtime, and the tensors behind those of its inputs that kernels make."""
+class FallbackNode(NamedTuple):
+    """A standard ONNX node that no kernel covers, and the tensors for those of its inputs that kernels produce."""
 
     node: Node
     inputs: dict[Symbol, Tensor]
 
 
-class Link(NamedTuple):
-    """Work that can be done a few rows at a time. Of its operands, `parts` are cut too, and `whole` are read whole."""
+class Stage(NamedTuple):
+    """One stage of a batch-tiled group. Its `tiled` operands are split along the batch, and `shared` ones are not."""
 
-    work: Loop | Call
-    rows: int
-    parts: set[Tensor]
-    whole: set[Tensor]
-    sums: set[Tensor]  # the results that each piece adds to
+    work: FusedLoop | KernelCall
+    batch: int
+    tiled: set[Tensor]
+    shared: set[Tensor]
+    sums: set[Tensor]  # the batch reductions, to which each tile adds
 
 
-class Chain(NamedTuple):
-    """Links that take each piece of the batch in turn. Later work may read its `outputs`."""
+class TiledGroup(NamedTuple):
+    """Stages that run in sequence on each tile of the batch. Later work may read its `outputs`."""
 
-    links: list[Link]
-    pieces: int
+    stages: list[Stage]
+    tiles: int
     outputs: frozenset[Tensor]
 
 
-Work: TypeAlias = Loop | Call | Standard | Chain
+Work: TypeAlias = FusedLoop | KernelCall | FallbackNode | TiledGroup
 
 
 def inputs_of(work: Work) -> list[Tensor]:
-    """What some work reads, but for its own results."""
-    if isinstance(work, Loop):
-        return [read.tensor for read in work.reads if read.tensor not in work.assignments]
-    if isinstance(work, Chain):
-        made = {tensor for link in work.links for tensor in outputs_of(link.work)}
-        return [tensor for link in work.links for tensor in inputs_of(link.work) if tensor not in made]
-    return list(work.inputs.values() if isinstance(work, Standard) else work.inputs)
+    """The tensors that a work item reads, except its own results."""
+    if isinstance(work, FusedLoop):
+        return [load.tensor for load in work.loads if load.tensor not in work.assignments]
+    if isinstance(work, TiledGroup):
+        produced = {tensor for stage in work.stages for tensor in outputs_of(stage.work)}
+        return [tensor for stage in work.stages for tensor in inputs_of(stage.work) if tensor not in produced]
+    return list(work.inputs.values() if isinstance(work, FallbackNode) else work.inputs)
 
 
-def outputs_of(work: Loop | Call | Chain) -> Collection[Tensor]:
-    """What some work can store."""
-    return work.assignments if isinstance(work, Loop) else work.outputs
+def outputs_of(work: FusedLoop | KernelCall | TiledGroup) -> Collection[Tensor]:
+    """The tensors that a work item can store."""
+    return work.assignments if isinstance(work, FusedLoop) else work.outputs
 
 
-def pruned(work: Sequence[Work], wanted: Iterable[Tensor]) -> tuple[list[Work], set[Tensor]]:
-    """The work less the loops whose results nothing reads, and the tensors that have to be stored."""
+def eliminate_dead_loops(work: Sequence[Work], wanted: Iterable[Tensor]) -> tuple[list[Work], set[Tensor]]:
+    """Dead code elimination. Returns the work without unused loops, and the tensors that must be stored."""
     needed, live = set(wanted), []
-    for each in reversed(work):
-        if isinstance(each, Standard | Call) or not needed.isdisjoint(outputs_of(each)):
-            needed.update(inputs_of(each))
-            live.append(each)
+    for item in reversed(work):
+        if isinstance(item, FallbackNode | KernelCall) or not needed.isdisjoint(outputs_of(item)):
+            needed.update(inputs_of(item))
+            live.append(item)
     return live[::-1], needed
 
 
-class Schedule:
-    """A loop stays open to more assignments until something outside it needs one of its results.
+class Scheduler:
+    """Builds the list of work. A loop stays open to more assignments until other work needs one of its results.
 
-    Nothing depends on an open loop, so adding to it can never make a cycle.
+    Nothing depends on an open loop, so adding to it can never create a cycle.
     """
 
     def __init__(self) -> None:
         self.work: list[Work] = []
         self.origin: Node | None = None
-        self._open: dict[Loop, None] = {}
-        self._writer: dict[Tensor, Loop] = {}
-        self._reader: dict[Tensor, Loop] = {}
+        self._open: dict[FusedLoop, None] = {}
+        self._writer: dict[Tensor, FusedLoop] = {}
+        self._reader: dict[Tensor, FusedLoop] = {}
 
     def assign(
         self, target: Tensor, value: Expression, shape: Sizes, reducer: Reducer | None = None, axes: Sizes = ()
     ) -> None:
-        """Compute a value, reduced over some axes or not, if possible in a loop that has its data at hand."""
+        """Schedules a value, optionally reduced, preferably in an open loop that already touches its operands."""
         kept = [axis for axis, size in enumerate(shape) if size != 1]
         if len(kept) < len(shape):
             value, shape = pick_axes(value, kept), tuple(shape[axis] for axis in kept)
         axes = tuple(i for i, axis in enumerate(kept) if axis in axes)
         assignment = Assignment(target, value, reducer if axes else None)
 
-        tensors = [read.tensor for read in reads(value)]
-        large = [read.tensor for read in reads(value) if footprint(read, shape) == math.prod(shape)]
+        tensors = [load.tensor for load in loads(value)]
+        large = [load.tensor for load in loads(value) if footprint(load, shape) == math.prod(shape)]
         nearby = [*map(self._writer.get, tensors), *map(self._reader.get, large)]
-        fitting = (each for each in nearby if each and each in self._open and each.admits(assignment, shape, axes))
-        loop = next(fitting, None) or Loop(shape, origin=self.origin)
+        fitting = (loop for loop in nearby if loop and loop in self._open and loop.can_add(assignment, shape, axes))
+        loop = next(fitting, None) or FusedLoop(shape, origin=self.origin)
         self.finish([tensor for tensor in tensors if tensor not in loop.assignments])
         loop.add(assignment)
         loop.axes = loop.axes or axes
@@ -151,7 +153,7 @@ class Schedule:
         self._writer[target] = loop
         self._reader.update(dict.fromkeys(large, loop))
 
-    def add(self, work: Call | Standard) -> None:
+    def add(self, work: KernelCall | FallbackNode) -> None:
         """Add work that cannot be merged."""
         self.finish(inputs_of(work))
         self.work.append(work)

@@ -1,4 +1,4 @@
-"""Equal formulas that take fewer passes over memory."""
+"""Algebraic rewrites that reduce the number of passes over memory."""
 
 import functools
 import math
@@ -14,44 +14,46 @@ from fei.ops.math.reduction import ReduceSum
 from fei.ops.nn.normalization import Standardize
 from fei.ops.tensor.slicing import slice_axis
 
-_SAMPLE = 16  # one row in this many gives the first guess at a batch's mean
+_SAMPLE = 16  # the fraction of the batch, 1 in this many, that estimates its mean
 
 
-def rewritten(op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...] | None:
-    """The outputs of an operator on tensors of known sizes, if there is a better way to them."""
+def simplify(op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...] | None:
+    """A cheaper equivalent of an operator on static shapes, or None."""
     if isinstance(op, ReduceSum) and inputs[0].dtype == FLOAT32:
-        return _sum_with_factors_outside(op, inputs[0])
+        return _factor_out_of_sum(op, inputs[0])
     if isinstance(op, Standardize) and inputs[0].dtype == FLOAT32 and 0 in op.axes and inputs[0].ndim > 2:
         return _standardize_in_one_pass(op, inputs[0])
     return None
 
 
-def _sum_with_factors_outside(op: ReduceSum, x: Symbol) -> tuple[Symbol] | None:
-    """The gradient of a batch norm needs sum(head * gamma), and that of its beta has sum(head) already."""
+def _factor_out_of_sum(op: ReduceSum, x: Symbol) -> tuple[Symbol] | None:
+    """Moves factors that are constant along the reduced axes out of a sum.
+
+    A batch norm's gradient needs sum(dy * gamma), and beta's gradient already computes sum(dy).
+    """
     axes = [axis - x.ndim for axis in op.axes(x)]
     factors = [x]
     for _ in range(2):
-        factors = [
-            part for each in factors for part in (each.node.inputs if type(each.node.op) is Multiply else [each])
-        ]
-    is_level = [each.ndim > 0 and all(-axis > each.ndim or each.shape[axis] == 1 for axis in axes) for each in factors]
-    if not any(is_level) or all(is_level):
+        factors = [part for y in factors for part in (y.node.inputs if type(y.node.op) is Multiply else [y])]
+    is_invariant = [y.ndim > 0 and all(-axis > y.ndim or y.shape[axis] == 1 for axis in axes) for y in factors]
+    if not any(is_invariant) or all(is_invariant):
         return None
-    inside = functools.reduce(operator.mul, [each for each, level in zip(factors, is_level, strict=True) if not level])
+    varying = [y for y, invariant in zip(factors, is_invariant, strict=True) if not invariant]
+    inside = functools.reduce(operator.mul, varying)
     if inside.shape != x.shape:
         return None
-    outside = [each for each, level in zip(factors, is_level, strict=True) if level]
+    outside = [y for y, invariant in zip(factors, is_invariant, strict=True) if invariant]
     total = functools.reduce(operator.mul, outside, ReduceSum(op.axes(x), keepdims=True)(inside))
     return (reshape(total, static_shape(op.infer(x).shape)),)
 
 
 def _standardize_in_one_pass(op: Standardize, x: Symbol) -> tuple[Symbol, ...]:
-    """Both moments are taken about the mean of the first rows.
+    """Computes mean and variance in one pass, as moments about the mean of the first samples (shifted data).
 
-    About zero, their difference could cancel to nothing. This guess cannot be more than four deviations off.
+    Moments about zero could cancel catastrophically. This shift is at most four standard deviations from the mean.
     """
-    guess = op.mean(slice_axis(x, 0, 0, -(-shape_of(x)[0] // _SAMPLE)))
-    sums = [each.sum(op.axes, keepdims=True) for each in (x - guess, (x - guess) * (x - guess))]
-    offset, square = (each / math.prod(shape_of(x)[axis] for axis in op.axes) for each in sums)
-    centre, variance = guess + offset, maximum(square - offset * offset, 0)
-    return (x - centre) * op.scale(variance), centre, variance
+    shift = op.mean(slice_axis(x, 0, 0, -(-shape_of(x)[0] // _SAMPLE)))
+    sums = [power.sum(op.axes, keepdims=True) for power in (x - shift, (x - shift) * (x - shift))]
+    offset, square = (total / math.prod(shape_of(x)[axis] for axis in op.axes) for total in sums)
+    mean, variance = shift + offset, maximum(square - offset * offset, 0)
+    return (x - mean) * op.scale(variance), mean, variance

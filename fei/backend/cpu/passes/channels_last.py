@@ -1,13 +1,13 @@
-"""Keeps images channels last, where a vector holds neighbouring channels, from the first convolution to the last.
+"""Layout propagation: keeps images channels-last, so that SIMD lanes are channels, between convolutions.
 
-Each convolution and pooling is wrapped in two transposes. The second is then pushed through whatever follows,
-until it meets the next one's first and they cancel.
+Each convolution and pooling is wrapped in two transposes. The second is then pushed through the following operators
+until it meets the next wrapper's first, and they cancel.
 """
 
 import dataclasses
 from collections.abc import Sequence
 
-from fei.backend.cpu.passes.algebraic import rewritten
+from fei.backend.cpu.passes.algebraic import simplify
 from fei.backend.cpu.registry import has_elements
 from fei.backend.program import Program
 from fei.graph.core import Node, Op, Symbol
@@ -23,7 +23,7 @@ from fei.ops.nn.normalization import Standardize
 from fei.ops.nn.pooling import MaxPoolGrad, ReduceWindowMax, ReduceWindowSum, SumPoolGrad
 from fei.ops.tensor.slicing import Concatenate, Pad, Slice, SplitAxis
 
-# How many of each operator's leading inputs are images. The rest are weights.
+# The number of leading inputs of each operator that are images. The rest are weights.
 IMAGE_INPUTS: dict[type[Op], int] = {
     Conv: 1,
     ConvInputGrad: 1,
@@ -36,11 +36,10 @@ IMAGE_INPUTS: dict[type[Op], int] = {
 
 
 class ChannelsLast(Op):
-    """A convolution or pooling operator whose images are (batch, *spatial, channels)."""
+    """Wraps an operator on (batch, *spatial, channels) images. Pooling uses this class directly."""
 
     op: Op
     shape: Shape
-    direct: bool = False  # no Winograd's method
 
     def infer(self, *inputs: Symbol) -> TensorType:
         return TensorType(self.shape, FLOAT32)
@@ -49,16 +48,22 @@ class ChannelsLast(Op):
         return True
 
 
+class ChannelsLastConv(ChannelsLast):
+    """A channels-last convolution, or one of its gradients."""
+
+    direct: bool = False  # rules out Winograd's algorithm
+
+
 class _ChannelsFirst(Transpose):
-    """The transpose back, as a class of its own so that the user's transposes stay where they are."""
+    """The transpose back to channels-first. It has its own class so that the user's transposes are not moved."""
 
 
-def channels_last(program: Program, keep: Keep) -> Program:
-    """The program with its images channels last.
+def channels_last(program: Program, is_primitive: Keep) -> Program:
+    """Rewrites a program to keep its images channels-last.
 
-    A filter that does not train may be meant exactly, as a box or a shift is, so it takes the direct method.
+    A frozen filter may be meant exactly, as a box or a shift filter is, so it is marked for direct convolution.
     """
-    tracer, trained = _LayoutTracer(keep), set(program.trained)
+    tracer, trained = _LayoutTracer(is_primitive), set(program.trained)
 
     def note_filter(node: Node, inputs: list[Symbol]) -> None:
         if not isinstance(node.op, StopGradient) and not trained.isdisjoint(node.inputs):
@@ -69,7 +74,7 @@ def channels_last(program: Program, keep: Keep) -> Program:
 
 
 class _LayoutTracer(Tracer):
-    """A tracer that moves the transposes as it builds."""
+    """A tracer that propagates the transposes while it builds the graph."""
 
     direct = True  # for the node that is being traced
 
@@ -81,49 +86,53 @@ class _LayoutTracer(Tracer):
         ranks = {x.ndim for x in inputs if type(x.node.op) is _ChannelsFirst}
         if ranks and (moved := self._move(op, inputs, max(x.ndim for x in inputs), ranks)) is not None:
             return moved
-        if isinstance(op, Where) and (masked := _mask_before_spreading(*inputs)) is not None:
+        if isinstance(op, Where) and (masked := _mask_before_pool_grad(*inputs)) is not None:
             return (masked,)
-        if inputs and has_elements(inputs[0]) and (better := rewritten(op, inputs)) is not None:
-            return better
+        if inputs and has_elements(inputs[0]) and (simplified := simplify(op, inputs)) is not None:
+            return simplified
         return super().apply(op, inputs)
 
     def _wrap(self, op: Op, inputs: Sequence[Symbol]) -> Symbol:
         (result,), count = as_tuple(op.infer(*inputs)), IMAGE_INPUTS[type(op)]
         inputs = [*(_to_last(x, x.ndim) for x in inputs[:count]), *inputs[count:]]
         if isinstance(op, ConvWeightGrad):
-            return ChannelsLast(op, result.shape)(*inputs)
+            return ChannelsLastConv(op, result.shape)(*inputs)
         shape = (result.shape[0], *result.shape[2:], result.shape[1])
-        return _to_first(ChannelsLast(op, shape, self.direct and isinstance(op, ConvBase))(*inputs))
+        wrapper = ChannelsLastConv(op, shape, self.direct) if isinstance(op, ConvBase) else ChannelsLast(op, shape)
+        return _to_first(wrapper(*inputs))
 
     def _move(self, op: Op, inputs: Sequence[Symbol], rank: int, ranks: set[int]) -> tuple[Symbol, ...] | None:
         """The operator applied channels last, if it can be."""
         if rank not in ranks or not all(map(has_elements, inputs)):
             return None
-        place = [0, rank - 1, *range(1, rank - 1)]
+        new_axis = [0, rank - 1, *range(1, rank - 1)]
         if isinstance(op, ReduceSum | ReduceMax):
             (x,) = inputs
-            reduced = type(op)(tuple(place[axis] for axis in op.axes(x)), keepdims=True)(_to_last(x, rank))
+            reduced = type(op)(tuple(new_axis[axis] for axis in op.axes(x)), keepdims=True)(_to_last(x, rank))
             return (reshape(_to_first(reduced), op.infer(x).shape),)  # type: ignore[arg-type]
         if isinstance(op, Concatenate | SplitAxis | Slice):
-            op = dataclasses.replace(op, axis=place[op.axis])
+            op = dataclasses.replace(op, axis=new_axis[op.axis])
         elif isinstance(op, Pad):
-            op = Pad(tuple(place[axis] for axis in op.axes))
+            op = Pad(tuple(new_axis[axis] for axis in op.axes))
         elif isinstance(op, Standardize):
-            op = Standardize(tuple(sorted(place[axis] for axis in op.axes)), op.eps)
+            op = Standardize(tuple(sorted(new_axis[axis] for axis in op.axes)), op.eps)
         elif not isinstance(op, Elementwise | Cast):
             return None
         return tuple(map(_to_first, op.apply(*(_to_last(x, rank) if x.ndim else x for x in inputs))))
 
 
-def _mask_before_spreading(mask: Symbol, spread: Symbol, other: Symbol) -> Symbol | None:
-    """The gradient of a ReLU before a max pool. A winner is above the floor if its window's maximum is."""
-    pool = spread.node.op
+def _mask_before_pool_grad(mask: Symbol, dx: Symbol, other: Symbol) -> Symbol | None:
+    """Applies a ReLU's gradient mask before max-pool backward, on the smaller tensor.
+
+    A window's argmax is above the threshold exactly if its maximum is.
+    """
+    pool = dx.node.op
     if not (isinstance(pool, ChannelsLast) and isinstance(pool.op, MaxPoolGrad) and isinstance(mask.node.op, Greater)):
         return None
-    (x, heads), (compared, floor) = spread.node.inputs, mask.node.inputs
-    if compared is not x or floor.ndim or other.ndim or other.value is None or other.value != 0:
+    (x, dy), (compared, threshold) = dx.node.inputs, mask.node.inputs
+    if compared is not x or threshold.ndim or other.ndim or other.value is None or other.value != 0:
         return None
-    return pool(x, Where()(ChannelsLast(ReduceWindowMax(pool.op.window), heads.shape)(x) > floor, heads, other))
+    return pool(x, Where()(ChannelsLast(ReduceWindowMax(pool.op.window), dy.shape)(x) > threshold, dy, other))
 
 
 def _to_last(x: Symbol, rank: int) -> Symbol:

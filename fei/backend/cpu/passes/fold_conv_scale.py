@@ -1,7 +1,7 @@
-"""Moves the scale and shift that follow a convolution, such as a batch norm's in inference, into its weights and bias.
+"""Batch norm folding: moves a scale and shift that follow a convolution into its weights and bias.
 
-The new weights are ordinary arithmetic in the graph, so every run sees the current parameters.
-Where a scale is infinite, the results may be NaN instead of infinite.
+The new weights are ordinary arithmetic in the graph, so every run uses the current parameters. Where a scale is
+infinite, the results may be NaN instead of infinite.
 """
 
 import math
@@ -18,37 +18,39 @@ from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Subtract
 from fei.ops.nn.convolution import Conv
 
-_LEAST_GAIN = 4  # how many outputs for each weight repay a pass over the weights
+_MIN_OUTPUTS_PER_WEIGHT = 4  # to justify a pass over the weights
 
 
-class _Chain(NamedTuple):
-    """A convolution, and the steps that follow it. Each has one other operand, with a number for each filter."""
+class _ScaledConv(NamedTuple):
+    """A convolution, and the arithmetic that follows it. Each step has one other operand, with a value per filter."""
 
     convolution: Node
     steps: list[tuple[Node, Symbol]]
 
 
-def fold_scales(program: Program, keep: Keep) -> Program:
-    """The program must be channels last already."""
+def fold_scales(program: Program, is_primitive: Keep) -> Program:
+    """Folds scales into convolutions. The program must already be channels-last."""
     nodes = walk(program.roots())
     users: dict[Symbol, list[Node | None]] = defaultdict(list, {root: [None] for root in program.roots()})
     for node in nodes:
         for x in node.inputs:
             users[x].append(node)
-    found = [_Chain(node, _steps_after(node.outputs[0], users)) for node in nodes if _has_few_weights(node)]
-    chains = {each.steps[-1][0]: each for each in found if any(type(step.op) is not Add for step, _ in each.steps)}
-    if not chains:
+    candidates = [_ScaledConv(node, _steps_after(node.outputs[0], users)) for node in nodes if _has_few_weights(node)]
+    foldable = {
+        conv.steps[-1][0]: conv for conv in candidates if any(type(step.op) is not Add for step, _ in conv.steps)
+    }
+    if not foldable:
         return program
 
-    tracer = Tracer(keep)
-    new: dict[Symbol, Symbol] = {}
+    tracer = Tracer(is_primitive)
+    mapping: dict[Symbol, Symbol] = {}
 
     def rewrite(node: Node, inputs: list[Symbol]) -> Sequence[Symbol] | None:
-        new.update(zip(node.inputs, inputs, strict=True))
-        if node not in chains:
+        mapping.update(zip(node.inputs, inputs, strict=True))
+        if node not in foldable:
             return None
-        tracer.origin = chains[node].convolution.origin  # so that a profile gives the time to the convolution
-        return [_folded(chains[node], new)]
+        tracer.origin = foldable[node].convolution.origin  # so that a profile gives the time to the convolution
+        return [_folded(foldable[node], mapping)]
 
     return program.translated(tracer.retrace(program.roots(), rewrite))
 
@@ -56,11 +58,11 @@ def fold_scales(program: Program, keep: Keep) -> Program:
 def _has_few_weights(node: Node) -> bool:
     if not (isinstance(node.op, ChannelsLast) and isinstance(node.op.op, Conv) and has_elements(node.outputs[0])):
         return False
-    return math.prod(shape_of(node.outputs[0])) >= _LEAST_GAIN * math.prod(shape_of(node.inputs[1]))
+    return math.prod(shape_of(node.outputs[0])) >= _MIN_OUTPUTS_PER_WEIGHT * math.prod(shape_of(node.inputs[1]))
 
 
 def _steps_after(y: Symbol, users: Mapping[Symbol, list[Node | None]]) -> list[tuple[Node, Symbol]]:
-    """The steps end at a value with several readers, which has to be computed as it is."""
+    """The per-filter arithmetic after `y`. It ends at a value with several users, which must be computed unchanged."""
     steps = []
     while len(users[y]) == 1 and (user := users[y][0]) and type(user.op) in (Add, Subtract, Multiply, Divide):
         first, other = user.inputs
@@ -73,16 +75,16 @@ def _steps_after(y: Symbol, users: Mapping[Symbol, list[Node | None]]) -> list[t
     return steps
 
 
-def _folded(chain: _Chain, new: Mapping[Symbol, Symbol]) -> Symbol:
-    x, weights = (new[each] for each in chain.convolution.inputs)
+def _folded(scaled: _ScaledConv, mapping: Mapping[Symbol, Symbol]) -> Symbol:
+    x, weights = (mapping[operand] for operand in scaled.convolution.inputs)
     bias: Symbol | None = None
-    for step, other in chain.steps:
-        numbers = reshape(new[other], -1)
+    for step, other in scaled.steps:
+        values = reshape(mapping[other], -1)
         if isinstance(step.op, Multiply | Divide):
-            weights = step.op(weights, reshape(numbers, (-1, *[1] * (weights.ndim - 1))))
+            weights = step.op(weights, reshape(values, (-1, *[1] * (weights.ndim - 1))))
         if bias is not None:
-            bias = step.op(bias, numbers)
+            bias = step.op(bias, values)
         elif isinstance(step.op, Add | Subtract):
-            bias = numbers if isinstance(step.op, Add) else -numbers
-    y = chain.convolution.op(x, weights)
+            bias = values if isinstance(step.op, Add) else -values
+    y = scaled.convolution.op(x, weights)
     return y if bias is None else y + broadcast_to(bias, shape_of(y)[-1:])

@@ -5,7 +5,6 @@ import pytest
 
 import fei
 from fei import sym
-from tests.backend.cpu.kernel_runner import every_width  # noqa: F401
 
 WIDTHS = [1, 3, 8, 20, 63, 64, 130, 1030, 9000]
 
@@ -16,20 +15,20 @@ def formulas(m, x, row, column):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_broadcasts_and_reductions(seed, every_width):  # noqa: F811
+def test_broadcasts_and_reductions(seed, every_width):
     rng = np.random.default_rng(seed)
     for columns in WIDTHS:
         shape = (int(rng.integers(2, 4)), int(rng.integers(2, 150_000 // columns)), columns)
         arrays = {"x": shape, "row": (shape[0], 1, columns), "column": (1, 1, 1) if seed else (shape[1], 1)}
-        arrays = {name: rng.standard_normal(each, np.float32) for name, each in arrays.items()}
+        arrays = {name: rng.standard_normal(dims, np.float32) for name, dims in arrays.items()}
         arrays["x"][0, -1, -1], arrays["x"][1, 0, 0] = np.nan, np.inf
         outputs = formulas(sym, *map(sym.variable, arrays))
         executor = fei.bind(outputs, data={k: x.shape for k, x in arrays.items()}, threads=int(rng.integers(1, 6)))
-        found = executor.forward(arrays)
+        actual = executor.forward(arrays)
         with np.errstate(invalid="ignore"):
             for name, expected in formulas(np, *(x.astype(float) for x in arrays.values())).items():
                 np.testing.assert_allclose(
-                    found[name], expected, rtol=2e-6, atol=1e-6 * np.sqrt(arrays["x"].size / expected.size)
+                    actual[name], expected, rtol=2e-6, atol=1e-6 * np.sqrt(arrays["x"].size / expected.size)
                 )
 
 

@@ -1,4 +1,4 @@
-"""Kernels that are joined into chains give the same outputs and gradients as plain ONNX."""
+"""Batch-tiled groups of kernels give the same outputs and gradients as plain ONNX."""
 
 import os
 
@@ -8,62 +8,66 @@ import pytest
 import fei
 from fei import sym
 from fei.backend.cpu import lowering
-from fei.backend.cpu.fusion.schedule import Call, outputs_of
-from tests.backend.cpu.kernel_runner import chains_of_any_size, every_width  # noqa: F401
+from fei.backend.cpu.fusion.schedule import KernelCall, outputs_of
+from tests.backend.cpu.kernel_runner import batch_tiling_at_any_size
 from tests.backend.cpu.test_networks import compare, convolve, normal
 
 
 @pytest.fixture
-def made(monkeypatch):
-    """The chains that are compiled, so that no test passes for want of one."""
-    found, link_chain = [], lowering.link_chain
+def groups(monkeypatch):
+    """The batch-tiled groups that are compiled, so that a test can assert that there were some."""
+    compiled, generate_group = [], lowering.generate_group
     monkeypatch.delenv("FEI_KERNELS", raising=False)
-    monkeypatch.setattr(lowering, "link_chain", lambda chain, needed: found.append(chain) or link_chain(chain, needed))
-    return found
+    monkeypatch.setattr(
+        lowering, "generate_group", lambda group, needed: compiled.append(group) or generate_group(group, needed)
+    )
+    return compiled
 
 
-def is_recomputing(chain):
-    return any(not chain.outputs.issuperset(outputs_of(link.work)) for link in chain.links)
+def is_recomputing(group):
+    return any(not group.outputs.issuperset(outputs_of(stage.work)) for stage in group.stages)
 
 
-def inverted_residual(x, widen, each, narrow, channels=(8, 20)):
+def inverted_residual(x, widen, depthwise, narrow, channels=(8, 20)):
     y = sym.relu(sym.batch_norm(convolve(x, widen, channels[1], 1)))
-    y = sym.square(sym.batch_norm(convolve(y, each, channels[1], 3, pad=1, groups=channels[1])))
+    y = sym.square(sym.batch_norm(convolve(y, depthwise, channels[1], 3, pad=1, groups=channels[1])))
     return x + sym.batch_norm(convolve(y, narrow, channels[0], 1))
 
 
 def block_weights(rng):
-    return normal(rng, widen=(20, 8, 1, 1), each=(20, 1, 3, 3), narrow=(8, 20, 1, 1))
+    return normal(rng, widen=(20, 8, 1, 1), depthwise=(20, 1, 3, 3), narrow=(8, 20, 1, 1))
 
 
-@pytest.mark.parametrize(("rows", "piece"), [(2, 1), (7, 1), (12, 9000), (45, 1)])
-def test_norms_between_convolutions(monkeypatch, every_width, made, rows, piece):  # noqa: F811
+@pytest.mark.parametrize(("rows", "tile_size"), [(2, 1), (7, 1), (12, 9000), (45, 1)])
+def test_norms_between_convolutions(monkeypatch, every_width, groups, rows, tile_size):
     rng = np.random.default_rng(rows)
-    with chains_of_any_size(piece):
+    with batch_tiling_at_any_size(tile_size):
         compare(monkeypatch, rng, inverted_residual, normal(rng, x=(rows, 8, 7, 9)) | block_weights(rng))
-    assert any(map(is_recomputing, made))
+    assert any(map(is_recomputing, groups))
 
 
-def test_strides_and_pooling(monkeypatch, every_width, made):  # noqa: F811
+def test_strides_and_pooling(monkeypatch, every_width, groups):
     def network(x, first, second):
         y = sym.max_pool(convolve(x, first, 24, 3, pad=1) * 0.1, 2)
         return sym.avg_pool(convolve(y, second, 5, 3, stride=2, pad=1), 2)
 
     rng = np.random.default_rng(0)
-    with chains_of_any_size():
+    with batch_tiling_at_any_size():
         compare(monkeypatch, rng, network, normal(rng, x=(6, 3, 24, 20), first=(24, 3, 3, 3), second=(5, 24, 3, 3)))
-    assert max(len(chain.links) for chain in made) > 4
+    assert max(len(group.stages) for group in groups) > 4
 
 
 @pytest.mark.parametrize("value", [1, np.nan, np.inf])
-def test_winograd_hands_an_odd_piece_to_the_direct_kernel(monkeypatch, every_width, made, value):  # noqa: F811
+def test_winograd_hands_an_odd_tile_to_the_direct_kernel(monkeypatch, every_width, groups, value):
     rng = np.random.default_rng(0)
     arrays = normal(rng, x=(6, 24, 24, 20), w=(40, 24, 3, 3))
     arrays["x"][4, 7, 6, 3] = value
-    with chains_of_any_size():
+    with batch_tiling_at_any_size():
         compare(monkeypatch, rng, lambda x, w: -convolve(-x, w, 40, 3, pad=1) * 0.1, arrays)
-    calls = [(link.work, chain.pieces) for chain in made for link in chain.links if isinstance(link.work, Call)]
-    assert "winograd_forward" in {call.make(pieces=pieces).driver for call, pieces in calls}
+    calls = [
+        (stage.work, group.tiles) for group in groups for stage in group.stages if isinstance(stage.work, KernelCall)
+    ]
+    assert "winograd3_forward" in {call.make(tiles=tiles).driver for call, tiles in calls}
 
 
 def two_layers(x, w, v):
@@ -85,12 +89,12 @@ def parts_of_rows(x, w, v):
 
 
 @pytest.mark.parametrize("network", [two_layers, shifted_gram_matrix, rows_that_meet, parts_of_rows])
-@pytest.mark.parametrize(("rows", "piece"), [(5, 1), (36, 1), (36, 300)])
-def test_products(monkeypatch, made, network, rows, piece):
+@pytest.mark.parametrize(("rows", "tile_size"), [(5, 1), (36, 1), (36, 300)])
+def test_matmuls(monkeypatch, groups, network, rows, tile_size):
     rng = np.random.default_rng(rows)
-    with chains_of_any_size(piece):
+    with batch_tiling_at_any_size(tile_size):
         compare(monkeypatch, rng, network, normal(rng, x=(rows, 6), w=(6, 9), v=(4, 9)))
-    assert made
+    assert groups
 
 
 LAYERS = [
@@ -111,7 +115,7 @@ LAYERS = [
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FEI_EXAMPLES", 8))))
-def test_random_network(monkeypatch, made, seed):
+def test_random_network(monkeypatch, groups, seed):
     rng = np.random.default_rng(seed)
     shape = (int(rng.choice([2, 3, 6, 8, 35])), *rng.integers(4, 12, size=3).tolist())
     values = [sym.convolution(sym.variable("x", shape=shape), 7, 1)]
@@ -121,24 +125,24 @@ def test_random_network(monkeypatch, made, seed):
     for kernels in "10":
         monkeypatch.setenv("FEI_KERNELS", kernels)
         module = fei.Module(values[-1], sym.sin(values[-1]).mean(), data={"x": shape}, threads=threads)
-        with chains_of_any_size(int(rng.choice([1, 3000, 30_000]))):
+        with batch_tiling_at_any_size(int(rng.choice([1, 3000, 30_000]))):
             results.append([module.fit(x), module.get_gradients(), module.forward_only(x)])
-    assert made
+    assert groups
     for tuned, plain in zip(*results, strict=True):
-        scale = max(np.abs(each).max() for each in plain.values())
+        scale = max(np.abs(value).max() for value in plain.values())
         for name in plain:
             np.testing.assert_allclose(tuned[name], plain[name], rtol=0, atol=1e-5 * scale, err_msg=name)
 
 
-def test_folding_a_norm_into_the_weights_does_not_end_a_chain(made):
+def test_folding_a_norm_into_the_weights_does_not_end_a_group(groups):
     y = sym.variable("x")
     for _ in range(4):
         y = sym.relu(sym.batch_norm(sym.convolution(y, 32, 1)))
     fei.bind(y, data={"x": (8, 32, 48, 48)}, threads=2).forward(np.ones((8, 32, 48, 48)))
-    assert [sum(isinstance(link.work, Call) for link in chain.links) for chain in made] == [4]
+    assert [sum(isinstance(stage.work, KernelCall) for stage in group.stages) for group in groups] == [4]
 
 
-def test_a_large_batch_is_chained_and_repeats_bit_for_bit(made):
+def test_a_large_batch_is_tiled_and_repeats_bit_for_bit(groups):
     rng = np.random.default_rng(0)
     weights, x = block_weights(rng), rng.standard_normal((24, 8, 40, 40), np.float32)
     y = inverted_residual(sym.variable("x"), **{name: sym.variable(name) for name in weights})
@@ -147,6 +151,6 @@ def test_a_large_batch_is_chained_and_repeats_bit_for_bit(made):
     for _ in range(4):
         module.fit(x)
         runs.append(module.get_gradients())
-    assert any(map(is_recomputing, made))
+    assert any(map(is_recomputing, groups))
     for run in runs[1:]:
         np.testing.assert_equal(run, runs[0])

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 from fei.backend.cpu.kernel import Kernel
-from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
+from tests.backend.cpu.kernel_runner import run
 
 pytestmark = pytest.mark.usefixtures("every_width")
 
 
 def gather(table, ids, threads=1):
     shape = (table.shape[0], len(ids), table.shape[2])
-    return run(Kernel("rows_gather", (*table.shape, len(ids)), (shape,)), table, ids, threads=threads)[0]
+    return run(Kernel("gather_rows", (*table.shape, len(ids)), (shape,)), table, ids, threads=threads)[0]
 
 
 def scatter(values, ids, rows, threads=1):
     shape = (values.shape[0], rows, values.shape[2])
-    return run(Kernel("rows_scatter", (*shape, len(ids)), (shape,)), values, ids, threads=threads)[0]
+    return run(Kernel("scatter_rows", (*shape, len(ids)), (shape,)), values, ids, threads=threads)[0]
 
 
 def test_results_equal_numpy_bit_for_bit():
@@ -34,6 +34,6 @@ def test_results_equal_numpy_bit_for_bit():
 
 def test_ids_out_of_range_touch_no_memory():
     ids, ones = np.array([2, 3, -4, 2**63 - 1, -(2**63)]), np.ones((2, 5, 9), np.float32)
-    found = gather(ones[:, :3].copy(), ids)
-    assert (found[:, 0] == 1).all() and np.isnan(found[:, 1:]).all()
+    actual = gather(ones[:, :3].copy(), ids)
+    assert (actual[:, 0] == 1).all() and np.isnan(actual[:, 1:]).all()
     np.testing.assert_array_equal(scatter(ones, ids, 3), ones[:, :3] * [[0], [0], [1]])

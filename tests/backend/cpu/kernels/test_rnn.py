@@ -6,11 +6,11 @@ import pytest
 import fei
 from fei import sym
 from fei.backend.cpu.kernels import rnn  # noqa: F401 (registers the kernels)
-from fei.backend.cpu.registry import choose
+from fei.backend.cpu.registry import select_kernel
 from fei.graph.tracer import Tracer
 from fei.graph.types import TensorType
 from fei.ops.nn.rnn import FusedRNN, RNNGrad
-from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
+from tests.backend.cpu.kernel_runner import run
 
 BLOCKS = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 ABSENT = np.zeros((), np.float32)
@@ -20,10 +20,10 @@ SIZES = [(1, 1, 1, 1), (4, 3, 7, 2), (2, 101, 18, 1), (5, 50, 33, 3), (2, 23, 39
 
 def apply(op, *arrays, threads=1):
     tracer = Tracer()
-    values = {tracer.input("", TensorType(each.shape, each.dtype)): each for each in arrays}
+    values = {tracer.input("", TensorType(array.shape, array.dtype)): array for array in arrays}
     with tracer.active():
-        choice = choose(op, list(values))
-    return run(choice.make(), *(values[each].astype(np.float32) for each in choice.inputs), threads=threads)
+        selection = select_kernel(op, list(values))
+    return run(selection.make(), *(values[array].astype(np.float32) for array in selection.inputs), threads=threads)
 
 
 def sigmoid(x):
@@ -66,29 +66,29 @@ def test_values_and_gradients(cell):
     rng = np.random.default_rng(list(BLOCKS).index(cell))
     for *sizes, threads in SIZES:
         xs, weight, bias, running, *first = inputs = make_case(rng, cell, *sizes)
-        outputs = apply(FusedRNN(cell), *(each.copy() for each in inputs), threads=threads)
+        outputs = apply(FusedRNN(cell), *(array.copy() for array in inputs), threads=threads)
         shown, kept = outputs[: 1 + len(first)], outputs[1 + len(first) :]
-        heads = [rng.standard_normal(y.shape, np.float32) if rng.random() < 0.7 else ABSENT for y in shown]
-        given = [each.copy() for each in (*heads, *[ABSENT] * len(kept))]
+        grads = [rng.standard_normal(y.shape, np.float32) if rng.random() < 0.7 else ABSENT for y in shown]
+        given = [array.copy() for array in (*grads, *[ABSENT] * len(kept))]
         gradients = apply(RNNGrad(cell), weight, running, *kept, *given, threads=threads)
         if cell != "gru":
             gradients.insert(0, gradients[0])
 
         points = [xs, np.broadcast_to(bias, xs.shape), *first]
-        moves = [rng.standard_normal(each.shape) for each in points]
+        moves = [rng.standard_normal(array.shape) for array in points]
         moved = [point + 1e-20j * move for point, move in zip(points, moves, strict=True)]
         expected = reference(cell, *moved[:2], weight, running, *moved[2:])
         for actual, wanted in zip(shown, expected, strict=True):
             np.testing.assert_allclose(actual, wanted.real, rtol=1e-5, atol=1e-5)
         np.testing.assert_allclose(
-            sum(each_row(gradient * move) for gradient, move in zip(gradients, moves, strict=True)),
-            sum(each_row(head * y.imag * 1e20) for head, y in zip(heads, expected, strict=True)),
+            sum(sum_per_row(gradient * move) for gradient, move in zip(gradients, moves, strict=True)),
+            sum(sum_per_row(grad * y.imag * 1e20) for grad, y in zip(grads, expected, strict=True)),
             rtol=1e-5,
             atol=1e-4,
         )
 
 
-def each_row(x):
+def sum_per_row(x):
     return x.sum(tuple(axis for axis in range(x.ndim) if axis != x.ndim - 2))
 
 

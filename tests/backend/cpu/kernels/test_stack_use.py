@@ -22,7 +22,7 @@ def test_large_images_and_long_sequences_train_on_a_small_stack(monkeypatch):
     usual = threading.stack_size(256 << 10)
     try:
         with ThreadPoolExecutor(1) as pool:
-            found = pool.submit(module.fit, batch).result()["loss"]
+            actual = pool.submit(module.fit, batch).result()["loss"]
     finally:
         threading.stack_size(usual)
-    assert found == expected > 0
+    assert actual == expected > 0

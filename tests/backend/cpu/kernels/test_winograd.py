@@ -8,19 +8,19 @@ import pytest
 import fei
 from fei import sym
 from fei.backend.cpu import jit
-from fei.backend.cpu.kernel import Kernel, functions_of
-from fei.backend.cpu.kernels import gemm_conv_pool
-from tests.backend.cpu.kernel_runner import every_width, run  # noqa: F401
+from fei.backend.cpu.kernel import UNBOUNDED, Kernel, functions_of
+from fei.backend.cpu.kernels import conv
+from tests.backend.cpu.kernel_runner import run
 
 WINDOW = {"strides": (1, 1), "dilations": (1, 1), "groups": 1}
 SAME = ((1, 1), (1, 1))
 
 
 @pytest.fixture
-def always(every_width, monkeypatch):  # noqa: F811
+def always(every_width, monkeypatch):
     """Chooses Winograd's method even where it is slower, so that small shapes can test it."""
-    monkeypatch.setattr(gemm_conv_pool, "_direct_cost", lambda *_: np.inf)
-    jit.addresses(Kernel(f"{family}_forward", (), ()) for family in ("conv", "winograd", "winograd5"))
+    monkeypatch.setattr(conv, "_direct_cost", lambda *_: np.inf)
+    jit.addresses(Kernel(f"{family}_forward", (), ()) for family in ("conv", "winograd3", "winograd5"))
 
 
 def passes(rng, taps, batch, size, channels, filters, pads):
@@ -39,14 +39,14 @@ def passes(rng, taps, batch, size, channels, filters, pads):
         dx[under] += dy @ tap
         dw[:, :, i, j] = dy.reshape(-1, filters).T @ padded[under].reshape(-1, channels)
     dx = dx[:, pads[0][0] :, pads[1][0] :][:, : size[0], : size[1]]
-    bounds = (0, float(np.float32(np.abs(y).max(initial=0) * 0.75))) if bounded else gemm_conv_pool.UNBOUNDED
-    forward = gemm_conv_pool.conv(x.shape, w.shape, pads=pads, **WINDOW, bias=biased, bounds=bounds)
-    backward = gemm_conv_pool.conv_input_grad(x.shape, w.shape, pads=pads, **WINDOW)
-    drivers = ["winograd_input_grad"] if taps == 3 else ["winograd5_input_grad", "winograd5_scatter"]
+    bounds = (0, float(np.float32(np.abs(y).max(initial=0) * 0.75))) if bounded else UNBOUNDED
+    forward = conv.conv(x.shape, w.shape, pads=pads, **WINDOW, bias=biased, bounds=bounds)
+    backward = conv.conv_input_grad(x.shape, w.shape, pads=pads, **WINDOW)
+    drivers = ["winograd3_input_grad"] if taps == 3 else ["winograd5_input_grad", "winograd5_scatter"]
     return [
         (forward, [x, w, *bias], np.clip(y, *bounds)),
         *((replace(backward, driver=driver), [dy, w], dx) for driver in drivers),
-        (gemm_conv_pool.conv_weight_grad(x.shape, w.shape, pads=pads, **WINDOW), [x, dy], dw),
+        (conv.conv_weight_grad(x.shape, w.shape, pads=pads, **WINDOW), [x, dy], dw),
     ]
 
 
@@ -111,15 +111,12 @@ def test_results_repeat_bit_for_bit(always):
     ],
 )
 def test_it_is_chosen_only_where_it_pays(x, filters, chosen):
-    assert bool(gemm_conv_pool.conv(x, (filters, x[-1], 3, 3), pads=SAME, **WINDOW).driver) == chosen
+    assert bool(conv.conv(x, (filters, x[-1], 3, 3), pads=SAME, **WINDOW).driver) == chosen
 
 
 @pytest.mark.parametrize(("pad", "driver"), [(0, "winograd5_scatter"), (2, "winograd5_input_grad")])
 def test_the_input_gradient_takes_the_fewer_tiles(pad, driver):
-    assert (
-        gemm_conv_pool.conv_input_grad((32, 14, 10, 24), (40, 24, 5, 5), pads=[(pad, pad)] * 2, **WINDOW).driver
-        == driver
-    )
+    assert conv.conv_input_grad((32, 14, 10, 24), (40, 24, 5, 5), pads=[(pad, pad)] * 2, **WINDOW).driver == driver
 
 
 @pytest.fixture
@@ -139,7 +136,7 @@ def tiled(monkeypatch):
 
 
 def box_filter(weight=lambda w: w, taps=3, **options):
-    """Sums of whole numbers, and their gradient, which the direct method gives exactly. A trained scale follows."""
+    """Sums of integers, and their gradient, which the direct method gives exactly. A trained scale follows."""
     x = np.zeros((16, 16, 24, 24), np.float32)
     x[:, :, 5:10, 9:14] = np.random.default_rng(1).integers(1000, size=(16, 16, 5, 5))
     ones = np.ones((16, 16, taps, taps), np.float32)
@@ -187,10 +184,8 @@ def test_one_switch_turns_it_off(tiled, monkeypatch):
 
 @pytest.mark.parametrize("taps", [3, 5])
 def test_the_manuals_bound_holds_for_a_filter_of_one_tap(always, taps):
-    """That is the worst case found, since no other products share the error."""
+    """That is the worst case found, since no other terms share the error."""
     rng, w = np.random.default_rng(4), np.eye(32, 4 * taps * taps, dtype=np.float32).reshape(32, 4, taps, taps)
     x = (rng.uniform(0.9, 1, (8, 24, 24, 4)) * rng.choice([-1, 1], (8, 24, 24, 4))).astype(np.float32)
-    tiled, exact = (
-        run(gemm_conv_pool.conv(x.shape, w.shape, pads=SAME, **WINDOW, direct=flag), x, w)[0] for flag in (0, 1)
-    )
+    tiled, exact = (run(conv.conv(x.shape, w.shape, pads=SAME, **WINDOW, direct=flag), x, w)[0] for flag in (0, 1))
     assert 0 < np.abs(tiled - exact).max() < 1e-5

@@ -1,83 +1,83 @@
-/* What both passes of attention share: cutting the work into blocks of queries and keys, and finding their scores.
+/* Blocking and score computation, shared by flash attention's forward and backward passes.
 
-   A block of scores has a row for each key and a column for each query. So each query has a lane to itself, and
-   its softmax never looks across a vector. Lanes past the last query hold rubbish, which is never written out. */
+   A block of scores has a row per key and a column per query. Each query thus has its own SIMD lane, and the softmax
+   needs no horizontal operation. Lanes past the last query hold garbage, which is never stored. */
 #pragma once
 #include "simd/math.h"
 #include "gemm/microkernel.h"
 #include "runtime/work_stealing.h"
 
 enum {
-  BLOCK = 96, /* the most queries, or keys, in a block */
-  AHEAD = 8,  /* the most matrices that an item reads and writes */
+  BLOCK = 96,     /* the maximum number of queries, or keys, in a block */
+  PREFETCHES = 8, /* the most matrices that an item reads and writes */
   UNKNOWN = -1,
 };
 
-/* A mask or a bias, with its strides. */
+/* A score modifier, that is a mask or a bias, with its strides. */
 typedef struct {
   int64_t present, batch, head, query, key;
-} Overlay;
+} ScoreMod;
 
 typedef struct {
   int64_t batch, heads, queries, keys, width, value_width;
   int64_t scale, fill; /* the bits of floats */
   int64_t causal, empty_to_zero, nan_to_zero;
-  Overlay mask, bias;
-} Settings;
+  ScoreMod mask, bias;
+} Params;
 
-/* Keys and queries have one width, and values and results another. */
+/* The row layout of queries and keys, or of values and outputs. */
 typedef struct {
-  int64_t width, stride;          /* of a head, and from one time to the next */
-  const int64_t *packed, *spread; /* the multiples of the padded width, and of the stride */
-  const int64_t *read;            /* whichever of those the products go by */
-} Side;
+  int64_t width, stride;           /* of a head, and between time steps */
+  const int64_t *packed, *strided; /* the multiples of the padded width, and of the stride */
+  const int64_t *read;             /* the one of these two that the GEMMs use */
+} Layout;
 
 typedef struct {
-  Settings s;
-  const float *q, *k, *v, *mask, *bias, *dy, *y, *peaks, *factors;
+  Params s;
+  const float *q, *k, *v, *mask, *bias, *dy, *y, *row_maxes, *rescales;
   float *const *out;
-  Side key, value;
-  const int64_t *ones, *rows; /* the multiples of 1, and of BLOCK */
-  int64_t *ends;              /* for each block of queries: where its masked keys start, or UNKNOWN */
-  int64_t block, blocks, tasks, shares; /* a share is a run of items that one task takes together */
-  Queue *queue;                         /* of shares */
-  float *scratch, *spares;
-  int64_t scratch_size, spare_size;
+  Layout key, value;
+  const int64_t *ones, *rows;           /* the multiples of 1, and of BLOCK */
+  int64_t *ends;                        /* for each block of queries: where its masked keys start, or UNKNOWN */
+  int64_t block, blocks, tasks, shards; /* a shard is a run of items for one task */
+  WorkQueue *queue;                     /* of shards */
+  float *scratch, *partials;
+  int64_t scratch_size, partial_size;
 } Attention;
 
-/* What a task is working on, and its scratch memory. Whatever ends in _t has a column for each query. */
+/* A task's position and scratch memory. Names that end in _t are transposed, with a column per query. */
 typedef struct {
   int64_t batch, head, query, queries, key, keys;
-  int64_t end;                           /* of all the keys to take */
-  float *weights, *slopes, *mask, *bias; /* blocks */
-  float *peak, *factor, *total;          /* one row each */
+  int64_t end;                            /* of the keys to process */
+  float *weights, *dscores, *mask, *bias; /* blocks */
+  float *row_max, *rescale, *row_sum;     /* one row each */
   float *q_t, *dq_t, *y_t, *dy_t, *q_copy, *k_copy, *v_copy, *dy_copy;
   const float *q, *k, *v, *dy;
-  const float *measured; /* the first key of the head that these two are for */
+  const float *measured; /* the head's first key, for which the two maxima below hold */
   float largest_k, largest_v;
-  Ahead *ahead; /* pairs of matrices that the next item needs */
+  Prefetch *prefetch; /* pairs of matrices that the next item needs */
 } Work;
 
 INLINE float as_float(int64_t bits) { return ((vec)((ivec){0} + (int32_t)bits))[0]; }
 INLINE int64_t padded(int64_t width) { return round_up(width, LANES); }
 INLINE vec without_nan(vec x) { return (vec)((ivec)x & (x == x)); }
-INLINE vec shift_for(vec peak) { return (vec)((ivec)peak & (peak != -INFINITE)); }
+INLINE vec shift_for(vec row_max) { return (vec)((ivec)row_max & (row_max != -INF)); }
 #define FOR_LANES(i, panel) for (int64_t i = (panel).first; i < (panel).first + (panel).width; i += LANES)
 
 INLINE int64_t item_count(const Attention *a) { return a->s.batch * a->s.heads * a->blocks; }
 
-INLINE int64_t offset(const Work *w, Side side, int64_t times, int64_t time) {
-  return (w->batch * times + time) * side.stride + w->head * side.width;
+INLINE int64_t offset(const Work *w, Layout layout, int64_t times, int64_t time) {
+  return (w->batch * times + time) * layout.stride + w->head * layout.width;
 }
 
-INLINE int64_t row_offset(const Settings *s, const Work *w) {
+INLINE int64_t row_offset(const Params *s, const Work *w) {
   return (w->batch * s->heads + w->head) * s->queries + w->query;
 }
 
-static Work new_work(const Attention *a, int64_t task, Ahead ahead[AHEAD]) {
-  Work w = {.ahead = ahead};
+static Work new_work(const Attention *a, int64_t task, Prefetch prefetch[PREFETCHES]) {
+  Work w = {.prefetch = prefetch};
   float *next = a->scratch + task * a->scratch_size;
-  float **blocks[] = {&w.weights, &w.slopes, &w.mask, &w.bias}, **rows[] = {&w.peak, &w.factor, &w.total};
+  float **blocks[] = {&w.weights, &w.dscores, &w.mask, &w.bias}, **rows[] = {&w.row_max, &w.rescale, &w.row_sum};
   float **like_keys[] = {&w.q_t, &w.dq_t, &w.q_copy, &w.k_copy};
   float **like_values[] = {&w.y_t, &w.dy_t, &w.v_copy, &w.dy_copy};
   for (int i = 0; i < 3; i++) *rows[i] = next, next += BLOCK;
@@ -89,70 +89,71 @@ static Work new_work(const Attention *a, int64_t task, Ahead ahead[AHEAD]) {
   return w;
 }
 
-static const float *readable(Side side, const float *x, int64_t rows, float *room) {
-  if (side.read == side.spread) return x;
-  copy_matrix(room, padded(side.width), x, side.stride, rows, side.width);
-  return room;
+static const float *maybe_pack(Layout layout, const float *x, int64_t rows, float *buffer) {
+  if (layout.read == layout.strided) return x;
+  copy_matrix(buffer, padded(layout.width), x, layout.stride, rows, layout.width);
+  return buffer;
 }
 
-static void scale_columns(float *x, int64_t rows, Panel panel, const float *factors) {
+static void scale_columns(float *x, int64_t rows, Panel panel, const float *rescales) {
   FOR_LANES(i, panel) {
-    const vec factor = load(factors + i);
-    for (int64_t row = 0; row < rows; row++) store(x + row * BLOCK + i, load(x + row * BLOCK + i) * factor);
+    const vec rescale = load(rescales + i);
+    for (int64_t row = 0; row < rows; row++) store(x + row * BLOCK + i, load(x + row * BLOCK + i) * rescale);
   }
 }
 
 /* An item is one block of one head's queries. Early and late blocks alternate, which evens out causal work. */
-static void find_item(const Attention *a, Work *w, int64_t item) {
+static void locate_item(const Attention *a, Work *w, int64_t item) {
   const int64_t turn = item % a->blocks;
   w->batch = item / a->blocks / a->s.heads, w->head = item / a->blocks % a->s.heads;
   w->query = (turn % 2 ? a->blocks - 1 - turn / 2 : turn / 2) * a->block;
-  w->queries = least(a->block, a->s.queries - w->query);
+  w->queries = min(a->block, a->s.queries - w->query);
   w->key = w->keys = 0;
 }
 
-/* A head's rows are short and far apart, so the CPU does not see them coming. The products of one item prefetch for
-   the next: its rows of `count` tensors, those with a row for each query first. */
-static void look_ahead(const Attention *a, const Work *w, int64_t item, const float *const tensors[],
-                       const Side *const sides[], int by_query, int count) {
-  const Settings *s = &a->s;
-  const int64_t rows = s->batch * s->heads * most(s->queries, s->keys), keys = least(s->keys, BLOCK);
-  const bool wanted = item + 1 < item_count(a) && rows * s->width > 32768;
-  const int64_t tiles = most(1, panel_count(w->queries) * (keys + s->width) / (s->causal ? 16 : 10));
+/* A head's rows are short and far apart, which defeats the hardware prefetcher. The GEMMs of one item therefore
+   prefetch the next item's rows of `count` tensors, of which the first `by_query` have a row per query. */
+static void plan_next(const Attention *a, const Work *w, int64_t item, const float *const tensors[],
+                      const Layout *const layouts[], int by_query, int count) {
+  const Params *s = &a->s;
+  const int64_t rows = s->batch * s->heads * max(s->queries, s->keys), keys = min(s->keys, BLOCK);
+  const bool enabled = item + 1 < item_count(a) && rows * s->width > 32768;
+  const int64_t tiles = max(1, panel_count(w->queries) * (keys + s->width) / (s->causal ? 16 : 10));
   Work next = {0};
-  find_item(a, &next, item + 1);
-  for (int i = 0; i < AHEAD; i++) {
-    w->ahead[i] = (Ahead){0};
-    if (!wanted || i >= count || (i >= by_query && (item + 1) % a->blocks)) continue;
-    const Side side = *sides[i];
-    const int64_t at = i < by_query ? offset(&next, side, s->queries, next.query) : offset(&next, side, s->keys, 0);
-    w->ahead[i] = ahead_of(tensors[i] + at, i < by_query ? next.queries : keys, side.width, side.stride, tiles);
+  locate_item(a, &next, item + 1);
+  for (int i = 0; i < PREFETCHES; i++) {
+    w->prefetch[i] = (Prefetch){0};
+    if (!enabled || i >= count || (i >= by_query && (item + 1) % a->blocks)) continue;
+    const Layout layout = *layouts[i];
+    const int64_t height = i < by_query ? next.queries : keys;
+    const int64_t at = i < by_query ? offset(&next, layout, s->queries, next.query) : offset(&next, layout, s->keys, 0);
+    w->prefetch[i] = plan_prefetch(tensors[i] + at, height, layout.width, layout.stride, tiles);
   }
 }
 
-static Ahead *unfetched(const Work *w) {
-  for (Ahead *pair = w->ahead; pair < w->ahead + AHEAD; pair += 2)
+static Prefetch *pending_prefetch(const Work *w) {
+  for (Prefetch *pair = w->prefetch; pair < w->prefetch + PREFETCHES; pair += 2)
     if (pair[0].rows || pair[1].rows) return pair;
   return NULL;
 }
 
 /* How many keys come before those that `causal` hides from all the queries. */
 INLINE int64_t key_count(const Attention *a, const Work *w) {
-  return a->s.causal ? least(a->s.keys, w->query + w->queries) : a->s.keys;
+  return a->s.causal ? min(a->s.keys, w->query + w->queries) : a->s.keys;
 }
 
-static Panel take_queries(const Attention *a, Work *w, int64_t item) {
-  find_item(a, w, item);
+static Panel load_queries(const Attention *a, Work *w, int64_t item) {
+  locate_item(a, w, item);
   w->end = key_count(a, w);
   const Panel all = {0, w->queries, padded(w->queries)};
   const float *q = a->q + offset(w, a->key, a->s.queries, w->query);
   transpose_matrix(w->q_t, BLOCK, q, a->key.stride, w->queries, a->key.width);
-  FOR_LANES(i, all) store(w->factor + i, splat(as_float(a->s.scale)));
-  scale_columns(w->q_t, a->key.width, all, w->factor);
+  FOR_LANES(i, all) store(w->rescale + i, splat(as_float(a->s.scale)));
+  scale_columns(w->q_t, a->key.width, all, w->rescale);
   return all;
 }
 
-static void take_overlay(float *block, const float *x, const Overlay *o, const Work *w) {
+static void load_score_mod(float *block, const float *x, const ScoreMod *o, const Work *w) {
   if (!o->present) return;
   x += w->batch * o->batch + w->head * o->head + w->query * o->query + w->key * o->key;
   if (o->query && o->key) transpose_matrix(block, BLOCK, x, o->query, w->queries, w->keys);
@@ -163,43 +164,43 @@ static void take_overlay(float *block, const float *x, const Overlay *o, const W
 }
 
 /* Moves to the next block of keys before `end`, if there is one. */
-static bool take_keys(const Attention *a, Work *w) {
-  const Settings *s = &a->s;
+static bool load_keys(const Attention *a, Work *w) {
+  const Params *s = &a->s;
   if ((w->key += w->keys) == w->end) return false;
   w->keys = even_size(w->end - w->key, BLOCK);
-  w->k = readable(a->key, a->k + offset(w, a->key, s->keys, w->key), w->keys, w->k_copy);
-  w->v = readable(a->value, a->v + offset(w, a->value, s->keys, w->key), w->keys, w->v_copy);
-  take_overlay(w->mask, a->mask, &s->mask, w);
-  take_overlay(w->bias, a->bias, &s->bias, w);
+  w->k = maybe_pack(a->key, a->k + offset(w, a->key, s->keys, w->key), w->keys, w->k_copy);
+  w->v = maybe_pack(a->value, a->v + offset(w, a->value, s->keys, w->key), w->keys, w->v_copy);
+  load_score_mod(w->mask, a->mask, &s->mask, w);
+  load_score_mod(w->bias, a->bias, &s->bias, w);
   return true;
 }
 
 /* How many of the block's keys some query of the panel can see. */
-INLINE int64_t reach(const Attention *a, const Work *w, Panel panel) {
+INLINE int64_t visible(const Attention *a, const Work *w, Panel panel) {
   return a->s.causal ? clamp(w->query + panel.first + panel.columns - w->key, 0, w->keys) : w->keys;
 }
 
 /* block = x y_t, for keys or values x. */
-static void compare(const Attention *a, const Work *w, Side side, float *block, const float *x, const float *y_t,
-                    int64_t keys, Panel panel) {
-  multiply(&(Product){.a = x, .a_rows = side.read, .a_steps = a->ones, .b = y_t + panel.first, .b_stride = BLOCK,
-                      .c = block + panel.first, .c_rows = a->rows, .ahead = unfetched(w),
-                      .rows = keys, .columns = panel.width, .depth = side.width});
+static void gemm_scores(const Attention *a, const Work *w, Layout layout, float *block, const float *x,
+                        const float *y_t, int64_t keys, Panel panel) {
+  gemm_panel(&(Gemm){.a = x, .a_rows = layout.read, .a_steps = a->ones, .b = y_t + panel.first, .b_stride = BLOCK,
+                     .c = block + panel.first, .c_rows = a->rows, .prefetch = pending_prefetch(w),
+                     .rows = keys, .columns = panel.width, .depth = layout.width});
 }
 
 /* y_t += transpose(x) block, for keys or values x. The first block of keys starts the sum. */
-static void mix(const Attention *a, const Work *w, Side side, float *y_t, const float *x, const float *block,
-                int64_t keys, Panel panel) {
-  multiply(&(Product){.a = x, .a_rows = a->ones, .a_steps = side.read, .b = block + panel.first, .b_stride = BLOCK,
-                      .c = y_t + panel.first, .c_rows = a->rows, .ahead = unfetched(w),
-                      .rows = side.width, .columns = panel.width, .depth = keys, .add = w->key > 0});
+static void gemm_accumulate(const Attention *a, const Work *w, Layout layout, float *y_t, const float *x,
+                            const float *block, int64_t keys, Panel panel) {
+  gemm_panel(&(Gemm){.a = x, .a_rows = a->ones, .a_steps = layout.read, .b = block + panel.first, .b_stride = BLOCK,
+                     .c = y_t + panel.first, .c_rows = a->rows, .prefetch = pending_prefetch(w),
+                     .rows = layout.width, .columns = panel.width, .depth = keys, .add = w->key > 0});
 }
 
-static void find_scores(const Attention *a, const Work *w, int64_t keys, Panel panel) {
+static void compute_scores(const Attention *a, const Work *w, int64_t keys, Panel panel) {
   float *const scores = w->weights;
   const float *const mask = w->mask, *const bias = w->bias;
   const vec fill = splat(as_float(a->s.fill));
-  compare(a, w, a->key, scores, w->k, w->q_t, keys, panel);
+  gemm_scores(a, w, a->key, scores, w->k, w->q_t, keys, panel);
   FOR_LANES(i, panel) {
     if (a->s.mask.present)
       for (int64_t at = i; at < keys * BLOCK; at += BLOCK)
@@ -208,46 +209,46 @@ static void find_scores(const Attention *a, const Work *w, int64_t keys, Panel p
       for (int64_t at = i; at < keys * BLOCK; at += BLOCK) store(scores + at, load(scores + at) + load(bias + at));
     if (!a->s.causal) continue;
     const int64_t diagonal = w->query + i - w->key;
-    for (int64_t key = most(diagonal + 1, 0); key < keys; key++) {
+    for (int64_t key = max(diagonal + 1, 0); key < keys; key++) {
       float *at = scores + key * BLOCK + i;
-      store(at, blend(lane_index() < (int32_t)(key - diagonal), splat(-INFINITE), load(at)));
+      store(at, blend(lane_index() < (int32_t)(key - diagonal), splat(-INF), load(at)));
     }
   }
 }
 
-/* Rows are read in place, unless they end in part of a vector, or enough queries repay a copy. That takes fewer
-   where a round stride crowds the rows into a few cache sets. */
-static Side new_side(const Attention *a, int64_t width, int64_t *tables, int64_t length) {
-  int64_t *const packed = tables, *const spread = tables + length, stride = a->s.heads * width;
+/* Rows are read in place, unless they end in a partial vector or there are enough queries to justify packing. Fewer
+   suffice where a stride that is a multiple of 256 causes cache set conflicts. */
+static Layout new_layout(const Attention *a, int64_t width, int64_t *tables, int64_t length) {
+  int64_t *const packed = tables, *const strided = tables + length, stride = a->s.heads * width;
   fill_offsets(packed, length, padded(width));
-  fill_offsets(spread, length, stride);
+  fill_offsets(strided, length, stride);
   const bool copied = width % LANES || a->s.queries > (stride % 256 ? BLOCK : 2 * LANES);
-  return (Side){width, stride, packed, spread, copied ? packed : spread};
+  return (Layout){width, stride, packed, strided, copied ? packed : strided};
 }
 
 static bool prepare(Attention *a, Call *call, bool backward) {
-  const Settings *s = (const Settings *)call->settings;
+  const Params *s = (const Params *)call->params;
   const int64_t heads = s->batch * s->heads, widths = padded(s->width) + padded(s->value_width);
   *a = (Attention){*s, call->in[0], call->in[1], call->in[2], call->in[3], call->in[4], .out = call->out};
   a->tasks = task_count(call, heads * padded(s->queries) * s->keys * (widths + 32) / (backward ? LANES : 2 * LANES));
-  /* Smaller blocks where there would be too few to go round. */
-  a->block = padded(even_size(s->queries, least(BLOCK, divide_up(s->queries, divide_up(a->tasks, heads)))));
-  a->blocks = divide_up(s->queries, a->block);
-  a->tasks = least(a->tasks, heads * a->blocks);
-  a->scratch_size = apart(BLOCK * (3 + 4 * (BLOCK + widths)));
-  /* Going backward, the blocks of a head add to the same sums. A share that starts in mid-head needs spare ones. */
-  a->shares = !backward ? item_count(a) : heads >= 4 * a->tasks ? heads : a->tasks;
-  a->spare_size = backward && a->blocks > 1 && heads % a->shares ? apart(s->keys * widths) : 0;
+  /* Use smaller blocks if there would be fewer blocks than tasks. */
+  a->block = padded(even_size(s->queries, min(BLOCK, ceil_div(s->queries, ceil_div(a->tasks, heads)))));
+  a->blocks = ceil_div(s->queries, a->block);
+  a->tasks = min(a->tasks, heads * a->blocks);
+  a->scratch_size = padded_stride(BLOCK * (3 + 4 * (BLOCK + widths)));
+  /* In the backward pass a head's blocks share accumulators, so a shard that starts mid-head needs partial sums. */
+  a->shards = !backward ? item_count(a) : heads >= 4 * a->tasks ? heads : a->tasks;
+  a->partial_size = backward && a->blocks > 1 && heads % a->shards ? padded_stride(s->keys * widths) : 0;
 
-  const int64_t length = most(BLOCK, most(s->width, s->value_width));
-  const Scratch scratch = get_scratch(call, 6 * length + item_count(a), a->tasks * (a->scratch_size + a->spare_size));
+  const int64_t length = max(BLOCK, max(s->width, s->value_width));
+  const Scratch scratch = get_scratch(call, 6 * length + item_count(a), a->tasks * (a->scratch_size + a->partial_size));
   if (!scratch.floats) return false;
   fill_offsets(scratch.tables, length, 1), a->ones = scratch.tables;
   fill_offsets(scratch.tables + length, length, BLOCK), a->rows = scratch.tables + length;
-  a->key = new_side(a, s->width, scratch.tables + 2 * length, length);
-  a->value = new_side(a, s->value_width, scratch.tables + 4 * length, length);
+  a->key = new_layout(a, s->width, scratch.tables + 2 * length, length);
+  a->value = new_layout(a, s->value_width, scratch.tables + 4 * length, length);
   a->ends = scratch.tables + 6 * length;
   for (int64_t i = 0; i < item_count(a); i++) a->ends[i] = UNKNOWN;
-  a->scratch = scratch.floats, a->spares = scratch.floats + a->tasks * a->scratch_size;
+  a->scratch = scratch.floats, a->partials = scratch.floats + a->tasks * a->scratch_size;
   return true;
 }

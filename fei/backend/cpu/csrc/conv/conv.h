@@ -1,4 +1,4 @@
-/* What the parts of a direct convolution share.
+/* Sizes shared by the implicit-GEMM convolution kernels.
 
    A group's weights are a matrix with a row for each filter, and a column, or term, for each channel and tap. */
 #pragma once
@@ -13,9 +13,9 @@ typedef struct {
   int64_t tasks;
 } Sizes;
 
-static Sizes measure(const Call *call, const Window *w) {
+static Sizes group_sizes(const Call *call, const Window *w) {
   Sizes s = {.w = w, .channels = w->channels / w->groups, .filters = w->filters / w->groups, .taps = volume(w->kernel)};
   s.terms = s.channels * s.taps;
-  s.tasks = task_count(call, volume(w->output) * w->groups * divide_up(s.filters, LANES) * (s.terms + 4) / 2);
+  s.tasks = task_count(call, volume(w->output) * w->groups * ceil_div(s.filters, LANES) * (s.terms + 4) / 2);
   return s;
 }

@@ -1,12 +1,12 @@
-/* Convolutions in which each filter sees one channel, and their gradients. The lanes of a vector are filters, and the
-   weights are packed as a row for each tap. With several filters a channel, the channels are first repeated. */
+/* Direct depthwise convolution and its gradients. The SIMD lanes are filters, and the weights are packed as one row per
+   tap. With a channel multiplier above 1, the channels are first repeated. */
 #include "conv/depthwise_microkernel.h"
 #include "runtime/work_stealing.h"
 
 enum {
-  CACHED_BYTES = 4 << 20, /* in smaller images, prefetching in each of a window's patches costs more than it saves */
+  CACHED_BYTES = 4 << 20, /* below this, prefetching in every tap block costs more than it saves */
   CHUNK_FLOATS = 8192,    /* of the target: a chunk of segments is worked on while the next is prefetched */
-  SUMMED_SEGMENTS = 64,   /* the weight gradient loses fewer digits if it is summed in pieces */
+  SUMMED_SEGMENTS = 64,   /* blocked summation limits the weight gradient's rounding error */
 };
 
 typedef struct {
@@ -15,16 +15,16 @@ typedef struct {
   const float *source;
   float *target, *bias, *packed, *repeated;
   int64_t *row_tables;
-  Queue *queue;
+  WorkQueue *queue;
 } Depthwise;
 
-/* Takes the scratch memory, with `sets` arrays the size of the weights. The target is not empty. */
+/* Allocates the scratch memory, with `sets` arrays the size of the weights. The target must not be empty. */
 static bool start(Call *call, Depthwise *d, bool backward, int64_t sets) {
-  const Window *w = (const Window *)call->settings;
+  const Window *w = (const Window *)call->params;
   *d = (Depthwise){new_lines(w, backward), w->filters, volume(w->kernel), w->filters / w->channels};
   Lines *l = &d->lines;
-  d->tasks = task_count(call, volume(w->output) * divide_up(w->filters, LANES) * d->taps);
-  const int64_t packed_size = sets * apart(d->taps * w->filters), bias_size = round_up(w->filters, LINE);
+  d->tasks = task_count(call, volume(w->output) * ceil_div(w->filters, LANES) * d->taps);
+  const int64_t packed_size = sets * padded_stride(d->taps * w->filters), bias_size = round_up(w->filters, LINE);
   const int64_t repeated_size = d->repeats > 1 ? volume(w->input) * w->filters : 0;
   const Scratch scratch = get_scratch(call, segment_table_size(l) + d->tasks * row_table_size(w),
                                       bias_size + packed_size + repeated_size);
@@ -34,16 +34,16 @@ static bool start(Call *call, Depthwise *d, bool backward, int64_t sets) {
   d->source = call->in[0];
   list_segments(l);
   const int64_t segments = line_count(l) * l->count, line_floats = l->target[WIDTH] * w->filters;
-  d->chunk = clamp(CHUNK_FLOATS * l->count / line_floats, 1, least(SUMMED_SEGMENTS, divide_up(segments, 4 * d->tasks)));
+  d->chunk = clamp(CHUNK_FLOATS * l->count / line_floats, 1, min(SUMMED_SEGMENTS, ceil_div(segments, 4 * d->tasks)));
   if (d->chunk > l->count || (line_floats <= 4 * CHUNK_FLOATS && line_count(l) >= 4 * d->tasks))
     d->chunk = round_up(d->chunk, l->count); /* whole lines */
-  d->chunks = divide_up(segments, d->chunk);
+  d->chunks = ceil_div(segments, d->chunk);
   return true;
 }
 
 static void repeat_task(const void *data, int64_t task, int64_t tasks) {
   const Depthwise *d = data;
-  FOR_SHARE(i, volume(d->lines.w->input) * d->lines.w->channels, task, tasks)
+  FOR_SHARD(i, volume(d->lines.w->input) * d->lines.w->channels, task, tasks)
     for (int64_t r = 0; r < d->repeats; r++) d->repeated[i * d->repeats + r] = d->source[i];
 }
 
@@ -53,32 +53,32 @@ static void repeat_channels(Call *call, Depthwise *d) {
   d->source = d->repeated;
 }
 
-/* Chunks go through both images at an even pace, so these are roughly where the one after `chunk` starts. The source
-   is needed half a window earlier. */
+/* Estimates where the chunk after `chunk` starts in both images, since chunks advance at a constant rate. The source is
+   needed half a window earlier. */
 static Cursors cursors_after(const Depthwise *d, int64_t chunk) {
   const Lines *l = &d->lines;
   const Window *w = l->w;
-  const int64_t pixel = d->filters * sizeof(float), lead = divide_up(reach(w, 2), 2) * l->source[WIDTH] * pixel;
+  const int64_t pixel = d->filters * sizeof(float), lead = ceil_div(reach(w, 2), 2) * l->source[WIDTH] * pixel;
   const double source = volume(l->source) * pixel, target = volume(l->target) * pixel;
   const double done = (chunk + 1.0) * d->chunk / (line_count(l) * l->count);
-  const int64_t patches = divide_up(w->kernel[1] * w->kernel[2], SIDE) * divide_up(w->kernel[WIDTH], SIDE);
-  if (patches > 1 && source + target < CACHED_BYTES) return (Cursors){0};
-  const double turns = volume(l->target) * divide_up(d->filters, LANES) * patches;
+  const int64_t tap_blocks = ceil_div(w->kernel[1] * w->kernel[2], SIDE) * ceil_div(w->kernel[WIDTH], SIDE);
+  if (tap_blocks > 1 && source + target < CACHED_BYTES) return (Cursors){0};
+  const double steps = volume(l->target) * ceil_div(d->filters, LANES) * tap_blocks;
   return (Cursors){(uintptr_t)d->source + (int64_t)(source * done) + lead,
-                   (uintptr_t)d->target + (int64_t)(target * done), source / turns + 0.9, target / turns + 0.9};
+                   (uintptr_t)d->target + (int64_t)(target * done), source / steps + 0.9, target / steps + 0.9};
 }
 
-static void run_segment(const Depthwise *d, Patch *p, const Segment *segment, const Row *rows, const Row *end,
+static void run_segment(const Depthwise *d, TapBlock *p, const Segment *segment, const Row *rows, const Row *end,
                         float *weights, bool gradient) {
   const Lines *l = &d->lines;
   p->pixels = segment->pixels, p->start = d->bias, p->start_step = 0;
   for (p->rows = rows; p->rows < end; p->rows += p->height) {
-    p->height = least(end - p->rows, SIDE);
+    p->height = min(end - p->rows, SIDE);
     for (int64_t tap = 0; tap < segment->taps; tap += SIDE) {
-      p->width = least(segment->taps - tap, SIDE);
+      p->width = min(segment->taps - tap, SIDE);
       p->source = d->source + segment->source + tap * l->tap_step;
       p->weights = weights + segment->weights + tap * l->weight_step;
-      run_patch(p, gradient);
+      run_tap_block(p, gradient);
       p->start = p->target, p->start_step = l->target_step;
     }
   }
@@ -90,13 +90,13 @@ static void run_segment(const Depthwise *d, Patch *p, const Segment *segment, co
 static void run_chunk(const Depthwise *d, int64_t chunk, int64_t task, float *weights, bool gradient) {
   const Lines *l = &d->lines;
   Row *rows = (Row *)(d->row_tables + task * row_table_size(l->w));
-  Patch patch = {.lines = l, .cursors = cursors_after(d, chunk)};
+  TapBlock block = {.lines = l, .cursors = cursors_after(d, chunk)};
   int64_t line = chunk * d->chunk / l->count, index = chunk * d->chunk % l->count;
-  for (int64_t left = d->chunk; left && line < line_count(l); line++, index = 0) {
+  for (int64_t remaining = d->chunk; remaining && line < line_count(l); line++, index = 0) {
     const Row *end = list_rows(l, line, rows);
-    for (; left && index < l->count; left--, index++) {
-      patch.target = d->target + line * l->target[WIDTH] * d->filters + l->segments[index].target;
-      run_segment(d, &patch, l->segments + index, rows, end, weights, gradient);
+    for (; remaining && index < l->count; remaining--, index++) {
+      block.target = d->target + line * l->target[WIDTH] * d->filters + l->segments[index].target;
+      run_segment(d, &block, l->segments + index, rows, end, weights, gradient);
     }
   }
 }
@@ -109,7 +109,7 @@ static void filter_task(const void *data, int64_t task, int64_t tasks) {
 }
 
 static void filter_image(Call *call, Depthwise *d, float *target) {
-  Queue queue = {d->chunks};
+  WorkQueue queue = {d->chunks};
   d->queue = &queue, d->target = target;
   if (d->lines.w->bias) copy(d->bias, call->in[2], d->filters);
   else clear(d->bias, d->filters);
@@ -118,7 +118,7 @@ static void filter_image(Call *call, Depthwise *d, float *target) {
 }
 
 void depthwise_forward(Call *call) {
-  const Window *w = (const Window *)call->settings;
+  const Window *w = (const Window *)call->params;
   Depthwise d;
   if (!volume(w->output) || !start(call, &d, false, 1)) return;
   repeat_channels(call, &d);
@@ -127,7 +127,7 @@ void depthwise_forward(Call *call) {
 
 static void fold_task(const void *data, int64_t task, int64_t tasks) {
   const Depthwise *d = data;
-  FOR_SHARE(i, volume(d->lines.w->input) * d->lines.w->channels, task, tasks) {
+  FOR_SHARD(i, volume(d->lines.w->input) * d->lines.w->channels, task, tasks) {
     float sum = 0;
     for (int64_t r = 0; r < d->repeats; r++) sum += d->repeated[i * d->repeats + r];
     d->target[i] = sum;
@@ -135,7 +135,7 @@ static void fold_task(const void *data, int64_t task, int64_t tasks) {
 }
 
 void depthwise_input_grad(Call *call) {
-  const Window *w = (const Window *)call->settings;
+  const Window *w = (const Window *)call->params;
   Depthwise d;
   if (!volume(w->input) || !start(call, &d, true, 1)) return;
   filter_image(call, &d, d.repeats > 1 ? d.repeated : call->out[0]);
@@ -147,19 +147,19 @@ void depthwise_input_grad(Call *call) {
 
 static void sum_task(const void *data, int64_t task, int64_t tasks) {
   const Depthwise *d = data;
-  const int64_t size = d->taps * d->filters, end = share(d->chunks, task + 1, tasks);
-  float *totals = d->packed + 2 * task * apart(size), *piece = totals + apart(size);
+  const int64_t size = d->taps * d->filters, end = shard(d->chunks, task + 1, tasks);
+  float *totals = d->packed + 2 * task * padded_stride(size), *partial = totals + padded_stride(size);
   clear(totals, size);
-  for (int64_t chunk = share(d->chunks, task, tasks); chunk < end;) {
-    clear(piece, size);
-    for (const int64_t last = least(chunk + divide_up(SUMMED_SEGMENTS, d->chunk), end); chunk < last; chunk++)
-      run_chunk(d, chunk, task, piece, true);
-    add_to(totals, piece, size);
+  for (int64_t chunk = shard(d->chunks, task, tasks); chunk < end;) {
+    clear(partial, size);
+    for (const int64_t last = min(chunk + ceil_div(SUMMED_SEGMENTS, d->chunk), end); chunk < last; chunk++)
+      run_chunk(d, chunk, task, partial, true);
+    add_to(totals, partial, size);
   }
 }
 
 void depthwise_weight_grad(Call *call) {
-  const Window *w = (const Window *)call->settings;
+  const Window *w = (const Window *)call->params;
   const int64_t size = volume(w->kernel) * w->filters;
   Depthwise d;
   if (!volume(w->output)) {
@@ -168,7 +168,7 @@ void depthwise_weight_grad(Call *call) {
     repeat_channels(call, &d);
     d.target = (float *)call->in[1];
     call->parallel(call, sum_task, &d, d.tasks);
-    for (int64_t task = 1; task < d.tasks; task++) add_to(d.packed, d.packed + 2 * task * apart(size), size);
+    for (int64_t task = 1; task < d.tasks; task++) add_to(d.packed, d.packed + 2 * task * padded_stride(size), size);
     transpose_matrix(call->out[0], d.taps, d.packed, w->filters, d.taps, w->filters);
   }
 }

@@ -1,11 +1,11 @@
-/* The inner loops of depthwise convolution. A patch is up to 3×3 taps of the window, over one segment of a line. Its
-   weights, or their gradients, stay in registers from pixel to pixel. */
+/* The depthwise convolution microkernel. It applies a block of up to 3×3 taps to one segment of a line, keeping the
+   weights, or their gradients, in registers. */
 #pragma once
 #include "conv/depthwise_rows.h"
 
 enum { SIDE = 3 };
 
-/* Addresses to prefetch. They move on by their paces, in bytes, for each vector of each pixel. All 0 for none. */
+/* Prefetch addresses, which advance by their paces, in bytes, for each vector of each pixel. All 0 for none. */
 typedef struct {
   uintptr_t source, target, source_pace, target_pace;
 } Cursors;
@@ -22,17 +22,17 @@ typedef struct {
   const Lines *lines;
   const Row *rows;
   int64_t height, width, pixels;
-  const float *source, *start; /* the sums start from the bias, or from what earlier patches left in the target */
+  const float *source, *start; /* the bias, or the partial sums of earlier tap blocks */
   int64_t start_step;
   float *target, *weights; /* the weight gradient reads dy as its target, and adds to the weights */
   Cursors cursors;
-} Patch;
+} TapBlock;
 
 #define EACH_TAP UNROLL for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < width; j++)
 
 /* Handles n filters. All arguments after `filter` are constants, but for the n of the last few filters. */
-INLINE void patch_vector(const Patch *p, Cursors *cursors, int64_t filter, int64_t n, const bool gradient,
-                         const int height, const int width) {
+INLINE void tap_block_vector(const TapBlock *p, Cursors *cursors, int64_t filter, int64_t n, const bool gradient,
+                             const int height, const int width) {
   const int64_t source_step = p->lines->source_step, target_step = p->lines->target_step, start_step = p->start_step;
   const int64_t tap_step = p->lines->tap_step;
   const float *x[SIDE], *start = gradient ? NULL : p->start + filter;
@@ -41,12 +41,12 @@ INLINE void patch_vector(const Patch *p, Cursors *cursors, int64_t filter, int64
 #define WEIGHTS (p->weights + p->rows[i].weights + j * p->lines->weight_step + filter)
   UNROLL for (int i = 0; i < height; i++) x[i] = p->source + p->rows[i].source + filter;
   EACH_TAP held[i][j] = gradient ? splat(0) : load_part(WEIGHTS, n);
-  int64_t left = p->pixels;
+  int64_t remaining = p->pixels;
   do {
     move_cursors(cursors);
     if (gradient) {
-      const vec head = in_register(load_part(target, n));
-      EACH_TAP held[i][j] += head * load_part(x[i] + j * tap_step, n);
+      const vec dy = in_register(load_part(target, n));
+      EACH_TAP held[i][j] += dy * load_part(x[i] + j * tap_step, n);
     } else {
       vec sum = load_part(start, n);
       EACH_TAP sum += held[i][j] * load_part(x[i] + j * tap_step, n);
@@ -56,35 +56,35 @@ INLINE void patch_vector(const Patch *p, Cursors *cursors, int64_t filter, int64
     target += target_step;
     UNROLL for (int i = 0; i < height; i++) {
       x[i] += source_step;
-      KEEP(x[i]);
+      OPAQUE(x[i]);
     }
-  } while (--left);
+  } while (--remaining);
   if (gradient) EACH_TAP store_part(WEIGHTS, load_part(WEIGHTS, n) + held[i][j], n);
 #undef WEIGHTS
 }
 
-INLINE void patch_filters(Patch *given, const bool gradient, const int height, const int width) {
-  const Lines lines = *given->lines;
+INLINE void tap_block_filters(TapBlock *source_block, const bool gradient, const int height, const int width) {
+  const Lines lines = *source_block->lines;
   Row rows[SIDE];
-  UNROLL for (int i = 0; i < height; i++) rows[i] = given->rows[i];
-  Patch p = *given; /* the compiler knows that no store changes these copies */
+  UNROLL for (int i = 0; i < height; i++) rows[i] = source_block->rows[i];
+  TapBlock p = *source_block; /* local copies, which no store can alias */
   p.lines = &lines, p.rows = rows;
   const int64_t filters = lines.w->filters;
   int64_t filter = 0;
   for (; filter + LANES <= filters; filter += LANES)
-    patch_vector(&p, &p.cursors, filter, LANES, gradient, height, width);
-  if (filter < filters) patch_vector(&p, &p.cursors, filter, filters % LANES, gradient, height, width);
-  given->cursors = p.cursors;
+    tap_block_vector(&p, &p.cursors, filter, LANES, gradient, height, width);
+  if (filter < filters) tap_block_vector(&p, &p.cursors, filter, filters % LANES, gradient, height, width);
+  source_block->cursors = p.cursors;
 }
 
 #define EACH_SIZE(f) f(1, 1) f(1, 2) f(1, 3) f(2, 1) f(2, 2) f(2, 3) f(3, 1) f(3, 2) f(3, 3)
-#define DEFINE_PATCH(height, width)                                                        \
-  static void filter_##height##width(Patch *p) { patch_filters(p, false, height, width); } \
-  static void gradient_##height##width(Patch *p) { patch_filters(p, true, height, width); }
-#define LIST_PATCH(height, width) {filter_##height##width, gradient_##height##width},
-EACH_SIZE(DEFINE_PATCH)
+#define DEFINE_BLOCK(height, width)                                                               \
+  static void filter_##height##width(TapBlock *p) { tap_block_filters(p, false, height, width); } \
+  static void gradient_##height##width(TapBlock *p) { tap_block_filters(p, true, height, width); }
+#define LIST_BLOCK(height, width) {filter_##height##width, gradient_##height##width},
+EACH_SIZE(DEFINE_BLOCK)
 
-INLINE void run_patch(Patch *p, bool gradient) {
-  static void (*const by_size[][2])(Patch *) = {EACH_SIZE(LIST_PATCH)};
+INLINE void run_tap_block(TapBlock *p, bool gradient) {
+  static void (*const by_size[][2])(TapBlock *) = {EACH_SIZE(LIST_BLOCK)};
   by_size[(p->height - 1) * SIDE + p->width - 1][gradient](p);
 }

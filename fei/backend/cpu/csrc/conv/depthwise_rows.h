@@ -1,7 +1,7 @@
-/* How depthwise convolution walks over an image: line by line, in segments whose windows have the same taps inside the
-   image. It does too little arithmetic to repay a padded copy. Offsets and steps count floats.
+/* Border handling for depthwise convolution, which does too little arithmetic to justify a padded copy. Each line is
+   split into segments whose windows have the same taps inside the image. Offsets and steps count floats.
 
-   Going backward, the target is the input gradient, and the source is dy. */
+   In the backward pass, the target is dx and the source is dy. */
 #pragma once
 #include "conv/window.h"
 
@@ -12,8 +12,8 @@ typedef struct {
   int64_t source, weights;
 } Row;
 
-/* The offsets are those of its first pixel and first tap, in any line. Going backward, the pixels are a stride apart,
-   since only those are reached by the same taps. */
+/* A segment's offsets are those of its first pixel and tap, in any line. In the backward pass its pixels are a stride
+   apart, since only those are reached by the same taps. */
 typedef struct {
   int64_t target, pixels, source, weights, taps;
 } Segment;
@@ -38,12 +38,12 @@ static Lines new_lines(const Window *w, bool backward) {
 }
 
 INLINE int64_t line_count(const Lines *l) { return l->target[0] * l->target[1] * l->target[2]; }
-INLINE int64_t row_table_size(const Window *w) { return apart(2 * w->kernel[1] * w->kernel[2]); }
+INLINE int64_t row_table_size(const Window *w) { return padded_stride(2 * w->kernel[1] * w->kernel[2]); }
 
 /* In each phase, every tap enters the image once and leaves it once. */
 INLINE int64_t segment_table_size(const Lines *l) {
   const int64_t count = l->phases * (2 * l->w->kernel[WIDTH] + 2) + l->target[WIDTH] / SEGMENT_PIXELS;
-  return apart(count * sizeof(Segment) / sizeof(int64_t));
+  return padded_stride(count * sizeof(Segment) / sizeof(int64_t));
 }
 
 /* Finds the source's position under a tap. False if the tap falls outside the source, or between its positions. */

@@ -1,5 +1,5 @@
-/* How convolutions reach the pixels under their window without testing for borders: through tables of offsets into a
-   padded copy of one block at a time, which stays in the cache. */
+/* Indirect im2col for implicit GEMM. Offset tables address the pixels under each window, so the im2col matrix is never
+   built. To avoid border tests they point into a padded copy of one cache-sized block. */
 #pragma once
 #include "conv/window.h"
 
@@ -10,24 +10,24 @@ typedef struct {
   int64_t step[AXES]; /* strides of the copy, or of the input if that can be read in place */
   int64_t copy_size;  /* zero if it can */
   int64_t *pixels, *taps;
-} Reader;
+} Im2col;
 
-static Reader plan_reader(const Window *w, Blocks blocks) {
-  Reader reader = {.w = w, .blocks = blocks};
+static Im2col plan_im2col(const Window *w, Blocks blocks) {
+  Im2col im2col = {.w = w, .blocks = blocks};
   bool copies = false;
   for (int axis = 0; axis < AXES; axis++)
     copies |= w->pad[axis] > 0 || origin(w, axis, w->output[axis] - 1) + reach(w, axis) >= w->input[axis];
   int64_t step = w->channels;
   if (copies && step % (4 * LINE) == 0) step += LINE; /* or one channel of all pixels would share a few cache sets */
   for (int axis = WIDTH; axis >= 0; axis--) {
-    reader.step[axis] = step;
+    im2col.step[axis] = step;
     step *= copies ? (blocks.size[axis] - 1) * w->stride[axis] + reach(w, axis) + 1 : w->input[axis];
   }
-  reader.copy_size = copies ? apart(step) : 0;
-  return reader;
+  im2col.copy_size = copies ? padded_stride(step) : 0;
+  return im2col;
 }
 
-INLINE int64_t reader_table_size(const Reader *r) { return volume(r->blocks.size) + volume(r->w->kernel); }
+INLINE int64_t im2col_table_size(const Im2col *r) { return volume(r->blocks.size) + volume(r->w->kernel); }
 
 static int64_t *list_offsets(int64_t *table, const int64_t size[AXES], const int64_t spacing[AXES],
                              const int64_t step[AXES]) {
@@ -39,17 +39,17 @@ static int64_t *list_offsets(int64_t *table, const int64_t size[AXES], const int
 }
 
 /* Returns the end of the memory that it used. */
-static int64_t *fill_reader(Reader *reader, int64_t *memory) {
-  reader->pixels = memory;
-  reader->taps = list_offsets(reader->pixels, reader->blocks.size, reader->w->stride, reader->step);
-  return list_offsets(reader->taps, reader->w->kernel, reader->w->dilation, reader->step);
+static int64_t *fill_im2col(Im2col *im2col, int64_t *memory) {
+  im2col->pixels = memory;
+  im2col->taps = list_offsets(im2col->pixels, im2col->blocks.size, im2col->w->stride, im2col->step);
+  return list_offsets(im2col->taps, im2col->w->kernel, im2col->w->dilation, im2col->step);
 }
 
-static const float *read_block(const Reader *reader, const float *x, const Box *block, float *padded) {
-  const Window *w = reader->w;
-  const int64_t *step = reader->step, channels = w->channels;
+static const float *read_block(const Im2col *im2col, const float *x, const Box *block, float *padded) {
+  const Window *w = im2col->w;
+  const int64_t *step = im2col->step, channels = w->channels;
   const Box box = inputs_under(w, block);
-  if (!reader->copy_size) return x + pixel_index(w->input, box.first) * channels;
+  if (!im2col->copy_size) return x + pixel_index(w->input, box.first) * channels;
 
   const int64_t width = length(&box, WIDTH), before = clamp(-box.first[WIDTH], 0, width);
   const int64_t inside = clamp(w->input[WIDTH] - box.first[WIDTH], before, width) - before;
@@ -69,11 +69,11 @@ static const float *read_block(const Reader *reader, const float *x, const Box *
   return padded;
 }
 
-/* Plans to fetch the inputs and the outputs of a block. */
-static void look_ahead(Ahead ahead[2], const Reader *reader, const float *x, const float *y, int64_t index,
-                       int64_t rounds) {
-  const Window *w = reader->w;
-  const Box outputs = block_at(&reader->blocks, index), inputs = inputs_under(w, &outputs);
-  ahead[0] = box_ahead(x, w->input, w->channels, &inputs, rounds);
-  ahead[1] = box_ahead(y, w->output, w->filters, &outputs, rounds);
+/* Plans the prefetch of a block's inputs and outputs. */
+static void plan_next(Prefetch prefetch[2], const Im2col *im2col, const float *x, const float *y, int64_t index,
+                      int64_t rounds) {
+  const Window *w = im2col->w;
+  const Box outputs = block_at(&im2col->blocks, index), inputs = inputs_under(w, &outputs);
+  prefetch[0] = prefetch_box(x, w->input, w->channels, &inputs, rounds);
+  prefetch[1] = prefetch_box(y, w->output, w->filters, &outputs, rounds);
 }

@@ -1,4 +1,4 @@
-/* How pooling meets the borders. It does too little arithmetic to repay a padded copy, so it reads the image in place,
+/* Border handling for pooling, which does too little arithmetic to justify a padded copy. It reads the image in place,
    in spans of outputs whose windows have the same taps inside it. */
 #pragma once
 #include "conv/window.h"
@@ -16,27 +16,15 @@ typedef struct {
 
 typedef void Operation(const void *data, const Span *span);
 
-INLINE int64_t span_table_size(const Window *w) { return apart(volume(w->kernel)); }
-
-/* Calls function(..., first channel, n) for each vector of channels, with n a constant for the whole ones. */
-#define FOR_EACH_VECTOR(function, channels, ...)                                 \
-  do {                                                                           \
-    int64_t c = 0;                                                               \
-    for (; c + LANES <= (channels); c += LANES) function(__VA_ARGS__, c, LANES); \
-    if (c < (channels)) function(__VA_ARGS__, c, (channels) - c);                \
-  } while (0)
-
-/* Calls tile(data, span, first pixel, first channel, n) over the whole span. */
-#define FOR_EACH_TILE(tile, data, span, channels) \
-  for (int64_t pixel = 0; pixel < (span)->pixels; pixel += TILE) FOR_EACH_VECTOR(tile, channels, data, span, pixel)
+INLINE int64_t span_table_size(const Window *w) { return padded_stride(volume(w->kernel)); }
 
 /* Lists the taps of the window at `at` that are inside the image. Returns the first one's distance from the origin. */
 static int64_t list_taps(const Window *w, const int64_t at[AXES], Span *span) {
   Box inside = box_of(w->kernel);
   for (int axis = 1; axis < AXES; axis++) {
     int64_t start = origin(w, axis, at[axis]), room = w->input[axis] - start, dilation = w->dilation[axis];
-    if (start < 0) inside.first[axis] = divide_up(-start, dilation);
-    if (room <= reach(w, axis)) inside.end[axis] = divide_up(most(room, 0), dilation);
+    if (start < 0) inside.first[axis] = ceil_div(-start, dilation);
+    if (room <= reach(w, axis)) inside.end[axis] = ceil_div(max(room, 0), dilation);
   }
   int64_t count = 0, first = 0;
   FOR_EACH_LINE(tap, inside) {
@@ -76,7 +64,7 @@ static void visit_region(const Window *w, const Box *region, Span *span, Operati
 
 /* Where the run of outputs that starts at `first` ends: a window that crosses a border is a run by itself. */
 static int64_t run_end(const Window *w, int axis, int64_t first, int64_t limit) {
-  if (first + 1 >= limit || origin(w, axis, first) < 0) return least(first + 1, limit);
+  if (first + 1 >= limit || origin(w, axis, first) < 0) return min(first + 1, limit);
   return clamp(first_output(w, axis, w->input[axis] - reach(w, axis)), first + 1, limit);
 }
 

@@ -1,5 +1,5 @@
-/* The weight gradient: a row for each term and a column for each filter, summed over the pixels. Tasks split the
-   pixels into parts with their own sums, which are added in order, and split the terms if pixels are few. */
+/* The convolution's weight gradient by implicit GEMM, with a row per term, a column per filter, and k over pixels.
+   Tasks split the pixels (split-K, reduced in a fixed order), and also the terms if pixels are few. */
 #pragma once
 #include "conv/conv.h"
 
@@ -7,7 +7,7 @@ enum { SUMMED_PIXELS = 128 }; /* in a block, whose x and dy should stay in the n
 
 typedef struct {
   Sizes s;
-  Reader reader;
+  Im2col im2col;
   int64_t parts, part_size, width; /* width: of a row of sums */
   const float *x, *dy;
   float *dw, *sums, *copies, *packed;
@@ -21,20 +21,20 @@ static float *sums_of(const WeightGrad *g, int64_t part, int64_t group) {
 static void weight_task(const void *data, int64_t task, int64_t tasks) {
   const WeightGrad *g = data;
   const Sizes s = g->s;
-  const int64_t slices = tasks / g->parts, part = task / slices, slice = task % slices, blocks = g->reader.blocks.count;
-  const int64_t first_row = share(s.terms, slice, slices), first_block = share(blocks, part, g->parts);
+  const int64_t slices = tasks / g->parts, part = task / slices, slice = task % slices, blocks = g->im2col.blocks.count;
+  const int64_t first_row = shard(s.terms, slice, slices), first_block = shard(blocks, part, g->parts);
   const float *dy_end = g->dy + volume(s.w->output) * s.w->filters;
-  float *packed = g->packed + task * apart(SUMMED_PIXELS * PANEL);
-  Product p = {.a_rows = g->x_rows + first_row, .a_steps = g->reader.pixels, .c_rows = g->sum_rows + first_row};
-  Ahead ahead[2];
+  float *packed = g->packed + task * padded_stride(SUMMED_PIXELS * PANEL);
+  Gemm p = {.a_rows = g->x_rows + first_row, .a_steps = g->im2col.pixels, .c_rows = g->sum_rows + first_row};
+  Prefetch prefetch[2];
   const int64_t products = s.w->groups * panel_count(s.filters);
-  p.rows = share(s.terms, slice + 1, slices) - first_row, p.ahead = ahead;
-  for (int64_t item = first_block; item < share(blocks, part + 1, g->parts); item++) {
-    Box block = block_at(&g->reader.blocks, item);
-    const float *x = read_block(&g->reader, g->x, &block, g->copies + task * g->reader.copy_size);
+  p.rows = shard(s.terms, slice + 1, slices) - first_row, p.prefetch = prefetch;
+  for (int64_t item = first_block; item < shard(blocks, part + 1, g->parts); item++) {
+    Box block = block_at(&g->im2col.blocks, item);
+    const float *x = read_block(&g->im2col, g->x, &block, g->copies + task * g->im2col.copy_size);
     p.depth = pixels_in(&block);
     p.add = item > first_block;
-    look_ahead(ahead, &g->reader, g->x, g->dy, item + 1, products * divide_up(p.rows, MAX_TILE_ROWS));
+    plan_next(prefetch, &g->im2col, g->x, g->dy, item + 1, products * ceil_div(p.rows, MAX_TILE_ROWS));
     for (int64_t group = 0; group < s.w->groups; group++) {
       for (int64_t index = 0; index < panel_count(s.filters); index++) {
         Panel panel = panel_at(s.filters, index);
@@ -43,7 +43,7 @@ static void weight_task(const void *data, int64_t task, int64_t tasks) {
         p.b_stride = s.w->filters, p.columns = panel.columns;
         if (worth_packing(p.b_stride, p.rows) || reads_past(&p, dy_end)) pack_b(&p, packed);
         p.c = sums_of(g, part, group) + panel.first;
-        multiply(&p);
+        gemm_panel(&p);
       }
     }
   }
@@ -52,9 +52,9 @@ static void weight_task(const void *data, int64_t task, int64_t tasks) {
 static void merge_task(const void *data, int64_t task, int64_t tasks) {
   const WeightGrad *g = data;
   const Sizes s = g->s;
-  const int64_t bands = divide_up(s.terms, LINE), total = s.w->groups * bands;
-  FOR_SHARE(item, total, task, tasks) {
-    int64_t group = item / bands, term = item % bands * LINE, rows = least(LINE, s.terms - term);
+  const int64_t bands = ceil_div(s.terms, LINE), total = s.w->groups * bands;
+  FOR_SHARD(item, total, task, tasks) {
+    int64_t group = item / bands, term = item % bands * LINE, rows = min(LINE, s.terms - term);
     float *sums = sums_of(g, 0, group) + term * g->width;
     for (int64_t part = 1; part < g->parts; part++)
       add_to(sums, sums_of(g, part, group) + term * g->width, rows * g->width);
@@ -62,29 +62,29 @@ static void merge_task(const void *data, int64_t task, int64_t tasks) {
   }
 }
 
-static void weight_grad(Call *call) {
-  enum { PART_PIXELS = 512 }; /* fewer do not repay another set of sums */
-  const Window *w = (const Window *)call->settings;
-  const Sizes s = measure(call, w);
+void conv_weight_grad(Call *call) {
+  enum { PART_PIXELS = 512 }; /* the minimum that justifies another set of partial sums */
+  const Window *w = (const Window *)call->params;
+  const Sizes s = group_sizes(call, w);
   if (!volume(w->output) || !w->filters || !s.terms) {
     clear(call->out[0], w->filters * s.terms);
     return;
   }
   WeightGrad g = {.s = s, .width = round_up(s.filters, LANES), .x = call->in[0], .dy = call->in[1], .dw = call->out[0]};
-  const int64_t slices = divide_up(s.tasks, clamp(volume(w->output) / PART_PIXELS, 1, s.tasks));
+  const int64_t slices = ceil_div(s.tasks, clamp(volume(w->output) / PART_PIXELS, 1, s.tasks));
   g.parts = s.tasks / slices;
-  g.reader = plan_reader(w, cut_blocks(w->output, SUMMED_PIXELS, SUMMED_PIXELS / 2, g.parts));
-  g.part_size = apart(w->groups * s.terms * g.width);
+  g.im2col = plan_im2col(w, plan_blocks(w->output, SUMMED_PIXELS, SUMMED_PIXELS / 2, g.parts));
+  g.part_size = padded_stride(w->groups * s.terms * g.width);
   const int64_t tasks = g.parts * slices, sums_size = g.parts * g.part_size;
-  Scratch scratch = get_scratch(call, reader_table_size(&g.reader) + 2 * s.terms,
-                                sums_size + tasks * (g.reader.copy_size + apart(SUMMED_PIXELS * PANEL)));
+  Scratch scratch = get_scratch(call, im2col_table_size(&g.im2col) + 2 * s.terms,
+                                sums_size + tasks * (g.im2col.copy_size + padded_stride(SUMMED_PIXELS * PANEL)));
   if (!scratch.floats) return;
-  g.sums = scratch.floats, g.copies = g.sums + sums_size, g.packed = g.copies + tasks * g.reader.copy_size;
-  g.x_rows = fill_reader(&g.reader, scratch.tables), g.sum_rows = g.x_rows + s.terms;
+  g.sums = scratch.floats, g.copies = g.sums + sums_size, g.packed = g.copies + tasks * g.im2col.copy_size;
+  g.x_rows = fill_im2col(&g.im2col, scratch.tables), g.sum_rows = g.x_rows + s.terms;
   /* Channels vary fastest, so that the rows of a tile read the same cache line. */
   for (int64_t t = 0; t < s.taps; t++) {
     for (int64_t c = 0; c < s.channels; c++) {
-      g.x_rows[t * s.channels + c] = g.reader.taps[t] + c;
+      g.x_rows[t * s.channels + c] = g.im2col.taps[t] + c;
       g.sum_rows[t * s.channels + c] = (c * s.taps + t) * g.width;
     }
   }

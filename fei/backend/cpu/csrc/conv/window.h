@@ -1,4 +1,4 @@
-/* A window that slides over channels-last images, and the blocks of pixels that the work is cut into.
+/* Sliding-window geometry over channels-last images, and their division into blocks of pixels.
 
    Positions have four axes: image, depth, height and width. The window's size is 1 on the first, and on any spatial
    axis that the images lack. */
@@ -9,7 +9,7 @@
 enum { AXES = 4, WIDTH = 3 };
 
 typedef struct {
-  int64_t input[AXES], output[AXES], kernel[AXES], stride[AXES], pad[AXES], dilation[AXES]; /* pad is the one before */
+  int64_t input[AXES], output[AXES], kernel[AXES], stride[AXES], pad[AXES], dilation[AXES]; /* leading pad */
   int64_t channels, filters, groups, bias;
   Bounds bounds;
 } Window;
@@ -48,7 +48,7 @@ INLINE int64_t origin(const Window *w, int axis, int64_t output) { return output
 
 /* The first output whose origin is at least `input`, or the number of outputs if none is. */
 INLINE int64_t first_output(const Window *w, int axis, int64_t input) {
-  return least(divide_up(most(input + w->pad[axis], 0), w->stride[axis]), w->output[axis]);
+  return min(ceil_div(max(input + w->pad[axis], 0), w->stride[axis]), w->output[axis]);
 }
 
 /* The outputs that have some tap from `taps` inside `inputs`, and with dilation perhaps a few more. */
@@ -71,51 +71,51 @@ INLINE Box inputs_under(const Window *w, const Box *outputs) {
   return inputs;
 }
 
-/* Plans to fetch the pixels of a box. It leaves alone one whose pixels lie far apart in memory. */
-static __attribute__((unused)) Ahead box_ahead(const float *images, const int64_t size[AXES], int64_t channels,
-                                               const Box *box, int64_t rounds) {
+/* Plans the prefetch of a box of pixels, unless they are far apart in memory. */
+static __attribute__((unused)) Prefetch prefetch_box(const float *images, const int64_t size[AXES], int64_t channels,
+                                                     const Box *box, int64_t rounds) {
   int64_t first[AXES], last[AXES];
   for (int axis = 0; axis < AXES; axis++) {
-    first[axis] = most(box->first[axis], 0), last[axis] = least(box->end[axis], size[axis]) - 1;
-    if (last[axis] < first[axis]) return (Ahead){0};
+    first[axis] = max(box->first[axis], 0), last[axis] = min(box->end[axis], size[axis]) - 1;
+    if (last[axis] < first[axis]) return (Prefetch){0};
   }
   const int64_t start = pixel_index(size, first), pixels = pixel_index(size, last) + 1 - start;
-  if (pixels > 2 * pixels_in(box)) return (Ahead){0};
-  return ahead_of(images + start * channels, pixels, channels, channels, most(rounds, 1));
+  if (pixels > 2 * pixels_in(box)) return (Prefetch){0};
+  return plan_prefetch(images + start * channels, pixels, channels, channels, max(rounds, 1));
 }
 
 /* With unit strides, the input gradient is a convolution of dy by this window, with the taps in reverse order. */
 INLINE Window reversed(const Window *w) {
-  Window back = *w;
+  Window reverse = *w;
   for (int axis = 0; axis < AXES; axis++) {
-    back.input[axis] = w->output[axis];
-    back.output[axis] = w->input[axis];
-    back.pad[axis] = reach(w, axis) - w->pad[axis];
+    reverse.input[axis] = w->output[axis];
+    reverse.output[axis] = w->input[axis];
+    reverse.pad[axis] = reach(w, axis) - w->pad[axis];
   }
-  back.channels = w->filters;
-  back.filters = w->channels;
-  return back;
+  reverse.channels = w->filters;
+  reverse.filters = w->channels;
+  return reverse;
 }
 
-/* Blocks of at most `pixels`, or fewer down to `fewest` if that gives each task several. The grid is not empty. */
-static Blocks cut_blocks(const int64_t grid[AXES], int64_t pixels, int64_t fewest, int64_t tasks) {
+/* Blocks of at most `pixels`, or fewer down to `min_count` if that gives each task several. The grid is not empty. */
+static Blocks plan_blocks(const int64_t grid[AXES], int64_t pixels, int64_t min_count, int64_t tasks) {
   Blocks blocks = {.grid = grid, .count = 1};
-  if (tasks > 1) pixels = least(pixels, most(volume(grid) / (8 * tasks), fewest));
+  if (tasks > 1) pixels = min(pixels, max(volume(grid) / (8 * tasks), min_count));
   for (int axis = WIDTH; axis >= 0; axis--) {
-    blocks.size[axis] = even_size(grid[axis], most(pixels, 1));
-    blocks.count *= divide_up(grid[axis], blocks.size[axis]);
+    blocks.size[axis] = even_size(grid[axis], max(pixels, 1));
+    blocks.count *= ceil_div(grid[axis], blocks.size[axis]);
     pixels /= grid[axis];
   }
   return blocks;
 }
 
-/* After the last block comes the first again. */
+/* The box of block `index`, which wraps around after the last block. */
 static Box block_at(const Blocks *blocks, int64_t index) {
   Box box;
   for (int axis = WIDTH; axis >= 0; axis--) {
-    int64_t count = divide_up(blocks->grid[axis], blocks->size[axis]);
+    int64_t count = ceil_div(blocks->grid[axis], blocks->size[axis]);
     box.first[axis] = index % count * blocks->size[axis];
-    box.end[axis] = least(box.first[axis] + blocks->size[axis], blocks->grid[axis]);
+    box.end[axis] = min(box.first[axis] + blocks->size[axis], blocks->grid[axis]);
     index /= count;
   }
   return box;

@@ -1,5 +1,5 @@
-/* What a generated kernel is made of. It handles one tile of rows and columns, always in whole vectors. loops.c cuts
-   the work into such tiles. */
+/* Building blocks of generated kernels. Each kernel processes one tile of rows and columns, in whole SIMD vectors.
+   loops.c does the tiling. */
 #pragma once
 #include "simd/vector.h"
 
@@ -12,8 +12,8 @@ typedef struct {
 
 typedef struct {
   int64_t rows, columns;
-  int32_t lanes; /* of each vector, that a reduction along the rows may count */
-  const int64_t *numbers;
+  int32_t lanes; /* the valid lanes of each vector, for reductions along rows */
+  const int64_t *scalars;
   Operand operand[MAX_OPERANDS];
 } Tile;
 
@@ -23,17 +23,18 @@ INLINE vec read_dense(Operand x, int64_t r, int64_t i) {
   __builtin_prefetch(cell(x, r) + i + 512); /* the CPU's own prefetching stops at the end of each page */
   return load(cell(x, r) + i);
 }
-INLINE vec read_same(Operand x, int64_t r, int64_t i) { return splat(*cell(x, r)); }
-INLINE vec read_apart(Operand x, int64_t r, int64_t i) {
+INLINE vec read_broadcast(Operand x, int64_t r, int64_t i) { return splat(*cell(x, r)); }
+INLINE vec read_strided(Operand x, int64_t r, int64_t i) {
   return load_strided(cell(x, r) + i * x.column, x.column, LANES);
 }
 INLINE void write_dense(Operand x, int64_t r, int64_t i, vec v) { store(cell(x, r) + i, v); }
-INLINE vec counted(const Tile *tile, vec v, float rest) { return blend(lane_index() < tile->lanes, v, splat(rest)); }
-INLINE vec truth(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
-INLINE vec number(const Tile *tile, int64_t i) { return (vec)((uvec){0} + (uint32_t)tile->numbers[i]); }
+INLINE vec mask_lanes(const Tile *tile, vec v, float rest) { return blend(lane_index() < tile->lanes, v, splat(rest)); }
+INLINE vec mask_to_float(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
+INLINE vec scalar(const Tile *tile, int64_t i) { return (vec)((uvec){0} + (uint32_t)tile->scalars[i]); }
 
-/* The same hash as Noise.emit in ops/tensor/creation.py. The operand is the key, and its offsets are the positions. */
-INLINE vec read_noise(Operand x, int64_t r, int64_t i, vec salt) {
+/* The counter-based RNG of HashUniform in ops/nn/random.py. The operand is the key, and its offsets are the
+   counters. */
+INLINE vec read_random(Operand x, int64_t r, int64_t i, vec salt) {
   const uint32_t *key = (const uint32_t *)x.base;
   uvec h = (uvec)lane_index() * (uint32_t)x.column + (uint32_t)(x.at + r * x.row + i * x.column);
   h = h * 0x9E3779B1u + (key[0] ^ (uvec)salt);

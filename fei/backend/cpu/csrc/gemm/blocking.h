@@ -1,22 +1,22 @@
-/* One task's part of a matrix product, cut into blocks that suit the caches. A block of b is packed into panels and
-   stays in the L2 cache, while the rows of a pass by, a few at a time. */
+/* Cache blocking and packing for one task's part of a GEMM. A block of b is packed into panels and stays in the L2
+   cache, while the rows of a stream past it a few at a time. */
 #pragma once
 #include "gemm/microkernel.h"
 
 enum {
   ROW_UNIT = 24,             /* a multiple of every tile's height */
   BLOCK_ROWS = 4 * ROW_UNIT, /* of a and c */
-  MAX_ROWS = 11 * ROW_UNIT,  /* the same, where they are short */
-  B_FLOATS = 288 * DEPTH,    /* in a block of b */
+  MAX_ROWS = 11 * ROW_UNIT,  /* the same, for short rows */
+  B_FLOATS = 288 * K_BLOCK,  /* in a block of b */
   A_STRIDE = SLICE + LINE,   /* of a packed block of a */
   A_FLOATS = BLOCK_ROWS * A_STRIDE,
   CACHED = 1 << 16, /* a matrix of more floats is probably not in the L2 cache */
 };
 
-/* The whole product. */
+/* The shape of the full GEMM. */
 typedef struct {
   int64_t rows, columns, depth, transpose_a, transpose_b;
-} Form;
+} Shape;
 
 typedef struct {
   const float *a, *b, *b_end, *bias;
@@ -25,30 +25,30 @@ typedef struct {
   const Bounds *bounds; /* or NULL */
 } Part;
 
-/* Each step down a transposed matrix is a new cache line, and long rows crowd into a few cache sets. A copy repays
-   its cost only if many panels read it. */
-static bool packs_a(const Form *f) { return f->transpose_a && f->rows > 128 && f->columns >= 128 && f->depth >= 16; }
-static bool walks_down_a(const Form *f) { return f->transpose_a && !packs_a(f) && f->depth >= 32; }
+/* Each step down a transposed matrix touches a new cache line, and long rows conflict in a few cache sets. Packing is
+   worth its cost only if many panels read the copy. */
+static bool packs_a(const Shape *f) { return f->transpose_a && f->rows > 128 && f->columns >= 128 && f->depth >= 16; }
+static bool walks_down_a(const Shape *f) { return f->transpose_a && !packs_a(f) && f->depth >= 32; }
 
-/* A few rows of a cannot repay packing b, which is then best read along its rows. */
-static bool streams_b(const Form *f) { return !f->transpose_b && f->rows <= 2 * MAX_TILE_ROWS && f->columns > 128; }
+/* With few rows of a, packing b is not worth its cost, and b is best read along its rows. */
+static bool streams_b(const Shape *f) { return !f->transpose_b && f->rows <= 2 * MAX_TILE_ROWS && f->columns > 128; }
 
-/* A shallow product is mostly stores, which are faster along a few long rows than down many. */
-static int64_t block_rows(const Form *f) {
-  if (walks_down_a(f) || most(f->depth, f->columns) <= 64) return MAX_ROWS;
+/* A GEMM with small k is mostly stores, which are faster along a few long rows than down many. */
+static int64_t block_rows(const Shape *f) {
+  if (walks_down_a(f) || max(f->depth, f->columns) <= 64) return MAX_ROWS;
   return f->depth < 32 && f->columns > 128 ? ROW_UNIT : BLOCK_ROWS;
 }
 
-/* Where tiles walk down a matrix in place, the rows that they touch must stay in the L1 cache. */
-static int64_t block_depth(const Form *f) {
+/* When tiles read down an unpacked matrix, the rows that they touch must stay in the L1 cache. */
+static int64_t block_depth(const Shape *f) {
   if (streams_b(f)) return 32;
   if (packs_a(f)) return SLICE;
-  if (!walks_down_a(f) || f->depth <= DEPTH) return DEPTH;
-  return least(f->rows, f->columns) < 32 ? 64 : 128;
+  if (!walks_down_a(f) || f->depth <= K_BLOCK) return K_BLOCK;
+  return min(f->rows, f->columns) < 32 ? 64 : 128;
 }
 
-/* Points the product at a panel of b, packed if need be. With `fresh` false, `packed` already holds it. */
-static void read_panel(Product *p, const Form *f, const Part *part, int64_t k, Panel panel, float *packed, bool fresh) {
+/* Points `p` at a panel of b, packing it if needed. With `fresh` false, `packed` already holds it. */
+static void read_panel(Gemm *p, const Shape *f, const Part *part, int64_t k, Panel panel, float *packed, bool fresh) {
   p->b = part->b + (f->transpose_b ? panel.first * f->depth + k : k * f->columns + panel.first);
   p->b_stride = f->columns, p->columns = panel.columns;
   if (!f->transpose_b && !worth_packing(f->columns, part->rows) && !reads_past(p, part->b_end)) return;
@@ -58,73 +58,74 @@ static void read_panel(Product *p, const Form *f, const Part *part, int64_t k, P
 }
 
 /* These three prefetch a block, or as much of it as is inside the part. */
-static Ahead a_ahead(const Form *f, const Part *part, int64_t row, int64_t rows, int64_t k, int64_t depth,
-                     int64_t tiles) {
-  rows = least(rows, part->rows - row), depth = least(depth, part->depth - k);
-  if (f->transpose_a) return ahead_of(part->a + k * f->rows + row, depth, rows, f->rows, tiles);
-  return ahead_of(part->a + row * f->depth + k, rows, depth, f->depth, tiles);
+static Prefetch prefetch_a(const Shape *f, const Part *part, int64_t row, int64_t rows, int64_t k, int64_t depth,
+                           int64_t tiles) {
+  rows = min(rows, part->rows - row), depth = min(depth, part->depth - k);
+  if (f->transpose_a) return plan_prefetch(part->a + k * f->rows + row, depth, rows, f->rows, tiles);
+  return plan_prefetch(part->a + row * f->depth + k, rows, depth, f->depth, tiles);
 }
 
-static Ahead b_ahead(const Form *f, const Part *part, int64_t column, int64_t columns, int64_t k, int64_t depth,
-                     int64_t tiles) {
-  columns = least(columns, part->columns - column), depth = least(depth, part->depth - k);
-  if (f->transpose_b) return ahead_of(part->b + column * f->depth + k, columns, depth, f->depth, tiles);
-  return ahead_of(part->b + k * f->columns + column, depth, columns, f->columns, tiles);
+static Prefetch prefetch_b(const Shape *f, const Part *part, int64_t column, int64_t columns, int64_t k, int64_t depth,
+                           int64_t tiles) {
+  columns = min(columns, part->columns - column), depth = min(depth, part->depth - k);
+  if (f->transpose_b) return plan_prefetch(part->b + column * f->depth + k, columns, depth, f->depth, tiles);
+  return plan_prefetch(part->b + k * f->columns + column, depth, columns, f->columns, tiles);
 }
 
-static Ahead c_ahead(const Form *f, const Part *part, int64_t row, int64_t rows, int64_t tiles) {
-  return ahead_of(part->c + row * f->columns, least(rows, part->rows - row), part->columns, f->columns, tiles);
+static Prefetch prefetch_c(const Shape *f, const Part *part, int64_t row, int64_t rows, int64_t tiles) {
+  return plan_prefetch(part->c + row * f->columns, min(rows, part->rows - row), part->columns, f->columns, tiles);
 }
 
-static void multiply_part(const Form *f, const Part *part) {
-  int64_t a_rows[MAX_ROWS], c_rows[MAX_ROWS], a_steps[DEPTH];
+static void gemm_blocked(const Shape *f, const Part *part) {
+  int64_t a_rows[MAX_ROWS], c_rows[MAX_ROWS], a_steps[K_BLOCK];
   const int64_t row_stride = f->transpose_a ? 1 : f->depth, step_stride = f->transpose_a ? f->rows : 1;
   const int64_t height = round_up(even_size(part->rows, block_rows(f)), ROW_UNIT);
   const int64_t depth = round_up(even_size(part->depth, block_depth(f)), LINE), panels = panel_count(part->columns);
   const bool packed_a = packs_a(f), keeps_b = part->rows > height; /* else all panels share one place */
   const int64_t panels_at_once = keeps_b ? even_size(panels, B_FLOATS / (depth * PANEL)) : panels;
-  for (int64_t i = 0; i < least(height, part->rows); i++)
+  for (int64_t i = 0; i < min(height, part->rows); i++)
     a_rows[i] = i * (packed_a ? A_STRIDE : row_stride), c_rows[i] = i * f->columns;
   fill_offsets(a_steps, depth, packed_a ? 1 : step_stride);
 
-  /* The CPU prefetches short rows by itself. A narrow b is fetched whole, and others by panels. Deep tiles fetch their
-     own part of c, and shallow ones have no time for that. */
+  /* The hardware prefetches short rows. A narrow b is prefetched whole, and a wide one by panels. Tiles with large k
+     prefetch their own part of c; those with small k finish too soon for that. */
   const bool narrow = part->columns <= 128 || streams_b(f), deep = part->depth >= 64;
   const bool large_c = f->rows * f->columns > 2 * CACHED;
   const bool fetches_a = f->rows * f->depth > CACHED && (f->transpose_a || f->depth > 64);
   const bool fetches_b = f->depth * f->columns > CACHED && deep;
   const bool fetches_c = large_c && !deep && f->columns > 64 && panels_at_once == panels;
-  Ahead ahead[2] = {0};
-  Product p = {.a_rows = a_rows, .a_steps = a_steps, .c_rows = c_rows, .fetch_c = large_c && deep};
-  if (fetches_a || fetches_b || fetches_c) p.ahead = ahead;
+  Prefetch prefetch[2] = {0};
+  Gemm p = {.a_rows = a_rows, .a_steps = a_steps, .c_rows = c_rows, .fetch_c = large_c && deep};
+  if (fetches_a || fetches_b || fetches_c) p.prefetch = prefetch;
 
   for (int64_t first_panel = 0; first_panel < panels; first_panel += panels_at_once) {
-    const int64_t count = least(panels_at_once, panels - first_panel), late = least(count, 6);
+    const int64_t count = min(panels_at_once, panels - first_panel), late = min(count, 6);
     for (int64_t k = 0; k == 0 || k < part->depth; k += depth) {
-      p.depth = least(depth, part->depth - k);
+      p.depth = min(depth, part->depth - k);
       p.add = k > 0;
       p.bounds = bounds_if(part->bounds, k + depth >= part->depth);
       for (int64_t row = 0; row < part->rows; row += height) {
-        p.rows = least(height, part->rows - row);
+        p.rows = min(height, part->rows - row);
         p.a = part->a + row * row_stride + k * step_stride;
         if (packed_a) {
           transpose_matrix(part->packed_a, A_STRIDE, p.a, step_stride, p.depth, p.rows);
           p.a = part->packed_a;
         }
         const bool last = row + height >= part->rows;
-        const int64_t tiles = divide_up(p.rows, 5), next_row = last ? 0 : row + height, next_k = last ? k + depth : k;
-        if (fetches_b && narrow && last) ahead[1] = b_ahead(f, part, 0, part->columns, next_k, depth, tiles * count);
-        if (fetches_c && !last) ahead[1] = c_ahead(f, part, next_row, height, tiles * count);
+        const int64_t tiles = ceil_div(p.rows, 5), next_row = last ? 0 : row + height, next_k = last ? k + depth : k;
+        if (fetches_b && narrow && last)
+          prefetch[1] = prefetch_b(f, part, 0, part->columns, next_k, depth, tiles * count);
+        if (fetches_c && !last) prefetch[1] = prefetch_c(f, part, next_row, height, tiles * count);
         for (int64_t i = 0; i < count; i++) {
           const Panel panel = panel_at(part->columns, first_panel + i);
           read_panel(&p, f, part, k, panel, part->packed_b + (keeps_b ? i : 0) * depth * PANEL, row == 0);
           if (fetches_a && i == count - late)
-            ahead[0] = a_ahead(f, part, next_row, height, next_k, depth, tiles * late);
+            prefetch[0] = prefetch_a(f, part, next_row, height, next_k, depth, tiles * late);
           if (fetches_b && !narrow && row == 0 && i + 1 < count)
-            ahead[1] = b_ahead(f, part, panel.first + panel.columns, PANEL, k, depth, tiles);
+            prefetch[1] = prefetch_b(f, part, panel.first + panel.columns, PANEL, k, depth, tiles);
           p.c = part->c + row * f->columns + panel.first;
           p.bias = part->bias && k == 0 ? part->bias + panel.first : NULL;
-          multiply(&p);
+          gemm_panel(&p);
         }
       }
     }

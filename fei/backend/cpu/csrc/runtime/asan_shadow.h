@@ -1,18 +1,18 @@
-/* Part of runtime.c under AddressSanitizer, which cannot see where one buffer in the runtime's arena ends.
-   The kernel runs on copies of exactly the right size instead. */
+/* Shadow buffers for AddressSanitizer, which cannot see the boundaries of tensors inside ONNX Runtime's arena. The
+   kernel runs on exactly sized copies instead. Included by ort_custom_op.c. */
 #pragma once
 #include <stdbool.h>
 #include <string.h>
 
-/* All NaN, so that what a kernel reads without having written it shows in its results. */
-static void *guarded_memory(size_t bytes) {
+/* Filled with NaN, so that a read of uninitialized memory shows in the results. */
+static void *shadow_memory(size_t bytes) {
   void *memory;
   return posix_memalign(&memory, ALIGNMENT, bytes) ? NULL : memset(memory, 0xFF, bytes);
 }
 
-static void *guarded_scratch(Call *call, size_t bytes) {
+static void *shadow_scratch(Call *call, size_t bytes) {
   Run *run = (Run *)call;
-  if (!(run->memory = guarded_memory(bytes))) run->status = out_of_memory();
+  if (!(run->memory = shadow_memory(bytes))) run->status = out_of_memory();
   return run->memory;
 }
 
@@ -32,13 +32,13 @@ static void call_kernel(const Node *node, Run *run) {
   for (int64_t i = 0; i < count; i++) {
     int64_t first = 0;
     while (real[first] != real[i] || bytes[first] != bytes[i]) first++;
-    copies[i] = (repeated[i] = first < i) ? copies[first] : guarded_memory(bytes[i]);
+    copies[i] = (repeated[i] = first < i) ? copies[first] : shadow_memory(bytes[i]);
     if (!copies[i]) abort();
     if (i < node->inputs && bytes[i]) memcpy(copies[i], real[i], bytes[i]);
   }
 
   run->call.in = (const void *const *)copies, run->call.out = (float *const *)copies + node->inputs;
-  run->call.scratch = guarded_scratch;
+  run->call.scratch = shadow_scratch;
   ((Kernel *)(uintptr_t)node->address)(&run->call);
   free(run->memory), run->memory = NULL;
 

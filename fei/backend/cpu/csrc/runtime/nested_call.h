@@ -1,17 +1,17 @@
-/* Lets one kernel call another. A call has only one piece of scratch memory, so the inner kernel borrows it. */
+/* Nested kernel calls. A call has a single scratch allocation, so the inner kernel borrows the outer one's. */
 #pragma once
 #include "runtime/parallel.h"
 
 typedef struct {
   Call call; /* as the inner kernel sees it */
   Call *outer;
-  void *memory; /* with NULL, the kernel does nothing but ask */
-  size_t bytes; /* the most that was asked for */
+  void *memory; /* with NULL, the inner kernel only reports its scratch size */
+  size_t bytes; /* the largest request */
 } Nested;
 
 static void *lend_scratch(Call *call, size_t bytes) {
   Nested *nested = (Nested *)call;
-  nested->bytes = most(nested->bytes, bytes);
+  nested->bytes = max(nested->bytes, bytes);
   return nested->memory;
 }
 
@@ -20,15 +20,15 @@ static void lend_threads(Call *call, Task *task, const void *data, int64_t count
   outer->parallel(outer, task, data, count);
 }
 
-/* Returns the bytes of scratch that the other kernel asked for. Given no memory, it does nothing but ask. */
-static size_t fall_back(Call *call, void *memory) {
+/* Calls the fallback kernel, whose address is the first parameter, and returns the scratch bytes that it requested. */
+static size_t call_fallback(Call *call, void *memory) {
   Nested fallback = {.call = *call, .outer = call, .memory = memory};
-  fallback.call.settings++, fallback.call.scratch = lend_scratch, fallback.call.parallel = lend_threads;
-  ((void (*)(Call *))(uintptr_t)call->settings[0])(&fallback.call);
+  fallback.call.params++, fallback.call.scratch = lend_scratch, fallback.call.parallel = lend_threads;
+  ((void (*)(Call *))(uintptr_t)call->params[0])(&fallback.call);
   return fallback.bytes;
 }
 
-/* Memory that is enough for either kernel. */
+/* Allocates scratch memory that is large enough for both this kernel and its fallback. */
 static float *shared_scratch(Call *call, int64_t floats) {
-  return call->scratch(call, most(floats * sizeof(float), fall_back(call, NULL)));
+  return call->scratch(call, max(floats * sizeof(float), call_fallback(call, NULL)));
 }

@@ -1,7 +1,7 @@
-/* The custom op fei.Kernel, which calls the C function whose address its node carries.
+/* The ONNX Runtime custom operator fei.Kernel, which calls the C function whose address its node carries.
 
-   The ONNX Runtime wheel ships no headers, and none are needed: its C API is a table of functions that only grows at
-   its end. Each function returns a status, which is NULL on success. */
+   The ONNX Runtime wheel ships no headers, and none are needed: its C API is an append-only table of functions. Each
+   returns a status, which is NULL on success. tests/backend/cpu/test_ort_api.py exercises every slot used here. */
 #include <stdlib.h>
 
 #include "runtime/kernel_abi.h"
@@ -54,9 +54,9 @@ static void set_float_mode(uint64_t mode) { (void)mode; }
 /* One node of a graph, read once when its session is made. */
 typedef struct {
   int64_t address, inputs, outputs, threads;
-  const int64_t *settings;
-  const int64_t *input_bytes; /* for each input what it must hold, or 0 if that is certain */
-  const int64_t *shapes; /* for each output its rank, then its sizes */
+  const int64_t *params;
+  const int64_t *input_bytes; /* the required size of each input, or 0 for no check */
+  const int64_t *shapes;      /* for each output its rank, then its sizes */
   Allocator *arena;
 } Node;
 
@@ -121,7 +121,7 @@ static Status input_bytes(void *context, int64_t index, size_t *bytes) {
   return status;
 }
 
-static Status confirm_size(const Node *node, void *context, int64_t index) {
+static Status check_input_size(const Node *node, void *context, int64_t index) {
   size_t bytes;
   TRY(input_bytes(context, index, &bytes));
   if (bytes == (size_t)node->input_bytes[index]) return NULL;
@@ -140,7 +140,7 @@ static Status compute(void *kernel, void *context) {
   void *in[node->inputs], *value;
   float *out[node->outputs];
   for (int64_t i = 0; i < node->inputs; i++) {
-    if (node->input_bytes[i]) TRY(confirm_size(node, context, i));
+    if (node->input_bytes[i]) TRY(check_input_size(node, context, i));
     TRY(API(GET_INPUT, void *, size_t, void **)(context, i, &value));
     TRY(API(TENSOR_DATA, void *, void **)(value, &in[i]));
   }
@@ -150,7 +150,7 @@ static Status compute(void *kernel, void *context) {
     TRY(API(TENSOR_DATA, void *, float **)(value, &out[i]));
   }
   Run run = {
-      .call = {node->settings, (const void *const *)in, out, node->inputs, node->outputs, node->threads, scratch,
+      .call = {node->params, (const void *const *)in, out, node->inputs, node->outputs, node->threads, scratch,
                parallel},
       .context = context,
       .arena = node->arena,
@@ -166,10 +166,10 @@ static Status compute(void *kernel, void *context) {
 static Status read_node(void *info, Node *node) {
   int64_t address;
   TRY(API(GET_INT, void *, const char *, int64_t *)(info, "call", &address));
-  const int64_t *numbers = (const int64_t *)(uintptr_t)address; /* see describe_call in kernel.py */
-  node->address = numbers[0], node->inputs = numbers[1], node->outputs = numbers[2], node->threads = numbers[3];
-  node->settings = numbers + 5;
-  node->input_bytes = node->settings + numbers[4];
+  const int64_t *fields = (const int64_t *)(uintptr_t)address; /* see describe_call in kernel.py */
+  node->address = fields[0], node->inputs = fields[1], node->outputs = fields[2], node->threads = fields[3];
+  node->params = fields + 5;
+  node->input_bytes = node->params + fields[4];
   node->shapes = node->input_bytes + node->inputs;
   return API(GET_ALLOCATOR, void *, int, Allocator **)(info, DEFAULT_MEMORY, &node->arena);
 }
@@ -200,25 +200,25 @@ static const struct {
   uint32_t version;
   void *methods[21];
 } op = {OP_VERSION, {
-  NULL, name, zero,     /* CreateKernel, GetName, GetExecutionProviderType */
-  zero, one, one, one,  /* input type and count, output type and count */
-  NULL, destroy,        /* KernelCompute, KernelDestroy */
-  variadic, variadic,   /* input and output characteristic */
-  zero,                 /* input memory type */
-  one, zero, one, one,  /* minimum arity and homogeneity of inputs, then of outputs */
-  create, compute,      /* CreateKernelV2, KernelComputeV2 */
-  NULL, one, NULL,      /* InferOutputShapeFn, GetStartVersion, GetEndVersion */
+  NULL, name, zero,    /* CreateKernel, GetName, GetExecutionProviderType */
+  zero, one, one, one, /* input type and count, output type and count */
+  NULL, destroy,       /* KernelCompute, KernelDestroy */
+  variadic, variadic,  /* input and output characteristic */
+  zero,                /* input memory type */
+  one, zero, one, one, /* minimum arity and homogeneity of inputs, then of outputs */
+  create, compute,     /* CreateKernelV2, KernelComputeV2 */
+  NULL, one, NULL,     /* InferOutputShapeFn, GetStartVersion, GetEndVersion */
 }};
 
 /* Called for each session, with the GIL held. They all share one domain, which must outlive them. */
 Status RegisterCustomOps(void *options, void **base) {
   static void *domain;
   if (!domain) {
-    void *made;
+    void *created;
     api = ((void **(*)(uint32_t))base[0])(API_VERSION);
-    TRY(API(CREATE_DOMAIN, const char *, void **)("fei", &made));
-    TRY(API(DOMAIN_ADD, void *, const void *)(made, &op));
-    domain = made;
+    TRY(API(CREATE_DOMAIN, const char *, void **)("fei", &created));
+    TRY(API(DOMAIN_ADD, void *, const void *)(created, &op));
+    domain = created;
   }
   return API(ADD_DOMAIN, void *, void *)(options, domain);
 }

@@ -1,4 +1,4 @@
-/* Arithmetic for sizing work and sharing it between threads. */
+/* Integer helpers for sizing work, static partitioning among threads, and scratch memory. */
 #pragma once
 #include <stdbool.h>
 
@@ -13,30 +13,30 @@
 
 enum {
   LINE = 16,          /* floats in a cache line */
-  TASK_CYCLES = 12000 /* less work than this does not repay waking a thread */
+  TASK_CYCLES = 12000 /* the minimum work that justifies waking a thread */
 };
 
-/* Hides where a value came from. GCC otherwise rewrites an unrolled loop's addresses until it runs out of registers. */
-#define KEEP(value) __asm__("" : "+r"(value))
+/* An optimization barrier. GCC otherwise rewrites an unrolled loop's addresses until it runs out of registers. */
+#define OPAQUE(value) __asm__("" : "+r"(value))
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-INLINE int64_t clamp(int64_t x, int64_t low, int64_t high) { return most(low, least(x, high)); }
-INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t clamp(int64_t x, int64_t low, int64_t high) { return max(low, min(x, high)); }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 /* The size that cuts `total` into the fewest parts of at most `limit`, and leaves no tiny last part. */
-INLINE int64_t even_size(int64_t total, int64_t limit) { return total ? divide_up(total, divide_up(total, limit)) : 1; }
+INLINE int64_t even_size(int64_t total, int64_t limit) { return total ? ceil_div(total, ceil_div(total, limit)) : 1; }
 
 INLINE int64_t task_count(const Call *call, int64_t cycles) { return clamp(cycles / TASK_CYCLES, 1, call->threads); }
 
-#define FOR_SHARE(item, total, task, tasks) \
-  for (int64_t item = share(total, task, tasks), item##_end = share(total, task + 1, tasks); item < item##_end; item++)
+#define FOR_SHARD(item, total, task, tasks) \
+  for (int64_t item = shard(total, task, tasks), item##_end = shard(total, task + 1, tasks); item < item##_end; item++)
 
-/* The distance between two tasks' arrays of this size. Without a gap, one core prefetches what the next is writing. */
-INLINE int64_t apart(int64_t size) { return round_up(size, LINE) + 64 * LINE; }
+/* The stride between per-task arrays of this size. The gap stops false sharing through the hardware prefetcher. */
+INLINE int64_t padded_stride(int64_t size) { return round_up(size, LINE) + 64 * LINE; }
 
-/* Where element `index` of a row-major array of these sizes lies under other strides. */
+/* The offset, under `strides`, of element `index` of a row-major array of these sizes. */
 INLINE int64_t strided_offset(int64_t index, int64_t rank, const int64_t *sizes, const int64_t *strides) {
   int64_t offset = 0;
   for (int64_t axis = rank - 1; axis >= 0 && index; index /= sizes[axis--])
@@ -44,7 +44,7 @@ INLINE int64_t strided_offset(int64_t index, int64_t rank, const int64_t *sizes,
   return offset;
 }
 
-/* The call's one piece of scratch memory, cut into tables of offsets and an array of floats. */
+/* The call's single scratch allocation, split into offset tables and an array of floats. */
 typedef struct {
   int64_t *tables;
   float *floats;

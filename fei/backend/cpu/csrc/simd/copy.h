@@ -1,8 +1,8 @@
-/* Filling, adding, clipping, copying and transposing rows of floats. Strides count floats. */
+/* SIMD fill, add, clamp, copy and transpose for rows of floats. Strides count floats. */
 #pragma once
 #include "runtime/parallel.h"
 
-/* Keeps a vector in a register. GCC otherwise likes to load it again for each use. */
+/* Pins a vector in a register. GCC otherwise tends to reload it for each use. */
 INLINE vec in_register(vec v) {
 #if LANES > 4
   __asm__("" : "+v"(v));
@@ -28,19 +28,19 @@ INLINE void add_to(float *to, const float *from, int64_t count) {
   store_part(to + i, load_part(to + i, count - i) + load_part(from + i, count - i), count - i);
 }
 
-/* The range that a kernel clips its results to, as for a ReLU. It takes two settings. */
+/* The clamp of a kernel's epilogue, as for a fused ReLU. It occupies two parameters. */
 typedef struct {
   int64_t apply;
   float low, high;
 } Bounds;
 
-/* The bounds for one part of a sum: NULL unless there are some, and the part is the last. */
+/* The clamp for one partial sum: NULL unless there is a clamp and this is the last part. */
 INLINE const Bounds *bounds_if(const Bounds *bounds, bool last) {
   return last && bounds && bounds->apply ? bounds : NULL;
 }
 
 /* NaN stays NaN. The bounds themselves are never NaN. */
-INLINE vec clip_between(vec x, vec low, vec high) { return lower(high, higher(low, x)); }
+INLINE vec clip_between(vec x, vec low, vec high) { return fast_min(high, fast_max(low, x)); }
 
 INLINE vec clip(vec x, const Bounds *bounds) {
   return bounds ? clip_between(x, splat(bounds->low), splat(bounds->high)) : x;
@@ -92,7 +92,7 @@ static __attribute__((unused)) void transpose_matrix(float *to, int64_t to_strid
                                                      int64_t from_stride, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; row += LANES) {
     for (int64_t column = 0; column < columns; column += LANES) {
-      int64_t height = least(rows - row, LANES), width = least(columns - column, LANES);
+      int64_t height = min(rows - row, LANES), width = min(columns - column, LANES);
       const float *source = from + row * from_stride + column;
       float *target = to + column * to_stride + row;
       vec v[LANES];

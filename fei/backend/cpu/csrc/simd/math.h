@@ -1,10 +1,10 @@
-/* Elementary functions of every lane, within a few units in the last place. Denormals count as zero.
+/* SIMD elementary functions by range reduction and polynomials, accurate to a few ULP. Denormals count as zero.
 
-   Each polynomial is a minimax fit over the range named beside it, with the highest power first. */
+   Each polynomial is a minimax fit over the range stated beside it, with the highest power first. */
 #pragma once
 #include "simd/vector.h"
 
-#define INFINITE __builtin_inff()
+#define INF __builtin_inff()
 #define ROUNDER 0x1.8p23f /* leaves the nearest integer in the low bits of a sum */
 #define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
 
@@ -28,10 +28,10 @@ INLINE vec vsqrt(vec x) {
 #endif
 }
 
-/* Halves go to the even neighbour. A float from 2^23 up has no fraction, so adding that much rounds. */
+/* Rounds half to even. Floats from 2^23 up have no fraction, so adding 2^23 rounds. */
 INLINE vec vround(vec x) {
-  vec size = vabs(x);
-  return blend(size < 0x1p23f, with_sign_of(x, (size + 0x1p23f) - 0x1p23f), x);
+  vec abs_x = vabs(x);
+  return blend(abs_x < 0x1p23f, with_sign_of(x, (abs_x + 0x1p23f) - 0x1p23f), x);
 }
 
 INLINE vec vfloor(vec x) {
@@ -39,25 +39,25 @@ INLINE vec vfloor(vec x) {
   return blend(nearest > x, nearest - 1.0f, nearest);
 }
 
-/* exp(x) = 2^n exp(r), where x = n log(2) + r. This gives exp(r), and n as `whole`. */
-INLINE vec reduced_exp(vec x, ivec *whole) {
+/* exp(x) = 2^n exp(r), where x = n log(2) + r. This gives exp(r), and n as `exponent`. */
+INLINE vec reduced_exp(vec x, ivec *exponent) {
   vec shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
   vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f; /* log(2) in two parts, so that the first product is exact */
-  *whole = (ivec)((uvec)shifted - (uvec)splat(ROUNDER));
+  *exponent = (ivec)((uvec)shifted - (uvec)splat(ROUNDER));
   return POLYNOMIAL(r, 0.0013814558f, 0.008368736f, 0.04166839f, 0.16666521f, 0.49999994f, 1, 1); /* |r| < 0.347 */
 }
 
 INLINE vec vexp(vec x) {
   ivec n;
-  vec rest = reduced_exp(lower(splat(89.0f), higher(splat(-104.0f), x)), &n);
-  return rest * power_of_two(n >> 1) * power_of_two(n - (n >> 1)); /* 2^n alone may not fit */
+  vec mantissa = reduced_exp(fast_min(splat(89.0f), fast_max(splat(-104.0f), x)), &n);
+  return mantissa * power_of_two(n >> 1) * power_of_two(n - (n >> 1)); /* 2^n alone may not fit */
 }
 
 /* Cheaper, for x up to 88. At -88, n is -127, for which `power_of_two` gives 0. */
 INLINE vec vexp_of_small(vec x) {
   ivec n;
-  vec rest = reduced_exp(higher(splat(-88.0f), x), &n);
-  return rest * power_of_two(n);
+  vec mantissa = reduced_exp(fast_max(splat(-88.0f), x), &n);
+  return mantissa * power_of_two(n);
 }
 
 /* log(x) = n log(2) + log(1 + r), where x = 2^n (1 + r) and 1 + r lies between sqrt(1/2) and sqrt(2). */
@@ -67,32 +67,32 @@ INLINE vec vlog(vec x) {
   vec tail = POLYNOMIAL(r, -0.07623061f, 0.12905502f, -0.13242981f, 0.14181635f, -0.16609056f, 0.20001985f,
                         -0.25001585f, 0.33333325f, -0.49999988f);
   vec y = (tail * (r * r) - n * 2.12194440e-4f + r) + n * 0.693359375f;
-  y = blend(x < 0x1p-126f, blend(x < 0.0f, splat(__builtin_nanf("")), splat(-INFINITE)), y);
-  return blend(x < INFINITE, y, x);
+  y = blend(x < 0x1p-126f, blend(x < 0.0f, splat(__builtin_nanf("")), splat(-INF)), y);
+  return blend(x < INF, y, x);
 }
 
 INLINE vec vtanh(vec x) {
-  vec size = vabs(x), s = x * x;
+  vec abs_x = vabs(x), s = x * x;
   vec tail = POLYNOMIAL(s, -0.005717037f, 0.020650579f, -0.053743497f, 0.13331491f, -0.33333284f); /* |x| < 0.625 */
-  vec grown = vexp_of_small(lower(splat(80.0f), size + size));
-  return with_sign_of(x, blend(size < 0.625f, tail * s * size + size, 1.0f - 2.0f / (grown + 1.0f)));
+  vec growth = vexp_of_small(fast_min(splat(80.0f), abs_x + abs_x));
+  return with_sign_of(x, blend(abs_x < 0.625f, tail * s * abs_x + abs_x, 1.0f - 2.0f / (growth + 1.0f)));
 }
 
 INLINE vec vsigmoid(vec x) {
-  vec small = vexp_of_small(-vabs(x));
-  return blend(x < 0.0f, small, splat(1.0f)) / (1.0f + small);
+  vec decay = vexp_of_small(-vabs(x));
+  return blend(x < 0.0f, decay, splat(1.0f)) / (1.0f + decay);
 }
 
 /* From 1 on, erf(x) = 1 - 2^power. That part is small, so short polynomials do for both the power and 2^power. */
 INLINE vec verf(vec x) {
-  const vec size = lower(splat(4.0f), vabs(x)); /* erf(4) rounds to 1 */
-  vec ratio = POLYNOMIAL(size * size, 7.889119e-05f, -0.0008020841f, 0.005189535f, -0.026854444f, 0.112836f,
+  const vec abs_x = fast_min(splat(4.0f), vabs(x)); /* erf(4) rounds to 1 */
+  vec ratio = POLYNOMIAL(abs_x * abs_x, 7.889119e-05f, -0.0008020841f, 0.005189535f, -0.026854444f, 0.112836f,
                          -0.37612626f, 1.1283791f); /* erf(x) / x, for |x| < 1 */
-  vec power = POLYNOMIAL(size, -0.0016597279f, 0.021320483f, -0.1278726f, -0.94422716f, -1.6121236f, -0.0038542594f);
+  vec power = POLYNOMIAL(abs_x, -0.0016597279f, 0.021320483f, -0.1278726f, -0.94422716f, -1.6121236f, -0.0038542594f);
   vec shifted = power + ROUNDER, r = power - (shifted - ROUNDER);
-  vec rest = POLYNOMIAL(r, 0.0013276488f, 0.009675547f, 0.05550713f, 0.2402212f, 0.69314694f, 1.0000001f); /* 2^r */
-  rest = (vec)((uvec)rest + ((uvec)shifted << 23));
-  return with_sign_of(x, blend(size >= 1.0f, 1.0f - rest, ratio * size));
+  vec mantissa = POLYNOMIAL(r, 0.0013276488f, 0.009675547f, 0.05550713f, 0.2402212f, 0.69314694f, 1.0000001f); /* 2^r */
+  mantissa = (vec)((uvec)mantissa + ((uvec)shifted << 23));
+  return with_sign_of(x, blend(abs_x >= 1.0f, 1.0f - mantissa, ratio * abs_x));
 }
 
 static __attribute__((noinline, unused)) vec exact_sine(vec x, int quarter_turns) {

@@ -1,38 +1,38 @@
-/* Prefetching. Asking for a few cache lines at a time hides the wait for memory behind other work. */
+/* Software prefetching. Requesting a few cache lines at a time overlaps memory latency with arithmetic. */
 #pragma once
 #include "runtime/parallel.h"
 
-/* A matrix that will be needed soon, less the rows that have been asked for. All zeros is none. */
+/* The rows of a matrix that remain to be prefetched. All zeros means none. */
 typedef struct {
   const float *row;
   int64_t rows, width, stride;
-  int64_t pace, at; /* cache lines in each round; the place in the row */
-} Ahead;
+  int64_t pace, offset; /* cache lines per round; position in the current row */
+} Prefetch;
 
-INLINE Ahead ahead_of(const float *first, int64_t rows, int64_t width, int64_t stride, int64_t rounds) {
-  if (rows <= 0 || width <= 0) return (Ahead){0};
+INLINE Prefetch plan_prefetch(const float *first, int64_t rows, int64_t width, int64_t stride, int64_t rounds) {
+  if (rows <= 0 || width <= 0) return (Prefetch){0};
   if (width == stride) width *= rows, rows = 1;
-  const int64_t early = (uintptr_t)first / sizeof(float) % LINE; /* from the start of the cache line */
-  width += stride % LINE ? LINE - 1 : early;
-  return (Ahead){first - early, rows, width, stride, divide_up(rows * divide_up(width, LINE), rounds), 0};
+  const int64_t misalignment = (uintptr_t)first / sizeof(float) % LINE; /* from the start of the cache line */
+  width += stride % LINE ? LINE - 1 : misalignment;
+  return (Prefetch){first - misalignment, rows, width, stride, ceil_div(rows * ceil_div(width, LINE), rounds), 0};
 }
 
-/* One round. */
-INLINE void fetch_ahead(Ahead *ahead) {
-  if (!ahead->rows) return;
-  int64_t at = ahead->at, left = ahead->pace;
+/* Prefetches the next `pace` cache lines. */
+INLINE void prefetch_round(Prefetch *prefetch) {
+  if (!prefetch->rows) return;
+  int64_t offset = prefetch->offset, remaining = prefetch->pace;
   do {
-    __builtin_prefetch(ahead->row + at, 0, 2);
-    if ((at += LINE) < ahead->width) continue;
-    at = 0, ahead->row += ahead->stride;
-    if (!--ahead->rows) return;
-  } while (--left);
-  ahead->at = at;
+    __builtin_prefetch(prefetch->row + offset, 0, 2);
+    if ((offset += LINE) < prefetch->width) continue;
+    offset = 0, prefetch->row += prefetch->stride;
+    if (!--prefetch->rows) return;
+  } while (--remaining);
+  prefetch->offset = offset;
 }
 
-/* Memory in one piece, where there is too much of it for rounds: a burst of requests stalls the CPU until most are
-   answered. The innermost loop asks for it instead, and moves on by `pace` floats each time. */
+/* Prefetches a contiguous range that is too large for rounds, since a burst of requests stalls the CPU. The
+   microkernel's inner loop issues one request per iteration, `pace` floats apart. */
 typedef struct {
-  const float *at;
+  const float *next;
   int64_t pace;
-} Trickle;
+} PrefetchStream;

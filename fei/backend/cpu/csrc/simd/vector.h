@@ -1,4 +1,4 @@
-/* Vectors as wide as the CPU has, written with the compiler's vector extensions: + - * / < & work on every lane. */
+/* Portable SIMD at the CPU's native width, using the compiler's vector extensions: + - * / < & work on every lane. */
 #pragma once
 #include <stdint.h>
 
@@ -22,7 +22,7 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES))); /* a comparison gives -1 where it holds, else 0 */
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+typedef float vec4 __attribute__((vector_size(16), aligned(4), may_alias));
 
 #if LANES == 16
 #define EACH_LANE(f) \
@@ -33,8 +33,8 @@ typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
 #define EACH_LANE(f) f(0), f(1), f(2), f(3)
 #endif
 
-/* Part `index` of `count` nearly equal parts runs from share(total, index, count) to share(total, index + 1, count). */
-INLINE int64_t share(int64_t total, int64_t index, int64_t count) { return total * index / count; }
+/* The start of shard `index`, when `total` items are split into `count` nearly equal shards. */
+INLINE int64_t shard(int64_t total, int64_t index, int64_t count) { return total * index / count; }
 
 INLINE vec splat(float x) { return x - (vec){0}; } /* adding would turn -0 into 0 */
 INLINE ivec lane_index(void) { return (ivec){EACH_LANE()}; }
@@ -79,9 +79,9 @@ INLINE void store_part(float *p, vec v, int64_t n) {
     store(p, v);
     return;
   }
-  four rest = {v[0], v[1], v[2], v[3]};
+  vec4 rest = {v[0], v[1], v[2], v[3]};
 #if LANES == 8 /* its masked store is slow on AMD */
-  if (n & 4) *(four *)p = rest, p += 4, rest = (four){v[4], v[5], v[6], v[7]};
+  if (n & 4) *(vec4 *)p = rest, p += 4, rest = (vec4){v[4], v[5], v[6], v[7]};
 #endif
   if (n & 2) p[0] = rest[0], p[1] = rest[1], p += 2, rest[0] = rest[2];
   if (n & 1) p[0] = rest[0];
@@ -89,21 +89,21 @@ INLINE void store_part(float *p, vec v, int64_t n) {
 }
 #endif
 
-/* With a NaN on either side these give b. GCC does not find the single instructions by itself. */
+/* Single-instruction max and min, which return b if either is NaN. GCC does not generate them by itself. */
 #if LANES == 16 && !defined(__clang__)
-INLINE vec higher(vec a, vec b) { return __builtin_ia32_maxps512_mask(a, b, a, -1, 4); }
-INLINE vec lower(vec a, vec b) { return __builtin_ia32_minps512_mask(a, b, a, -1, 4); }
+INLINE vec fast_max(vec a, vec b) { return __builtin_ia32_maxps512_mask(a, b, a, -1, 4); }
+INLINE vec fast_min(vec a, vec b) { return __builtin_ia32_minps512_mask(a, b, a, -1, 4); }
 #elif LANES == 8
-INLINE vec higher(vec a, vec b) { return __builtin_ia32_maxps256(a, b); }
-INLINE vec lower(vec a, vec b) { return __builtin_ia32_minps256(a, b); }
+INLINE vec fast_max(vec a, vec b) { return __builtin_ia32_maxps256(a, b); }
+INLINE vec fast_min(vec a, vec b) { return __builtin_ia32_minps256(a, b); }
 #else
-INLINE vec higher(vec a, vec b) { return blend(a > b, a, b); }
-INLINE vec lower(vec a, vec b) { return blend(a < b, a, b); }
+INLINE vec fast_max(vec a, vec b) { return blend(a > b, a, b); }
+INLINE vec fast_min(vec a, vec b) { return blend(a < b, a, b); }
 #endif
 
-/* A NaN on either side wins, as in NumPy. All bits set is a NaN too. */
-INLINE vec vmax(vec a, vec b) { return (vec)((ivec)higher(a, b) | (a != a)); }
-INLINE vec vmin(vec a, vec b) { return (vec)((ivec)lower(a, b) | (a != a)); }
+/* NaN-propagating max and min, as in NumPy. All bits set is also a NaN. */
+INLINE vec vmax(vec a, vec b) { return (vec)((ivec)fast_max(a, b) | (a != a)); }
+INLINE vec vmin(vec a, vec b) { return (vec)((ivec)fast_min(a, b) | (a != a)); }
 INLINE vec vabs(vec x) { return (vec)((ivec)x & INT32_MAX); }
 
 #ifdef __clang__

@@ -1,35 +1,35 @@
-/* The products of Winograd's method. A stack is 36 small matrices, one for each point of the transform. */
+/* The batched GEMM of Winograd convolution: 36 small matrix multiplications, one per transform point. */
 #pragma once
 #include "simd/prefetch.h"
 #include "simd/copy.h"
 #include "winograd/transforms.h"
 
-enum { PANEL = 2 * LANES, HIGH = REGISTERS == 32 ? 8 : 6, LOW = 4, AHEADS = 3 };
+enum { PANEL = 2 * LANES, FULL_ROWS = REGISTERS == 32 ? 8 : 6, TAIL_ROWS = 4, PREFETCHES = 3 };
 
 typedef struct {
   float *at;
   int64_t row, point; /* strides */
   int64_t size;
-} Stack;
+} Batched;
 
-/* Products use whole groups of rows, and an odd number of lines spreads the points over the cache's sets. */
-INLINE Stack stack_of(int64_t rows, int64_t columns) {
-  const int64_t point = (divide_up((rows + LOW - 1) * columns, LINE) | 1) * LINE;
-  return (Stack){NULL, columns, point, POINTS * point};
+/* The microkernel uses whole groups of rows. An odd number of cache lines spreads the points over the cache sets. */
+INLINE Batched point_major(int64_t rows, int64_t columns) {
+  const int64_t point = (ceil_div((rows + TAIL_ROWS - 1) * columns, LINE) | 1) * LINE;
+  return (Batched){NULL, columns, point, POINTS * point};
 }
 
-/* A stack that keeps all the points of a row together. */
-INLINE Stack stack_by_rows(int64_t rows, int64_t columns) {
-  const int64_t row = (divide_up(POINTS * columns, LINE) | 1) * LINE;
-  return (Stack){NULL, row, columns, (rows + LOW - 1) * row};
+/* A layout that keeps all the points of a row together. */
+INLINE Batched row_major(int64_t rows, int64_t columns) {
+  const int64_t row = (ceil_div(POINTS * columns, LINE) | 1) * LINE;
+  return (Batched){NULL, row, columns, (rows + TAIL_ROWS - 1) * row};
 }
 
 /* c[i][j] (+)= sum over k of a[i * a_row + k * a_step] * b[k][j], where the rows of b and c are one panel wide. */
-INLINE void multiply_rows(float *c, const float *a, int64_t a_row, int64_t a_step, const float *b, int64_t depth,
-                          bool add, const int height, const int vectors) {
+INLINE void microkernel(float *c, const float *a, int64_t a_row, int64_t a_step, const float *b, int64_t depth,
+                        bool add, const int height, const int vectors) {
   const float *from[] = {a, a + 3 * a_row, a + 6 * a_row}; /* one register addresses three rows */
   const float *const end = b + depth * PANEL;
-  vec sums[HIGH][2] = {0};
+  vec sums[FULL_ROWS][2] = {0};
 #pragma GCC unroll 2
   do {
     UNROLL for (int i = 0; i < height; i++) {
@@ -37,7 +37,7 @@ INLINE void multiply_rows(float *c, const float *a, int64_t a_row, int64_t a_ste
     }
     UNROLL for (int i = 0; i < height; i += 3) {
       from[i / 3] += a_step;
-      if (!add) KEEP(from[i / 3]);
+      if (!add) OPAQUE(from[i / 3]);
     }
   } while ((b += PANEL) != end);
   UNROLL for (int i = 0; i < height; i++) {
@@ -48,39 +48,40 @@ INLINE void multiply_rows(float *c, const float *a, int64_t a_row, int64_t a_ste
   }
 }
 
-/* A round of prefetching. Products are short, so one run of memory takes a short cut, which may overshoot a little. */
-INLINE void fetch(Ahead *ahead) {
-  if (ahead->rows != 1) {
-    fetch_ahead(ahead);
+/* One round of prefetching, with a fast path for a contiguous range, which may overshoot a little. */
+INLINE void prefetch_fast(Prefetch *prefetch) {
+  if (prefetch->rows != 1) {
+    prefetch_round(prefetch);
     return;
   }
-  const float *at = ahead->row + ahead->at, *end = ahead->row + (ahead->at += ahead->pace * LINE);
+  const float *at = prefetch->row + prefetch->offset;
+  const float *end = prefetch->row + (prefetch->offset += prefetch->pace * LINE);
   do __builtin_prefetch(at, 0, 2);
   while ((at += LINE) < end);
 }
 
-INLINE void multiply_stacks(Stack c, Stack a, int64_t a_row, int64_t a_step, Stack b, int64_t rows, int64_t depth,
-                            bool add, Ahead ahead[AHEADS], const int vectors) {
+INLINE void gemm_points(Batched c, Batched a, int64_t a_row, int64_t a_step, Batched b, int64_t rows, int64_t depth,
+                        bool add, Prefetch prefetch[PREFETCHES], const int vectors) {
   for (int point = 0; point < POINTS; point++, a.at += a.point, b.at += b.point, c.at += c.point) {
-    UNROLL for (int i = 0; i < AHEADS; i++) fetch(ahead + i);
+    UNROLL for (int i = 0; i < PREFETCHES; i++) prefetch_fast(prefetch + i);
     int64_t i = 0;
-    for (; rows - i > LOW && (rows - i > 2 * LOW || rows - i <= HIGH); i += HIGH)
-      multiply_rows(c.at + i * PANEL, a.at + i * a_row, a_row, a_step, b.at, depth, add, HIGH, vectors);
-    for (; i < rows; i += LOW)
-      multiply_rows(c.at + i * PANEL, a.at + i * a_row, a_row, a_step, b.at, depth, add, LOW, vectors);
+    for (; rows - i > TAIL_ROWS && (rows - i > 2 * TAIL_ROWS || rows - i <= FULL_ROWS); i += FULL_ROWS)
+      microkernel(c.at + i * PANEL, a.at + i * a_row, a_row, a_step, b.at, depth, add, FULL_ROWS, vectors);
+    for (; i < rows; i += TAIL_ROWS)
+      microkernel(c.at + i * PANEL, a.at + i * a_row, a_row, a_step, b.at, depth, add, TAIL_ROWS, vectors);
   }
 }
 
 /* c = a b at each point, with a round of prefetching before each. */
-static __attribute__((noinline)) void multiply(Stack c, Stack a, Stack b, int64_t rows, int64_t columns, int64_t depth,
-                                               Ahead ahead[AHEADS]) {
-  if (columns > LANES) multiply_stacks(c, a, a.row, 1, b, rows, depth, false, ahead, 2);
-  else multiply_stacks(c, a, a.row, 1, b, rows, depth, false, ahead, 1);
+static __attribute__((noinline)) void batched_gemm(Batched c, Batched a, Batched b, int64_t rows, int64_t columns,
+                                                   int64_t depth, Prefetch prefetch[PREFETCHES]) {
+  if (columns > LANES) gemm_points(c, a, a.row, 1, b, rows, depth, false, prefetch, 2);
+  else gemm_points(c, a, a.row, 1, b, rows, depth, false, prefetch, 1);
 }
 
 /* Likewise c += transpose(a) b. */
-static __attribute__((noinline)) void add_product(Stack c, Stack a, Stack b, int64_t rows, int64_t columns,
-                                                  int64_t depth, Ahead ahead[AHEADS]) {
-  if (columns > LANES) multiply_stacks(c, a, 1, a.row, b, rows, depth, true, ahead, 2);
-  else multiply_stacks(c, a, 1, a.row, b, rows, depth, true, ahead, 1);
+static __attribute__((noinline)) void batched_gemm_add(Batched c, Batched a, Batched b, int64_t rows, int64_t columns,
+                                                       int64_t depth, Prefetch prefetch[PREFETCHES]) {
+  if (columns > LANES) gemm_points(c, a, 1, a.row, b, rows, depth, true, prefetch, 2);
+  else gemm_points(c, a, 1, a.row, b, rows, depth, true, prefetch, 1);
 }

@@ -1,6 +1,5 @@
-/* The weight gradient by Winograd's method: products of transformed x and dy, summed over the tiles and then
-   transformed to taps. If the slices are too few for the tasks, the tiles are split into parts with their own results,
-   which are added in order. */
+/* Winograd's weight gradient: a batched GEMM of transformed x and dy over the tiles, then the inverse transform to
+   taps. If there are fewer slices than tasks, the tiles are split too (split-K), and reduced in a fixed order. */
 #pragma once
 #include "winograd/winograd.h"
 
@@ -12,7 +11,7 @@ typedef struct {
 } WeightGrad;
 
 /* Returns whether all the weights were finite. */
-static bool write_weights(float *dw, int64_t stride, Stack from, float (*taps)[PANEL], int64_t channels,
+static bool write_weights(float *dw, int64_t stride, Batched from, float (*taps)[PANEL], int64_t channels,
                           int64_t filters) {
   vec total = {0};
   for (int64_t c = 0; c < channels; c++) {
@@ -22,7 +21,7 @@ static bool write_weights(float *dw, int64_t stride, Stack from, float (*taps)[P
       vec half[INPUTS][TAPS], m[INPUTS], v[TAPS];
       UNROLL for (int i = 0; i < INPUTS; i++) {
         UNROLL for (int j = 0; j < INPUTS; j++, at += from.point) {
-          KEEP(at);
+          OPAQUE(at);
           m[j] = load(at);
         }
         to_taps(half[i], m);
@@ -42,71 +41,73 @@ static bool write_weights(float *dw, int64_t stride, Stack from, float (*taps)[P
 
 static void weight_slice(const WeightGrad *g, const Plan *p, int64_t channel, int64_t filter, int64_t part) {
   const Window *w = p->w;
-  const Images x = {(float *)g->x + channel, w->input, w->channels, least(p->channels, w->channels - channel)};
-  const int64_t filters = least(p->filters, w->filters - filter), stride = w->channels * AREA;
-  const int64_t first = share(p->tiles, part, g->parts), end = share(p->tiles, part + 1, g->parts);
+  const Images x = {(float *)g->x + channel, w->input, w->channels, min(p->channels, w->channels - channel)};
+  const int64_t filters = min(p->filters, w->filters - filter), stride = w->channels * AREA;
+  const int64_t first = shard(p->tiles, part, g->parts), end = shard(p->tiles, part + 1, g->parts);
   const Images slice = {(float *)g->dy + filter, w->output, w->filters, filters};
-  const int64_t panels = divide_up(filters, PANEL);
+  const int64_t panels = ceil_div(filters, PANEL);
   float *dw = (part ? g->others + (part - 1) * g->size : g->dw) + filter * stride + channel * AREA;
   for (int64_t index = first; index < end; index += p->block) {
     const Tile tile = tile_at(w, index);
-    const int64_t count = least(p->block, end - index);
-    Ahead ahead[AHEADS] = {pixels_ahead(p, x, index + count, panels), pixels_ahead(p, slice, index + count, panels)};
+    const int64_t count = min(p->block, end - index);
+    Prefetch prefetch[PREFETCHES] = {prefetch_pixels(p, x, index + count, panels),
+                                     prefetch_pixels(p, slice, index + count, panels)};
     read_inputs(p->inputs, x, p->zeros, w, tile, count);
     for (int64_t k = 0; k < filters; k += PANEL) {
-      const Images dy = {(float *)g->dy + filter + k, w->output, w->filters, least(PANEL, filters - k)};
-      const Stack sums = panel_of(p, k);
+      const Images dy = {(float *)g->dy + filter + k, w->output, w->filters, min(PANEL, filters - k)};
+      const Batched sums = panel_of(p, k);
       read_outputs(p->outputs, dy, p->zeros, w, tile, count);
       if (index == first) clear(sums.at, sums.size);
-      if (index + count == end) ahead[2] = ahead_of(dw + k * stride, dy.channels, x.channels * AREA, stride, POINTS);
-      add_product(sums, p->inputs, p->outputs, x.channels, dy.channels, count, ahead);
+      if (index + count == end)
+        prefetch[2] = plan_prefetch(dw + k * stride, dy.channels, x.channels * AREA, stride, POINTS);
+      batched_gemm_add(sums, p->inputs, p->outputs, x.channels, dy.channels, count, prefetch);
       if (index + count < end) continue;
-      report(p, write_weights(dw + k * stride, stride, sums, p->taps, x.channels, dy.channels));
+      record_finite(p, write_weights(dw + k * stride, stride, sums, p->taps, x.channels, dy.channels));
     }
   }
 }
 
 INLINE int64_t slice_count(const Plan *p) {
-  return divide_up(p->w->channels, p->channels) * divide_up(p->w->filters, p->filters);
+  return ceil_div(p->w->channels, p->channels) * ceil_div(p->w->filters, p->filters);
 }
 
 static void weight_task(const void *data, int64_t task, int64_t tasks) {
   const WeightGrad *g = data;
   const Plan p = for_task(g->plan, task);
-  const int64_t slices = slice_count(&p), across = divide_up(p.w->channels, p.channels);
-  FOR_SHARE(item, slices * g->parts, task, tasks)
+  const int64_t slices = slice_count(&p), across = ceil_div(p.w->channels, p.channels);
+  FOR_SHARD(item, slices * g->parts, task, tasks)
     weight_slice(g, &p, item % across * p.channels, item % slices / across * p.filters, item / slices);
 }
 
 static void merge_task(const void *data, int64_t task, int64_t tasks) {
   const WeightGrad *g = data;
-  const int64_t first = share(g->size, task, tasks), count = share(g->size, task + 1, tasks) - first;
+  const int64_t first = shard(g->size, task, tasks), count = shard(g->size, task + 1, tasks) - first;
   for (int64_t part = 1; part < g->parts; part++)
     add_to(g->dw + first, g->others + (part - 1) * g->size + first, count);
 }
 
 /* The number of parts with which the busiest task finishes first. */
 static int64_t best_parts(const Plan *p) {
-  enum { PART_COST = 8, LONGEST = 2048 }; /* in tiles; longer sums would lose more digits */
+  enum { PART_COST = 8, LONGEST = 2048 }; /* in tiles; longer sums would have larger rounding errors */
   const int64_t slices = slice_count(p), more = 2 * p->tasks / slices;
-  const int64_t fewest = divide_up(p->tiles, LONGEST);
-  int64_t best = fewest, lowest = INT64_MAX;
-  for (int64_t parts = fewest; parts <= least(fewest + more, p->tiles); parts++) {
-    const int64_t cost = divide_up(slices * parts, p->tasks) * (divide_up(p->tiles, parts) + PART_COST);
+  const int64_t min_count = ceil_div(p->tiles, LONGEST);
+  int64_t best = min_count, lowest = INT64_MAX;
+  for (int64_t parts = min_count; parts <= min(min_count + more, p->tiles); parts++) {
+    const int64_t cost = ceil_div(slices * parts, p->tasks) * (ceil_div(p->tiles, parts) + PART_COST);
     if (cost < lowest) best = parts, lowest = cost;
   }
   return best;
 }
 
 static void weight_grad(Call *call) {
-  const Window *w = (const Window *)(call->settings + 1);
+  const Window *w = (const Window *)(call->params + 1);
   bool finite = true;
   const int64_t block = w->filters > SLICE_FILTERS / 2 ? 48 : 32; /* each block reads and writes all the sums */
-  WeightGrad g = {make_plan(call, w, block, stack_of), .x = call->in[0], .dy = call->in[1], .dw = call->out[0]};
+  WeightGrad g = {make_plan(call, w, block, point_major), .x = call->in[0], .dy = call->in[1], .dw = call->out[0]};
   g.parts = best_parts(&g.plan), g.size = w->filters * w->channels * AREA, g.plan.finite = &finite;
-  g.plan.tasks = least(g.plan.tasks, slice_count(&g.plan) * g.parts);
+  g.plan.tasks = min(g.plan.tasks, slice_count(&g.plan) * g.parts);
   if (!(g.others = allocate(call, &g.plan, (g.parts - 1) * g.size))) return;
   call->parallel(call, weight_task, &g, g.plan.tasks);
-  if (!finite) fall_back(call, g.others);
+  if (!finite) call_fallback(call, g.others);
   else if (g.parts > 1) call->parallel(call, merge_task, &g, task_count(call, g.parts * g.size / 4));
 }

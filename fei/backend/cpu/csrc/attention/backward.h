@@ -1,0 +1,130 @@
+/* Flash attention's backward pass: dq, dk and dv. It recomputes each block of scores instead of storing them. */
+#pragma once
+#include "attention/mask_skipping.h"
+
+/* Loads dy and the saved statistics. Here `row_sum` holds dot(dy, y), the mean gradient of a query's weights. */
+static void load_output_grads(const Attention *a, Work *w, Panel all) {
+  const Params *s = &a->s;
+  const int64_t at = offset(w, a->value, s->queries, w->query), width = s->value_width;
+  w->q = maybe_pack(a->key, a->q + offset(w, a->key, s->queries, w->query), w->queries, w->q_copy);
+  w->dy = maybe_pack(a->value, a->dy + at, w->queries, w->dy_copy);
+  transpose_matrix(w->dy_t, BLOCK, w->dy, a->value.read[1], w->queries, width);
+  transpose_matrix(w->y_t, BLOCK, a->y + at, a->value.stride, w->queries, width);
+  copy(w->row_max, a->row_maxes + row_offset(s, w), w->queries);
+  copy(w->rescale, a->rescales + row_offset(s, w), w->queries);
+  FOR_LANES(i, all) {
+    vec row_sum = splat(0);
+    for (int64_t j = i; j < width * BLOCK; j += BLOCK) row_sum += load(w->dy_t + j) * load(w->y_t + j);
+    store(w->row_sum + i, row_sum);
+  }
+}
+
+/* Recomputes the softmax weights from the scores, and turns their gradients into those of dot(q, k). */
+static void softmax_backward(const Attention *a, const Work *w, int64_t keys, Panel panel) {
+  float *const weights = w->weights, *const dscores = w->dscores;
+  const float *const mask = a->s.mask.present ? w->mask : NULL, scale = as_float(a->s.scale);
+  FOR_LANES(i, panel) {
+    const vec shift = shift_for(load(w->row_max + i)), rescale = load(w->rescale + i), mean = load(w->row_sum + i);
+    for (int64_t at = i; at < keys * BLOCK; at += BLOCK) {
+      const vec weight = without_nan(vexp_of_small(load(weights + at) - shift)) * rescale;
+      const vec dscore = (load(dscores + at) - mean) * scale * weight;
+      store(weights + at, weight);
+      store(dscores + at, mask ? blend(load(mask + at) > 0, dscore, splat(0)) : dscore);
+    }
+  }
+}
+
+/* The accumulator for one head's dk or dv. */
+typedef struct {
+  float *first;
+  const int64_t *rows;
+} KvGrad;
+
+/* sums += block x, for the keys from `key` to `end`, and the queries from `query` on. */
+static void accumulate_kv_grad(const Attention *a, const Work *w, Layout layout, KvGrad sums, const float *block,
+                               const float *x, int64_t key, int64_t end, int64_t query) {
+  for (int64_t index = 0; key < end && index < panel_count(layout.width); index++) {
+    const Panel panel = panel_at(layout.width, index);
+    gemm_panel(&(Gemm){.a = block + key * BLOCK + query, .a_rows = a->rows, .a_steps = a->ones,
+                       .b = x + query * layout.read[1] + panel.first, .b_stride = layout.read[1],
+                       .c = sums.first + (w->key + key) * sums.rows[1] + panel.first, .c_rows = sums.rows,
+                       .rows = end - key, .columns = panel.columns, .depth = w->queries - query, .add = true,
+                       .prefetch = pending_prefetch(w)});
+  }
+}
+
+/* A shard that starts in the middle of a head uses partial sums for it. Others accumulate directly in the outputs. */
+static KvGrad kv_grad(const Attention *a, const Work *w, bool is_value, int64_t owner, bool partial) {
+  const Layout layout = is_value ? a->value : a->key;
+  if (!partial) return (KvGrad){a->out[1 + is_value] + offset(w, layout, a->s.keys, 0), layout.strided};
+  return (KvGrad){a->partials + owner * a->partial_size + is_value * a->s.keys * padded(a->key.width), layout.packed};
+}
+
+static KvGrad cleared(KvGrad sums, int64_t rows, int64_t width) {
+  for (int64_t row = 0; row < rows; row++)
+    for (int64_t i = 0; i < width; i += LANES)
+      store_part(sums.first + row * sums.rows[1] + i, splat(0), min(LANES, width - i));
+  return sums;
+}
+
+static void backward_shard(const Attention *a, Work w, int64_t owner) {
+  const Params *s = &a->s;
+  const float *const tensors[] = {a->q, a->dy, a->y, a->out[0], a->k, a->v, a->out[1], a->out[2]};
+  const Layout *const layouts[] = {&a->key, &a->value, &a->value, &a->key, &a->key, &a->value, &a->key, &a->value};
+  KvGrad dk = {0}, dv = {0};
+  FOR_SHARD(item, item_count(a), owner, a->shards) {
+    load_output_grads(a, &w, load_queries(a, &w, item));
+    plan_next(a, &w, item, tensors, layouts, 4, 8);
+    if (!dk.first || item % a->blocks == 0) {
+      dk = cleared(kv_grad(a, &w, false, owner, item % a->blocks), s->keys, s->width);
+      dv = cleared(kv_grad(a, &w, true, owner, item % a->blocks), s->keys, s->value_width);
+    }
+    defer_masked_keys(a, &w);
+    while (next_key_block(a, &w)) {
+      /* In reverse order, since the keys that a panel is the first to see need all the later panels. */
+      for (int64_t index = panel_count(w.queries) - 1; index >= 0; index--) {
+        const Panel panel = panel_at(w.queries, index);
+        const int64_t keys = visible(a, &w, panel), seen = index ? visible(a, &w, panel_at(w.queries, index - 1)) : 0;
+        if (!keys) break;
+        compute_scores(a, &w, keys, panel);
+        gemm_scores(a, &w, a->value, w.dscores, w.v, w.dy_t, keys, panel);
+        softmax_backward(a, &w, keys, panel);
+        gemm_accumulate(a, &w, a->key, w.dq_t, w.k, w.dscores, keys, panel);
+        accumulate_kv_grad(a, &w, a->key, dk, w.dscores, w.q, seen, keys, panel.first);
+        accumulate_kv_grad(a, &w, a->value, dv, w.weights, w.dy, seen, keys, panel.first);
+      }
+    }
+    float *dq = a->out[0] + offset(&w, a->key, s->queries, w.query);
+    transpose_matrix(dq, a->key.stride, w.dq_t, BLOCK, s->width, w.queries);
+  }
+}
+
+static void backward_task(const void *data, int64_t task, int64_t tasks) {
+  const Attention *a = data;
+  const Work w = new_work(a, task, (Prefetch[PREFETCHES]){0});
+  FOR_QUEUE(owner, a->queue, task, tasks) backward_shard(a, w, owner);
+}
+
+/* Adds the partial sums to the outputs, in a fixed order. */
+static void merge_task(const void *data, int64_t task, int64_t tasks) {
+  const Attention *a = data;
+  for (int64_t owner = 1; owner < a->shards; owner++) {
+    const int64_t item = shard(item_count(a), owner, a->shards);
+    const Work w = {.batch = item / a->blocks / a->s.heads, .head = item / a->blocks % a->s.heads};
+    for (int is_value = 0; item % a->blocks && is_value < 2; is_value++) {
+      const KvGrad to = kv_grad(a, &w, is_value, owner, false), from = kv_grad(a, &w, is_value, owner, true);
+      const int64_t width = is_value ? a->value.width : a->key.width;
+      FOR_SHARD(key, a->s.keys, task, tasks)
+        add_to(to.first + key * to.rows[1], from.first + key * from.rows[1], width);
+    }
+  }
+}
+
+void attention_backward(Call *call) {
+  Attention a;
+  if (!prepare(&a, call, true)) return;
+  a.dy = call->in[5], a.y = call->in[6], a.row_maxes = call->in[7], a.rescales = call->in[8];
+  a.queue = &(WorkQueue){a.shards};
+  call->parallel(call, backward_task, &a, a.tasks);
+  if (a.partial_size) call->parallel(call, merge_task, &a, a.tasks);
+}
