@@ -33,7 +33,7 @@ from fei.viz import notebook_svg
 Contexts = str | Sequence[str]
 
 if TYPE_CHECKING:
-    from builtins import classmethod as _constructor
+    from builtins import classmethod as _constructor  # type checkers special-case the built-in
 else:
 
     class _constructor(classmethod):
@@ -377,7 +377,7 @@ class Module(ModuleState):
 
         Args:
             path: A checkpoint, or a run's folder.
-            ignore: Names or globs of parameters that are neither loaded nor checked.
+            ignore: Names, layers or globs of parameters that are neither loaded nor checked.
 
         Example:
             >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")

@@ -1,4 +1,4 @@
-"""A model whose loss is hard to share out, and a script that trains it under mpiexec."""
+"""A model whose loss is hard to shard, and a script that trains it under mpiexec."""
 
 import contextlib
 import json
@@ -51,7 +51,7 @@ class Mishap(fei.callbacks.Callback):
     def on_batch_end(self, run):
         if run.rank == 1 and run.step == 4:
             if self.kind == "raise":
-                raise ValueError("a mishap")
+                raise ValueError("a fault")
             os.kill(os.getpid(), getattr(signal, self.kind))
 
 
@@ -65,9 +65,9 @@ if __name__ == "__main__":
         root = sym.sqrt(scaled, name="root")
         module = fei.Module(root, sym.mean(root), data={"x": (None,)})
         module.fit_dataset([np.array([1.0, 0.0])], optimizer=fei.optim.SGD(0.1), epochs=1)  # the 0 is rank 1's
-    mishaps = [Mishap(mode)] if mode in ("raise", "SIGKILL", "SIGTERM") else []
+    faults = [Mishap(mode)] if mode in ("raise", "SIGKILL", "SIGTERM") else []
     if mode == "fail_early" and rank:
-        raise ValueError("a mishap")
+        raise ValueError("a fault")
     if mode == "absent":
         os.environ["FEI_MPI_WAIT"] = "1"
         if rank:
@@ -78,7 +78,7 @@ if __name__ == "__main__":
             sys.exit()
     epochs, folder = 3 + rank * (mode == "longer"), None if rank and mode == "list" else "run"
     with fei.Session("session", {"only": module}) if mode == "list" else contextlib.nullcontext() as session:
-        history = fit(module, epochs, mode in ("list", "unequal"), run_dir=folder, resume=True, callbacks=mishaps)
+        history = fit(module, epochs, mode in ("list", "unequal"), run_dir=folder, resume=True, callbacks=faults)
         if session:
             session.log("rank", rank)
             session.save()

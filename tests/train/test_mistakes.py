@@ -1,4 +1,4 @@
-"""What people get wrong on their first day."""
+"""Common mistakes of new users get a clear error or warning."""
 
 import warnings
 

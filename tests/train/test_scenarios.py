@@ -134,7 +134,7 @@ def test_a_shape_mistake_names_layers_shapes_and_line():
         fei.Module(joined, data={"x": (None, 3)})
 
 
-def test_a_starting_value_beats_the_default_also_after_json():
+def test_an_initial_value_beats_the_default_also_after_json():
     y = sym.fully_connected(sym.variable("x"), 2, weight=sym.variable("w", init=0.25))
     for graph in (y, sym.from_json(y.to_json())):
         module = fei.Module(graph, data={"x": (None, 3)}, default_initializer="ones")
@@ -208,7 +208,7 @@ def test_a_name_used_twice_by_accident_is_an_error():
         fei.Module(y, data={"x": (None, 3)})
 
 
-def test_a_config_keeps_a_starting_value_and_blames_a_shape_on_its_line(tmp_path):
+def test_a_config_keeps_an_initial_value_and_blames_a_shape_on_its_line(tmp_path):
     config = tmp_path / "a.yaml"
     config.write_text("""\
 data: {train: digits}
@@ -240,7 +240,7 @@ def test_a_hand_written_loss_is_logged_and_left_out_of_the_export(tmp_path):
     assert_allclose(onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": X}), [y], rtol=1e-5)
 
 
-def test_epoch_figures_cover_every_row_however_often_they_are_looked_at():
+def test_epoch_metrics_cover_every_sample_however_often_they_are_read():
     class Look(fei.callbacks.Callback):
         def on_batch_end(self, run):
             run.scorer.running_scores()

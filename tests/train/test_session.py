@@ -48,9 +48,9 @@ def test_names(tmp_path):
 
 
 def test_resuming_is_exact_and_keeps_sharing(tmp_path):
-    with fei.Session(tmp_path / "whole", sharing()) as whole:
-        train(whole)
-        train(whole)
+    with fei.Session(tmp_path / "whole", sharing()) as uninterrupted:
+        train(uninterrupted)
+        train(uninterrupted)
     with fei.Session(tmp_path / "parts", sharing()) as session:
         train(session)
         session.state["round"] = 1
@@ -58,7 +58,7 @@ def test_resuming_is_exact_and_keeps_sharing(tmp_path):
     with fei.Session(tmp_path / "parts", sharing(), resume=True) as session:
         assert session.state == {"round": 1}
         train(session)
-    np.testing.assert_equal(values(session), values(whole))
+    np.testing.assert_equal(values(session), values(uninterrupted))
     np.testing.assert_equal(session["a"].get_params(), session["a/param"].get_params())
     assert logged(tmp_path / "parts/log.jsonl") == logged(tmp_path / "whole/log.jsonl")
 

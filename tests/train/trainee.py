@@ -1,4 +1,4 @@
-"""A small run with everything that makes resuming hard. As a script, it meets a mishap: `FOLDER MISHAP STEP`."""
+"""A small run with everything that makes resuming hard. As a script, it injects a fault: `FOLDER FAULT STEP`."""
 
 import json
 import multiprocessing
@@ -93,5 +93,5 @@ def interrupt(run):
 
 
 if __name__ == "__main__":
-    folder, mishap, step = sys.argv[1:]
-    fit(build(), Path(folder), At(int(step), globals()[mishap]), Checkpoint(every=3), resume=True, progress=True)
+    folder, fault, step = sys.argv[1:]
+    fit(build(), Path(folder), At(int(step), globals()[fault]), Checkpoint(every=3), resume=True, progress=True)

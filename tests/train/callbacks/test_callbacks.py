@@ -104,7 +104,7 @@ def test_patience_and_rate_carry_across_a_resume(tmp_path):
     assert fei.Module.load(tmp_path / "best.fei").num_updates == 2
 
 
-def test_the_rate_stops_at_its_floor_and_is_given_back(module):
+def test_the_rate_stops_at_its_floor_and_is_restored(module):
     sgd, callbacks = (
         fei.optim.SGD(0.1),
         [Scripted(1, 1, 1, 1), ReduceOnPlateau(patience=1, min_lr=0.005), "learning_rate"],

@@ -121,7 +121,7 @@ def test_mlflow_takes_any_name(folder, tmp_path):
     assert (stored["top_5"], stored["ok/fc1.weight"]) == (2, 11)
 
 
-def test_figures_from_every_hook_arrive():
+def test_scalars_from_every_hook_arrive():
     class Edges(fei.callbacks.Callback):
         def on_start(self, run):
             run.log("first", 0)

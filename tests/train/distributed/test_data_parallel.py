@@ -14,11 +14,11 @@ def first(count):
     return {name: rows[:count] for name, rows in ROWS.items()}
 
 
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
     for name in expected:
-        assert np.shape(found[name]) == np.shape(expected[name])
-        assert_allclose(found[name], expected[name], rtol=1e-5, atol=1e-6, err_msg=name)
+        assert np.shape(actual[name]) == np.shape(expected[name])
+        assert_allclose(actual[name], expected[name], rtol=1e-5, atol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("rows", [7, 1])
@@ -35,8 +35,8 @@ def test_three_replicas_give_the_whole_batchs_results(rows, path):
 def test_epochs_on_four_replicas_count_each_row_once(monkeypatch):
     monkeypatch.setenv("FEI_KERNELS", "0")
     one, four = build(), build(["cpu"] * 4)
-    for found, expected in zip(fit(four, 2, progress=False), fit(one, 2, progress=False), strict=True):
-        assert_same(found, expected)
+    for actual, expected in zip(fit(four, 2, progress=False), fit(one, 2, progress=False), strict=True):
+        assert_same(actual, expected)
     assert_same(four.get_params(), one.get_params())
 
 
@@ -77,13 +77,13 @@ def test_outputs_are_joined_on_their_own_batch_axis():
         fei.Module(x @ x.T, data={"x": (None, 4)}, context=THREE).predict(ROWS["x"])
 
 
-def test_the_parts_make_the_same_step():
+def test_the_primitives_give_the_same_step():
     one, module = build(), build()
-    replicas, shares = parallel.replicate(module, THREE), parallel.scatter(first(7), 3)
-    assert [len(share["x"]) for share in shares] == [3, 2, 2]
-    parallel.reduce(parallel.gradients(replicas, shares), onto=module)
+    replicas, shards = parallel.replicate(module, THREE), parallel.scatter(first(7), 3)
+    assert [len(shard["x"]) for shard in shards] == [3, 2, 2]
+    parallel.reduce(parallel.gradients(replicas, shards), onto=module)
     module.update(fei.optim.SGD(0.1))
     one.train_step(first(7), fei.optim.SGD(0.1))
     assert_same(module.get_params(), one.get_params())
     for train in (False, True):
-        assert_same(parallel.gather(parallel.forward(replicas, shares, train=train)), one.predict(first(7)))
+        assert_same(parallel.gather(parallel.forward(replicas, shards, train=train)), one.predict(first(7)))

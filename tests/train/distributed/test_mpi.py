@@ -33,15 +33,15 @@ def assert_all_match_one_process(count, as_list=False):
     module = ranks.build()
     history = ranks.fit(module, 3, as_list, progress=False)
     for rank in range(count):
-        found = json.loads(Path(f"{rank}.json").read_text())
-        assert found["threads"] == max(1, usable_cores() // count)
-        for pair in zip(found["history"], history, strict=True):
+        actual = json.loads(Path(f"{rank}.json").read_text())
+        assert actual["threads"] == max(1, usable_cores() // count)
+        for pair in zip(actual["history"], history, strict=True):
             assert_same(*pair)
         assert_same(dict(np.load(f"{rank}.npz")), module.get_params())
         np.testing.assert_equal(dict(np.load(f"{rank}.npz")), dict(np.load("0.npz")))
 
 
-def test_a_signal_to_one_of_three_ranks_saves_and_four_go_on():
+def test_a_signal_to_one_of_three_ranks_saves_and_four_resume():
     first = launch(3, ranks.__file__, "SIGTERM")
     assert first.returncode != 0
     assert fei.Module.load("run").num_updates == 4, first.stderr
@@ -52,7 +52,7 @@ def test_a_signal_to_one_of_three_ranks_saves_and_four_go_on():
     assert_all_match_one_process(4)
 
 
-def test_any_iterable_is_shared_out_and_only_rank_0_needs_a_folder_or_writes_a_session():
+def test_any_iterable_is_sharded_and_only_rank_0_needs_a_folder_or_writes_a_session():
     result = launch(2, ranks.__file__, "list")
     assert result.returncode == 0, result.stderr
     assert_all_match_one_process(2, as_list=True)
@@ -67,11 +67,11 @@ def test_rank_0_names_the_bad_gradient_of_another_rank():
     assert "infinity is in the gradient of root" in line
 
 
-@pytest.mark.parametrize("mishap", ["raise", "SIGKILL"])
-def test_one_ranks_end_is_the_whole_jobs(mishap):
-    result = launch(2, ranks.__file__, mishap)
+@pytest.mark.parametrize("fault", ["raise", "SIGKILL"])
+def test_a_failed_rank_aborts_the_job(fault):
+    result = launch(2, ranks.__file__, fault)
     assert result.returncode != 0
-    assert mishap != "raise" or "ValueError: a mishap" in result.stderr
+    assert fault != "raise" or "ValueError: a fault" in result.stderr
     assert fei.Module.load("run").num_updates == 3
 
 
@@ -80,12 +80,12 @@ def test_one_ranks_end_is_the_whole_jobs(mishap):
     [
         ("unequal", "differs between ranks"),
         ("longer", "differ in epochs"),
-        ("fail_early", "ValueError: a mishap"),
+        ("fail_early", "ValueError: a fault"),
         ("absent", "did not call fit_dataset within 1 s"),
         ("leave", "another rank has ended its script"),
     ],
 )
-def test_ranks_that_go_different_ways_do_not_hang(mode, message):
+def test_ranks_with_different_control_flow_do_not_hang(mode, message):
     result = launch(2, ranks.__file__, mode)
     assert result.returncode != 0
     assert message in result.stderr

@@ -1,4 +1,4 @@
-"""An export takes the place of the file that it came from."""
+"""An export is a drop-in replacement for the ONNX file that its model was loaded from."""
 
 import numpy as np
 import onnx
@@ -111,7 +111,7 @@ def test_float16_statistics_of_a_batch_norm_do_not_train_when_loaded_back(tmp_pa
     assert set(module_of(tmp_path / "m.onnx").binding.trained) == {"gamma", "beta"}
 
 
-def test_spelled_out_attention_at_fixed_shapes(tmp_path):
+def test_decomposed_attention_at_fixed_shapes(tmp_path):
     model = parse("""(float[1,2,5,8] q) => (float[1,2,5,8] y) {
         k = Transpose<perm=[0,1,3,2]>(q) s = MatMul(q, k) p = Softmax<axis=-1>(s) y = MatMul(p, q) }""")
     module_of(model).export_onnx(tmp_path / "m.onnx", data={"q": (1, 2, 5, 8)})
@@ -130,8 +130,8 @@ def test_an_empty_key_value_cache(batch, path, tmp_path):
     feed = {"x": RNG.standard_normal((2, 3, 2), np.float32), "past": np.zeros((2, 0, 2), "f")}
     rows = [session(model).run(None, {name: x[i : i + 1] for name, x in feed.items()}) for i in range(2)]
     expected = [np.concatenate(parts) for parts in zip(*rows, strict=True)]
-    for found in (module.predict(feed).values(), exported(module, tmp_path).run(None, feed)):
-        assert_allclose(list(found), expected, atol=1e-5)
+    for actual in (module.predict(feed).values(), exported(module, tmp_path).run(None, feed)):
+        assert_allclose(list(actual), expected, atol=1e-5)
     assert_allclose(module.forward_backward(feed)["loss"].mean(), np.square(expected[0]).mean(), rtol=1e-5)
     with pytest.raises(BadInput, match="x is empty"):
         module.predict_batch({name: x[:0] for name, x in feed.items()})

@@ -80,9 +80,9 @@ def test_every_operator_exports(name, tmp_path):
     feed = {k: x for k, x in arrays.items() if k not in (c.row.params or {})}
     module = fei.Module(graph, data={k: x.shape for k, x in feed.items()}, params=arrays if c.row.params else None)
     module.export_onnx(tmp_path / "m.onnx")
-    found = opened(tmp_path / "m.onnx")(feed)
+    actual = opened(tmp_path / "m.onnx")(feed)
     for i, expected in enumerate(module.predict_batch(feed).values() if c.row.train else c.expected):
-        assert relative_error(found[f"y{i}"].astype(float), expected.astype(float)) < 1e-5
+        assert relative_error(actual[f"y{i}"].astype(float), expected.astype(float)) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["resnet", "unet", "lstm_language_model", "gpt"])
@@ -108,15 +108,15 @@ def test_inputs_of_different_lengths_noise_and_repeated_outputs(tmp_path):
     outputs = {"pairs": a @ b.T, "a": a, "copy": a, "noise": sym.uniform([sym.size(b, 0)]), "one": sym.constant(1.0)}
     fei.Module(outputs, data={"a": (None, 2), "b": (None, 2)}).export_onnx(tmp_path / "m.onnx")
     run, feed = opened(tmp_path / "m.onnx"), {"a": np.ones((3, 2), "f"), "b": np.ones((5, 2), "f")}
-    found = run(feed)
-    assert {name: x.shape for name, x in found.items()} == {
+    actual = run(feed)
+    assert {name: x.shape for name, x in actual.items()} == {
         "pairs": (3, 5),
         "a": (3, 2),
         "copy": (3, 2),
         "noise": (5,),
         "one": (),
     }
-    assert (found["noise"] != run(feed)["noise"]).all()
+    assert (actual["noise"] != run(feed)["noise"]).all()
 
 
 def test_external_data(tmp_path):
@@ -131,20 +131,20 @@ def test_gradients_of_the_loss(tmp_path):
     module = classifier(rate=0)
     module.export_gradients(tmp_path / "g.onnx", ["conv", "logits.bias"], train=True)
     for feed in (batch(2), batch(7)):
-        found, loss = opened(tmp_path / "g.onnx")(feed), module.forward_backward(feed)["loss"]
-        assert list(found) == ["logits", "loss", "grad/conv.weight", "grad/logits.bias"]
-        assert_allclose(found["loss"], loss, rtol=1e-5)
+        actual, loss = opened(tmp_path / "g.onnx")(feed), module.forward_backward(feed)["loss"]
+        assert list(actual) == ["logits", "loss", "grad/conv.weight", "grad/logits.bias"]
+        assert_allclose(actual["loss"], loss, rtol=1e-5)
         for name in ("conv.weight", "logits.bias"):
-            assert_allclose(found[f"grad/{name}"], module.get_gradients()[name], atol=1e-5)
+            assert_allclose(actual[f"grad/{name}"], module.get_gradients()[name], atol=1e-5)
 
 
-def test_gradients_from_heads(tmp_path):
+def test_gradients_from_cotangents(tmp_path):
     fei.Module(sym.sin(sym.variable("x"), name="y"), data={"x": (None,)}).export_gradients(tmp_path / "g.onnx", "x")
     x, head = np.float32([0, 1, 2]), np.float32([3, 4, 5])
     assert_allclose(opened(tmp_path / "g.onnx")({"x": x, "head/y": head})["grad/x"], head * np.cos(x), rtol=1e-6)
 
 
-def test_a_training_step_goes_on_without_fei(tmp_path):
+def test_a_training_step_runs_without_fei(tmp_path):
     module, optimizer, rows = classifier(rate=0), fei.optim.Adam(0.01), batch(40)
     module.train_step(rows, optimizer)
     module.export_training_step(tmp_path / "step.onnx", optimizer)

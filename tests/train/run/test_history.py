@@ -56,10 +56,10 @@ def test_points_lie_where_the_ticks_say(values, tmp_path):
 )
 def test_odd_curves_stay_in_the_picture(values, lines, dots, tmp_path):
     root = drawn(history_of(values), tmp_path)
-    found = [points(line) for line in root.findall(".//{*}polyline")]
+    curves = [points(line) for line in root.findall(".//{*}polyline")]
     circles = [[[float(dot.get("cx")), float(dot.get("cy"))]] for dot in root.findall(".//{*}circle")]
-    assert (len(found), len(circles)) == (lines, dots)
-    for xy in map(np.array, found + circles):
+    assert (len(curves), len(circles)) == (lines, dots)
+    for xy in map(np.array, curves + circles):
         assert (xy > 0).all() and (xy < [float(root.get("width")), float(root.get("height"))]).all()
 
 

@@ -36,10 +36,10 @@ def same_as_straight(tmp_path_factory):
     return resume_and_compare
 
 
-def start(folder, mishap, step, stdout=subprocess.PIPE):
+def start(folder, fault, step, stdout=subprocess.PIPE):
     env = {key: value for key, value in os.environ.items() if not re.search("COLOR|^TTY_", key)}
     env |= {"TERM": "xterm", "PYTHONUTF8": "1", "PYTHONPATH": str(Path(fei.__file__).parent.parent)}
-    command = [sys.executable, trainee.__file__, folder, mishap, str(step)]
+    command = [sys.executable, trainee.__file__, folder, fault, str(step)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=stdout, stderr=subprocess.PIPE, text=True, env=env)
 
 
@@ -47,7 +47,7 @@ def saved_step(folder):
     return fei.Module.load(folder).num_updates
 
 
-def test_one_run_survives_every_mishap_in_turn(tmp_path, same_as_straight):
+def test_one_run_survives_every_fault_in_turn(tmp_path, same_as_straight):
     # SIGTERM within epoch 2, with the output redirected. Until then the folder is taken.
     with start(tmp_path, "wait_for_a_signal", 5) as process:
         first = process.stdout.readline()
@@ -142,7 +142,7 @@ def test_divergence_keeps_the_last_good_checkpoint(tmp_path, step, message):
     assert np.isfinite(fei.Module.load(tmp_path).predict(X)).all()
 
 
-def test_ruined_weights_are_never_saved(tmp_path):
+def test_non_finite_weights_are_never_saved(tmp_path):
     ruin = At(2, lambda run: run.module.set_params({"fc.bias": np.full(4, np.nan)}))
     with pytest.raises(Diverged, match=r"fc\.bias holds NaN or infinity after step 2"):
         fit(build(), tmp_path, ruin, Checkpoint(every=1))

@@ -64,7 +64,7 @@ def test_a_schedule_is_given_the_updates_so_far():
     assert_allclose(after(SGD(lambda done: 0.1 * done)), START - [0, 0.1, 0.2, 0.3] @ GRADIENTS, atol=1e-6)
 
 
-def test_a_skipped_weight_keeps_its_slots_and_its_count(path):
+def test_a_skipped_weight_keeps_its_optimizer_state_and_its_count(path):
     module = linear()
     for i, g in enumerate(GRADIENTS):
         module.forward_backward({"g": g})
@@ -84,7 +84,7 @@ def test_accumulation_ends_at_an_update(path):
     assert_allclose(module.get_params()["w"], START - 0.1 * GRADIENTS.sum(0), atol=1e-6)
 
 
-def test_a_failed_step_under_another_optimizer_keeps_the_slots():
+def test_a_failed_step_under_another_optimizer_keeps_the_optimizer_state():
     module = linear()
     for g in GRADIENTS:
         module.train_step({"g": g}, Adam(0.1))
