@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
-from fei.errors import FeiError, GraphError, ShapeNotAgree, UnknownShape
+from fei.errors import FeiError, GraphError, ShapeError, UnknownShape
 from fei.graph.core import ConstantOp, Node, Role, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.integer_inputs import IntegerTracker
@@ -47,7 +47,7 @@ def merge_declared(graph: Graph, name: str, shape: PartialShape) -> PartialShape
     if declared is None:
         return shape
     if not agree(declared, shape):
-        raise ShapeNotAgree(
+        raise ShapeError(
             f"{name} was given the shape {shape}, but it declares {declared}.", location=graph.variables[name].location
         )
     return tuple(own if given is None else given for own, given in zip(declared, shape, strict=True))

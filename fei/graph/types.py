@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fei.errors import BadArgument, BadShapeValue, ShapeNotAgree
+from fei.errors import BadArgument, BadShapeValue, ShapeError
 from fei.graph.symbolic_dim import Dim, SymbolicDim, differ, simpler
 
 Array: TypeAlias = NDArray[Any]
@@ -64,7 +64,7 @@ def is_static(shape: Shape) -> bool:
 def static_shape(shape: Shape) -> tuple[int, ...]:
     """Check that all sizes are known, and return the shape."""
     if not is_static(shape):
-        raise ShapeNotAgree(f"the lengths in {shape} must be known in advance")
+        raise ShapeError(f"the lengths in {shape} must be known in advance")
     return cast("tuple[int, ...]", shape)
 
 
@@ -92,7 +92,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 result[axis] = dim
             elif dim != 1 and dim != result[axis]:
                 if differ(dim, result[axis]):
-                    raise ShapeNotAgree(f"axis {axis} differs")
+                    raise ShapeError(f"axis {axis} differs")
                 result[axis] = simpler(result[axis], dim)
     return tuple(result)
 
@@ -100,7 +100,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def one_axis(axis: int, rank: int) -> int:
     """Normalize an axis to be non-negative."""
     if not -rank <= axis < rank:
-        raise ShapeNotAgree(f"there is no axis {axis} among {rank}")
+        raise ShapeError(f"there is no axis {axis} among {rank}")
     return axis % rank
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.errors import BadArgument, ShapeNotAgree, suggest
+from fei.errors import BadArgument, ShapeError, suggest
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.metrics.base import Metric, Selector
@@ -49,7 +49,7 @@ class MetricInputs:
         if mask is not None:
             if prediction.shape[: mask.ndim] != mask.shape:
                 message = f"{self.name} cannot compare the output {prediction.shape} with the labels {label.shape}."
-                raise ShapeNotAgree(message, location=user_line())
+                raise ShapeError(message, location=user_line())
             prediction, label = metric.apply_mask(mask, prediction, label)
         return metric.measure(prediction, label)
 

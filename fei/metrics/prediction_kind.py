@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fei.errors import BadArgument, BadInput, ShapeNotAgree
+from fei.errors import BadArgument, BadInput, ShapeError
 from fei.graph.core import require
 from fei.graph.naming import user_line
 from fei.graph.types import Array
@@ -39,7 +39,7 @@ class ClassificationMetric(Metric):
 
     def yes_or_no(self, scores: Array, labels: Array, counts: Array) -> Any:
         """Returns the totals of binary scores. `labels` (0 to 1) and the mask `counts` have the scores' shape."""
-        raise ShapeNotAgree(f"{self.title} needs several classes to choose among.", location=user_line())
+        raise ShapeError(f"{self.title} needs several classes to choose among.", location=user_line())
 
     def applies_to(self, info: OutputInfo) -> bool:
         return info.multilabel is not None
@@ -76,7 +76,7 @@ class ClassificationMetric(Metric):
         classes = prediction.shape[-1] if prediction.ndim else 0
         if classes < 2 or label.shape not in (prediction.shape, prediction.shape[:-1]):
             message = f"{self.title} cannot compare the scores {prediction.shape} with the labels {label.shape}."
-            raise ShapeNotAgree(f"{message} The classes must be on the last axis.", location=user_line())
+            raise ShapeError(f"{message} The classes must be on the last axis.", location=user_line())
         if label.shape != prediction.shape:
             ids = label.ravel()
             is_class = (ids >= 0) & (ids < classes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.metrics.base import METRICS, Metric
@@ -22,7 +22,7 @@ class _Regression(Metric):
     def _errors(self, prediction: Array, label: Array) -> Array:
         if prediction.shape != label.shape:
             message = f"{self.title} cannot compare the predictions {prediction.shape} with the labels {label.shape}."
-            raise ShapeNotAgree(message, location=user_line())
+            raise ShapeError(message, location=user_line())
         return np.asarray(np.subtract(prediction, label, dtype=np.float64))
 
 

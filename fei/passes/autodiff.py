@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fei.errors import NoGradient, ShapeNotAgree
+from fei.errors import NoGradient, ShapeError
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import BOOL, agree
@@ -120,7 +120,7 @@ def _unbroadcast(gradient: Symbol, x: Symbol, node: Node) -> Symbol:
     """Sum a gradient over the broadcast axes, and give it the dtype of x."""
     extra = gradient.ndim - x.ndim
     if extra < 0 or not agree(gradient.shape[extra:], [None if dim == 1 else dim for dim in x.shape]):
-        raise ShapeNotAgree(
+        raise ShapeError(
             f"the gradient rule of {node.op.kind} gave the shape {gradient.shape} for an input of shape {x.shape}.",
             location=node.location,
         )

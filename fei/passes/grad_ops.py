@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from fei.errors import NoGradient, ShapeNotAgree
+from fei.errors import NoGradient, ShapeError
 from fei.graph.core import Op, Operand, Symbol, lift, require, walk
 from fei.graph.pytree import flatten
 from fei.graph.tracer import as_tuple
@@ -37,7 +37,7 @@ class Grad(Op, kind="grad"):
         if not cotangent and any(dim != 1 for dim in y.shape):
             raise NoGradient("the output is not a scalar, so its gradient needs a head; or take its sum")
         if cotangent and cotangent[0].ndim and not agree(cotangent[0].shape, y.shape):
-            raise ShapeNotAgree("the head must have the output's shape")
+            raise ShapeError("the head must have the output's shape")
         return tuple(TensorType(x.shape, x.dtype) for x in wrt)
 
     def expand(self, y: Symbol, *rest: Symbol) -> tuple[Symbol, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fei.backend.device import Device
-from fei.errors import BadArgument, BadInput, NoGradient, ShapeNotAgree, suggest
+from fei.errors import BadArgument, BadInput, NoGradient, ShapeError, suggest
 from fei.graph.graph import Outputs, as_outputs
 from fei.graph.naming import user_line
 from fei.graph.types import Array, TensorType
@@ -135,7 +135,7 @@ class Executor:
                 raise BadInput(f"the head of {name} is not an array of numbers.", location=user_line()) from None
             if arrays[name].shape != types[name].shape:
                 message = f"{name} has the shape {types[name].shape}, but its head has {arrays[name].shape}."
-                raise ShapeNotAgree(message, location=user_line())
+                raise ShapeError(message, location=user_line())
         return arrays
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from numpy.typing import ArrayLike
 
 from fei.backend.buffers import Buffer, allocate
-from fei.errors import BadArgument, BadInitValue, ShapeNotAgree, UnknownShape, suggest
+from fei.errors import BadArgument, BadInitValue, ShapeError, UnknownShape, suggest
 from fei.graph.core import Role
 from fei.graph.graph import Graph
 from fei.graph.naming import Label, user_line
@@ -75,7 +75,7 @@ def create_buffers(
             raise UnknownShape(message, location=location)
         if name in shared:
             if shared[name].type.dtype != dtype:
-                raise ShapeNotAgree(f"{name} is {dtype} here, but the shared one is not.", location=location)
+                raise ShapeError(f"{name} is {dtype} here, but the shared one is not.", location=location)
             buffers[name] = shared[name]
         elif name in given:
             buffers[name] = allocate(static_shape(shape), dtype, given[name], gpu)

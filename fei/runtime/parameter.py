@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fei.backend.buffers import Buffer
-from fei.errors import BadInitValue, ShapeNotAgree
+from fei.errors import BadInitValue, ShapeError
 from fei.graph.naming import user_line
 from fei.graph.types import Array, DType
 
@@ -63,7 +63,7 @@ class Parameter:
         """Convert a new value to the parameter's dtype, and check its shape."""
         array = as_values(values, self.name, self.buffer.type.dtype)
         if array.shape != self.buffer.type.shape:
-            raise ShapeNotAgree(
+            raise ShapeError(
                 f"{self.name} has the shape {self.buffer.type.shape}, but was given {array.shape}.",
                 location=user_line(),
             )

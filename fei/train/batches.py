@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fei.data import ArrayDataset, Dataset
-from fei.errors import DataError, ShapeNotAgree
+from fei.errors import DataError, ShapeError
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.runtime.inputs import Inputs
@@ -95,7 +95,7 @@ def concatenate_outputs(results: Sequence[Mapping[str, Array]]) -> dict[str, Arr
         if len(parts) > 1 and len({part.shape[1:] for part in parts}) > 1:
             shapes = list(dict.fromkeys(part.shape for part in parts))[:4]
             message = f"{name} cannot be joined by rows: batches gave {shapes}. Call predict_batch on each batch."
-            raise ShapeNotAgree(message, location=user_line())
+            raise ShapeError(message, location=user_line())
         outputs[name] = np.concatenate(np.atleast_1d(*parts)) if len(parts) > 1 else parts[0]
     return outputs
 

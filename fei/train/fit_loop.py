@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fei.errors import BadArgument, BadInput, DataError, ShapeNotAgree
+from fei.errors import BadArgument, BadInput, DataError, ShapeError
 from fei.filesystem import PathLike
 from fei.formats.checkpoint import LATEST
 from fei.graph.core import require
@@ -197,7 +197,7 @@ def _checkpoint_on_user_error(run: Run) -> Iterator[None]:
     completed, batch, states = len(run.history), run.batch, copy.deepcopy(run.callback_states)
     try:
         yield
-    except (BadArgument, BadInput, DataError, ShapeNotAgree):
+    except (BadArgument, BadInput, DataError, ShapeError):
         if run.folder and run.world.size == 1:
             del run.history[completed:]
             run.batch, run.callback_states = batch, states

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from fei.backend.cpu.fusion.expr import Load, Tensor, offset_range
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, Work
 from fei.backend.cpu.kernel import Extent, Sizes
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.types import BOOL, FLOAT32
 
 _KEY_BYTES = 8
@@ -21,7 +21,7 @@ def check_operands(work: Iterable[Work]) -> None:
         if isinstance(item, KernelCall | FusedLoop):
             for problem in _call_problems(item) if isinstance(item, KernelCall) else _loop_problems(item):
                 layer = item.origin and item.origin.origin
-                raise ShapeNotAgree(f"{problem}.", location=layer.location if layer else None)
+                raise ShapeError(f"{problem}.", location=layer.location if layer else None)
 
 
 def expected_bytes(tensor: Tensor) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fei import sym
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_mxnet import converters  # noqa: F401 (registers the converters)
 from fei.formats.from_mxnet.converters.registry import (
     CONVERTERS,
@@ -100,7 +100,7 @@ class MXNetOp(Op, kind="mxnet"):
                 return self.converter.function(**vars(self.values))
             given = [self.stretch(x, inputs) if i in self.stretched else x for i, x in enumerate(inputs)]
             if self.converter.same_shapes and not all(agree(x.shape, given[0].shape) for x in given):
-                raise ShapeNotAgree(f"{self.op} does not broadcast, so the shapes must be equal")
+                raise ShapeError(f"{self.op} does not broadcast, so the shapes must be equal")
             check_parameters(self, given)
             return self.converter.function(*given, **vars(self.values))
 
@@ -117,4 +117,4 @@ def _as_shape_errors() -> Iterator[None]:
     try:
         yield
     except (ArithmeticError, LookupError, ValueError) as error:
-        raise ShapeNotAgree(f"its attributes do not fit its inputs ({error})") from None
+        raise ShapeError(f"its attributes do not fit its inputs ({error})") from None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import Dim, differ
@@ -29,7 +29,7 @@ class Reshape(Rearrangement, kind="reshape"):
         if shape.count(-1) == 1 and 0 not in shape:
             shape[shape.index(-1)] = count // element_count(dim for dim in shape if dim != -1)
         if differ(count, element_count(shape)) or any(isinstance(dim, int) and dim < 0 for dim in shape):
-            raise ShapeNotAgree(f"its {count} elements do not fit the shape {requested}")
+            raise ShapeError(f"its {count} elements do not fit the shape {requested}")
         return TensorType(tuple(shape), x.dtype)
 
     def evaluate(self, x: Array, *sizes: Array) -> Array:
@@ -53,7 +53,7 @@ class Transpose(Rearrangement, kind="transpose"):
     def order(self, rank: int) -> tuple[int, ...]:
         """The permutation: the input axis for each output axis."""
         if self.axes is not None and len(self.axes) != rank:
-            raise ShapeNotAgree(f"{self.axes} does not list all of its {rank} axes")
+            raise ShapeError(f"{self.axes} does not list all of its {rank} axes")
         return some_axes(self.axes or range(rank)[::-1], rank)
 
     def infer(self, x: Symbol) -> TensorType:
@@ -89,7 +89,7 @@ class BroadcastTo(Rearrangement, kind="broadcast_to"):
         shape = tuple(dim_of(size) for size in sizes)
         pairs = zip(x.shape[::-1], shape[::-1], strict=False)
         if x.ndim > len(shape) or any(dim != 1 and differ(dim, requested) for dim, requested in pairs):
-            raise ShapeNotAgree(f"it does not broadcast to {shape}")
+            raise ShapeError(f"it does not broadcast to {shape}")
         return TensorType(shape, x.dtype)
 
     def evaluate(self, x: Array, *sizes: Array) -> Any:
@@ -109,7 +109,7 @@ class BroadcastTo(Rearrangement, kind="broadcast_to"):
 class Flatten(Rearrangement, kind="flatten"):
     def expand(self, x: Symbol) -> Symbol:
         if x.ndim == 0:
-            raise ShapeNotAgree("it has no batch axis")
+            raise ShapeError("it has no batch axis")
         return reshape(x, (length(x, 0), product(lengths(x)[1:])))
 
     def emit(self, onnx: Emitter, x: Symbol) -> str:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function, lift
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import Dim, SymbolicDim
@@ -53,7 +53,7 @@ def product(factors: Sequence[DimSize]) -> DimSize:
 def dim_of(x: Symbol) -> Dim:
     """The dimension, static or symbolic, that a scalar input represents."""
     if x.shape != () or x.dtype.kind not in "iu":
-        raise ShapeNotAgree(f"a length must be one whole number, not {x.dtype} of shape {x.shape}; divide with //")
+        raise ShapeError(f"a length must be one whole number, not {x.dtype} of shape {x.shape}; divide with //")
     dim: Dim = SymbolicDim(f"size{x.node.serial}") if x.value is None else x.value.item()
     return dim
 

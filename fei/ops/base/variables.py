@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fei import init as initializers
-from fei.errors import BadInitValue, FeiError, ShapeNotAgree
+from fei.errors import BadInitValue, FeiError, ShapeError
 from fei.graph.core import ConstantOp, Group, Op, Operand, Role, Symbol, as_constant_array, function, require
 from fei.graph.graph import as_outputs
 from fei.graph.naming import Label, new_label, reuse, user_line
@@ -132,4 +132,4 @@ def check_parameters(op: Op, inputs: Sequence[Symbol]) -> None:
     """Raise `ShapeError` unless a layer's parameters have the shapes that `infer_inputs` gives."""
     for slot, actual, expected in zip(op.slots, inputs, op.infer_inputs(*inputs), strict=False):
         if slot is not None and expected is not None and not agree(actual.shape, expected):
-            raise ShapeNotAgree(f"its {slot.name} would need the shape {tuple(expected)}")
+            raise ShapeError(f"its {slot.name} would need the shape {tuple(expected)}")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import differ
@@ -26,7 +26,7 @@ class Gemm(Op):
     def infer(self, a: Symbol, b: Symbol) -> TensorType:
         left, right = _swap_last_two(a.shape, self.transpose_a), _swap_last_two(b.shape, self.transpose_b)
         if differ(left[-1], right[-2]):
-            raise ShapeNotAgree(f"{left[-1]} columns do not match {right[-2]} rows")
+            raise ShapeError(f"{left[-1]} columns do not match {right[-2]} rows")
         return TensorType((*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1]), a.dtype)
 
     def evaluate(self, a: Array, b: Array) -> Any:
@@ -70,7 +70,7 @@ class MatMul(Op, kind="matmul"):
 
     def expand(self, a: Symbol, b: Symbol) -> Symbol:
         if a.ndim == 0 or b.ndim == 0:
-            raise ShapeNotAgree("a matrix product cannot take a scalar; use *")
+            raise ShapeError("a matrix product cannot take a scalar; use *")
         # ONNX Runtime's optimizer miscompiles matrix-vector products, so vectors become matrices.
         left = reshape(a, (1, length(a, 0))) if a.ndim == 1 else a
         right = reshape(b, (length(b, 0), 1)) if b.ndim == 1 else b

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, FLOAT32, FLOAT64, Array, TensorType, element_count, some_axes
@@ -87,7 +87,7 @@ class ReduceSum(Reduction, kind="sum"):
 class ReduceMax(Reduction, kind="max"):
     def infer(self, x: Symbol) -> TensorType:
         if 0 in [x.shape[axis] for axis in self.axes(x)]:
-            raise ShapeNotAgree("an empty axis has no largest or smallest element")
+            raise ShapeError("an empty axis has no largest or smallest element")
         return super().infer(x)
 
     def evaluate(self, x: Array) -> Any:

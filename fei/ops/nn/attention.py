@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
 from fei.graph.symbolic_dim import differ
 from fei.graph.tracer import tracer
@@ -133,14 +133,14 @@ class Attention(Op, kind="attention"):
 
     def check_shapes(self, q: Symbol, k: Symbol, v: Symbol) -> None:
         if not q.ndim == k.ndim == v.ndim == 3:
-            raise ShapeNotAgree("queries, keys and values must each be (batch, time, features)")
+            raise ShapeError("queries, keys and values must each be (batch, time, features)")
         if differ(q.shape[0], k.shape[0]) or differ(q.shape[2], k.shape[2]):
-            raise ShapeNotAgree("the queries and the keys must have the same batch and features")
+            raise ShapeError("the queries and the keys must have the same batch and features")
         if not agree(k.shape[:2], v.shape[:2]):
-            raise ShapeNotAgree("the keys and the values must have the same batch and time")
+            raise ShapeError("the keys and the values must have the same batch and time")
         for width in static_shape((q.shape[2], v.shape[2])):
             if width % self.heads:
-                raise ShapeNotAgree(f"{self.heads} heads must divide its {width} features")
+                raise ShapeError(f"{self.heads} heads must divide its {width} features")
 
     def split_heads(self, x: Symbol) -> Symbol:
         return reshape(x, (*lengths(x)[:2], self.heads, length(x, 2) // self.heads))
@@ -155,7 +155,7 @@ def _broadcastable_mask(mask: Symbol, scores: Shape) -> Symbol:
                 message = "a mask holds 1 to attend and 0 not to, so it cannot hold {}"
                 tracer().check((mask != 0) & (mask != 1), mask, message)
             return cast(shaped, BOOL)
-    raise ShapeNotAgree(
+    raise ShapeError(
         "the mask must be (batch, keys), (batch, queries, keys) or (batch, heads, queries, keys), "
         "with 1 for any length that is shared"
     )
@@ -181,7 +181,7 @@ class MultiHeadAttention(Op, kind="multi_head_attention"):
         if x is None or source is None:
             return []
         if x.ndim != 3 or source.ndim != 3:
-            raise ShapeNotAgree("it must be (batch, time, features)")
+            raise ShapeError("it must be (batch, time, features)")
         square, from_source = (x.shape[2], x.shape[2]), (x.shape[2], source.shape[2])
         return [*[None] * (2 + self.has_mask), square, from_source, from_source, square, *[x.shape[2:]] * 4]
 

@@ -6,7 +6,7 @@ The primitives are the convolution and its VJPs for the input and the weight. Th
 import dataclasses
 from collections.abc import Sequence
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT64, Shape, TensorType
@@ -68,7 +68,7 @@ class ConvInputGrad(ConvBase):
 
     def infer(self, dy: Symbol, w: Symbol) -> TensorType:
         if any(left >= stride for left, stride in zip(self.leftover, self.window.strides, strict=True)):
-            raise ShapeNotAgree("the output padding must be smaller than the stride")
+            raise ShapeError("the output padding must be smaller than the stride")
         image = self.window.image(dy.shape[2:], self.leftover)
         return TensorType((dy.shape[0], w.shape[1] * self.groups, *image), dy.dtype)
 
@@ -138,7 +138,7 @@ class Convolution(Op, kind="convolution"):
             return [None, None, (self.filters,)]
         kernel, channels = self.window(x).kernel, x.shape[1]
         if self.filters % self.groups or (isinstance(channels, int) and channels % self.groups):
-            raise ShapeNotAgree(f"{self.groups} groups must divide its {channels} channels and {self.filters} filters")
+            raise ShapeError(f"{self.groups} groups must divide its {channels} channels and {self.filters} filters")
         return [None, (self.filters, channels // self.groups, *kernel), (self.filters,)]
 
     def expand(self, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
@@ -157,7 +157,7 @@ class ConvTranspose(Convolution, kind="conv_transpose"):
         """The output padding of each spatial axis."""
         window, extras = self.window(x), per_axis(self.output_pad, x.ndim - 2, "output_pad")
         if any(extra >= max(steps) for extra, *steps in zip(extras, window.strides, window.dilations, strict=True)):
-            raise ShapeNotAgree("output_pad must be smaller than the stride or the dilation")
+            raise ShapeError("output_pad must be smaller than the stride or the dilation")
         return extras
 
     def fits_strides(self, x: Symbol) -> bool:

@@ -1,6 +1,6 @@
 """The fully connected (dense) layer."""
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Shape
@@ -18,7 +18,7 @@ class FullyConnected(Op, kind="fully_connected"):
 
     def infer_inputs(self, x: Symbol | None, *parameters: Symbol | None) -> list[Shape | None]:
         if x is not None and x.ndim == 0:
-            raise ShapeNotAgree("it has no axis of features")
+            raise ShapeError("it has no axis of features")
         return [None, None if x is None else (self.units, x.shape[-1]), (self.units,)]
 
     def expand(self, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:

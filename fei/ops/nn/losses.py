@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, require
 from fei.graph.tracer import tracer
 from fei.graph.types import Shape, agree
@@ -86,7 +86,7 @@ def strip_trailing_ones(shape: Shape) -> Shape:
 def _reshape_target(target: Symbol, prediction: Symbol) -> Symbol:
     """The target in the prediction's shape. Broadcasting (N,) against (N, 1) would compare all pairs."""
     if not agree(strip_trailing_ones(target.shape), strip_trailing_ones(prediction.shape)):
-        raise ShapeNotAgree("the target must have the prediction's shape")
+        raise ShapeError("the target must have the prediction's shape")
     return reshape(target, lengths(prediction))
 
 
@@ -97,7 +97,7 @@ def _sample_weights(weights: dict[str, Symbol], prediction: Symbol, rank: int) -
     weight_rank = max(len(strip_trailing_ones(sample_weights.shape)), min(rank, 1))
     if weight_rank > rank or not agree((*sample_weights.shape, 1)[:weight_rank], prediction.shape[:weight_rank]):
         shapes = " or ".join(str(prediction.shape[:count]) for count in range(min(rank, 1), rank + 1))
-        raise ShapeNotAgree(f"row_weights needs the shape {shapes}")
+        raise ShapeError(f"row_weights needs the shape {shapes}")
     return reshape(sample_weights, [*lengths(prediction)[:weight_rank], *[1] * (prediction.ndim - weight_rank)])
 
 
@@ -147,7 +147,7 @@ def _weighted_mean(total: Symbol, shape: Sequence[DimSize], weights: Symbol | No
 
 def _per_sample_shape(logits: Symbol) -> list[DimSize]:
     if logits.ndim == 0:
-        raise ShapeNotAgree("the logits have no axis of classes")
+        raise ShapeError("the logits have no axis of classes")
     return [*lengths(logits)[:-1], 1]
 
 
@@ -164,7 +164,7 @@ class SoftmaxCrossEntropy(WeightedLoss, kind="softmax_cross_entropy"):
         shape, sample_weights = _per_sample_shape(logits), _sample_weights(weights, logits, logits.ndim - 1)
         classes = weights.get("class_weights")
         if classes is not None and not agree(classes.shape, logits.shape[-1:]):
-            raise ShapeNotAgree(f"class_weights needs one number for each of the {logits.shape[-1]} classes")
+            raise ShapeError(f"class_weights needs one number for each of the {logits.shape[-1]} classes")
         nll = _weighted(-log_softmax(logits), classes)
 
         if agree(strip_trailing_ones(labels.shape), strip_trailing_ones(logits.shape[:-1])):
@@ -173,11 +173,11 @@ class SoftmaxCrossEntropy(WeightedLoss, kind="softmax_cross_entropy"):
             losses = where(target, nll, 0)
         elif agree(labels.shape, logits.shape):
             if self.ignore_label is not None:
-                raise ShapeNotAgree("ignore_label needs class ids. To leave out distributions, use row_weights")
+                raise ShapeError("ignore_label needs class ids. To leave out distributions, use row_weights")
             target = _checked_distributions(labels, logits, sample_weights)
             losses = _weighted(nll, target)
         else:
-            raise ShapeNotAgree(
+            raise ShapeError(
                 f"with the classes last, the labels need the shape {logits.shape[:-1]} for class ids, "
                 f"or {logits.shape} for distributions"
             )
@@ -211,7 +211,7 @@ class SigmoidCrossEntropy(WeightedLoss, kind="sigmoid_cross_entropy"):
         if (factor := weights.get("positive_weight")) is not None:
             tail = logits.shape[max(logits.ndim - factor.ndim, 0) :]
             if not agree([None if dim == 1 else dim for dim in factor.shape], tail):
-                raise ShapeNotAgree("positive_weight needs one number, or one for each class on the last axis")
+                raise ShapeError("positive_weight needs one number, or one for each class on the last axis")
             positive = target * factor
         # The usual form with max(x, 0) and |x| would give wrong derivatives at a logit of 0.
         losses = _weighted(softplus(-logits), positive) + _weighted(softplus(logits), 1 - target)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import ACTIVE_TRACER, Op, Operand, Role, Slot, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.tracer import Tracer, tracer
@@ -104,7 +104,7 @@ class BatchNorm(Op, kind="batch_norm"):
         y, *statistics = Standardize(tuple(other for other in range(x.ndim) if other != axis), self.eps).apply(x)
         for running, batch in zip((running_mean, running_var), statistics, strict=True):
             if not isinstance(running.node.op, Input):
-                raise ShapeNotAgree("its running statistics must be variables of its input's dtype")
+                raise ShapeError("its running statistics must be variables of its input's dtype")
             latest = context.updates.get(running, running)  # a shared layer updates once for each use
             context.updates[running] = latest * self.momentum + reshape(batch, -1) * (1 - self.momentum)
         return y * along(gamma, axis, x.ndim) + along(beta, axis, x.ndim)
@@ -162,7 +162,7 @@ class ChannelNorm(Op):
 
     def infer_inputs(self, x: Symbol | None, *parameters: Symbol | None) -> list[Shape | None]:
         if x is not None and x.ndim < 2:
-            raise ShapeNotAgree("it must start with the axes (batch, channels)")
+            raise ShapeError("it must start with the axes (batch, channels)")
         return [] if x is None else [None, *[(x.shape[1],)] * len(parameters)]
 
     def standardize(self, x: Symbol) -> Symbol:
@@ -180,7 +180,7 @@ class GroupNorm(ChannelNorm, kind="group_norm"):
     def standardize(self, x: Symbol) -> Symbol:
         batch, channels, *image = lengths(x)
         if isinstance(channels, int) and channels % self.groups:
-            raise ShapeNotAgree(f"{self.groups} groups must divide its {channels} channels")
+            raise ShapeError(f"{self.groups} groups must divide its {channels} channels")
         grouped = reshape(x, (batch, self.groups, channels // self.groups, product(image)))
         return reshape(Standardize((2, 3), self.eps)(grouped), lengths(x))
 
@@ -188,7 +188,7 @@ class GroupNorm(ChannelNorm, kind="group_norm"):
 class InstanceNorm(ChannelNorm, kind="instance_norm"):
     def standardize(self, x: Symbol) -> Symbol:
         if x.ndim < 3:
-            raise ShapeNotAgree("it must be (batch, channels) followed by spatial axes")
+            raise ShapeError("it must be (batch, channels) followed by spatial axes")
         return Standardize(tuple(range(2, x.ndim)), self.eps)(x)
 
     def can_emit(self, *inputs: Symbol) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT64, TensorType
@@ -123,7 +123,7 @@ class PoolLayer(Op):
         """The window as the user gave it."""
         window = Window.over(x, self.kernel, self.stride, self.pad)
         if any(max(pad) >= size for pad, size in zip(window.pads, window.kernel, strict=True)):
-            raise ShapeNotAgree("pad must be smaller than the kernel, or a window would hold only padding")
+            raise ShapeError("pad must be smaller than the kernel, or a window would hold only padding")
         return window
 
     def ceil_window(self, x: Symbol) -> Window:
@@ -165,7 +165,7 @@ class AvgPool(PoolLayer, kind="avg_pool"):
 
 def _spatial_axes(x: Symbol) -> range:
     if x.ndim < 3:
-        raise ShapeNotAgree("it must be (batch, channels) followed by spatial axes")
+        raise ShapeError("it must be (batch, channels) followed by spatial axes")
     return range(2, x.ndim)
 
 

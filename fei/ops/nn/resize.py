@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT32, FLOAT64, INT64
@@ -50,14 +50,14 @@ class Resize(Op, kind="resize"):
         """The output size of each spatial axis, and the scale that it came from, if any."""
         rank, count = spatial_rank(x), len(self.scales or sizes)
         if count not in (1, rank):
-            raise ShapeNotAgree(f"it has {rank} spatial axes, but {count} sizes or scales were given")
+            raise ShapeError(f"it has {rank} spatial axes, but {count} sizes or scales were given")
         targets: list[tuple[DimSize, float | None]] = []
         for i, old in enumerate(lengths(x)[2:]):
             scale = self.scales[i % count] if self.scales else None
             new = sizes[i % count] if scale is None else _scaled(old, scale)
             dim = dim_of(new) if isinstance(new, Symbol) else new
             if isinstance(dim, int) and dim < 1:
-                raise ShapeNotAgree(f"axis {i + 2} would have the length {dim}")
+                raise ShapeError(f"axis {i + 2} would have the length {dim}")
             targets.append((dim if isinstance(dim, int) else cast(new, INT64), scale))
         return targets
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, lift, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.tracer import tracer
@@ -204,7 +204,7 @@ class RNNScan(RNNBase):
 
     def infer(self, x: Symbol, counts: Symbol, *rest: Symbol) -> tuple[TensorType, ...]:
         if x.ndim != 3 or rest[1].ndim != 2:
-            raise ShapeNotAgree("it needs sequences with 3 axes, and a matrix of weights for the state")
+            raise ShapeError("it needs sequences with 3 axes, and a matrix of weights for the state")
         (_, batch, features), hidden = x.shape, rest[1].shape[1]
         rows, state = self.blocks * hidden, TensorType((batch, hidden), x.dtype)
         expected: list[tuple[str, Shape]] = [
@@ -216,7 +216,7 @@ class RNNScan(RNNBase):
         ]
         for tensor, (name, shape) in zip((counts, *rest), expected, strict=True):
             if not agree(tensor.shape, shape):
-                raise ShapeNotAgree(f"in each direction its {name} would need the shape {shape}, not {tensor.shape}")
+                raise ShapeError(f"in each direction its {name} would need the shape {shape}, not {tensor.shape}")
         return TensorType((x.shape[0], *state.shape), x.dtype), *[state] * self.state_count
 
     def expand(self, x: Symbol, counts: Symbol, *rest: Symbol) -> tuple[Symbol, ...]:
@@ -324,7 +324,7 @@ class Recurrent(Op):
         if x is None:
             return []
         if x.ndim != 3:
-            raise ShapeNotAgree("it must be (batch, time, features)")
+            raise ShapeError("it must be (batch, time, features)")
         shapes: list[Shape | None] = [None, *[x.shape[:1]] * self.has_lengths]
         shapes += [(self.layers * self.directions, x.shape[0], self.hidden)] * (self.has_state * self.state_count)
         rows = self.gates * self.hidden
@@ -342,7 +342,7 @@ class Recurrent(Op):
         if self.has_state:
             given = [rest.pop(0) for _ in range(self.state_count)]
             if not all(agree(part.shape, (scans, *zeros.shape)) for part in given):
-                raise ShapeNotAgree(f"its state would need the shape {(scans, *zeros.shape)}")
+                raise ShapeError(f"its state would need the shape {(scans, *zeros.shape)}")
             initial = [[reshape(slice_axis(x, 0, i, 1), (batch, self.hidden)) for x in given] for i in range(scans)]
 
         x, last = transpose(x, (1, 0, 2)), []

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Symbol
 from fei.graph.symbolic_dim import Dim
 from fei.graph.validation import check_ints
@@ -47,7 +47,7 @@ class Window:
         """How far the window can move along each axis of a padded image."""
         distances = [dim + sum(pad) - span for dim, pad, span in zip(image, self.pads, self.spans, strict=True)]
         if any(isinstance(distance, int) and distance < 0 for distance in distances):
-            raise ShapeNotAgree(f"a window of {self.spans} does not fit in {tuple(image)} with its padding")
+            raise ShapeError(f"a window of {self.spans} does not fit in {tuple(image)} with its padding")
         return distances
 
     def positions(self, image: Sequence[Dim]) -> tuple[Dim, ...]:
@@ -58,7 +58,7 @@ class Window:
         """For each axis, the number of trailing elements of the padded image that no window covers."""
         counts = [room - room // stride * stride for room, stride in zip(self.travel(image), self.strides, strict=True)]
         if not all(isinstance(count, int) for count in counts):
-            raise ShapeNotAgree("a strided window needs the image's size in advance here")
+            raise ShapeError("a strided window needs the image's size in advance here")
         return tuple(count for count in counts if isinstance(count, int))
 
     def image(self, positions: Sequence[Dim], leftover: Sequence[int]) -> tuple[Dim, ...]:
@@ -66,7 +66,7 @@ class Window:
         axes = zip(positions, self.strides, self.spans, self.pads, leftover, strict=True)
         shape = tuple((count - 1) * stride + span - sum(pad) + left for count, stride, span, pad, left in axes)
         if any(isinstance(dim, int) and dim < 1 for dim in shape):
-            raise ShapeNotAgree("the padding would remove the whole image")
+            raise ShapeError("the padding would remove the whole image")
         return shape
 
     def attributes(self) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class Window:
 def spatial_rank(x: Symbol) -> int:
     """The number of axes after (batch, channels), which must be 1, 2 or 3."""
     if not 3 <= x.ndim <= 5:
-        raise ShapeNotAgree("it must be (batch, channels) followed by 1, 2 or 3 spatial axes")
+        raise ShapeError("it must be (batch, channels) followed by 1, 2 or 3 spatial axes")
     return x.ndim - 2
 
 
@@ -97,7 +97,7 @@ def per_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
     if isinstance(value, int):
         return (value,) * rank
     if len(value) != rank:
-        raise ShapeNotAgree(f"{what} is {value}, but it needs one number or {rank}")
+        raise ShapeError(f"{what} is {value}, but it needs one number or {rank}")
     return tuple(value)
 
 

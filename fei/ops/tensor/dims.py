@@ -1,6 +1,6 @@
 """Arithmetic on dimension sizes, which folds to integers wherever the result is known at trace time."""
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Symbol
 from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.tracer import tracer
@@ -15,7 +15,7 @@ def as_length(x: DimSize) -> DimSize:
     dim = dim_of(x)
     # Checks are on only for a graph that is about to run, where every size is static.
     if tracer().checked and not isinstance(dim, int):
-        raise ShapeNotAgree("a length or a bound cannot depend on a batch's values; use sym.size, or sym.take")
+        raise ShapeError("a length or a bound cannot depend on a batch's values; use sym.size, or sym.take")
     return dim if isinstance(dim, int) else x
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.symbolic_dim import Dim, differ
 from fei.ops.base.reshape import reshape, transpose
@@ -49,7 +49,7 @@ class Einsum(Op, kind="einsum"):
         dims = _dims(terms)
         dots = sum(label.isdigit() for label in dims)
         if dots and "..." not in output_text:
-            raise ShapeNotAgree("the output needs an ellipsis (...) for the axes that have no letter")
+            raise ShapeError("the output needs an ellipsis (...) for the axes that have no letter")
         output = _labels(output_text, len(output_text.replace("...", "")) + dots)
         # An axis of size 1 broadcasts, so it can be dropped.
         terms = [_squeeze(term) for term in terms]
@@ -77,7 +77,7 @@ def _labels(text: str, rank: int) -> list[str]:
     before, dots, after = text.partition("...")
     ellipsis_rank = rank - len(before) - len(after)
     if ellipsis_rank < 0 or (ellipsis_rank and not dots):
-        raise ShapeNotAgree(f"{text!r} does not describe {rank} axes")
+        raise ShapeError(f"{text!r} does not describe {rank} axes")
     return [*before, *map(str, range(ellipsis_rank, 0, -1)), *after]
 
 
@@ -86,7 +86,7 @@ def _diagonals(x: Symbol, labels: list[str]) -> LabeledTensor:
     for a, b in itertools.combinations(range(len(labels)), 2):
         if labels[a] == labels[b]:
             if differ(x.shape[a], x.shape[b]):
-                raise ShapeNotAgree(f"{labels[a]} has the lengths {x.shape[a]} and {x.shape[b]}")
+                raise ShapeError(f"{labels[a]} has the lengths {x.shape[a]} and {x.shape[b]}")
             size, rest = length(x, a), [axis for axis in range(x.ndim) if axis not in (a, b)]
             merged = reshape(transpose(x, [a, b, *rest]), [size * size, *(length(x, axis) for axis in rest)])
             diagonal = gather_rows(merged, Iota()(size) * (size + 1), 0)
@@ -102,7 +102,7 @@ def _dims(terms: list[LabeledTensor]) -> dict[str, Dim]:
                 dims[label] = dim
             elif dim != 1 and differ(dim, dims[label]):
                 axis_name = "an axis of the ellipsis" if label.isdigit() else label
-                raise ShapeNotAgree(f"{axis_name} has the lengths {dims[label]} and {dim}")
+                raise ShapeError(f"{axis_name} has the lengths {dims[label]} and {dim}")
     return dims
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.errors import BadInput, ShapeNotAgree
+from fei.errors import BadInput, ShapeError
 from fei.graph.core import ConstantOp, Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import Dim
@@ -132,7 +132,7 @@ def checked_ids(ids: Symbol, count: DimSize, *, wrap: bool) -> Symbol:
     low = -count if wrap else 0
     message = f"the {'index' if wrap else 'id'} {{}} is not a whole number from {low} to {count - 1}"
     if count == 0:
-        raise ShapeNotAgree("nothing can be taken from an empty axis")
+        raise ShapeError("nothing can be taken from an empty axis")
     if isinstance(ids.node.op, ConstantOp):
         values = ids.node.op.value
         is_invalid = ~((values >= low) & (values < count) & (np.floor(values) == values))
@@ -177,7 +177,7 @@ class TakeAlongAxis(Rearrangement, kind="take_along_axis"):
     def expand(self, x: Symbol, indices: Symbol) -> Symbol:
         x, axis = flat_or_axis(x, self.axis)
         if indices.ndim != x.ndim:
-            raise ShapeNotAgree(f"the indices need {x.ndim} axes, as many as what they index")
+            raise ShapeError(f"the indices need {x.ndim} axes, as many as what they index")
         broadcast_shapes(*((*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in (x, indices)))
         ids = checked_ids(indices, length(x, axis), wrap=True)
         shape = [length(ids if _broadcasts_to(x.shape[i], ids.shape[i]) else x, i) for i in range(x.ndim)]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from fei.errors import BadArgument, ShapeNotAgree
+from fei.errors import BadArgument, ShapeError
 from fei.graph.core import ConstantOp, Op, Operand, Slot, Symbol, as_constant_array, function, lift, require
 from fei.graph.tracer import tracer
 from fei.graph.types import BOOL, FLOAT32, INT64, agree, broadcast_shapes
@@ -143,7 +143,7 @@ class IndexPlan:
     def _add(self, item: Item, axis: int, ellipsis_rank: int) -> int:
         """Process one item of the key, and return the number of axes of x that it consumes."""
         if ellipsis_rank < 0:
-            raise ShapeNotAgree(f"it has {self.x.ndim} axes, but the index has {self.x.ndim - ellipsis_rank}")
+            raise ShapeError(f"it has {self.x.ndim} axes, but the index has {self.x.ndim - ellipsis_rank}")
         if item is Ellipsis:
             self.shape += lengths(self.x)[axis : axis + ellipsis_rank]
             return ellipsis_rank
@@ -155,12 +155,12 @@ class IndexPlan:
         elif isinstance(item, int):
             size = length(self.x, axis)
             if isinstance(size, int) and not -size <= item < size:
-                raise ShapeNotAgree(f"the index {item} is out of range for axis {axis}, whose length is {size}")
+                raise ShapeError(f"the index {item} is out of range for axis {axis}, whose length is {size}")
             # In an export, an out-of-range index becomes -1: an empty slice, and so an error. -2 would wrap again.
             self.ranges[axis] = (max_dim(item + size, -1) if item < 0 else item, 1, 1)
         elif is_mask(item):
             if not agree(item.shape, expected := self.x.shape[axis : axis + item.ndim]):
-                raise ShapeNotAgree(f"the mask would need the shape {expected}")
+                raise ShapeError(f"the mask would need the shape {expected}")
             mask = np.atleast_1d(item.value)
             for ids, size in zip(mask.nonzero(), mask.shape, strict=True):
                 self._add_array(lift(ids), size)
@@ -178,8 +178,8 @@ class IndexPlan:
             return next(iter(self.arrays.values()))
         try:
             broadcast_shapes(*(ids.shape for ids in self.arrays.values()))
-        except ShapeNotAgree:
-            raise ShapeNotAgree("the index arrays do not broadcast to one shape") from None
+        except ShapeError:
+            raise ShapeError("the index arrays do not broadcast to one shape") from None
         flat = lift(0)
         for axis, ids in self.arrays.items():
             flat = flat * self.shape[axis] + (ids if tracer().checked else ids % self.shape[axis])
@@ -264,9 +264,9 @@ class IndexUpdate(IndexBase):
             values = reshape(values, lengths(values)[1:])
         try:
             values = broadcast_to(values, shape)
-        except ShapeNotAgree:
+        except ShapeError:
             static = tuple(dim if isinstance(dim, int) else None for dim in shape)
-            raise ShapeNotAgree(f"the values do not broadcast to {static}, the shape that the index picks") from None
+            raise ShapeError(f"the values do not broadcast to {static}, the shape that the index picks") from None
         return x if 0 in values.shape else self.combine(x, plan, values)
 
     def combine(self, x: Symbol, plan: IndexPlan, values: Symbol) -> Symbol:

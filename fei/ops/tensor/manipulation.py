@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree, UnknownShape
+from fei.errors import ShapeError, UnknownShape
 from fei.graph.core import Op, Operand, Symbol, function, lift, require
 from fei.graph.naming import user_line
 from fei.graph.symbolic_dim import differ
@@ -26,7 +26,7 @@ class Squeeze(Rearrangement, kind="squeeze"):
         axes = [axis for axis in some_axes(self.axis, x.ndim) if self.axis is not None or x.shape[axis] == 1]
         for axis in axes:
             if differ(x.shape[axis], 1):
-                raise ShapeNotAgree(f"axis {axis} has the length {x.shape[axis]}, and only 1 can be squeezed")
+                raise ShapeError(f"axis {axis} has the length {x.shape[axis]}, and only 1 can be squeezed")
         return reshape(x, [length(x, axis) for axis in range(x.ndim) if axis not in axes])
 
 
@@ -68,7 +68,7 @@ class Stack(Op, kind="stack"):
 
     def expand(self, first: Symbol, *others: Symbol) -> Symbol:
         if not all(agree(first.shape, part.shape) for part in others):
-            raise ShapeNotAgree("they must all have the same shape")
+            raise ShapeError("they must all have the same shape")
         return concatenate([expand_dims(part, self.axis) for part in (first, *others)], self.axis)
 
 
@@ -89,7 +89,7 @@ class Split(SplitBase, kind="split"):
         size = length(x, axis)
         if not cuts:
             if isinstance(size, int) and size % self.count:
-                raise ShapeNotAgree(f"its length {size} on axis {axis} does not divide into {self.count} equal parts")
+                raise ShapeError(f"its length {size} on axis {axis} does not divide into {self.count} equal parts")
             return split_axis(x, axis, [size // self.count] * self.count)
         ranges = [slice_range(slice(*ends), size) for ends in itertools.pairwise([None, *cuts, None])]
         sizes = [count for _, count, _ in ranges]
@@ -103,7 +103,7 @@ class Unstack(SplitBase, kind="unstack"):
     def expand(self, x: Symbol) -> tuple[Symbol, ...]:
         axis = one_axis(self.axis, x.ndim)
         if differ(x.shape[axis], self.count):
-            raise ShapeNotAgree(f"axis {axis} has the length {x.shape[axis]}, but {self.count} parts were made of it")
+            raise ShapeError(f"axis {axis} has the length {x.shape[axis]}, but {self.count} parts were made of it")
         return tuple(squeeze(part, axis) for part in split_axis(x, axis, [1] * self.count))
 
 
@@ -147,7 +147,7 @@ class Repeat(Rearrangement, kind="repeat"):
             return repeat_axis(x, axis, as_length(reshape(repeats, ())), tiled=False)
         counts = repeats.value
         if counts is None or counts.ndim != 1 or counts.dtype.kind != "i" or differ(len(counts), x.shape[axis]):
-            raise ShapeNotAgree(f"repeats must be one whole number, or a list of {x.shape[axis]}")
+            raise ShapeError(f"repeats must be one whole number, or a list of {x.shape[axis]}")
         return gather_rows(x, lift(np.arange(len(counts)).repeat(counts)), axis)
 
 

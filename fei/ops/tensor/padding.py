@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
@@ -29,12 +29,12 @@ class NumpyPad(Op, kind="pad"):
 
     def expand(self, x: Symbol, fill: Symbol, *amounts: Symbol) -> Symbol:
         if len(amounts) not in (2, 2 * x.ndim):
-            raise ShapeNotAgree(f"pad_width has {len(amounts) // 2} pairs for {x.ndim} axes")
+            raise ShapeError(f"pad_width has {len(amounts) // 2} pairs for {x.ndim} axes")
         fill = cast(fill, x.dtype)
         for axis in range(x.ndim):
             before, after = (as_length(amounts[(2 * axis + side) % len(amounts)]) for side in (0, 1))
             if any(isinstance(amount, int) and amount < 0 for amount in (before, after)):
-                raise ShapeNotAgree("pad_width cannot be negative")
+                raise ShapeError("pad_width cannot be negative")
             if isinstance(before, int) and isinstance(after, int) and before == after == 0:
                 continue
             if self.mode != "constant":
@@ -48,7 +48,7 @@ class NumpyPad(Op, kind="pad"):
     def source_indices(self, size: DimSize, before: DimSize, after: DimSize) -> Symbol:
         """The index in x that each element of the padded axis is copied from."""
         if isinstance(size, int) and size == 0:
-            raise ShapeNotAgree(f"an empty axis has nothing to pad with in the mode {self.mode}")
+            raise ShapeError(f"an empty axis has nothing to pad with in the mode {self.mode}")
         positions = Iota()(before + size + after) - before
         if self.mode == "edge":
             return minimum(maximum(positions, 0), size - 1)
@@ -74,7 +74,7 @@ class TriangularMask(Op):
 
     def expand(self, x: Symbol) -> Symbol:
         if x.ndim == 0:
-            raise ShapeNotAgree("a scalar has no diagonal")
+            raise ShapeError("a scalar has no diagonal")
         rows = length(x, max(x.ndim - 2, 0))
         diagonals = Iota()(length(x, -1)) - reshape(Iota()(rows), [rows, 1])
         return where(self.mask(diagonals), x, cast(0, x.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.symbolic_dim import Dim, differ, simpler
@@ -33,7 +33,7 @@ class Slice(Rearrangement):
             first = dim_of(start)
             ends = (first, first + (number - 1) * self.step)
             if number < 0 or any(isinstance(end, int) and not 0 <= end < size for end in ends):
-                raise ShapeNotAgree(f"an axis of length {size} does not have {number} elements from position {first}")
+                raise ShapeError(f"an axis of length {size} does not have {number} elements from position {first}")
         return TensorType(_with_length(x.shape, self.axis, number), x.dtype)
 
     def evaluate(self, x: Array, start: Array, count: Array) -> Any:
@@ -93,10 +93,10 @@ class Concatenate(Op, kind="concatenate"):
         axis, shape = one_axis(self.axis, first.ndim), list(first.shape)
         for other in others:
             if other.ndim != first.ndim:
-                raise ShapeNotAgree("they have different numbers of axes")
+                raise ShapeError("they have different numbers of axes")
             for i, dim in enumerate(other.shape):
                 if i != axis and differ(dim, shape[i]):
-                    raise ShapeNotAgree(f"axis {i} differs")
+                    raise ShapeError(f"axis {i} differs")
                 shape[i] = shape[i] + dim if i == axis else simpler(shape[i], dim)
         return TensorType(tuple(shape), first.dtype)
 
@@ -126,7 +126,7 @@ class SplitAxis(Rearrangement):
     def infer(self, x: Symbol, *sizes: Symbol) -> tuple[TensorType, ...]:
         parts, total = [dim_of(size) for size in sizes], x.shape[self.axis]
         if differ(sum(parts), total) or any(isinstance(part, int) and part < 0 for part in parts):
-            raise ShapeNotAgree(f"an axis of length {total} cannot be split into parts of {parts!r:.80}")
+            raise ShapeError(f"an axis of length {total} cannot be split into parts of {parts!r:.80}")
         return tuple(TensorType(_with_length(x.shape, self.axis, part), x.dtype) for part in parts)
 
     def evaluate(self, x: Array, *sizes: Array) -> tuple[Array, ...]:

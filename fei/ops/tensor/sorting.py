@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import INT64, Array, TensorType, one_axis
@@ -24,7 +24,7 @@ class OnnxArgReduce(Reduction):
 
     def infer(self, x: Symbol) -> TensorType:
         if x.shape[self.axes(x)[0]] == 0:
-            raise ShapeNotAgree("an empty axis has no largest or smallest element")
+            raise ShapeError("an empty axis has no largest or smallest element")
         return super().infer(x)._replace(dtype=INT64)
 
     def evaluate(self, x: Array) -> Any:
@@ -71,7 +71,7 @@ class TopKIndices(Op):
     def infer(self, x: Symbol) -> TensorType:
         axis = one_axis(self.axis, x.ndim)
         if isinstance(count := x.shape[axis], int) and count < self.k:
-            raise ShapeNotAgree(f"k is {self.k}, but axis {self.axis} has only {count} elements")
+            raise ShapeError(f"k is {self.k}, but axis {self.axis} has only {count} elements")
         return TensorType((*x.shape[:axis], self.k, *x.shape[axis + 1 :]), INT64)
 
     def emit(self, onnx: Emitter, x: Symbol) -> str:

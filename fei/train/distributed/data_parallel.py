@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fei.backend.device import Device
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.naming import user_line
 from fei.graph.tracer import keep_typed
 from fei.graph.types import Array, static_shape
@@ -162,7 +162,7 @@ class DataParallel:
             grown = {name: np.flatnonzero(np.not_equal(shapes[0][name], shapes[1][name])) for name in shapes[0]}
             for name in (name for name, axes in grown.items() if len(axes) > 1):
                 message = f"{name} pairs the rows of a batch with each other, so replicas cannot share its work."
-                raise ShapeNotAgree(f"{message} Use one context.", location=user_line())
+                raise ShapeError(f"{message} Use one context.", location=user_line())
             self._axes[key] = {name: int(axes[0]) if len(axes) else None for name, axes in grown.items()}
         return self._axes[key]
 

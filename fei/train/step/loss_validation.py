@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 
-from fei.errors import BadArgument, ShapeNotAgree
+from fei.errors import BadArgument, ShapeError
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.naming import user_line
@@ -49,7 +49,7 @@ def check_label_broadcast(loss: Symbol, step: StepBuilder, binding: Binding) -> 
             if column == (*row, 1) and element_count(row) != 1:
                 shown = " and ".join(f"{graph.name(x)} {step[x].shape}" for x in pair)
                 message = f"{shown} would pair every row with every other. Give both the same number of axes."
-                raise ShapeNotAgree(message, location=node.location)
+                raise ShapeError(message, location=node.location)
 
 
 def warn_unless_row_mean(term: Symbol, step: StepBuilder, binding: Binding) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.errors import BadArgument, ShapeNotAgree
+from fei.errors import BadArgument, ShapeError
 from fei.graph.core import Symbol
 from fei.graph.naming import user_line
 from fei.graph.types import Array
@@ -66,7 +66,7 @@ class Scorer:
     def _add(self, name: str, totals: Array) -> None:
         if name in self.totals and self.totals[name].shape != totals.shape:
             message = f"{name} needs the same number of classes in every batch: its totals were"
-            raise ShapeNotAgree(f"{message} {self.totals[name].shape}, then {totals.shape}.", location=user_line())
+            raise ShapeError(f"{message} {self.totals[name].shape}, then {totals.shape}.", location=user_line())
         self.totals[name] = self.totals[name] + totals if name in self.totals else totals
 
     def _append_rows(self, name: str, parts: Iterable[Array]) -> None:
@@ -75,7 +75,7 @@ class Scorer:
         for old, new in zip(batches[0] if batches else (), copies, strict=False):
             if old.shape[1:] != new.shape[1:]:
                 message = f"{name} cannot join batches of the shapes {old.shape} and {new.shape}."
-                raise ShapeNotAgree(f"{message} Give Custom per_batch=True.", location=user_line())
+                raise ShapeError(f"{message} Give Custom per_batch=True.", location=user_line())
         batches.append(copies)
 
     def _all_rows(self, name: str) -> tuple[Array, ...]:

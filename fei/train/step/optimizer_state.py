@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TypeVar
 
 from fei.backend.buffers import Buffer, HostBuffer
-from fei.errors import BadArgument, ShapeNotAgree
+from fei.errors import BadArgument, ShapeError
 from fei.graph.core import Role, Symbol
 from fei.graph.naming import user_line
 from fei.optim import Optimizer, Update
@@ -110,7 +110,7 @@ class Updater:
             next_weight, next_slots = optimizer.step(update)
             shapes = {x.shape for x in (next_weight, *next_slots.values())}
             if next_slots.keys() != slots.keys() or shapes != {gradient.shape}:
-                raise ShapeNotAgree(f"{self.kind}.step must give {name} and the slots {list(slots)} in its shape.")
+                raise ShapeError(f"{self.kind}.step must give {name} and the slots {list(slots)} in its shape.")
             step.update(weight, next_weight)
             for slot, buffer in slots.items():
                 step.update(buffer, next_slots[slot])

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from fei import sym
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_mxnet.converters.registry import Attrs, Ints, Shapes, Slots, converts
 from fei.graph.core import Symbol
 from fei.graph.types import static_shape
@@ -132,7 +132,7 @@ def pooling(
         y = {"max": x.max, "avg": x.mean}.get(pool_type, x.sum)(tuple(range(2, x.ndim)), keepdims=True)
     else:
         if min((*kernel, *stride), default=0) < 1 or min(pad, default=0) < 0:
-            raise ShapeNotAgree("its kernel and stride must be 1 or more, and its pad 0 or more")
+            raise ShapeError("its kernel and stride must be 1 or more, and its pad 0 or more")
         window = Window.over(x, kernel, stride or 1, pad or 0)
         y = _pool(x, window, pool_type, pooling_convention == "full", count_include_pad)
     return _to_layout(y ** (1 / p_value) if pool_type == "lp" else y, layout)
@@ -229,7 +229,7 @@ def crop(
     for axis, start, size in zip((2, 3), offset, h_w if like is None else lengths(like)[2:], strict=True):
         spare = length(x, axis) - size
         if isinstance(spare, int) and not 0 <= (0 if center_crop else start) <= spare:
-            raise ShapeNotAgree("the part to keep reaches outside the image")
+            raise ShapeError("the part to keep reaches outside the image")
         x = slice_axis(x, axis, spare // 2 if center_crop else start, size)
     return x
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fei import sym
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_mxnet.converters.elementwise import ACTIVATIONS, DTypeName
 from fei.formats.from_mxnet.converters.registry import Attrs, Ints, Shapes, Slots, converts
 from fei.graph.core import Role, Slot, Symbol
@@ -202,7 +202,7 @@ def group_norm(
     """MXNet's gamma and beta have one element per group, not per channel."""
     batch, channels, *image = lengths(x)
     if isinstance(channels, int) and channels % num_groups:
-        raise ShapeNotAgree(f"{num_groups} groups must divide its {channels} channels")
+        raise ShapeError(f"{num_groups} groups must divide its {channels} channels")
     grouped = sym.reshape(x, (batch, num_groups, channels // num_groups * product(image)))
     return sym.reshape(Standardize((2,), eps)(grouped) * along(gamma, 1, 3) + along(beta, 1, 3), lengths(x))
 
@@ -218,7 +218,7 @@ def l2_normalization(
 @converts("LRN", same_shapes=True)
 def local_response_norm(x: Symbol, *, nsize: int, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2) -> Symbol:
     if nsize not in range(1, 1000, 2):
-        raise ShapeNotAgree(f"nsize must be odd and below 1000, not {nsize}")
+        raise ShapeError(f"nsize must be odd and below 1000, not {nsize}")
     squares = pad_axes(x * x, {1: (nsize // 2, nsize // 2)})
     first, *others = (slice_axis(squares, 1, start, length(x, 1)) for start in range(nsize))
     return x * (knorm + sum(others, first) * (alpha / nsize)) ** -beta

@@ -4,7 +4,7 @@ import itertools
 from typing import Literal
 
 from fei import sym
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_mxnet.converters.elementwise import DTypeName
 from fei.formats.from_mxnet.converters.layers import clipped, integer_ids
 from fei.formats.from_mxnet.converters.registry import Ints, compute_dtype, converts, mxnet_dtype
@@ -173,7 +173,7 @@ def slice_one_axis(x: Symbol, *, axis: int, begin: int = 0, end: int | None = No
 def slice_like(x: Symbol, like: Symbol, *, axes: Ints = ()) -> Symbol:
     for axis in some_axes(axes or None, x.ndim):
         if isinstance(spare := length(x, axis) - length(like, axis), int) and spare < 0:
-            raise ShapeNotAgree(f"axis {axis} is shorter than the one to match")
+            raise ShapeError(f"axis {axis} is shorter than the one to match")
         x = slice_axis(x, axis, 0, length(like, axis))
     return x
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Op, Symbol, lift
 from fei.graph.symbolic_dim import differ
 from fei.graph.types import Shape, TensorType
@@ -66,7 +66,7 @@ class Batched:
     def from_samples(parts: Sequence[Symbol], count: DimSize) -> Batched:
         """The inverse of `split`."""
         if len({part.shape for part in parts}) > 1:
-            raise ShapeNotAgree(
+            raise ShapeError(
                 "the model was exported with a batch of 1, and the shape of this result differs from one sample to "
                 "the next. Give it one sample at a time"
             )
@@ -93,7 +93,7 @@ class Batched:
     def reshaped(self, shape: Sequence[DimSize], axis: int = 0) -> Batched:
         """Reshape each sample to `shape`, and concatenate the samples along `axis`."""
         if differ(*_elements(shape), *_elements(self.shape)):
-            raise ShapeNotAgree(f"one sample of the shape {dims(self.shape)} does not fit the shape {dims(shape)}")
+            raise ShapeError(f"one sample of the shape {dims(self.shape)} does not fit the shape {dims(shape)}")
         x, count = self.tensor, self.count
         old, new = self.shape[: self.axis], shape[:axis]
         if _elements(old) != _elements(new):

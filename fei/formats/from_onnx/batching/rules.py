@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_onnx.batching.batched_tensor import Batched, dims
 from fei.formats.from_onnx.converters.registry import static_list
 from fei.formats.from_onnx.converters.reshape import listed_axes
@@ -67,7 +67,7 @@ def run_batched(node: NodeDef, inputs: Values) -> Sequence[Value]:
     count = _first(inputs).count
     for x in inputs:
         if isinstance(x, Batched) and differ(*dims([x.count, count])):
-            raise ShapeNotAgree(f"one of its inputs has {count} samples, and another has {x.count}")
+            raise ShapeError(f"one of its inputs has {count} samples, and another has {x.count}")
     inputs = [replace(x, count=count) if isinstance(x, Batched) else x for x in inputs]
     rule = _RULES.get(node.op_type)
     return (rule and rule(node, *inputs)) or _run_per_sample(node, inputs)

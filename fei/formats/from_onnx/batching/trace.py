@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_onnx.batching.batched_tensor import Batched, dims
 from fei.formats.from_onnx.batching.rules import Value, run_batched
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in
@@ -63,7 +63,7 @@ def _check_fixed_batch(origin: Node, signature_of: FindSignature, x: Symbol, sto
         for name, (_, declared) in source.inputs.items():
             fed = (y for y in walk([x]) if isinstance(y.op, Input) and y.op.name == name)
             if declared and declared[0] == sizes[0] and any(y.outputs[0].shape[:1] == x.shape[:1] for y in fed):
-                raise ShapeNotAgree(
+                raise ShapeError(
                     f"the model was exported with a batch of {sizes[0]}, and would mix the samples of any other. "
                     "Export it with a dynamic batch, or a batch of 1"
                 )
@@ -82,7 +82,7 @@ def _run_with_open_inputs(node: NodeDef, values: Sequence[Value], batch_axes: Se
         outputs = expand_node(node, node.arrange([x.tensor if isinstance(x, Batched) else x for x in values]))
         if all(y.shape[:1] == count for y in outputs):
             return [_batched_on(y, 0) for y in outputs]
-    raise ShapeNotAgree(
+    raise ShapeError(
         "the model was exported with a batch of 1, and it is not clear whether its dynamic input has a row for each "
         "sample. Give it one sample at a time"
     )
@@ -107,7 +107,7 @@ def _through_layers(symbol: Symbol, x: Symbol, followed: dict[Symbol, Batched | 
                 return Batched.along(x, batched.count, batched.axis)
             if x.shape[:1] == dims([batched.count]):
                 return _batched_on(x, 0)
-            raise ShapeNotAgree("the model was exported with a batch of 1, and a layer before this one hides the batch")
+            raise ShapeError("the model was exported with a batch of 1, and a layer before this one hides the batch")
     return None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_onnx.ir import Body, NodeDef
 from fei.graph.core import Symbol, lift
 from fei.graph.tracer import keep_typed, tracer
@@ -47,7 +47,7 @@ def _loop(
         if (trips is not None and index >= trips) or _known(active) is False:
             break
         if _known(active) is None and (trips is None or trips > _MAX_TRIPS or len(body.outputs) > 1 + len(state)):
-            raise ShapeNotAgree(_UNKNOWN_TRIPS)
+            raise ShapeError(_UNKNOWN_TRIPS)
         # After an early exit, the remaining iterations still run but leave the state unchanged.
         guarded = {name: _guarded(x, active) for name, x in outer.items()}
         proceed, *outputs = run(body, [lift(index), active, *(_guarded(x, active) for x in state)], guarded)
@@ -55,7 +55,7 @@ def _loop(
         state = [new if _known(active) else _choose(active, new, old) for new, old in zip(outputs, state, strict=False)]
         active = active if condition is None else active & reshape(proceed, ())
     else:
-        raise ShapeNotAgree(f"it takes more than {_MAX_TRIPS} steps")
+        raise ShapeError(f"it takes more than {_MAX_TRIPS} steps")
     if not scan_outputs:
         return state + [_repeated(x, 0, 0) for x in run(body, [lift(0), active, *state], outer)[1 + len(state) :]]
     return state + [_stack(column, 0) for column in zip(*scan_outputs, strict=True)]
@@ -75,7 +75,7 @@ def _scan(node: NodeDef, run: RunBody, outer: Outer, *inputs: Symbol) -> list[Sy
     ]
     writes, trips = settings("output", len(body.outputs) - carried), length(*reads[0][:2])
     if not all(agree([x.shape[axis]], [scanned[0].shape[reads[0][1]]]) for x, axis, _ in reads):
-        raise ShapeNotAgree("the inputs that it scans have different lengths")
+        raise ShapeError("the inputs that it scans have different lengths")
     if not isinstance(trips, int):
         _require_only_types()
     count = trips if isinstance(trips, int) else 1
@@ -97,7 +97,7 @@ def _known(x: Symbol) -> Any:
 def _require_only_types() -> None:
     """Allow a symbolic trip count only in shape inference. Each batch is later traced at its own length."""
     if tracer().keep is not keep_typed:
-        raise ShapeNotAgree(_UNKNOWN_TRIPS)
+        raise ShapeError(_UNKNOWN_TRIPS)
 
 
 def _guarded(x: Symbol, is_taken: Symbol) -> Symbol:
@@ -108,7 +108,7 @@ def _guarded(x: Symbol, is_taken: Symbol) -> Symbol:
 
 def _choose(condition: Symbol, yes: Symbol, no: Symbol) -> Symbol:
     if not agree(yes.shape, no.shape):
-        raise ShapeNotAgree(f"its shape would be {yes.shape} or {no.shape}, depending on the values of an input")
+        raise ShapeError(f"its shape would be {yes.shape} or {no.shape}, depending on the values of an input")
     return cast(where(condition, yes, no), yes.dtype)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_onnx.converters.arithmetic import cast_back
 from fei.formats.from_onnx.converters.registry import converts
 from fei.formats.from_onnx.converters.shape_tensors import elements, is_symbolic, lengths_in, vector
@@ -37,7 +37,7 @@ def merged_ids(indices: Symbol, sizes: list[DimSize]) -> Symbol:
 def coordinate_count(x: Symbol, indices: Symbol, batch: int = 0) -> int:
     """How many axes of x each row of `indices` has coordinates for."""
     if indices.ndim <= batch or (count := static_shape(indices.shape[-1:])[0]) > x.ndim - batch:
-        raise ShapeNotAgree("the last axis of its indices must hold at most one coordinate for each axis of the data")
+        raise ShapeError("the last axis of its indices must hold at most one coordinate for each axis of the data")
     return count
 
 
@@ -65,7 +65,7 @@ def require_within(x: Symbol, indices: Symbol, axis: int) -> None:
     """Check that `indices` has the rank of x and is no larger on any axis but `axis`. It does not broadcast."""
     pairs = [pair for other, pair in enumerate(zip(indices.shape, x.shape, strict=False)) if other != axis]
     if indices.ndim != x.ndim or any(isinstance(a, int) and isinstance(b, int) and a > b for a, b in pairs):
-        raise ShapeNotAgree(f"its indices need the data's axes, and may be longer only on axis {axis}")
+        raise ShapeError(f"its indices need the data's axes, and may be longer only on axis {axis}")
 
 
 @converts("GatherND")
@@ -101,7 +101,7 @@ def _value(x: Symbol, what: str) -> Array:
     if isinstance(x.node.op, BroadcastTo) and is_static(x.shape):
         return np.broadcast_to(_value(x.node.inputs[0], what), static_shape(x.shape))
     if x.value is None or x.value.dtype == object:
-        raise ShapeNotAgree(f"its {what} must follow from constants and shapes, since it decides the result's shape")
+        raise ShapeError(f"its {what} must follow from constants and shapes, since it decides the result's shape")
     return x.value
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_onnx.converters.passthrough import pass_through
 from fei.formats.from_onnx.converters.registry import converts
 from fei.formats.from_onnx.ir import NodeDef
@@ -31,7 +31,7 @@ def _extract(node: NodeDef, x: Symbol, indices: Symbol) -> Symbol:
 def _scale(node: NodeDef, x: Symbol) -> Symbol:
     offset, scale = np.array(node.get("offset", 0), FLOAT32), np.array(node.get("scale", 1), FLOAT32)
     if not all(values.size == 1 or agree(values.shape, x.shape[-1:]) for values in (offset, scale)):
-        raise ShapeNotAgree("its offset and scale must each hold one value, or one for each element of the last axis")
+        raise ShapeError("its offset and scale must each hold one value, or one for each element of the last axis")
     return (cast(x, FLOAT32) - offset.squeeze()) * scale.squeeze()
 
 

@@ -8,7 +8,7 @@ least the outputs that the node uses.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.graph.core import Symbol
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,6 +33,6 @@ def converts(*op_types: str) -> Callable[[F], F]:
 def static_list(setting: Symbol, what: str) -> list[Any]:
     """The elements of an input whose value must be known at trace time, such as axes."""
     if setting.value is None or setting.value.dtype == object:
-        raise ShapeNotAgree(f"its {what} must follow from constants, not from the values of an input")
+        raise ShapeError(f"its {what} must follow from constants, not from the values of an input")
     elements: list[Any] = setting.value.ravel().tolist()
     return elements

@@ -1,6 +1,6 @@
 """Operators that read or change a tensor's shape."""
 
-from fei.errors import BadArgument, ShapeNotAgree
+from fei.errors import BadArgument, ShapeError
 from fei.formats.from_onnx.converters.registry import converts, static_list
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in, vector
 from fei.formats.from_onnx.ir import NodeDef
@@ -40,7 +40,7 @@ def _reshape(node: NodeDef, x: Symbol, shape: Symbol) -> Symbol:
 def _flatten(node: NodeDef, x: Symbol) -> Symbol:
     axis, shape = node.get("axis", 1), lengths(x)
     if abs(axis) > x.ndim:
-        raise ShapeNotAgree(f"there is no axis {axis} among {x.ndim}")
+        raise ShapeError(f"there is no axis {axis} among {x.ndim}")
     return reshape(x, [product(shape[:axis]), product(shape[axis:])])
 
 
@@ -81,13 +81,13 @@ def _expand(node: NodeDef, x: Symbol, shape: Symbol) -> Symbol:
 def _tile(node: NodeDef, x: Symbol, repeats: Symbol) -> Symbol:
     counts = lengths_in(repeats)
     if len(counts) != x.ndim:
-        raise ShapeNotAgree(f"it has {len(counts)} repeats for {x.ndim} axes")
+        raise ShapeError(f"it has {len(counts)} repeats for {x.ndim} axes")
     return manipulation.tile(x, counts)
 
 
 def _image(node: NodeDef, x: Symbol) -> tuple[int, list[DimSize]]:
     if x.ndim != 4:
-        raise ShapeNotAgree("it needs the axes (N, C, H, W)")
+        raise ShapeError("it needs the axes (N, C, H, W)")
     if node.get("blocksize", 0) < 1 or node.get("mode", "DCR") not in ("DCR", "CRD"):
         raise BadArgument("it needs a positive blocksize, and the mode DCR or CRD")
     return node.get("blocksize"), lengths(x)

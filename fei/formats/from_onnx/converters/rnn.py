@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted, converts
 from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol, lift
@@ -44,7 +44,7 @@ def _recurrent(node: NodeDef, x: Symbol, w: Symbol, r: Symbol, *rest: Symbol | N
     directions = _DIRECTIONS[direction]
     for name, weight in zip("WRBP", (w, r, bias, peepholes), strict=True):
         if weight is not None and weight.shape[0] != directions:
-            raise ShapeNotAgree(f"its direction is {direction}, so the first axis of {name} must be {directions}")
+            raise ShapeError(f"its direction is {direction}, so the first axis of {name} must be {directions}")
 
     def swap(tensor: Symbol) -> Symbol:
         return transpose(tensor, (1, 0, 2)) if node.get("layout") else tensor

@@ -1,6 +1,6 @@
 """Scatters. Each is reduced to updating rows of a matrix."""
 
-from fei.errors import BadArgument, ShapeNotAgree
+from fei.errors import BadArgument, ShapeError
 from fei.formats.from_onnx.converters.arithmetic import cast_back
 from fei.formats.from_onnx.converters.gather import coordinate_count, merged_ids, require_within, wrapped_ids
 from fei.formats.from_onnx.converters.registry import converts
@@ -52,7 +52,7 @@ def _write(node: NodeDef, x: Symbol, axes: int, ids: Symbol, updates: Symbol) ->
     if reduction not in ("none", "add", "mul", "max", "min", "mean"):
         raise BadArgument(f"there is no reduction {reduction!r}")
     if not agree(updates.shape, wanted := (*ids.shape, *x.shape[axes:])):
-        raise ShapeNotAgree(f"its updates need the shape {wanted}")
+        raise ShapeError(f"its updates need the shape {wanted}")
     if 0 in updates.shape:
         return x
     count, width = product(lengths(ids)), product(shape[axes:])

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from fei.errors import ShapeNotAgree
+from fei.errors import ShapeError
 from fei.formats.from_onnx.converters.registry import converts, static_list
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.formats.from_onnx.ir import NodeDef
@@ -21,19 +21,19 @@ class TensorSequence(Op):
         return TensorType((len(items),), BOOL)
 
     def emit(self, onnx: Emitter, *items: Symbol) -> NoReturn:
-        raise ShapeNotAgree("a sequence of tensors cannot be an output.")
+        raise ShapeError("a sequence of tensors cannot be an output.")
 
 
 def _items(sequence: Symbol) -> list[Symbol]:
     if not isinstance(sequence.node.op, TensorSequence):
-        raise ShapeNotAgree("it needs a sequence whose length does not depend on the values of an input")
+        raise ShapeError("it needs a sequence whose length does not depend on the values of an input")
     return list(sequence.node.inputs)
 
 
 def _position(position: Symbol, count: int, last: int) -> int:
     (index,) = static_list(position, "position")
     if not -count <= index <= last:
-        raise ShapeNotAgree(f"a sequence of {count} has no position {index}")
+        raise ShapeError(f"a sequence of {count} has no position {index}")
     return int(index)
 
 

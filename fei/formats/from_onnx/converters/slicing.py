@@ -1,6 +1,6 @@
 """Concat, Split, Slice, Pad and Trilu."""
 
-from fei.errors import BadArgument, ShapeNotAgree
+from fei.errors import BadArgument, ShapeError
 from fei.formats.from_onnx.converters.arithmetic import cast_back
 from fei.formats.from_onnx.converters.registry import converts, static_list
 from fei.formats.from_onnx.converters.shape_tensors import elements, is_symbolic, join, lengths_in, nonnegative, vector
@@ -37,7 +37,7 @@ def _split(node: NodeDef, x: Symbol, sizes: Symbol | None = None) -> tuple[Symbo
     parts = parts or [size // count] * count
     dims = [dim_of(lift(part)) for part in parts]
     if differ(sum(dims), x.shape[axis]) or any(isinstance(dim, int) and dim < 0 for dim in dims):
-        raise ShapeNotAgree(f"its length {x.shape[axis]} on axis {axis} cannot be cut into parts of {dims}")
+        raise ShapeError(f"its length {x.shape[axis]} on axis {axis} cannot be cut into parts of {dims}")
     return split_axis(x, axis, parts)
 
 
@@ -70,7 +70,7 @@ def _sliced(
     chosen = node.get("axes", range(len(firsts))) if axes is None else static_list(axes, "axes")
     strides = [1] * len(firsts) if steps is None else static_list(steps, "steps")
     if not len(firsts) == len(lasts) == len(chosen) == len(strides):
-        raise ShapeNotAgree("it needs as many starts, ends, axes and steps")
+        raise ShapeError("it needs as many starts, ends, axes and steps")
     for axis, start, end, step in zip(some_axes(chosen, x.ndim), firsts, lasts, strides, strict=True):
         x = _slice_one(x, axis, start, end, step)
     return x
@@ -83,7 +83,7 @@ def _pad(
     amounts = node.get("pads", ()) if pads is None else lengths_in(pads)
     chosen = some_axes(None if axes is None else static_list(axes, "axes"), x.ndim)
     if len(amounts) != 2 * len(chosen):
-        raise ShapeNotAgree(f"it has {len(amounts)} pads for {len(chosen)} axes")
+        raise ShapeError(f"it has {len(amounts)} pads for {len(chosen)} axes")
     mode = node.get("mode", "constant")
     value = node.get("value", 0) if fill is None or 0 in fill.shape else reshape(fill, ())
     pairs = {axis: (amounts[i], amounts[i + len(chosen)]) for i, axis in enumerate(chosen)}
@@ -101,7 +101,7 @@ def _cropped(x: Symbol, pads: dict[int, tuple[DimSize, DimSize]]) -> Symbol:
         front, back = (0 if nonnegative(pad) else max_dim(-pad, 0) for pad in pair)
         count = length(x, axis) - front - back
         if isinstance(count, int) and count < 0:
-            raise ShapeNotAgree(f"the negative pads remove more than all of axis {axis}")
+            raise ShapeError(f"the negative pads remove more than all of axis {axis}")
         x = slice_axis(x, axis, front, count)
     return x
 
@@ -109,7 +109,7 @@ def _cropped(x: Symbol, pads: dict[int, tuple[DimSize, DimSize]]) -> Symbol:
 @converts("Trilu")
 def _triangle(node: NodeDef, x: Symbol, k: Symbol | None = None) -> Symbol:
     if x.ndim < 2:
-        raise ShapeNotAgree("it needs at least two axes")
+        raise ShapeError("it needs at least two axes")
     rows, diagonal = length(x, -2), 0 if k is None else reshape(k, ())
     diagonals = Iota()(length(x, -1)) - reshape(Iota()(rows), [rows, 1])
     kept = diagonals >= diagonal if node.get("upper", 1) else diagonals <= diagonal
