@@ -1,7 +1,12 @@
-"""Every error that fei raises on purpose."""
+"""Every error that fei raises on purpose, and how it warns."""
 
+import contextlib
 import difflib
+import sys
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
+from types import CodeType
 
 __all__ = [
     "BackendError",
@@ -23,6 +28,8 @@ __all__ = [
     "ShapeNotAgree",
     "UnknownShape",
 ]
+
+_PACKAGE = str(Path(__file__).parent / "_")[:-1]
 
 
 class FeiError(Exception):
@@ -114,3 +121,17 @@ def suggest(name: object, choices: Iterable[str], limit: int = 12) -> str:
         return "There are none to choose from."
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return f"Choose from {', '.join(names[:limit])}{more}."
+
+
+def warn(message: str) -> None:
+    """Issues a warning at the innermost line being run that is not fei's own."""
+    frame, level = sys._getframe(), 1
+    while is_internal(frame.f_code) and frame.f_back:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def is_internal(code: CodeType) -> bool:
+    """Whether code is fei's, which includes its context managers and its dataclasses' generated constructors."""
+    is_generated = (code.co_filename, code.co_name) == ("<string>", "__init__")
+    return is_generated or code.co_filename.startswith((_PACKAGE, contextlib.__file__))

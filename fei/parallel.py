@@ -10,6 +10,7 @@ from fei.backend.device import Device
 from fei.graph.core import require
 from fei.graph.types import Array
 from fei.graph.validation import check_int
+from fei.keywords import suggests_keywords
 from fei.launcher import rank
 from fei.train.distributed import data_parallel, sharding
 from fei.train.distributed.communicator import Communicator
@@ -19,6 +20,7 @@ from fei.train.module import Module
 __all__ = ["Replica", "forward", "gather", "gradients", "rank", "reduce", "replicate", "scatter"]
 
 
+@suggests_keywords
 def replicate(module: Module, contexts: Sequence[str], *, threads: int | None = None) -> list[Replica]:
     """Makes a replica of a module on each device. Replicas always see the module's current parameters.
 
@@ -66,6 +68,7 @@ def gather(results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
     return {name: np.concatenate([np.atleast_1d(result[name]) for result in results]) for name in results[0]}
 
 
+@suggests_keywords
 def forward(replicas: Sequence[Replica], shares: Sequence[Any], *, train: bool = False) -> list[dict[str, Array]]:
     """Computes the outputs of all shards concurrently.
 
@@ -114,6 +117,7 @@ def gradients(replicas: Sequence[Replica], shares: Sequence[Any]) -> list[dict[s
         return [{name: bucket.buffers[name].read() for name in binding.trained} for bucket in buckets]
 
 
+@suggests_keywords
 def reduce(parts: Sequence[Mapping[str, Array]], onto: Module | None = None) -> dict[str, Array]:
     """Sums the replicas' gradients.
 

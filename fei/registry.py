@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from fei.errors import BadArgument, suggest
+from fei.keywords import suggests_keywords
 
 T = TypeVar("T")
 Constructor = TypeVar("Constructor", bound=Callable[..., Any])
@@ -16,11 +17,12 @@ Constructor = TypeVar("Constructor", bound=Callable[..., Any])
 class Registry(Mapping[str, Callable[..., T]], Generic[T]):
     """The constructors of one kind of thing, by name. A constructor's signature is its only schema.
 
-    `homes` are modules that register built-in ones, and that the user may not have imported.
+    `homes` are modules that register built-in ones, and that the user may not have imported. Users call the
+    constructors of a `public` registry directly, so those suggest the nearest name for a wrong keyword argument.
     """
 
-    def __init__(self, kind: str, homes: tuple[str, ...] = ()) -> None:
-        self.kind, self._homes = kind, homes
+    def __init__(self, kind: str, homes: tuple[str, ...] = (), *, public: bool = True) -> None:
+        self.kind, self._homes, self._public = kind, homes, public
         self._constructors: dict[str, Callable[..., T]] = {}
 
     def __getitem__(self, name: str) -> Callable[..., T]:
@@ -40,6 +42,8 @@ class Registry(Mapping[str, Callable[..., T]], Generic[T]):
             # Running a notebook cell again redefines the same thing, which is no clash.
             if (known.__module__, known.__qualname__) != (constructor.__module__, constructor.__qualname__):
                 raise BadArgument(f"the {self.kind} name {name!r} is already taken by {known.__module__}.")
+            if self._public and constructor.__module__.startswith("fei."):  # a user's own function keeps its identity
+                constructor = suggests_keywords(constructor)
             self._constructors[name] = constructor
             return constructor
 

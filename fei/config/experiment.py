@@ -11,6 +11,7 @@ from fei.config.syntax.entry import ConfigEntry
 from fei.data import Dataset
 from fei.filesystem import PathLike
 from fei.graph.naming import located
+from fei.keywords import suggests_keywords
 from fei.metrics import Metric
 from fei.optim import Optimizer
 from fei.train.callbacks.base import Callback
@@ -43,6 +44,7 @@ class Experiment:
         """The keyword arguments for `fit_dataset`."""
         return {key: getattr(self, key) for key in ("optimizer", "epochs", "metrics", "callbacks")}
 
+    @suggests_keywords
     def run(self, run_dir: PathLike | None = None, *, resume: bool = False, progress: bool = True) -> History:
         """Train the module.
 
@@ -80,6 +82,7 @@ class Data(NamedTuple):
     metrics: list[Metric]
 
 
+@suggests_keywords
 def load_config(path: PathLike, overrides: Iterable[str] = ()) -> Experiment:
     """Read a config, and build its module, datasets and optimizer.
 
@@ -108,6 +111,7 @@ def load_config(path: PathLike, overrides: Iterable[str] = ()) -> Experiment:
     return Experiment(module, train, val, *objects, training.epochs, training.entry.location, plan.config)
 
 
+@suggests_keywords
 def read_model(path: PathLike, overrides: Iterable[str] = ()) -> Model:
     """Build a config's model. The data is opened only for missing shapes and counts, and is never downloaded.
 
@@ -132,6 +136,7 @@ def read_model(path: PathLike, overrides: Iterable[str] = ()) -> Model:
     return model
 
 
+@suggests_keywords
 def check_config(path: PathLike, overrides: Iterable[str] = ()) -> tuple[Model, list[str]]:
     """Validate a config without training or downloading. The arguments are those of `load_config`.
 
@@ -155,6 +160,7 @@ def check_config(path: PathLike, overrides: Iterable[str] = ()) -> tuple[Model, 
     return model, plan.notes
 
 
+@suggests_keywords
 def load_data(path: PathLike, overrides: Iterable[str] = (), like: Any = None) -> Data:
     """Load a config's datasets and metrics.
 

@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 from fei.data.dataset import Batch, Dataset, Indices
 from fei.data.validation import check_same_length
 from fei.errors import DataError
+from fei.keywords import suggests_keywords
 
 
+@suggests_keywords
 class ArrayDataset(Dataset):
     """A dataset that slices arrays along axis 0.
 

@@ -11,11 +11,13 @@ from fei.data.dataset import Dataset
 from fei.data.validation import check_same_length
 from fei.errors import BadArgument, DataError, suggest
 from fei.graph.validation import check_int
+from fei.keywords import suggests_keywords
 
 # Each padded length needs its own compilation, so the default is small.
 _DEFAULT_BUCKETS = 6
 
 
+@suggests_keywords
 def buckets(
     columns: Mapping[str, Sequence[Any]],
     boundaries: Sequence[int] | None = None,

@@ -11,6 +11,7 @@ from fei.data.dataset import Dataset, DatasetView
 from fei.data.prefetch import PrefetchIterator
 from fei.errors import BadArgument, DataError
 from fei.graph.validation import check_int
+from fei.keywords import suggests_keywords
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ def concatenate(*datasets: Dataset | Sequence[Dataset]) -> Dataset:
 def prefetch(batches: Dataset, ahead: int = 2) -> Dataset: ...
 @overload
 def prefetch(batches: Iterable[T], ahead: int = 2) -> Iterable[T]: ...
+@suggests_keywords
 def prefetch(batches: Iterable[Any], ahead: int = 2) -> Iterable[Any]:
     """Read batches ahead in a background thread. An error is raised at the batch that caused it.
 

@@ -17,6 +17,7 @@ from fei.data.transforms import Transform, apply, describe
 from fei.data.validation import check_bool, check_indices, check_part
 from fei.errors import BadArgument, DataError
 from fei.graph.validation import check_int
+from fei.keywords import suggests_keywords
 from fei.registry import Registry
 
 __all__ = ["SOURCES", "Batch", "Dataset", "DatasetView", "Indices", "Preprocessing"]
@@ -25,6 +26,7 @@ Preprocessing = dict[str, Any]  # plain JSON
 SOURCES: "Registry[Dataset]" = Registry("data source")
 
 
+@suggests_keywords
 class Dataset(ABC):
     """A map-style dataset: rows (samples) that are read by index and served in batches.
 

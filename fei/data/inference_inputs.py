@@ -18,6 +18,7 @@ from fei.data.sources.recordio import ImageRecords, RecordFile
 from fei.data.sources.text import prompts
 from fei.data.transforms import TRANSFORMS
 from fei.errors import DataError
+from fei.keywords import suggests_keywords
 
 _KINDS = {
     **dict.fromkeys(SUFFIXES, "image"),
@@ -27,6 +28,7 @@ _KINDS = {
 }
 
 
+@suggests_keywords
 def for_prediction(preprocessing: Preprocessing | None, path: str | Path, batch_size: int = 256) -> Dataset:
     """Load unlabelled inputs in order, and apply saved preprocessing.
 

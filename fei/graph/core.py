@@ -19,6 +19,7 @@ from fei.errors import BadArgument, GraphError, suggest
 from fei.graph.graph_methods import GRAPH_FUNCTIONS, GraphMethods
 from fei.graph.naming import Label, new_label, user_line
 from fei.graph.types import FLOAT64, INT64, Array, DType, Shape, TensorType
+from fei.keywords import suggests_keywords
 from fei.registry import Registry
 
 # The public functions of `fei.sym`. Python's operators, and configs, find them here by name.
@@ -190,18 +191,22 @@ class Symbol(GraphMethods["Group"]):
         """`sym.cast`."""
         return _call("cast", self, dtype)
 
+    @suggests_keywords
     def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Symbol:
         """`sym.sum`."""
         return _call("sum", self, axis, keepdims=keepdims)
 
+    @suggests_keywords
     def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Symbol:
         """`sym.mean`."""
         return _call("mean", self, axis, keepdims=keepdims)
 
+    @suggests_keywords
     def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Symbol:
         """`sym.max`."""
         return _call("max", self, axis, keepdims=keepdims)
 
+    @suggests_keywords
     def min(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Symbol:
         """`sym.min`."""
         return _call("min", self, axis, keepdims=keepdims)
@@ -274,7 +279,7 @@ class Group(GraphMethods["Group"], Mapping[str, Symbol]):
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-OPS: Registry[Op] = Registry("operator")
+OPS: Registry[Op] = Registry("operator", public=False)
 
 
 class TracerProtocol(Protocol):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, cast
 
 from fei.graph.types import PartialShape
+from fei.keywords import suggests_keywords
 
 if TYPE_CHECKING:
     import networkx
@@ -63,6 +64,7 @@ class GraphMethods(Generic[GroupT]):
         """The attributes of every variable and operator that has any, by name."""
         return dict(GRAPH_FUNCTIONS["attr_dict"](self._outputs()))
 
+    @suggests_keywords
     def infer_shape(
         self, mapping: Mapping[str, Sequence[int | None]] | None = None, /, **shapes: Sequence[int | None]
     ) -> InferredShapes:

@@ -9,16 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
-from fei.errors import BadArgument
+from fei.errors import BadArgument, is_internal
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 _serials = itertools.count()
 _scope: ContextVar[str] = ContextVar("scope", default="")
 _location: ContextVar[str | None] = ContextVar("location", default=None)
@@ -125,15 +122,9 @@ def user_line() -> str | None:
     if location := _location.get():
         return location
     frame = sys._getframe(1)
-    while _is_inside(frame.f_code):
+    while is_internal(frame.f_code):
         if frame.f_back is None:
             return None
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
     return f"{file}:{line}   {linecache.getline(file, line).strip()}".rstrip()
-
-
-def _is_inside(code: CodeType) -> bool:
-    """Whether a frame is fei's, which includes its context managers and its dataclasses' generated constructors."""
-    is_written = (code.co_filename, code.co_name) == ("<string>", "__init__")
-    return is_written or code.co_filename.startswith((_PACKAGE, contextlib.__file__))

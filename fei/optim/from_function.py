@@ -9,10 +9,12 @@ from typing import Any
 
 from fei.graph.core import Symbol, require
 from fei.graph.validation import check_number
+from fei.keywords import suggests_keywords
 from fei.optim.optimizer import Optimizer, Update
 from fei.optim.schedules import Rate
 
 
+@suggests_keywords
 def from_function(
     function: Callable[..., Any] | None = None, /, *, slots: Mapping[str, float] | Iterable[str] = (), lr: Rate = 1e-3
 ) -> Any:

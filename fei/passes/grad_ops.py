@@ -9,6 +9,7 @@ from fei.graph.core import Op, Operand, Symbol, lift, require, walk
 from fei.graph.pytree import flatten
 from fei.graph.tracer import as_tuple
 from fei.graph.types import TensorType, agree
+from fei.keywords import suggests_keywords
 from fei.ops.base.elementwise import StopGradient, cast
 from fei.ops.base.reshape import broadcast_to, filled_like
 from fei.ops.base.size import lengths
@@ -47,6 +48,7 @@ class Grad(Op, kind="grad"):
         return tuple(gradients({y: seed}, wrt))
 
 
+@suggests_keywords
 def grad(y: Symbol, wrt: Tree, head: Operand | None = None, *, name: str | None = None) -> Tree:
     """The gradient of sum(y * head) for each symbol in `wrt`, in its structure. It can be differentiated again.
 

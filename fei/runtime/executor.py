@@ -12,6 +12,7 @@ from fei.graph.graph import Outputs, as_outputs
 from fei.graph.naming import user_line
 from fei.graph.types import Array, TensorType
 from fei.init import InitializerLike
+from fei.keywords import suggests_keywords
 from fei.passes.autodiff import gradients
 from fei.runtime.binding import Binding
 from fei.runtime.inputs import InputShapes
@@ -29,6 +30,7 @@ class _ForwardPass(NamedTuple):
     types: dict[str, TensorType]
 
 
+@suggests_keywords
 class Executor:
     """A bound graph that runs forward and backward. `fei.bind` makes one. `parameters` holds every variable."""
 
@@ -139,6 +141,7 @@ class Executor:
         return arrays
 
 
+@suggests_keywords
 def bind(
     outputs: Outputs,
     data: InputShapes = (),

@@ -1,7 +1,6 @@
 """Infers the shapes of a graph's parameters, and initializes them."""
 
 import re
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -9,7 +8,7 @@ from collections.abc import Collection, Mapping
 from numpy.typing import ArrayLike
 
 from fei.backend.buffers import Buffer, allocate
-from fei.errors import BadArgument, BadInitValue, ShapeError, UnknownShape, suggest
+from fei.errors import BadArgument, BadInitValue, ShapeError, UnknownShape, suggest, warn
 from fei.graph.core import Role
 from fei.graph.graph import Graph
 from fei.graph.naming import Label, user_line
@@ -101,11 +100,10 @@ def _warn_if_renumbered(graph: Graph, names: Collection[str], params: Collection
         given = {found[0] for name in params if (found := pattern.match(str(name)))}
         doubtful = [layer for layer, label in own.items() if layer in given and _FIRST_NAMES.get(label) != layer]
         if doubtful and given != own.keys():
-            warnings.warn(
+            warn(
                 f"params at {user_line()} has {len(given)} unnamed {prefix} layers and this graph has {len(own)}, so "
                 f"{doubtful[0]} may get the values of another layer: each graph numbers its own from 0. "
-                "Give the layers names, or use share= for layers that both graphs have.",
-                stacklevel=1,
+                "Give the layers names, or use share= for layers that both graphs have."
             )
         else:
             for layer, label in own.items():

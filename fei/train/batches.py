@@ -2,14 +2,13 @@
 
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fei.data import ArrayDataset, Dataset
-from fei.errors import DataError, ShapeError
+from fei.errors import DataError, ShapeError, warn
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.runtime.inputs import Inputs
@@ -35,7 +34,7 @@ def warn_if_replayed(dataset: Any) -> None:
     """Warns that a resumed run may see another order of batches, if the dataset cannot seek."""
     if not can_seek(dataset):
         message = f"resuming on a {type(dataset).__name__}, which fei can only read again from its start."
-        warnings.warn(f"{message} If it shuffles, the run is exact only where you fix its order.", stacklevel=5)
+        warn(f"{message} If it shuffles, the run is exact only where you fix its order.")
 
 
 def epoch_batches(dataset: Any, epoch: int, description: str, start: int = 0) -> Generator[Any, None, None]:

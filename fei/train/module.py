@@ -1,13 +1,12 @@
 """`Module`: the public interface for training, evaluating, saving and exporting a graph."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike
 
 from fei.backend.device import Device
-from fei.errors import BadArgument, NoGradient
+from fei.errors import BadArgument, NoGradient, warn
 from fei.filesystem import PathLike
 from fei.formats import checkpoint, onnx_writer
 from fei.formats.from_onnx.node import OnnxNode
@@ -16,6 +15,7 @@ from fei.graph.graph import Outputs, as_outputs
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.init import InitializerLike
+from fei.keywords import suggests_keywords
 from fei.optim import Optimizer
 from fei.runtime.binding import Binding
 from fei.runtime.export_trace import Shapes
@@ -43,6 +43,7 @@ else:
             return super().__get__(None, owner) if instance is None else _reject_load_on_instance
 
 
+@suggests_keywords
 class Module(ModuleState):
     """A graph with its loss, parameters and optimizer state. It is ready for use once constructed.
 
@@ -114,10 +115,9 @@ class Module(ModuleState):
         if params is None and share is None and not initializers and default_initializer is None:
             _warn_if_onnx_weights_unused(binding)
         if share is not None and binding.parameters and not binding.shared:
-            warnings.warn(
+            warn(
                 "share= shares nothing: the modules have no variable in common, and none that you named alike. "
-                "Give the layers names, or build both graphs from the same symbols.",
-                stacklevel=2,
+                "Give the layers names, or build both graphs from the same symbols."
             )
         super().__init__(binding, outputs, loss, devices)
 
@@ -333,6 +333,7 @@ class Module(ModuleState):
             checkpoint.write(path, checkpointing.capture(self))
 
     @_constructor
+    @suggests_keywords
     def load(
         cls, path: PathLike, *, context: Contexts = "cpu", threads: int | None = None, cuda_graphs: bool = False
     ) -> Self:
@@ -466,7 +467,7 @@ def _warn_if_onnx_weights_unused(binding: Binding) -> None:
     operands = (graph.names[x.node] for node in graph.nodes if isinstance(node.op, OnnxNode) for x in node.inputs)
     if any(name in binding.parameters and not graph.variable(name).initializer for name in operands):
         message = "the ONNX model starts from new weights. Pass params=net.params for the file's own, or params={}."
-        warnings.warn(message, stacklevel=3)
+        warn(message)
 
 
 def _reject_load_on_instance(*_: object, **__: object) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fei.backend.cpu.step import CpuStep
 from fei.graph.core import Node, require, walk
 from fei.graph.validation import check_int
+from fei.keywords import suggests_keywords
 from fei.optim import SGD, Optimizer
 from fei.terminal_text import encodable, printable
 from fei.train import checkpointing
@@ -79,6 +80,7 @@ def _cells(seconds: float, flops: int) -> tuple[str, str]:
     return f"{seconds * 1e3:.3f}" if seconds else "", f"{flops / seconds / 1e9:.0f}" if seconds and flops else ""
 
 
+@suggests_keywords
 def profile(module: Module, batch: Any, optimizer: Optimizer | None = None, *, steps: int = 10) -> Profile:
     """Times each layer of `train_step`, on the CPU and on a copy of the module.
 

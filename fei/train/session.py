@@ -19,6 +19,7 @@ from fei.formats.checkpoint import Contents
 from fei.graph.core import require
 from fei.graph.types import Array
 from fei.graph.validation import check_int
+from fei.keywords import suggests_keywords
 from fei.train import checkpointing
 from fei.train.callbacks.tracker import TRACKERS, Tracker, outcome_of
 from fei.train.module import Module
@@ -29,6 +30,7 @@ CHECKPOINT, MESSAGES = "session.fei", "messages.log"
 _OUT_OF_ORDER_SECONDS = 5.0
 
 
+@suggests_keywords
 class Session:
     """A context manager that holds named modules, logs scalars, and saves all modules in one checkpoint.
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fei.errors import FeiError
 from fei.filesystem import PathLike
 from fei.graph.core import Node, Symbol, require
+from fei.keywords import suggests_keywords
 from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, as_list
 from fei.runtime.parameter import Kind
@@ -27,6 +28,7 @@ _INFIX |= {"power": "**", "pow": "**", "greater": ">", "less": "<", "equal": "==
 _MAX_NOTEBOOK_BOXES = 400
 
 
+@suggests_keywords
 def draw(
     model: Any,
     *,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fei.graph.core import Node
 from fei.graph.types import PartialShape
+from fei.keywords import suggests_keywords
 from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns
 from fei.runtime.parameter import Kind
@@ -167,6 +168,7 @@ class Summary:
         return f"<table><thead>{line('th', _HEADINGS)}</thead><tbody>{body}</tbody></table><p>{totals}</p>"
 
 
+@suggests_keywords
 def summary(
     model: Any,
     *,

@@ -14,7 +14,6 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,7 +23,7 @@ from pathlib import Path
 from fei import forking
 from fei.backend.cpu.kernel import Kernel, functions_of
 from fei.backend.device import usable_cores
-from fei.errors import BackendError
+from fei.errors import BackendError, warn
 from fei.filesystem import cache_root, is_private
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -74,7 +73,7 @@ def available() -> bool:
             if not _warned:
                 _warned = True
                 advice = "Install gcc or clang, or set FEI_KERNELS=0 to hide this warning."
-                warnings.warn(f"fei runs on plain ONNX, which is slower. {advice} {error}", stacklevel=2)
+                warn(f"fei runs on plain ONNX, which is slower. {advice} {error}")
             return False
     return True
 

@@ -4,7 +4,6 @@ import functools
 import json
 import math
 import statistics
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from fei.backend.buffers import Buffer, HostBuffer
 from fei.backend.device import Device
 from fei.backend.ort import failure, open_session, runtime, session_options
 from fei.backend.program import Lowered, Program
+from fei.errors import warn
 from fei.forking import ThreadOwner
 from fei.graph.core import Node, Symbol
 from fei.graph.types import Array, TensorType, is_static, static_shape
@@ -162,5 +162,5 @@ def _lower(program: Program, device: Device) -> Lowered:
             # A batch-tiled group is one node for several layers, so a profile could not separate them.
             return lowering.lower(program, device.threads, batch_tiling=not device.profile_folder)
         except lowering.CompilerFailed as error:
-            warnings.warn(f"fei runs this step on plain ONNX, which is slower. {error}", stacklevel=2)
+            warn(f"fei runs this step on plain ONNX, which is slower. {error}")
     return lower_onnx.lower(program)

@@ -1,10 +1,9 @@
 """Decodes bytes to text."""
 
 import sys
-import warnings
 from pathlib import Path
 
-from fei.errors import BadArgument, DataError
+from fei.errors import BadArgument, DataError, warn
 
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "le", "be"))]
 _BINARY_FORMATS = {
@@ -29,7 +28,7 @@ def as_text(content: bytes, encoding: str | None = None, name: object = "the fil
     text = content.decode(guess or "utf-8")  # chardet names no encoding for text with many control characters
     if not encoding and guess == "Windows-1252":
         advice = "If that is wrong, save it as UTF-8, or pass encoding= to csv or text."
-        warnings.warn(f"{name} is not Unicode, so it is read as Windows-1252. {advice}", stacklevel=2)
+        warn(f"{name} is not Unicode, so it is read as Windows-1252. {advice}")
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 

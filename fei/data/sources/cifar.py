@@ -1,6 +1,5 @@
 """CIFAR-10's binary files: each row is a label byte, then the red, green and blue planes of a 32×32 image."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from fei.data.combinators import concatenate
 from fei.data.dataset import SOURCES, Dataset
 from fei.data.io.errors import reading
 from fei.data.sources.common import Like, Split, absolute_path, check_split
-from fei.errors import DataError
+from fei.errors import DataError, warn
 
 _CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 _FILES = {"train": [f"data_batch_{number}.bin" for number in range(1, 6)], "test": ["test_batch.bin"]}
@@ -55,7 +54,7 @@ def _find(folder: Path, names: list[str]) -> list[Path]:
     if missing == names:
         raise DataError(f"found no {names[0]} in {folder}. Unpack CIFAR-10's binary version, not the Python one.")
     if missing:
-        warnings.warn(f"{folder} lacks {', '.join(missing)}, so some of CIFAR-10 is left out.", stacklevel=3)
+        warn(f"{folder} lacks {', '.join(missing)}, so some of CIFAR-10 is left out.")
     return [folder / name for name in names if name not in missing]
 
 

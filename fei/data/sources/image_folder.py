@@ -1,7 +1,6 @@
 """Image files in folders, decoded a batch at a time."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from fei.data.dataset import SOURCES, Dataset
 from fei.data.io.errors import reading
 from fei.data.io.image import SUFFIXES, decode_image, image_settings
 from fei.data.sources.common import Like, absolute_path, class_ids, preprocessing_of
-from fei.errors import DataError
+from fei.errors import DataError, warn
 
 HELD_OUT = ("val", "valid", "validation", "test")  # usual names of the folder beside "train"
 # Unsupported photo formats, which are skipped with a warning.
@@ -61,7 +60,7 @@ def image_folder(
     if {part.lower() for part in parts} <= {"train", *HELD_OUT} and all(name.count("/") > 1 for name in names):
         raise DataError(f"{path} is split into parts, not classes. Give one, such as {Path(path, min(parts))}.")
     if len(names) < len(all_names):
-        warnings.warn(f"{len(all_names) - len(names)} images in {path} are in no class's folder.", stacklevel=2)
+        warn(f"{len(all_names) - len(names)} images in {path} are in no class's folder.")
     labels, classes = class_ids([_class_name(name.partition("/")[0]) for name in names], preprocessing, folder)
     images = ImageFiles(folder, names, preprocessing, size, channels, labels)
     images.preprocessing["classes"] = classes
@@ -82,7 +81,7 @@ def find_images(folder: Path) -> list[str]:
             raise ValueError(f"no file in it ends in {', '.join(sorted(SUFFIXES))}")
     if others := [name for name in files if Path(name).suffix.lower() in _UNREADABLE]:
         message = f"{folder} has images that fei cannot read: {len(others)}, such as {others[0]}. Save them as JPEG."
-        warnings.warn(message, stacklevel=3)
+        warn(message)
     return names
 
 

@@ -1,6 +1,5 @@
 """LibSVM's sparse text: on each line a label, then `index:value` pairs."""
 
-import warnings
 from array import array
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from fei.data.dataset import SOURCES, Dataset
 from fei.data.io.text import read_text
 from fei.data.sources.common import Like, absolute_path, class_ids, preprocessing_of
 from fei.data.validation import FLOAT32_MAX
-from fei.errors import DataError
+from fei.errors import DataError, warn
 from fei.graph.validation import check_int
 
 # Batches are dense, so one damaged index could otherwise ask for gigabytes.
@@ -80,7 +79,7 @@ class LibsvmDataset(Dataset):
         elif "features" in like:
             features = like["features"]
             if needed > features:
-                warnings.warn(f"{path} has features beyond the {features} trained on. They are ignored.", stacklevel=3)
+                warn(f"{path} has features beyond the {features} trained on. They are ignored.")
         elif needed > _MAX_INFERRED_FEATURES:
             raise DataError(f"{path} seems to have {needed:,} features. If that is right, give it as `features`.")
         self.preprocessing = {"source": "libsvm", "features": int(features or needed), "zero_based": bool(zero_based)}

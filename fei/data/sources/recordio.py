@@ -17,6 +17,7 @@ from fei.data.io.text import read_text
 from fei.data.sources.common import Like, absolute_path, preprocessing_of
 from fei.errors import DataError
 from fei.graph.validation import check_int
+from fei.keywords import suggests_keywords
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _COMPLETE, _FIRST, _MIDDLE, _LAST = range(4)
@@ -108,6 +109,7 @@ class ImageRecord(NamedTuple):
     image: bytes
 
 
+@suggests_keywords
 def unpack_record(record: bytes, name: str = "the record") -> ImageRecord:
     """Split an MXNet image record into `label`, `ids` and the encoded `image`.
 

@@ -1,7 +1,6 @@
 """Parses localized numbers: decimal point or comma, thousands separators, currencies and percentages."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from fei.data.tables.table import Table
 from fei.data.validation import FLOAT32_MAX
+from fei.errors import warn
 
 _SIGN = r"[A-Z]{0,2}\$|[€£¥₹₩₽₺₪]"
 _CODE = "USD|EUR|GBP|CHF|JPY|INR|CAD|AUD|kr|zł"
@@ -170,7 +170,7 @@ def _infer_mark(
     if len(marks) == 1 and in_file:
         choice = f"{texts[row]!r} is read with this table's decimal mark {(mark := marks.pop())!r}"
         problem = f"{choice}, but training had {saved!r}. Pass decimal= to choose."
-        warnings.warn(table.error(row, position, problem).message, stacklevel=2)
+        warn(table.error(row, position, problem).message)
         return mark
     readings = [f"decimal={mark!r} to read it as {float(texts[row].translate(_TO_PLAIN[mark])):g}" for mark in ".,"]
     raise table.error(row, position, f"{texts[row]!r} is ambiguous. Pass {', or '.join(readings)}.")

@@ -15,6 +15,7 @@ from fei.data.tables.table import Column, Table, frame_table, name_key
 from fei.data.tables.transform import read_values, saved_preprocessing
 from fei.data.validation import check_bool
 from fei.errors import BadArgument
+from fei.keywords import suggests_keywords
 
 Columns = Column | Sequence[Column]
 
@@ -105,6 +106,7 @@ def csv(
     return dataset.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
+@suggests_keywords
 def data_frame(
     frame: Any,
     label: Columns | None = None,

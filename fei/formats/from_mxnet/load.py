@@ -21,11 +21,13 @@ from fei.formats.net import Net
 from fei.formats.unsupported import Unsupported
 from fei.graph.core import Symbol
 from fei.graph.naming import user_line
+from fei.keywords import suggests_keywords
 
 _MAX_EXTRA_OUTPUTS = 200_000  # bounds memory, since a few bytes can declare any number of outputs
 _FILLS = ("_zeros", "_ones", "_full", "_npi_zeros", "_npi_ones")
 
 
+@suggests_keywords
 def load_mxnet(symbol_path: str | os.PathLike[str], params_path: str | os.PathLike[str] | None = None) -> Net:
     """Load an MXNet checkpoint or a Gluon export, of any version.
 

@@ -13,6 +13,7 @@ from fei.formats.from_onnx import node  # noqa: F401 (registers the operator tha
 from fei.formats.git_lfs import check_not_lfs_pointer
 from fei.formats.net import Net
 from fei.graph.naming import user_line
+from fei.keywords import suggests_keywords
 
 if TYPE_CHECKING:
     import onnx
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _MAX_PROTOBUF = 1 << 31
 
 
+@suggests_keywords
 def load_onnx(
     path: PathLike | onnx.ModelProto, *, trainable: str | Iterable[str] = (), constants: str | Iterable[str] = ()
 ) -> Net:

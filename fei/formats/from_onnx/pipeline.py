@@ -1,13 +1,12 @@
 """The stages of loading an ONNX model: read it, decide which arrays train, and build its symbols."""
 
 import json
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import onnx
 
-from fei.errors import BadArgument, ModelFileError
+from fei.errors import BadArgument, ModelFileError, warn
 from fei.formats.from_onnx.parameters.classify import ArrayClassifier, ArrayKind, Decision
 from fei.formats.from_onnx.parameters.sharing import Groups, split_aliases, split_consumers, tie_copies
 from fei.formats.from_onnx.parameters.usage import Usage
@@ -92,7 +91,7 @@ def _warn(source: str, doubts: Mapping[str, Groups], facts: Mapping[str, Groups]
     lines += ["\n  Name an array in `trainable` or `constants` to settle it."] * bool(lines)
     lines += [line(text, groups) for text, groups in facts.items() if groups]
     if lines:
-        warnings.warn(f"in {source}:{''.join(lines)}", stacklevel=4)
+        warn(f"in {source}:{''.join(lines)}")
 
 
 def _select(patterns: Iterable[str], names: Collection[str], argument: str) -> dict[str, bool]:

@@ -1,9 +1,8 @@
 """Batch, layer, RMS, group and instance normalization. Only batch norm keeps running statistics."""
 
-import warnings
 from collections.abc import Sequence
 
-from fei.errors import ShapeError
+from fei.errors import ShapeError, warn
 from fei.graph.core import ACTIVE_TRACER, Op, Operand, Role, Slot, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.tracer import Tracer, tracer
@@ -36,11 +35,10 @@ class Standardize(Op):
         context = ACTIVE_TRACER.get()
         is_single = all(x.shape[axis] == 1 for axis in self.axes)
         if is_single and isinstance(context, Tracer) and context.checked and context.origin:
-            warnings.warn(
+            warn(
                 f"{context.layer} at {context.origin.location or 'a loaded graph'} normalizes single values, in an "
                 f"input of shape {x.shape}. It gives only its shift, and passes no gradient back. "
-                "A batch norm needs several rows on each worker: raise batch_size, or set drop_last=True.",
-                stacklevel=1,
+                "A batch norm needs several rows on each worker: raise batch_size, or set drop_last=True."
             )
         reduced = TensorType(tuple(1 if axis in self.axes else dim for axis, dim in enumerate(x.shape)), x.dtype)
         return TensorType(x.shape, x.dtype), reduced, reduced

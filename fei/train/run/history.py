@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from html import escape
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from fei.errors import BadArgument, DataError
+from fei.errors import BadArgument, DataError, warn
 from fei.filesystem import PathLike, cannot_write, write_text
 from fei.terminal_text import encodable, printable
 from fei.train.run.plot import Floats, draw
@@ -115,7 +114,7 @@ def with_earlier(recent: list[dict[str, float]], count: int, folder: Path) -> li
         if len(logged) > count and logged[count].get("train_loss") == recent[0].get("train_loss"):
             return [*logged[:count], *recent]
     message = f"{folder / METRICS} lacks this run's first {count} epochs, so the history has no scores for them."
-    warnings.warn(message, stacklevel=2)
+    warn(message)
     lost: list[dict[str, float]] = [{"epoch": number} for number in range(1, count + 1)]
     return lost + recent
 

@@ -1,9 +1,8 @@
 """Detects mistakes in a user's loss that would otherwise give a wrong number with no error."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 
-from fei.errors import BadArgument, ShapeError
+from fei.errors import BadArgument, ShapeError, warn
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.naming import user_line
@@ -33,7 +32,7 @@ def warn_if_double_softmax(loss: Symbol) -> None:
         if (type(node.op), type(node.inputs[0].node.op) if node.inputs else None) in _APPLIED_TWICE:
             kind = node.inputs[0].node.op.kind
             advice = f"Give it the logits from before the {kind}."
-            warnings.warn(f"{node.op.kind} at {node.location} applies {kind} itself. {advice}", stacklevel=5)
+            warn(f"{node.op.kind} at {node.location} applies {kind} itself. {advice}")
 
 
 def check_label_broadcast(loss: Symbol, step: StepBuilder, binding: Binding) -> None:
@@ -73,10 +72,9 @@ def warn_unless_row_mean(term: Symbol, step: StepBuilder, binding: Binding) -> N
         if is_exact:
             exact.add(node)
     if term.node not in exact and not step[term].ndim:
-        warnings.warn(
+        warn(
             f"the loss at {term.node.location} is not a mean over rows, so several workers train on another loss than "
-            "one would. Use sym.mean, or a built-in loss with row_weights.",
-            stacklevel=1,
+            "one would. Use sym.mean, or a built-in loss with row_weights."
         )
 
 

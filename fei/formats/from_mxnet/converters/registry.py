@@ -43,7 +43,7 @@ class Converter:
 
 
 CONVERTERS: dict[str, Converter] = {}
-_FUNCTIONS: Registry[Any] = Registry("MXNet operator")
+_FUNCTIONS: Registry[Any] = Registry("MXNet operator", public=False)
 
 
 def converts(names: str, **rules: Any) -> Callable[[F], F]:
