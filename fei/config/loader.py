@@ -78,7 +78,7 @@ def _read_text(path: Path) -> str:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have.")
     try:
-        return as_text(content, name=path)
+        return as_text(content, name=path, advice="If that is wrong, save it as UTF-8.")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ConfigError("this is not UTF-8 text. Save the file as UTF-8.", location=f"{path}:{line}") from None

@@ -14,20 +14,20 @@ _BINARY_FORMATS = {
     b"%PDF-": "a PDF file",
     b"\x93NUMPY": "a NumPy file",
 }
+_ADVICE = "If that is wrong, save it as UTF-8, or pass encoding= to csv or text."
 
 
-def as_text(content: bytes, encoding: str | None = None, name: object = "the file") -> str:
+def as_text(content: bytes, encoding: str | None = None, name: object = "the file", advice: str = _ADVICE) -> str:
     """Decode bytes strictly, and turn every line ending into "\\n".
 
     Without `encoding`, chardet chooses among UTF-8, UTF-16, UTF-32 and Windows-1252. Nearly any bytes are valid
-    Windows-1252, so that choice is a guess and gives a warning.
+    Windows-1252, so that choice is a guess and gives a warning, which ends with `advice`.
     """
     import chardet
 
     guess = encoding or chardet.detect(content, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
     text = content.decode(guess or "utf-8")  # chardet names no encoding for text with many control characters
     if not encoding and guess == "Windows-1252":
-        advice = "If that is wrong, save it as UTF-8, or pass encoding= to csv or text."
         warn(f"{name} is not Unicode, so it is read as Windows-1252. {advice}")
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
