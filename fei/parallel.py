@@ -90,7 +90,7 @@ def forward(replicas: Sequence[Replica], shares: Sequence[Any], *, train: bool =
     arrays = _prepare_shards(replicas, shares, steps.binding.needed(steps.outputs.values()))
     with steps.binding.lock:
         results = data_parallel.parallel_apply(Replica.forward, replicas, arrays, mode)
-        steps.binding.draws[mode] += 1
+        steps.binding.rng_steps[mode] += 1
     return [{name: result[name] for name in steps.outputs} for result in results]
 
 

@@ -27,7 +27,7 @@ _HARMLESS = re.compile(r"[-+]((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?)?")
 
 def prediction_columns(module: Module, outputs: Mapping[str, Array], rows: int) -> Columns:
     """The columns for all outputs. The first that the loss uses gives `prediction`, and the others' are prefixed."""
-    infos = module.objective.heads if module.objective else analyze_outputs(module.outputs, None, {})
+    infos = module.objective.output_infos if module.objective else analyze_outputs(module.outputs, None, {})
     names = [name for name, values in outputs.items() if values.shape[:1] == (rows,)]
     if not names:
         shapes = ", ".join(f"{name} is {values.shape}" for name, values in outputs.items())

@@ -99,7 +99,7 @@ class Plan:
 
     def dry_run(self, module: Module, training: TrainSection, train: Dataset, val: Dataset | None) -> None:
         """Score one batch of each dataset, so that errors appear before the run folder is created."""
-        draws = dict(module.binding.draws)
+        rng_steps = dict(module.binding.rng_steps)
         with training.section.get("metrics", self.entry).locate_errors():
             module.score([next(train.batches())], training.metrics)
         if val is not None and self.data and self.data.val_entry:
@@ -108,4 +108,4 @@ class Plan:
             except FeiError as error:
                 message = f"the model fits data.train, but not data.val: {error.message}"
                 raise self.data.val_entry.error(message) from None
-        module.binding.draws = draws  # restores the RNG step, so the run matches the same model in Python
+        module.binding.rng_steps = rng_steps  # restores the RNG step, so the run matches the same model in Python

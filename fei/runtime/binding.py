@@ -62,7 +62,7 @@ class Binding:
         self.device: Device = device
         self.seed = check_int(seed, "seed", 0)
         self.replica = 0  # each replica has its own random numbers
-        self.draws = {"train": 0, "eval": 0}  # separate, so that predicting never changes training's random numbers
+        self.rng_steps = {"train": 0, "eval": 0}  # separate, so that predicting leaves training's random numbers alone
         names = dict.fromkeys(name for name in graph.variables if name not in self.inputs.names)
         self.fixed = select(fixed, names, graph, "fixed") | {n for n in names if not graph.variable(n).trainable}
         self.freeze_statistics = freeze_statistics
@@ -130,12 +130,12 @@ class Binding:
         builder.tracer.frozen = self._frozen
         return builder
 
-    def key_for(self, mode: str, draw: int) -> tuple[int, ...]:
+    def rng_key(self, mode: str, rng_step: int) -> tuple[int, ...]:
         """The key of the counter-based random number generator for one run."""
-        text = f"{self.seed} {mode} {draw}" + f" {self.replica}" * bool(self.replica)
+        text = f"{self.seed} {mode} {rng_step}" + f" {self.replica}" * bool(self.replica)
         return struct.unpack("<2I", hashlib.blake2b(text.encode(), digest_size=8).digest())
 
-    def record(self, symbols: Iterable[Symbol], arrays: Mapping[str, Array], *, train: bool) -> StepBuilder:
+    def begin_step(self, symbols: Iterable[Symbol], arrays: Mapping[str, Array], *, train: bool) -> StepBuilder:
         """Start a step by tracing some of the graph's symbols, for inputs like `arrays`."""
         builder = self.new_step_builder(train)
         shapes, dtypes = {k: x.shape for k, x in arrays.items()}, {k: x.dtype for k, x in arrays.items()}
@@ -167,35 +167,35 @@ class Binding:
         cache_key: Hashable,
         symbols: Iterable[Symbol],
         arrays: Mapping[str, Array],
-        write: Callable[[StepBuilder], None],
+        build: Callable[[StepBuilder], None],
         *,
         train: bool = False,
-        draw: int | None = None,
+        rng_step: int | None = None,
     ) -> tuple[dict[Any, Array], bool]:
         """Run a step, and return its outputs and whether its guard passed.
 
-        On a cache miss, `symbols` are traced, `write` adds the outputs and updates, and the step is compiled. Steps
+        On a cache miss, `symbols` are traced, `build` adds the outputs and updates, and the step is compiled. Steps
         are cached by `cache_key`, the mode and the inputs' types. Each run that passes advances the random number
-        generator, unless `draw` repeats an earlier run's.
+        generator, unless `rng_step` repeats an earlier run's.
         """
         key = (cache_key, train, *[(array.shape, array.dtype) for array in arrays.values()])
         mode = "train" if train else "eval"
         with self.lock:
             if (step := self._steps.get(key)) is None:
                 with _gc_paused():
-                    builder = self.record(symbols, arrays, train=train)
+                    builder = self.begin_step(symbols, arrays, train=train)
                     with builder.tracer.active():
-                        write(builder)
+                        build(builder)
                         step = self._steps[key] = builder.compile(self.device)
                     del builder  # so that the very next collection frees the traced graph
                 if len(self._steps) > MAX_STEPS:
                     self._steps.popitem(last=False)
             self._steps.move_to_end(key)
             if step.is_random:
-                self._key.write(self.key_for(mode, self.draws[mode] if draw is None else draw))
+                self._key.write(self.rng_key(mode, self.rng_steps[mode] if rng_step is None else rng_step))
             outputs, passed = step.run(arrays)
-            if passed and draw is None and step.is_random:
-                self.draws[mode] += 1
+            if passed and rng_step is None and step.is_random:
+                self.rng_steps[mode] += 1
         return outputs, passed
 
     @property
@@ -203,7 +203,7 @@ class Binding:
         """The step that ran last."""
         return next(reversed(self._steps.values()))
 
-    def forget_steps(self) -> None:
+    def clear_step_cache(self) -> None:
         """Clear the cache of compiled steps, which releases their buffers."""
         self._steps.clear()
 

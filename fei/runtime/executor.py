@@ -26,7 +26,7 @@ class _ForwardPass(NamedTuple):
 
     arrays: dict[str, Array]
     train: bool
-    draw: int
+    rng_step: int
     types: dict[str, TensorType]
 
 
@@ -58,23 +58,23 @@ class Executor:
         binding, self._last = self._binding, None
         prepared = binding.inputs.prepare({} if inputs is None else inputs, binding.inputs.names)
         arrays = {name: array.copy() for name, array in prepared.items()}  # the caller may reuse theirs before backward
-        draw = binding.draws["train" if train else "eval"]
+        rng_step = binding.rng_steps["train" if train else "eval"]
 
-        def write(step: StepBuilder) -> None:
+        def build(step: StepBuilder) -> None:
             for name, symbol in self._outputs.items():
                 step.output(name, step[symbol])
             step.update_statistics()
 
-        results, _ = binding.run("forward", self._outputs.values(), arrays, write, train=bool(train))
+        results, _ = binding.run("forward", self._outputs.values(), arrays, build, train=bool(train))
         self._last = _ForwardPass(
-            arrays, bool(train), draw, {name: TensorType(x.shape, x.dtype) for name, x in results.items()}
+            arrays, bool(train), rng_step, {name: TensorType(x.shape, x.dtype) for name, x in results.items()}
         )
         for name, array in arrays.items():
             self._placeholders[name].last_value = array
         return {name: results[name] for name in self._outputs}
 
     def backward(self, heads: Mapping[str, ArrayLike] | None = None) -> dict[str, Array]:
-        """Compute the gradient of sum(output * head) at the last forward pass.
+        """Compute the gradient of sum(output * cotangent) at the last forward pass.
 
         The forward pass is recomputed with the same random numbers, so `forward` keeps no activations.
 
@@ -90,14 +90,14 @@ class Executor:
             raise BadInput("backward needs a forward pass before it.", location=user_line())
         if not binding.trained and not self._input_grads:
             raise NoGradient("there is no gradient parameter, and no input in input_grads.", location=user_line())
-        given = self._check_heads(heads, last.types)
-        feeds = {name: f"\0{name}" for name in given}  # names that no variable has
+        cotangents = self._check_cotangents(heads, last.types)
+        feeds = {name: f"\0{name}" for name in cotangents}  # names that no variable has
 
-        def write(step: StepBuilder) -> None:
+        def build(step: StepBuilder) -> None:
             seeds: dict[Any, Any] = {}
             for name, feed in feeds.items():
-                y, head = step[self._outputs[name]], step.tracer.input(feed, last.types[name])
-                seeds[y] = seeds[y] + head if y in seeds else head
+                y, cotangent = step[self._outputs[name]], step.tracer.input(feed, last.types[name])
+                seeds[y] = seeds[y] + cotangent if y in seeds else cotangent
             names = [*binding.trained, *self._input_grads]
             wrt = [step[binding.graph.variables[name].outputs[0]] for name in names]
             for name, x in zip(names, wrt, strict=True):
@@ -109,15 +109,15 @@ class Executor:
                 else:
                     step.output(name, gradient)
 
-        arrays = last.arrays | {feeds[name]: head for name, head in given.items()}
+        arrays = last.arrays | {feeds[name]: cotangent for name, cotangent in cotangents.items()}
         results, _ = binding.run(
-            ("backward", *given), self._outputs.values(), arrays, write, train=last.train, draw=last.draw
+            ("backward", *cotangents), self._outputs.values(), arrays, build, train=last.train, rng_step=last.rng_step
         )
         for name in self._input_grads:
             self._placeholders[name].last_gradient = results[name].copy()
         return {name: param.gradient_buffer.read() for name, param in binding.trained.items()} | results
 
-    def _check_heads(self, heads: Any, types: Mapping[str, TensorType]) -> dict[str, Array]:
+    def _check_cotangents(self, heads: Any, types: Mapping[str, TensorType]) -> dict[str, Array]:
         if heads is None:
             heads = {name: 1 for name, typed in types.items() if typed.shape == () and typed.dtype.kind == "f"}
             if not heads:
@@ -126,17 +126,17 @@ class Executor:
         if not isinstance(heads, Mapping):
             raise BadArgument(f"heads must map the names of outputs, {list(types)}, to arrays.", location=user_line())
         arrays = {}
-        for name, head in heads.items():
+        for name, cotangent in heads.items():
             if name not in types:
                 raise BadArgument(f"there is no output named {name!r}. {suggest(name, types)}", location=user_line())
             if types[name].dtype.kind != "f":
                 raise NoGradient(f"{name} holds whole numbers, so it has no gradient.", location=user_line())
             try:
-                arrays[name] = np.asarray(head, types[name].dtype, order="C")
+                arrays[name] = np.asarray(cotangent, types[name].dtype, order="C")
             except (ValueError, TypeError):
-                raise BadInput(f"the head of {name} is not an array of numbers.", location=user_line()) from None
+                raise BadInput(f"heads[{name!r}] is not an array of numbers.", location=user_line()) from None
             if arrays[name].shape != types[name].shape:
-                message = f"{name} has the shape {types[name].shape}, but its head has {arrays[name].shape}."
+                message = f"{name} has the shape {types[name].shape}, but heads[{name!r}] has {arrays[name].shape}."
                 raise ShapeError(message, location=user_line())
         return arrays
 

@@ -14,7 +14,7 @@ from fei.runtime.step_builder import StepBuilder
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
 
-def record(
+def trace_for_export(
     binding: Binding,
     symbols: Iterable[Symbol],
     shapes: Mapping[str, PartialShape],

@@ -135,7 +135,7 @@ class _CompiledFunction:
         self._binding = Binding(everything, data=self._names, trainable=False, device=Device.named())
 
     def run(self, arrays: Sequence[Array]) -> Any:
-        def write(step: StepBuilder) -> None:
+        def build(step: StepBuilder) -> None:
             for i, symbol in enumerate(self._outputs):
                 step.output(i, step[symbol])
 
@@ -143,5 +143,5 @@ class _CompiledFunction:
             message = "value_and_grad differentiates integers as floats, which cannot hold those past 2 ** 53."
             raise BadInput(f"{message} Subtract an offset first.", location=user_line())
         prepared = self._binding.inputs.prepare(dict(zip(self._names, arrays, strict=True)), self._names)
-        results, _ = self._binding.run("call", self._outputs, prepared, write)
+        results, _ = self._binding.run("call", self._outputs, prepared, build)
         return self._rebuild(results[i][()] if results[i].ndim == 0 else results[i] for i in range(len(self._outputs)))

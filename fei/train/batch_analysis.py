@@ -18,7 +18,7 @@ from fei.ops.nn.normalization import Standardize
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import GatherElements, GatherRows, ScatterElements, ScatterRows
 from fei.runtime.binding import Binding
-from fei.runtime.export_trace import record
+from fei.runtime.export_trace import trace_for_export
 
 Arrays = Mapping[str, Array]  # a validated batch, by input name
 
@@ -70,7 +70,7 @@ class BatchSplitter:
         if (key := tuple(shapes.items())) not in self._cache:
             self._cache[key] = False, False  # a graph that needs a static batch size can still be split
             with contextlib.suppress(FeiError):
-                step = record(self.binding, self.symbols, shapes, keep_primitives)
+                step = trace_for_export(self.binding, self.symbols, shapes, keep_primitives)
                 outputs = [step.traced[x] for x in self.outputs]
                 by_row = [x for x in outputs if not is_static(x.shape[:1])]
                 pools = (self.concatenates and len(by_row) < len(outputs)) or any(map(_reduces_rows, walk(by_row)))

@@ -56,7 +56,7 @@ def _state(module: ModuleState) -> Contents:
         "labels": {name: inputs.shapes.get(name) for name in inputs.labels},
         "fixed": sorted(binding.fixed),
         "freeze_statistics": bool(binding.freeze_statistics),
-        "random": {"seed": binding.seed, "draws": binding.draws},
+        "random": {"seed": binding.seed, "draws": binding.rng_steps},
         "preprocessing": module.preprocessing,
         "scores": module.scores,
         "optimizer": {
@@ -123,14 +123,14 @@ def restore(module: ModuleState, contents: Contents, params: Mapping[str, Array]
     state, gradients = saved["optimizer"], contents.group("gradient")
     with binding.lock:
         module.set_params(params)
-        binding.seed, binding.draws = saved["random"]["seed"], dict(saved["random"]["draws"])
+        binding.seed, binding.rng_steps = saved["random"]["seed"], dict(saved["random"]["draws"])
         module.preprocessing, module.scores = saved["preprocessing"], dict(saved["scores"])
         updater.optimizer = state["settings"] and optim.rebuild(state["settings"])
         updater.kind, updater.count, updater.skipped = state["kind"], state["count"], dict(state["skipped"])
         updater.num_updates, updater.last_lr = state["num_updates"], state["last_lr"]
         slots = [(name, slot) for name, slot in state["slots"]]
         if slots != list(updater.slots):
-            binding.forget_steps()  # compiled steps are bound to the old buffers
+            binding.clear_step_cache()  # compiled steps are bound to the old buffers
             updater.slots = {(name, slot): binding.parameters[name].buffer.new_like() for name, slot in slots}
         for (name, slot), buffer in updater.slots.items():
             buffer.write(contents.arrays[f"slot/{slot}/{name}"])

@@ -89,7 +89,7 @@ def _metrics(module: Module, config: Path | None) -> list[Metric]:
             return list(load_data(config, like=module.preprocessing)[2])
         except FeiError as error:
             note(f"Using the usual metrics, since the run's config cannot be loaded: {error.message}")
-    scored = [info for info in (module.objective.heads if module.objective else {}).values() if info.is_scored]
+    scored = [info for info in (module.objective.output_infos if module.objective else {}).values() if info.is_scored]
     if scored and all(info.multilabel is not None for info in scored):
         return [Accuracy()]
     return [RMSE(), MAE()] if len(module.outputs) == 1 and scored else []

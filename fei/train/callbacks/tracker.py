@@ -63,7 +63,8 @@ class Tracker(Callback):
         self._earlier_error = sys.exception()  # training may itself be started from an except block
         self.start(run.folder, run.memory(self))
         self.rewind(run.step)
-        for key, value in vars(self).pop("_early", ()):
+        early, self._early = self._early, ()
+        for key, value in early:
             self.on_log(run, key, value)
 
     def on_log(self, run: Run, key: str, value: float) -> None:

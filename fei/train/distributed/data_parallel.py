@@ -14,7 +14,7 @@ from fei.graph.naming import user_line
 from fei.graph.tracer import keep_typed
 from fei.graph.types import Array, static_shape
 from fei.optim import Optimizer
-from fei.runtime.export_trace import record
+from fei.runtime.export_trace import trace_for_export
 from fei.runtime.parameter import Kind
 from fei.train.batch_analysis import Arrays
 from fei.train.distributed.communicator import Communicator
@@ -57,7 +57,7 @@ def differentiate(
         totals += local
     world.all_reduce_sum(totals)
     results = parallel_apply(Replica.differentiate, replicas, shards, objective, totals, with_outputs)
-    replicas[0].original.binding.draws["train"] += 1
+    replicas[0].original.binding.rng_steps["train"] += 1
     return results, int(totals[-1])
 
 
@@ -88,20 +88,20 @@ class DataParallel:
     def train(self, arrays: Arrays, optimizer: Optimizer | None, accumulate: bool, with_outputs: bool) -> StepOutputs:
         """Like `CompiledSteps.train`, but the update is a separate step that follows the all-reduce."""
         with self.binding.lock:
-            shards, draw = self._split(arrays), self.binding.draws["train"]
+            shards, rng_step = self._split(arrays), self.binding.rng_steps["train"]
             try:
                 results, self.global_batch_size = differentiate(self.replicas, shards, self.world, with_outputs)
                 summed = self._all_reduce(len(results))
                 grads = {name: summed.buffers[name].view() for name in self.binding.trained}
                 is_finite = all(np.isfinite(vector).all() for vector in summed.vectors)  # the same on every rank
                 if not is_finite:
-                    self.binding.draws["train"] = draw
+                    self.binding.rng_steps["train"] = rng_step
                     cause = next(filter(None, parallel_apply(Replica.cause, self.replicas, shards)), "")
                     cause = self.world.first_message(cause)
                     self.steps.reject(summed.buffers[LOSS].view(), grads, cause, defer=optimizer is None)
                 outputs = self._gather(results, shards) if results else {}
             except BaseException:
-                self.binding.draws["train"] = draw
+                self.binding.rng_steps["train"] = rng_step
                 raise
             self.steps.store_gradients(grads, accumulate)
             if not is_finite:
@@ -138,7 +138,7 @@ class DataParallel:
         with self.binding.lock:
             shards = self._split(arrays)
             results = parallel_apply(Replica.forward, self.replicas, shards, "eval", with_loss)
-            self.binding.draws["eval"] += 1
+            self.binding.rng_steps["eval"] += 1
             return self._gather(results, shards)
 
     def _gather(self, results: list[StepOutputs], shards: Sequence[Arrays]) -> StepOutputs:
@@ -157,7 +157,7 @@ class DataParallel:
             shapes = []
             for rows in (2, 3):
                 sizes = {name: (rows, *x.shape[1:]) if name in names else x.shape for name, x in shard.items()}
-                step = record(self.binding, self.steps.outputs.values(), sizes, keep_typed)
+                step = trace_for_export(self.binding, self.steps.outputs.values(), sizes, keep_typed)
                 shapes.append({name: static_shape(step[symbol].shape) for name, symbol in self.steps.outputs.items()})
             grown = {name: np.flatnonzero(np.not_equal(shapes[0][name], shapes[1][name])) for name in shapes[0]}
             for name in (name for name, axes in grown.items() if len(axes) > 1):

@@ -142,7 +142,7 @@ class Replica:
 
     def cause(self, arrays: Arrays) -> str:
         """Runs `CompiledSteps.cause` on the shard that just failed, with the same random numbers."""
-        self.binding.draws = dict(self.original.binding.draws)
+        self.binding.rng_steps = dict(self.original.binding.rng_steps)
         return self.original.cause(arrays, train=True, binding=self.binding)
 
     def _sync_parameters(self) -> None:
@@ -155,4 +155,4 @@ class Replica:
     ) -> StepOutputs:
         source = self.original.binding
         self.binding.seed, self.binding.replica = source.seed, self.number
-        return self.binding.run(key, symbols, arrays, build, train=mode == "train", draw=source.draws[mode])[0]
+        return self.binding.run(key, symbols, arrays, build, train=mode == "train", rng_step=source.rng_steps[mode])[0]

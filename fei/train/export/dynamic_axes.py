@@ -12,7 +12,7 @@ from fei.graph.naming import user_line
 from fei.graph.tracer import keep_typed
 from fei.graph.types import PartialShape, Shape, as_shape
 from fei.runtime.binding import Binding
-from fei.runtime.export_trace import Shapes, record
+from fei.runtime.export_trace import Shapes, trace_for_export
 
 T = TypeVar("T")
 InputAxis: TypeAlias = tuple[str, int]  # an input's name and one of its axes
@@ -37,7 +37,7 @@ def with_dynamic_axes(
 
     def outputs(overrides: Overrides) -> list[Shape] | None:
         try:
-            step = record(binding, symbols, _override(shapes, overrides), keep_typed)
+            step = trace_for_export(binding, symbols, _override(shapes, overrides), keep_typed)
         except FeiError:
             return None
         return [step[symbol].shape for symbol in symbols]

@@ -21,7 +21,7 @@ from fei.ops.base.reshape import filled_like
 from fei.ops.nn.random import HashUniform
 from fei.optim import Optimizer
 from fei.passes.autodiff import gradients
-from fei.runtime.export_trace import Shapes, record
+from fei.runtime.export_trace import Shapes, trace_for_export
 from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.step_builder import StepBuilder
 from fei.train.export.dynamic_axes import with_dynamic_axes
@@ -47,7 +47,7 @@ def predictions(module: ModuleState, data: Shapes | None) -> ExportGraph:
 
     def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
         keep = keep_primitives if differentiates else _keep_layers
-        step = record(module.binding, symbols, shapes, keep, batch_axes=source.batch_axes)
+        step = trace_for_export(module.binding, symbols, shapes, keep, batch_axes=source.batch_axes)
         exported = _to_exported(module, step, {name: step[symbol] for name, symbol in module.outputs.items()})
         return _with_source_signature(module, exported, source)
 
@@ -72,7 +72,7 @@ def with_gradients(module: ModuleState, wrt: Patterns | None, train: bool, data:
     names = [name for name in variables if name in chosen]
 
     def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
-        step = record(binding, symbols, shapes, keep_primitives, train)
+        step = trace_for_export(binding, symbols, shapes, keep_primitives, train)
         outputs, cotangents = {name: step[symbol] for name, symbol in module.outputs.items()}, {}
         xs = [step[binding.graph.variables[name].outputs[0]] for name in names]
         for name in (name for name, x in zip(names, xs, strict=True) if x.dtype.kind != "f"):
@@ -101,7 +101,7 @@ def training_step(module: ModuleState, optimizer: Optimizer, data: Shapes | None
         raise NoGradient("this module has no loss, so it has no training step.", location=user_line())
 
     def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
-        step = record(binding, module.steps.symbols, shapes, keep_primitives, True)
+        step = trace_for_export(binding, module.steps.symbols, shapes, keep_primitives, True)
         updater = module.updater.fork(optimizer)
         with step.tracer.active():
             outputs = {name: step[symbol] for name, symbol in module.outputs.items()} | {"loss": step[loss].mean()}
@@ -114,7 +114,7 @@ def training_step(module: ModuleState, optimizer: Optimizer, data: Shapes | None
             state = {name: param.buffer for name, param in binding.parameters.items()} | updater.state()
             if step.tracer.key.node in walk([*outputs.values(), *step.program.roots()]):
                 key = state["key"] = step.state[step.tracer.key]
-                key.write(binding.key_for("train", binding.draws["train"]))
+                key.write(binding.rng_key("train", binding.rng_steps["train"]))
                 step.update(key, (cast(step.tracer.key, INT64) * 1664525 + 1013904223) % 2**32)  # a full-period LCG
             updates = step.program.updates
             state = {name: buffer for name, buffer in state.items() if step.read(buffer) in updates or name == "lr"}

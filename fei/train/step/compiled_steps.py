@@ -68,8 +68,8 @@ class CompiledSteps:
             for name, symbol in symbols.items():
                 step.output(name, step[symbol])
 
-        draw = self.binding.draws["train"]
-        return self.binding.run(("peek", *symbols), symbols.values(), arrays, build, train=True, draw=draw)[0]
+        rng_step = self.binding.rng_steps["train"]
+        return self.binding.run(("peek", *symbols), symbols.values(), arrays, build, train=True, rng_step=rng_step)[0]
 
     def train(self, arrays: Arrays, optimizer: Optimizer | None, accumulate: bool, with_outputs: bool) -> StepOutputs:
         """Runs the forward and backward passes and, given an optimizer, the update.

@@ -37,8 +37,8 @@ def find_cause(binding: Binding, loss: Symbol, arrays: Arrays, results: Results,
         for position, root in enumerate(roots):
             step.output((position, root), abs(root).max())
 
-    draw = binding.draws["train" if train else "eval"]
-    outputs, _ = binding.run("magnitudes", [loss], arrays, build, train=train, draw=draw)
+    rng_step = binding.rng_steps["train" if train else "eval"]
+    outputs, _ = binding.run("magnitudes", [loss], arrays, build, train=train, rng_step=rng_step)
     magnitudes = {x: float(value) for x, value in outputs.items() if isinstance(x, Symbol)}
     failed = {key[0]: key[1] for key, value in outputs.items() if isinstance(key, tuple) and not np.isfinite(value)}
     if not failed:

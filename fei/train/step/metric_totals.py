@@ -44,11 +44,11 @@ class Scorer:
         objective = self.objective
         # A selector may be a new lambda at each step, so caching those would leak.
         if objective is None or callable(metric.output) or callable(metric.label):
-            heads = objective.heads if objective else analyze_outputs(outputs, None, {})
-            return resolve_inputs(metric, heads, inputs.labels, inputs.names)
+            infos = objective.output_infos if objective else analyze_outputs(outputs, None, {})
+            return resolve_inputs(metric, infos, inputs.labels, inputs.names)
         key = metric.output, metric.label, metric.name, metric.title, type(metric)
         if key not in objective.sources:
-            objective.sources[key] = resolve_inputs(metric, objective.heads, inputs.labels, inputs.names)
+            objective.sources[key] = resolve_inputs(metric, objective.output_infos, inputs.labels, inputs.names)
         return objective.sources[key]
 
     def add(self, arrays: Mapping[str, Array], outputs: Mapping[Any, Array]) -> None:

@@ -28,14 +28,14 @@ class LossTerm:
 
 
 class Objective:
-    """A module's loss, split into terms. `heads` tells metrics what each output holds and which labels it has."""
+    """A module's loss, split into terms. `output_infos` tells metrics the contents and labels of each output."""
 
     def __init__(self, loss: Symbol, outputs: Mapping[str, Symbol], labels: Mapping[str, Symbol]) -> None:
         check_argument_order(outputs, loss)
         warn_if_double_softmax(loss)
         self.loss = loss
         self.terms = _split(loss)
-        self.heads = analyze_outputs(outputs, loss, labels)
+        self.output_infos = analyze_outputs(outputs, loss, labels)
         self.sources: dict[object, list[MetricInputs]] = {}  # cache of each metric's inputs, filled by `Scorer`
 
     def build(self, step: StepBuilder, binding: Binding) -> Symbol:
@@ -48,8 +48,8 @@ class Objective:
                 step.output((self, "mean", i), step[term.mean].mean())
             if term.count is not None:
                 step.output((self, "count", i), step[term.count])
-        for head in self.heads.values():
-            for symbol in (head.target, head.row_weights):
+        for info in self.output_infos.values():
+            for symbol in (info.target, info.row_weights):
                 if symbol is not None:
                     step.output((OutputInfo, symbol), step[symbol])
         return loss

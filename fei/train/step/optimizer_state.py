@@ -48,7 +48,7 @@ class Updater:
             result = run(self._prepare(optimizer))
         except BaseException:
             if self.slots is not before[1]:
-                self.binding.forget_steps()
+                self.binding.clear_step_cache()
                 self.kind, self.slots, self.count, self.skipped = before
             raise
         self.optimizer, self.last_lr = optimizer, self._rate
@@ -65,7 +65,7 @@ class Updater:
             raise BadArgument(message, location=user_line())
         if optimizer.kind != self.kind:
             if self.slots:
-                self.binding.forget_steps()
+                self.binding.clear_step_cache()
             self.kind, self.slots, self.count, self.skipped = optimizer.kind, {}, 0, {}
         self._rate = optimizer.rate(self.num_updates) * self.lr_scale
         self._lr.write(self._rate)

@@ -38,12 +38,12 @@ def run(build, *shapes, dtypes=()):
     """Applies `build` while the step is written, where no earlier pass can expand an operator."""
     arrays = {f"x{i}": np.ones(shape, dict(dtypes).get(i, "float32")) for i, shape in enumerate(shapes)}
 
-    def write(step):
+    def build_step(step):
         step.tracer.keep = lambda op, inputs: True
         inputs = [step.tracer.input(name, TensorType(x.shape, x.dtype)) for name, x in arrays.items()]
         step.output("y", build(*inputs))
 
-    return fei.bind(sym.constant(0.0))._binding.run("test", (), arrays, write)[0]["y"]
+    return fei.bind(sym.constant(0.0))._binding.run("test", (), arrays, build_step)[0]["y"]
 
 
 @pytest.mark.parametrize(("op", "shapes"), FITTING, ids=[type(op).__name__ for op, _ in FITTING])
