@@ -1,7 +1,8 @@
-"""The `>>>` examples in the docstrings run, in an empty folder, with `fei`, `sym` and `np` imported."""
+"""Public callables have `>>>` examples, which run in an empty folder, with `fei`, `sym` and `np` imported."""
 
 import doctest
 import importlib
+import inspect
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,23 @@ MODULES = [
     for path in sorted(ROOT.rglob("*.py"))
     if ">>> " in path.read_text("utf-8")
 ]
+
+
+@pytest.mark.parametrize("name", ["sym", "init", "zoo", "optim", "metrics", "callbacks", "trackers", "data"])
+def test_every_public_callable_has_an_example(name):
+    package = importlib.import_module(f"fei.{name}")
+    docs = {key: getattr(package, key).__doc__ or "" for key in package.__all__ if callable(getattr(package, key))}
+    like_numpy = {key for key, doc in docs.items() if name == "sym" and hasattr(np, key) and len(doc.splitlines()) == 1}
+    missing = [key for key, doc in docs.items() if ">>> " not in doc and key not in like_numpy]
+    assert docs
+    assert not missing
+
+
+def test_every_module_method_has_an_example():
+    methods = {name: method for name, method in inspect.getmembers(fei.Module, inspect.isroutine) if name[0] != "_"}
+    missing = [name for name, method in methods.items() if ">>> " not in (method.__doc__ or "")]
+    assert methods
+    assert not missing
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -245,7 +245,13 @@ class _NoSuchOutput(BadArgument, KeyError):
 
 
 class Group(GraphMethods["Group"], Mapping[str, Symbol]):
-    """Several symbols by name, such as a model's outputs."""
+    """Several symbols by name, such as a model's outputs.
+
+    Example:
+        >>> x = sym.variable("x", shape=(2, 3))
+        >>> sym.Group({"total": x.sum(axis=1), "largest": x.max()})["total"].shape
+        (2,)
+    """
 
     def __init__(self, outputs: Mapping[str, Symbol]) -> None:
         self._symbols = dict(outputs)

@@ -49,7 +49,13 @@ def to_json(outputs: Outputs) -> str:
 
 
 def from_json(text: str | bytes) -> Any:
-    """The symbol or group that `to_json` saved."""
+    """The symbol or group that `to_json` saved.
+
+    Example:
+        >>> y = sym.fully_connected(sym.variable("x"), 4, name="fc")
+        >>> sym.from_json(y.to_json()).list_arguments()
+        ['x', 'fc.weight', 'fc.bias']
+    """
     try:
         saved = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:

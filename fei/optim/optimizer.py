@@ -24,6 +24,14 @@ class Update:
         lr: The scalar learning rate, multiplied by the parameter's `lr_mult`.
         weight_decay: The weight decay, multiplied by the parameter's `wd_mult`.
         count: The scalar number of this update of the parameter, starting at 1.
+
+    Example:
+        >>> sgd = fei.optim.from_function(lambda update: update.weight - update.lr * update.gradient)
+        >>> loss = sym.variable("w", shape=(), init=1) * sym.variable("x")
+        >>> module = fei.Module(loss, loss, data={"x": ()})
+        >>> _ = module.train_step({"x": 2}, sgd(lr=0.25))
+        >>> float(module.get_params()["w"])
+        0.5
     """
 
     weight: Symbol

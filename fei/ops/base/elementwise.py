@@ -110,7 +110,12 @@ class StraightThrough(Op):
 
 @function
 def cast(x: Operand, dtype: DTypeLike, *, name: str | None = None) -> Symbol:
-    """Convert x to another dtype, like `astype`. Floats are truncated toward zero when cast to integers."""
+    """Convert x to another dtype, like `astype`. Floats are truncated toward zero when cast to integers.
+
+    Example:
+        >>> sym.cast(sym.variable("x", shape=(2,)), "int64").dtype.name
+        'int64'
+    """
     return Cast(as_dtype(dtype, "cast").name)(x, name=name)
 
 

@@ -314,7 +314,12 @@ class IndexUpdateHelper:
 
 @function
 def index(x: Operand, key: Any, *, name: str | None = None) -> Symbol:
-    """x[key], as in NumPy. Slice bounds and index arrays may be symbols, but a boolean mask must be constant."""
+    """x[key], as in NumPy. Slice bounds and index arrays may be symbols, but a boolean mask must be constant.
+
+    Example:
+        >>> sym.index(sym.variable("x", shape=(4, 3)), np.s_[1:, 0]).shape
+        (3,)
+    """
     items, inputs = encode_key(key)
     return Index(items)(x, *inputs, name=name)
 

@@ -51,6 +51,17 @@ class Run(Generic[ModuleT]):
         scores: The metric values of the latest epoch.
         history: Those of every completed epoch.
         folder: The `run_dir`. It is None without one, and on all ranks but 0.
+
+    Example:
+        >>> class StopAtTwo(fei.callbacks.Callback):
+        ...     def on_epoch_end(self, run):
+        ...         if run.epoch == 2:
+        ...             run.stop()
+        >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+        >>> module = fei.Module({"y": y}, sym.mean(y * y), data={"x": (None,)})
+        >>> batches, sgd = [{"x": [1.0]}], fei.optim.SGD(0.25)
+        >>> len(module.fit_dataset(batches, optimizer=sgd, epochs=5, callbacks=StopAtTwo(), progress=False))
+        2
     """
 
     def __init__(
