@@ -1,4 +1,7 @@
-"""The Python in the manual runs, each page from top to bottom. A block that needs the reader's files is marked `py`."""
+"""The manual names only source files that exist, and its Python runs, each page from top to bottom.
+
+A block that needs the reader's files is marked `py`, and does not run.
+"""
 
 import re
 import sys
@@ -9,7 +12,17 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
+SOURCE_PATH = re.compile(r"(?:(?<=`)|(?:[\w.]+/)+)\w+\.(?:py|c|h)\b")  # with a folder, or at the start of a code span
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if BLOCK.search(page.read_text("utf-8"))]
+
+
+def test_the_source_paths_exist():
+    named = [(page, path) for page in MANUAL for path in SOURCE_PATH.findall(page.read_text("utf-8"))]
+    bases = [ROOT, ROOT / "docs", ROOT / "fei", ROOT / "fei/backend/cpu"]
+    missing = [f"{page.name}: {path}" for page, path in named if not any((base / path).is_file() for base in bases)]
+    assert named
+    assert not missing
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
