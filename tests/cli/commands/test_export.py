@@ -76,5 +76,5 @@ def test_the_manuals_recipe_for_exported_image_models_matches_predict(cli, write
         noise.convert(mode).save("photo.jpg", format, exif=turned)
         exec(recipe, namespace := {})
         [row] = cli("predict", "run", "photo.jpg").rows
-        expected = [float(row[f"probability_{name}"]) for name in namespace["steps"]["classes"]]
+        expected = [float(row[f"probability_{name}"]) for name in namespace["preprocessing"]["classes"]]
         np.testing.assert_allclose(namespace["probabilities"], expected, atol=1e-5)
