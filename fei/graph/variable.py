@@ -11,6 +11,9 @@ from fei.errors import BadArgument, BadShapeValue
 from fei.graph.core import Op, Symbol
 from fei.graph.types import DType, PartialShape, TensorType, as_dtype, as_shape
 
+# The attribute of an imported copy of another weight: that weight's name and whether it is transposed, as JSON.
+TIED = "__tied__"
+
 
 class Variable(Op, kind="variable", eq=False):
     """A named tensor. Binding decides whether it is an input or a parameter.

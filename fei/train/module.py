@@ -21,6 +21,7 @@ from fei.runtime.binding import Binding
 from fei.runtime.export_trace import Shapes
 from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, select
+from fei.runtime.tied_weights import tie_weights
 from fei.train import batches, checkpointing
 from fei.train.batches import MakeBinding, epoch_batches, inference_batches, prepare_batch
 from fei.train.export import graphs
@@ -99,8 +100,10 @@ class Module(ModuleState):
         if share is not None and not isinstance(share, Module):
             raise BadArgument(f"share must be another Module, not {share!r:.80}.", location=user_line())
         devices = Device.from_contexts(context, threads, cuda_graphs)
+        symbols, fixed = tie_weights(outputs | ({} if loss is None else {"loss": loss}), data, labels, params, fixed)
+        outputs, loss = {name: symbols[name] for name in outputs}, None if loss is None else symbols["loss"]
         binding = Binding(
-            [*outputs.values(), *([] if loss is None else [loss])],
+            symbols.values(),
             data=data,
             labels=labels,
             params=params,

@@ -8,7 +8,7 @@ import onnx
 
 from fei.errors import BadArgument, ModelFileError, warn
 from fei.formats.from_onnx.parameters.classify import ArrayClassifier, ArrayKind, Decision
-from fei.formats.from_onnx.parameters.sharing import Groups, split_aliases, split_consumers, tie_copies
+from fei.formats.from_onnx.parameters.sharing import Groups, find_ties, split_aliases, split_consumers
 from fei.formats.from_onnx.parameters.usage import Usage
 from fei.formats.from_onnx.reader.graph import GraphReader, opsets_of
 from fei.formats.from_onnx.reader.tensors import TensorReader
@@ -53,11 +53,12 @@ def build_net(model: onnx.ModelProto, file: Path | None, trainable: Iterable[str
             raise BadArgument(f"{name!r} cannot train: it is a shape, a setting or not a float.", location=user_line())
 
     weights = [name for name, decision in decisions.items() if decision.trains and not chosen.get(name)]
-    body, copied = tie_copies(body, arrays, () if is_fei_export else weights)
+    ties, copied = find_ties(usage, arrays, () if is_fei_export else weights)
     doubts = {
         "train, but may be constants": [[name] for name in weights if decisions[name].is_guess],
         "train as one, but may be equal arrays that the exporter merged": aliased,
         "are one array in the file, which an exporter also makes of equal ones; a name with # trains apart": merged,
+        "look like one tied weight, so a Module trains them as one": [[tie[0], name] for name, tie in ties.items()],
         "are equal and train apart, but may be one tied weight": copied,
     }
     facts = {
@@ -68,8 +69,7 @@ def build_net(model: onnx.ModelProto, file: Path | None, trainable: Iterable[str
     }
     _warn(source, {doubt: [x for x in groups if x[0] in weights] for doubt, groups in doubts.items()}, facts)
 
-    decisions = {name: decision for name, decision in decisions.items() if name in arrays}
-    return make_net(model, body, arrays, decisions, unsupported_ops(body, reader.unreadable), source)
+    return make_net(model, body, arrays, decisions, ties, unsupported_ops(body, reader.unreadable), source)
 
 
 def _roundings(usage: Usage, weights: list[str]) -> Groups:

@@ -9,13 +9,14 @@ from fei.errors import ModelFileError
 from fei.formats.from_onnx.ir import Body, NodeDef, encode
 from fei.formats.from_onnx.node import MAX_OUTPUTS, OnnxNode
 from fei.formats.from_onnx.parameters.classify import ArrayKind, Decision
+from fei.formats.from_onnx.parameters.sharing import Ties
 from fei.formats.from_onnx.reader.tensors import dtype_of
 from fei.formats.from_onnx.signature import FOLLOW, OPEN, Signature, axis_name, describe
 from fei.formats.net import Net
 from fei.graph.core import ConstantOp, Group, Node, Op, Symbol
 from fei.graph.naming import Label
 from fei.graph.types import FLOAT32, FLOAT64, Array, PartialShape
-from fei.graph.variable import Variable
+from fei.graph.variable import TIED, Variable
 from fei.init import Function
 from fei.ops.base.elementwise import Cast, Identity
 
@@ -27,12 +28,13 @@ def make_net(
     body: Body,
     arrays: dict[str, Array],
     decisions: Mapping[str, Decision],
+    ties: Ties,
     unsupported_ops: Mapping[NodeDef, Op],
     source: str,
 ) -> Net:
     """Build the `Net` for `body`. `decisions` says what each array becomes."""
     read = {*body.outputs, *(name for node in body.nodes for name in node.reads)}
-    builder = _SymbolBuilder(source, describe(model, body))
+    builder = _SymbolBuilder(source, describe(model, body), ties)
     wide = {*body.outputs, *(name for node in body.nodes if not _casts_to_single(node) for name in node.reads)}
     inputs = {x.name: builder.add_input(x, x.name in wide) for x in model.graph.input if x.name in body.inputs}
     widths = [arrays[name].dtype for name, decision in decisions.items() if decision.kind is not ArrayKind.CONSTANT]
@@ -50,7 +52,8 @@ def make_net(
 class _SymbolBuilder:
     """Collects the symbols and parameter arrays of a model, by tensor name."""
 
-    def __init__(self, source: str, declared: Signature) -> None:
+    def __init__(self, source: str, declared: Signature, ties: Ties) -> None:
+        self.ties = ties
         self.source, self.declared, self.record = source, declared, declared.to_json()
         self.axes = dict.fromkeys(declared.open_inputs, OPEN) | declared.batch_axes
         self.recorded = 0
@@ -90,6 +93,8 @@ class _SymbolBuilder:
         attrs = {"__shape__": str(array.shape), "__dtype__": self.params[name].dtype.name}
         if kind is ArrayKind.BIAS:
             attrs["__wd_mult__"] = "0"
+        if name in self.ties:
+            attrs[TIED] = json.dumps(self.ties[name])
         initializer = Function(lambda shape, rng: array) if is_default else None
         attrs |= {"__init__": initializer.to_text()} if initializer else {}
         variable = Variable(attrs, trainable=kind is not ArrayKind.FROZEN, initializer=initializer)

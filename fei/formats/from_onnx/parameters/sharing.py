@@ -1,10 +1,10 @@
 """Restores parameter sharing. Exporters deduplicate equal arrays, and store a tied weight twice.
 
-Each function returns the rewritten graph and the ambiguous groups of names, and updates `arrays` in place.
+Each function also returns the ambiguous groups of names. Those that rewrite the graph update `arrays` in place.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,13 +17,15 @@ from fei.graph.core import Role
 from fei.graph.types import Array
 
 Groups = list[list[str]]
+Ties = dict[str, tuple[str, bool]]  # for each copy, its original and whether it is transposed
 
 
 def split_aliases(body: Body, arrays: dict[str, Array], only_statistics: bool) -> tuple[Body, Groups]:
     """Undo PyTorch's deduplication, which replaces an array with an Identity of an equal one.
 
     An alias becomes a separate array if it is a running statistic, is named like a parameter, or holds one repeated
-    value such as all zeros.
+    value such as all zeros. A norm's name proves nothing: it starts with one repeated value, so other values were
+    trained, and two norms that trained apart would differ.
     """
     usage = Usage(body)
     statistics = {use.name for use in _all_uses(body) if usage.role(use) is Role.STATISTIC}
@@ -35,7 +37,9 @@ def split_aliases(body: Body, arrays: dict[str, Array], only_statistics: bool) -
         is_cast = node.op_type == "Cast" and node.get("to") in (1, 10, 16)  # all float32 here
         if source and (node.op_type == "Identity" or (is_cast and arrays[source].dtype == np.float32)):
             is_merged = not (is_cast or only_statistics) and len(usage.consumers[node.inputs[0]]) > 1
-            was_separate = is_merged and (is_uniform(arrays[source]) or _is_named_parameter(node.name))
+            is_norm = any(use.node.op_type.endswith("Normalization") for use in usage.consumers[node.name])
+            is_named = _is_named_parameter(node.name) and not is_norm
+            was_separate = is_merged and (is_uniform(arrays[source]) or is_named)
             if was_separate or not statistics.isdisjoint([source, node.name]):
                 arrays[node.name], sources[node.name] = arrays[source].copy(), node.name
                 continue
@@ -84,13 +88,12 @@ def split_consumers(body: Body, arrays: dict[str, Array], only_statistics: bool)
     return replace(body, nodes=nodes), [[name, *copies] for name, copies in groups.items()]
 
 
-def tie_copies(body: Body, arrays: dict[str, Array], weights: Collection[str]) -> tuple[Body, Groups]:
-    """Tie a weight to another if it is that one's transpose, or is an output layer that equals an embedding."""
-    usage = Usage(body)
+def find_ties(usage: Usage, arrays: Mapping[str, Array], weights: Collection[str]) -> tuple[Ties, Groups]:
+    """Find each weight that is another one transposed, or is an output layer that equals an embedding."""
     tables = {name for name in weights if any(node.op_type == "Gather" for node, _ in usage.uses(name))}
     firsts: dict[Hashable, str] = {}
     still_apart: dict[str, list[str]] = defaultdict(list)
-    nodes = []
+    ties: Ties = {}
     for name in sorted(weights, key=lambda name: name not in tables):
         array = arrays[name]
         if array.ndim < 2 or min(array.shape[:2]) < 2 or is_uniform(array):
@@ -101,9 +104,8 @@ def tie_copies(body: Body, arrays: dict[str, Array], weights: Collection[str]) -
         if is_equal and (first not in tables or name in tables):
             still_apart[first] += [name] * (name in tables or not _is_named_parameter(name))
         elif is_equal or (first != name and array.ndim == 2 and np.array_equal(array, arrays[first].T)):
-            nodes.append(NodeDef("Identity" if is_equal else "Transpose", 13, [first], [name], {}))
-            del arrays[name]
-    return replace(body, nodes=nodes + body.nodes), [[name, *copies] for name, copies in still_apart.items() if copies]
+            ties[name] = first, not is_equal
+    return ties, [[name, *copies] for name, copies in still_apart.items() if copies]
 
 
 def _all_uses(body: Body) -> list[Use]:

@@ -143,6 +143,13 @@ def test_aliases_that_were_parameters_train_apart(value):
     np.testing.assert_allclose(found["b.weight"], np.outer((x @ value + x).sum(0), np.ones(4)), atol=1e-5)
 
 
+def test_an_alias_of_a_trained_norm_stays_shared():
+    body = "b__weight = Identity(a__weight) h = LayerNormalization(x, a__weight) y = LayerNormalization(h, b__weight)"
+    with pytest.warns(UserWarning, match="train as one.*'a.weight' and 'b.weight'"):
+        assert fei.load_onnx(model(body, a__weight=rand(4))).params.keys() == {"a.weight"}
+    assert load_quietly(model(body, a__weight=np.ones(4, "f"))).params.keys() == {"a.weight", "b.weight"}
+
+
 def test_an_unnamed_alias_of_a_trained_weight_stays_shared():
     proto = model("t1 = Identity(w) h = MatMul(x, w) y = MatMul(h, t1)", w=rand(4, 4))
     with pytest.warns(UserWarning, match="train as one.*'w' and 't1'") as seen:
@@ -169,10 +176,30 @@ def test_an_embedding_stored_twice_is_tied(is_transposed, path):
     proto = model(f"h = Gather(embed, x) y = {last}", "int64[N] x", head=head, embed=table)
     expected = np.tile(table[ids].sum(0), (6, 1))
     np.add.at(expected, ids, table.sum(0))
-    found = gradients(load_quietly(proto), proto, ids)
-    assert found.keys() == {"embed"}
-    np.testing.assert_allclose(found["embed"], expected, atol=1e-5)
-    assert load_quietly(proto, trainable="head").params.keys() == {"embed", "head"}
+    with pytest.warns(UserWarning, match="a Module trains them as one: 'embed' and 'head'"):
+        net = fei.load_onnx(proto)
+
+    def module(net, params=None, **options):
+        y = net.outputs["y"]
+        return fei.Module(y, y.sum(), data=net.inputs, params=net.params | (params or {}), **options)
+
+    tied = module(net)
+    tied.forward_backward({"x": ids})
+    assert tied.get_params().keys() == {"embed"}
+    np.testing.assert_allclose(tied.get_gradients()["embed"], expected, atol=1e-5)
+    assert module(net, fixed="*").get_params().keys() == {"embed"}
+    # An executor differentiates with respect to each of the file's arrays.
+    executor = fei.bind(net.outputs, data=net.inputs, params=net.params)
+    parts = executor.backward({"y": np.ones_like(executor.forward({"x": ids})["y"])})
+    np.testing.assert_allclose(
+        parts["embed"] + (parts["head"].T if is_transposed else parts["head"]), expected, atol=1e-5
+    )
+    for apart in (
+        module(load_quietly(proto, trainable="head")),
+        module(net, fixed="embed"),
+        module(net, {"head": -head}),
+    ):
+        assert apart.get_params().keys() == {"embed", "head"}
 
 
 def test_other_equal_weights_stay_apart():
