@@ -16,6 +16,8 @@ _HOMES = {
     **dict.fromkeys(["evaluate", "value_and_grad"], "runtime.functional"),
     **dict.fromkeys(["Kind", "Parameter"], "runtime.parameter"),
     **dict.fromkeys(["draw", "summary"], "viz"),
+    "load_pretrained": "formats.from_pretrained",
+    "register_family": "zoo.pretrained",
     "History": "train.run.history",
     "Module": "train.module",
     "Session": "train.session",
@@ -25,6 +27,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from fei.config import load_config
+    from fei.formats.from_pretrained import load_pretrained
     from fei.runtime.executor import Executor, bind
     from fei.runtime.functional import evaluate, value_and_grad
     from fei.runtime.parameter import Kind, Parameter
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from fei.train.run.history import History
     from fei.train.session import Session
     from fei.viz import draw, summary
+    from fei.zoo.pretrained import register_family
 else:
 
     def __getattr__(name: str) -> object:
@@ -71,10 +75,12 @@ __all__ = [
     "load_config",
     "load_mxnet",
     "load_onnx",
+    "load_pretrained",
     "metrics",
     "optim",
     "parallel",
     "profile",
+    "register_family",
     "summary",
     "sym",
     "trackers",

@@ -1,6 +1,7 @@
 """File system helpers: atomic writes, and the user's cache folder."""
 
 import contextlib
+import mmap
 import os
 import shutil
 import tempfile
@@ -52,6 +53,24 @@ def remove_drafts(folder: Path) -> None:
     """Clear what killed writers left in a folder that nobody else is writing to."""
     for leftover in folder.glob(f"{_PARTIAL}*"):
         shutil.rmtree(leftover, ignore_errors=True)
+
+
+class MappedFile(mmap.mmap):
+    """A whole file, mapped read-only."""
+
+    @classmethod
+    def open(cls, path: Path) -> "MappedFile":
+        """Map a file."""
+        with path.open("rb") as file:
+            return cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def release_pages(array: object) -> None:
+    """If an array views a `MappedFile`, drop that file's pages from this process's memory. They load again on use."""
+    while array is not None and not isinstance(array, MappedFile):
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+    if array is not None and hasattr(mmap, "MADV_DONTNEED"):
+        array.madvise(mmap.MADV_DONTNEED)
 
 
 def cannot_write(path: Path, error: OSError) -> CannotWrite:

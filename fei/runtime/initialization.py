@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fei.backend.buffers import Buffer, allocate
 from fei.errors import BadArgument, BadInitValue, ShapeError, UnknownShape, suggest, warn
+from fei.filesystem import release_pages
 from fei.graph.core import Role
 from fei.graph.graph import Graph
 from fei.graph.naming import Label, user_line
@@ -78,6 +79,7 @@ def create_buffers(
             buffers[name] = shared[name]
         elif name in given:
             buffers[name] = allocate(static_shape(shape), dtype, given[name], gpu)
+            release_pages(given[name])  # so that a checkpoint is never resident twice
         else:
             try:
                 initializer = as_initializer(_initializer(graph, name, len(shape), chosen, default_initializer))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from fei.errors import ShapeError
-from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
+from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, lift
 from fei.graph.symbolic_dim import differ
 from fei.graph.tracer import tracer
 from fei.graph.types import BOOL, Shape, TensorType, agree, static_shape
-from fei.graph.validation import check_int
+from fei.graph.validation import check_int, check_number
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape, transpose
 from fei.ops.base.size import length, lengths
@@ -18,6 +18,7 @@ from fei.ops.math.logic import where
 from fei.ops.math.matmul import Gemm
 from fei.ops.nn.activation import softmax
 from fei.ops.nn.linear import XAVIER
+from fei.ops.nn.random import Dropout
 from fei.ops.tensor.creation import Iota
 
 
@@ -122,13 +123,20 @@ class AttentionGrad(AttentionBase):
 class Attention(Op, kind="attention"):
     heads: int
     causal: bool = False
+    dropout: float = 0
     operands, promoted = "float", slice(3)
 
     def expand(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None = None) -> Symbol:
         self.check_shapes(q, k, v)
         (width,) = static_shape(q.shape[2:])
         allowed = True if mask is None else _broadcastable_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
-        y = FusedAttention((width // self.heads) ** -0.5, self.causal)(*map(self.split_heads, (q, k, v)), allowed, 0)
+        fused = FusedAttention((width // self.heads) ** -0.5, self.causal)
+        q_heads, k_heads, v_heads = map(self.split_heads, (q, k, v))
+        if self.dropout and tracer().train:  # the fused kernel never forms the weights, so it cannot drop any
+            weights = fused.weights(q_heads, k_heads, lift(allowed), lift(0))
+            y = swap_heads(Dropout(self.dropout)(weights) @ swap_heads(v_heads))
+        else:
+            y = fused(q_heads, k_heads, v_heads, allowed, 0)
         return reshape(y, (*lengths(q)[:2], length(v, 2)))
 
     def check_shapes(self, q: Symbol, k: Symbol, v: Symbol) -> None:
@@ -206,6 +214,7 @@ def attention(
     *,
     causal: bool = False,
     mask: Operand | None = None,
+    dropout: float = 0,
     name: str | None = None,
 ) -> Symbol:
     """Scaled dot-product attention: softmax(q kᵀ / √width) v for each head. It has no parameters.
@@ -218,6 +227,7 @@ def attention(
         causal: Whether query i attends only to the keys 0 to i.
         mask: True, or 1, where a query may attend. Its shape is (batch, keys), (batch, queries, keys) or (batch, heads,
             queries, keys), with 1 for any dimension that is broadcast.
+        dropout: The share of the attention weights that training sets to zero.
 
     Returns:
         (batch, queries, value features). A query whose keys are all masked gives zeros.
@@ -227,7 +237,8 @@ def attention(
         >>> sym.attention(q, memory, memory, heads=4).shape
         (2, 5, 16)
     """
-    return Attention(check_int(heads, "heads", 1), bool(causal))(q, k, v, *([] if mask is None else [mask]), name=name)
+    op = Attention(check_int(heads, "heads", 1), bool(causal), check_number(dropout, "dropout", 0, 1))
+    return op(q, k, v, *([] if mask is None else [mask]), name=name)
 
 
 @function

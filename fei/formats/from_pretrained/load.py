@@ -1,0 +1,186 @@
+"""`fei.load_pretrained`: builds a family's graph from config.json, and matches its variables with the tensors."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from fei.errors import BadArgument, FeiError, ModelFileError, suggest, warn
+from fei.filesystem import PathLike
+from fei.formats.from_pretrained.image_settings import ImageSettings, image_settings
+from fei.formats.from_pretrained.tensors import read_tensors
+from fei.formats.net import Net
+from fei.graph.core import Group, Node, Symbol
+from fei.graph.graph import Graph, as_outputs
+from fei.graph.naming import user_line
+from fei.graph.types import FLOAT32, Array, PartialShape
+from fei.graph.variable import Variable
+from fei.hub import Repository
+from fei.keywords import suggests_keywords
+from fei.zoo.pretrained import FAMILIES
+
+_ORIGIN = "__pretrained__"  # an attribute of each input, so that a saved graph knows the model that it came from
+_PYTORCH_SLOTS = {"gamma": "weight", "beta": "bias"}
+_NOT_IMPLEMENTED = {
+    "auto_map": "it needs code from its repository, which fei never runs",
+    "quantization_config": "its weights are quantized. Use the original model",
+    "pruned_heads": "fei does not implement pruned heads",
+}
+# Heads for other tasks, and buffers, which a checkpoint may hold beside the model that fei builds.
+_SPARE = re.compile(
+    r"^(cls|lm_head|vocab_\w+|qa_outputs|(pre_)?classifier|decoder)\.|(^|\.)(pooler\.|mask_token$|position_ids$|"
+    r"token_type_ids$|num_batches_tracked$)"
+)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class PretrainedNet(Net):
+    """A `Net` that also knows its model's files. `config` is the content of its config.json."""
+
+    repository: Repository
+    config: Mapping[str, Any]
+
+    @functools.cached_property
+    def image_settings(self) -> ImageSettings | None:
+        """How the model's images are prepared, or None if its files do not say."""
+        is_timm = "pretrained_cfg" in self.config
+        return image_settings(self.config, None if is_timm else self.repository.json("preprocessor_config.json"))
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens that a text model has positions for."""
+        positions: int | None = self.config.get("max_position_embeddings")
+        is_roberta = self.config.get("model_type") in ("roberta", "xlm-roberta")
+        return positions and positions - (self.config.get("pad_token_id", 1) + 1) * is_roberta
+
+
+@suggests_keywords
+def load_pretrained(
+    name: PathLike, *, weights: Literal["float32"] = "float32", revision: str | None = None
+) -> PretrainedNet:
+    """A published model as symbols and arrays, ready to be cut, extended and trained.
+
+    It reads config.json and safetensors files. No code from the model runs, and no pickle is opened.
+
+    Args:
+        name: A name on the Hugging Face Hub, or a folder.
+        weights: The dtype that the parameters are held in.
+        revision: A branch, tag or commit of a Hub name.
+
+    Returns:
+        A `Net` whose parameters have the checkpoint's names and layouts. A text encoder takes `input_ids`,
+        `attention_mask` and any `token_type_ids`, each (batch, tokens), and gives `last_hidden_state` and its masked
+        mean `pooled`. An image model takes `pixel_values` (batch, channels, height, width), and gives `pooled`.
+        Either also gives `logits` if the checkpoint has a classifier.
+
+    Example:
+        net = fei.load_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+        logits = sym.fully_connected(net.outputs["pooled"], 3, name="head")
+    """
+    if weights != "float32":
+        raise BadArgument(f"weights must be 'float32', not {weights!r:.80}.", location=user_line())
+    repository = Repository(name, revision)
+    config = repository.json("config.json") or {}
+    try:
+        family = _family_of(config)
+        tensors = read_tensors(repository)
+        origin = json.dumps({"name": repository.name, "revision": repository.revision})
+        outputs, inputs = _with_checkpoint_names(_build(family, config, tensors), tensors, origin)
+        net = PretrainedNet(outputs, inputs, _match(outputs, inputs, tensors), repository=repository, config=config)
+    except FeiError as error:
+        raise ModelFileError(f"cannot load {name}: {error.message.rstrip('.')}.") from None
+    if unused := [key for key in tensors if key not in net.params and not _SPARE.search(key)]:
+        warn(f"{name} has {len(unused)} tensors that its config.json has no use for, such as {unused[0]!r:.200}.")
+    if (shape := inputs.get("pixel_values")) and None in shape[2:]:
+        try:
+            size = net.image_settings.size if net.image_settings else None
+        except ModelFileError:
+            size = None  # which is raised again if the settings are asked for
+        inputs["pixel_values"] = (*shape[:2], *(size or shape[2:]))
+    return net
+
+
+def origin_of(symbols: Iterable[Symbol]) -> tuple[str, str | None] | None:
+    """The name and revision of the pretrained model in a graph, if there is one."""
+    graph = Graph(symbols)
+    for name in graph.variables:
+        if text := graph.variable(name).attrs.get(_ORIGIN):
+            origin = json.loads(text)
+            return origin["name"], origin["revision"]
+    return None
+
+
+def _family_of(config: Mapping[str, Any]) -> str:
+    family = config.get("model_type", "timm" if "architecture" in config else None)
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise ModelFileError(
+            f"fei does not know its model_type {family!r:.80}. It reads {', '.join(sorted(FAMILIES))}. Add the family "
+            "with fei.register_family, or load the model's ONNX export with fei.load_onnx"
+        )
+    for key, reason in _NOT_IMPLEMENTED.items():
+        if config.get(key) and key not in inspect.signature(FAMILIES[family]).parameters:
+            raise ModelFileError(f"its config.json has {key}: {reason}")
+    return family
+
+
+def _build(family: str, config: Mapping[str, Any], tensors: Mapping[str, Array]) -> dict[str, Symbol]:
+    """Call the family's function with the settings that it lists."""
+    settings = {}
+    for key, parameter in list(inspect.signature(FAMILIES[family]).parameters.items())[1:]:
+        if key in config:
+            try:
+                settings[key] = FAMILIES.check_argument(family, key, config[key])
+            except BadArgument as error:
+                raise ModelFileError(f"fei does not implement a setting of its config.json: {error.message}") from None
+        elif parameter.default is parameter.empty:
+            raise ModelFileError(f"its config.json lacks {key}")
+    for key, value in settings.items():
+        counts = value if isinstance(value, list | tuple) else [value]
+        if key.endswith(("layers", "depths")) and sum(x for x in counts if isinstance(x, int)) > len(tensors):
+            raise ModelFileError(
+                f"its config.json has {key} = {value!r:.80}, but there are only {len(tensors)} tensors"
+            )
+    try:
+        return as_outputs(FAMILIES[family](tensors.keys(), **settings))
+    except (ValueError, ArithmeticError) as error:
+        raise ModelFileError(f"the settings in its config.json do not fit together ({error})") from error
+
+
+def _with_checkpoint_names(
+    outputs: Mapping[str, Symbol], tensors: Mapping[str, Array], origin: str
+) -> tuple[Group, dict[str, PartialShape | None]]:
+    """The graph with its norms' parameters named as the checkpoint names them, and the shapes of its inputs."""
+    graph, replaced = Graph(outputs.values()), dict[str, Symbol]()
+    inputs: dict[str, PartialShape | None] = {}
+    for name, node in graph.variables.items():
+        op, shape = graph.variable(name), graph.declared_shape(name)
+        if shape and shape[0] is None:
+            inputs[name], op = shape, Variable(op.attrs | {_ORIGIN: origin})
+        elif name not in tensors and op.slot in _PYTORCH_SLOTS:
+            op = Variable(op.attrs, _PYTORCH_SLOTS[op.slot], op.trainable)
+        # Every variable is made again, which keeps them in their order.
+        replaced[name] = Node(op, (), label=node.label, location=node.location).outputs[0]
+    return Group(outputs).substitute(replaced), inputs
+
+
+def _match(outputs: Group, inputs: Mapping[str, PartialShape | None], tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """The tensor for each parameter, in float32, checked against the shape that the config gives it."""
+    shapes = outputs.infer_shape()
+    expected = {name: shape for name, shape in (shapes.arguments | shapes.auxiliary).items() if name not in inputs}
+    if missing := [name for name in expected if name not in tensors]:
+        others = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        spare = [key for key in tensors if key not in expected and not _SPARE.search(key)]
+        advice = suggest(missing[0], spare, limit=3) if spare else "The weights may be incomplete, or of another model"
+        raise ModelFileError(f"its config.json calls for the tensor {missing[0]!r}{others}, which it lacks. {advice}")
+    for name, shape in expected.items():
+        if tensors[name].shape != shape:
+            raise ModelFileError(
+                f"the tensor {name!r} has the shape {tensors[name].shape}, but config.json makes it {shape}. "
+                "The two files may be of different models"
+            )
+        if tensors[name].dtype.kind in "iub":
+            raise ModelFileError(f"the tensor {name!r} is {tensors[name].dtype}, not floats. Use the original model")
+    return {name: tensors[name].astype(FLOAT32, copy=False) for name in expected}

@@ -1,0 +1,57 @@
+"""The registry of model families, and what their functions share."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from fei import sym
+from fei.graph.core import Symbol
+from fei.registry import Registry
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Keys: TypeAlias = Collection[str]  # the names of a checkpoint's tensors
+Activation: TypeAlias = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish"]
+
+FAMILIES: Registry[Mapping[str, Symbol]] = Registry("model family", public=False)
+ACTIVATIONS: dict[Activation, Callable[[Symbol], Symbol]] = {
+    "gelu": sym.gelu,
+    "gelu_new": functools.partial(sym.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": functools.partial(sym.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * sym.sigmoid(1.702 * x),
+    "relu": sym.relu,
+    "silu": sym.silu,
+    "swish": sym.silu,
+}
+
+
+def register_family(model_type: str) -> Callable[[F], F]:
+    """Teach `load_pretrained` the checkpoints whose config.json has this `model_type`.
+
+    The decorated function takes the names of the checkpoint's tensors, and by keyword the config's settings that it
+    lists. A setting is checked against its annotation, so a `Literal` refuses the values that are not implemented.
+    It returns the outputs by name. Its inputs are the variables whose declared shape starts with None, and every other
+    variable is read from the tensor of its name. A norm's `gamma` and `beta` also match `weight` and `bias`.
+
+    Example:
+        >>> @fei.register_family("one_layer")
+        ... def one_layer(keys, *, width: int, classes: int = 2):
+        ...     return {"logits": sym.fully_connected(sym.variable("x", shape=(None, width)), classes, name="fc")}
+    """
+    return FAMILIES.register(model_type)
+
+
+def base_scope(keys: Keys, prefix: str) -> contextlib.AbstractContextManager[None]:
+    """The scope of the base model, which a checkpoint has only if it also has a task head."""
+    return sym.scope(prefix) if any(key.startswith(f"{prefix}.") for key in keys) else contextlib.nullcontext()
+
+
+def dropout(x: Symbol, rate: float) -> Symbol:
+    """Dropout, with no node for a rate of 0."""
+    return sym.dropout(x, rate) if rate else x
+
+
+def class_count(id2label: Mapping[Any, str] | None, num_labels: int) -> int:
+    """The width of a checkpoint's classifier."""
+    return len(id2label) if id2label else num_labels
