@@ -11,7 +11,7 @@ from fei.cli.options import parse_input_shape
 from fei.cli.terminal import COMMAND_LINE, command, note
 from fei.config import Model, read_model
 from fei.config.experiment import CONFIG
-from fei.config.model.pretrained import is_foreign, load_pretrained
+from fei.config.model.model_files import is_foreign, load_model_file
 from fei.config.model.section import build_model
 from fei.config.overrides import apply_override
 from fei.config.plan import Plan
@@ -39,7 +39,7 @@ def open_model(path: Path, overrides: Sequence[str] = ()) -> Model:
         if overrides:
             raise BadArgument(f"{overrides[0]!r:.80} would change a config, but {path} is a trained model.")
         if is_foreign(path):
-            net = load_pretrained(path)
+            net = load_model_file(path)
             outputs, report = runnable_part(net.outputs)
             if report:
                 note(f"This is the part of {path} before the nodes that fei cannot run:{report}")

@@ -9,7 +9,7 @@ import typer
 from fei.cli.model_loading import find_checkpoint
 from fei.cli.options import Best, Shapes, Trained, check_output_path, destination, parse_input_shape
 from fei.cli.terminal import echo, echo_pairs, format_names
-from fei.config.model.pretrained import is_foreign, load_pretrained
+from fei.config.model.model_files import is_foreign, load_model_file
 from fei.errors import ModelFileError, UnknownShape
 from fei.train.module import Module
 
@@ -24,7 +24,7 @@ def export(
     """Write a trained model as standard ONNX."""
     check_output_path(out, [trained, *(trained.glob("*.fei") if trained.is_dir() else ())])
     if is_foreign(trained):
-        net = load_pretrained(trained)
+        net = load_model_file(trained)
         asked = dict(parse_input_shape(text, list(net.inputs), []) for text in shapes or ())
         data = net.inputs | asked
         if not net.params and set(net.outputs.list_arguments()) - {*net.inputs, *net.labels}:

@@ -10,7 +10,7 @@ from fei.config.component import read_initializer
 from fei.config.model.blocks import BlockLibrary, Count
 from fei.config.model.layers import LayerScope
 from fei.config.model.losses import build_loss, loss_layer_names
-from fei.config.model.pretrained import load_pretrained
+from fei.config.model.model_files import load_model_file
 from fei.config.syntax.entry import ConfigEntry
 from fei.errors import ConfigError
 from fei.formats.net import Net
@@ -162,7 +162,7 @@ def _read_pretrained(entry: ConfigEntry | None) -> tuple[Net, ConfigEntry | None
         key: [item.as_str(f"a name in {key}") for item in section[key].as_items()] for key in keys if key in section
     }
     with path.locate_errors():
-        return load_pretrained(path.as_path("model.from"), **options), section.get("cut")
+        return load_model_file(path.as_path("model.from"), **options), section.get("cut")
 
 
 def _outputs(section: Mapping[str, ConfigEntry], layers: LayerScope, model: ConfigEntry) -> dict[str, Symbol]:

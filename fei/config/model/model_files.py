@@ -1,4 +1,4 @@
-"""Loads the pretrained model that `model.from` names."""
+"""Loads a model from a file: ONNX, MXNet or a checkpoint."""
 
 import glob
 import re
@@ -23,7 +23,7 @@ def is_foreign(path: Path) -> bool:
     return path.suffix.lower() == ".json" and path.is_file() and b'"arg_nodes"' in path.read_bytes()
 
 
-def load_pretrained(path: Path, trainable: Sequence[str] = (), constants: Sequence[str] = ()) -> Net:
+def load_model_file(path: Path, trainable: Sequence[str] = (), constants: Sequence[str] = ()) -> Net:
     """Load an ONNX file, an MXNet symbol or params file, a checkpoint or a run folder."""
     if (trainable or constants) and not (is_foreign(path) and path.suffix.lower() == ".onnx"):
         raise BadArgument("`trainable` and `constants` are for ONNX files. Use model.fixed to freeze a parameter.")
