@@ -17,6 +17,8 @@ import transformers
 
 import fei
 
+Arrays = dict[str, np.ndarray]
+
 TOLERANCE = 1e-3  # of the largest value of an output, or of a gradient
 _TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 _DISTIL = {"vocab_size": 50, "dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24}
@@ -60,6 +62,7 @@ def make_batch(net: Any) -> dict[str, np.ndarray]:
 
 def reference_outputs(model: Any, batch: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
     feed = {name: torch.from_numpy(array) for name, array in batch.items()}
+    feed = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in feed.items()}
     base, outputs = model.base_model(**feed), {}
     hidden = base.last_hidden_state
     if "input_ids" in feed:
@@ -81,25 +84,37 @@ def reference_gradients(model: Any) -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(Path(folder, "model.safetensors"))
 
 
-def compare(name: str | Path) -> tuple[float, float]:
-    """The largest relative errors in the outputs and in the gradients."""
+def worst_error(found: Arrays, expected: Arrays, floor: float = 0) -> float:
+    """The largest difference in any array, as a share of that array's largest value."""
+    return max(abs(found[key] - array).max() / max(abs(array).max(), floor) for key, array in expected.items())
+
+
+def compare(name: str | Path) -> list[float]:
+    """The errors in the outputs and in the gradients. If the latter is too large, also both frameworks' from float64."""
     net = fei.load_pretrained(name)
     kind = getattr(transformers, net.config["architectures"][0]) if "logits" in net.outputs else transformers.AutoModel
-    model, batch = kind.from_pretrained(name, attn_implementation="eager").eval(), make_batch(net)
-    executor = fei.bind(net.outputs, data=net.inputs, params=net.params)
-    outputs, expected = executor.forward(batch), reference_outputs(model, batch)
-    assert outputs.keys() == expected.keys()
-    rng = np.random.default_rng(1)
+    executor, batch = fei.bind(net.outputs, data=net.inputs, params=net.params), make_batch(net)
+    outputs, rng = executor.forward(batch), np.random.default_rng(1)
     cotangents = {key: rng.normal(size=array.shape).astype("float32") for key, array in outputs.items()}
-    sum((expected[key] * torch.from_numpy(array)).sum() for key, array in cotangents.items()).backward()
-    gradients, wanted = executor.backward(cotangents), reference_gradients(model)
-    wanted = {key: wanted.get(key, wanted.get(key.partition(".")[2])) for key in gradients}
+    gradients = executor.backward(cotangents)
+
+    def reference(dtype: torch.dtype) -> tuple[Arrays, Arrays]:
+        model = kind.from_pretrained(name, attn_implementation="eager", dtype=dtype).eval()
+        results = reference_outputs(model, batch)
+        assert results.keys() == outputs.keys()
+        sum((results[key] * torch.from_numpy(array)).sum() for key, array in cotangents.items()).backward()
+        saved = reference_gradients(model)
+        by_our_names = {key: saved.get(key, saved.get(key.partition(".")[2])) for key in gradients}
+        return {key: result.detach().numpy() for key, result in results.items()}, by_our_names
+
+    expected, wanted = reference(torch.float32)
     # The keys' biases have no effect, so their gradients are only rounding.
     floor = 1e-3 * np.median([abs(array).max() for array in wanted.values()])
-    return (
-        max(abs(array - expected[key].detach().numpy()).max() / abs(array).max() for key, array in outputs.items()),
-        max(abs(array - wanted[key]).max() / max(abs(wanted[key]).max(), floor) for key, array in gradients.items()),
-    )
+    errors = [worst_error(outputs, expected), worst_error(gradients, wanted, floor)]
+    if errors[1] >= TOLERANCE:  # rounding can flip a ReLU, in either framework
+        exact = reference(torch.float64)[1]
+        errors += [worst_error(gradients, exact, floor), worst_error(wanted, exact, floor)]
+    return errors
 
 
 def main() -> None:
@@ -114,8 +129,9 @@ def main() -> None:
             if settings:
                 write_tiny(title, settings, Path(folder))
             errors = compare(folder if settings else title)
-        print(f"{title:45} outputs {errors[0]:.1e}  gradients {errors[1]:.1e}", flush=True)
-        worst = np.max([worst, *errors])
+        drift = "  (from float64: fei {:.1e}, transformers {:.1e})".format(*errors[2:]) if errors[2:] else ""
+        print(f"{title:45} outputs {errors[0]:.1e}  gradients {errors[1]:.1e}{drift}", flush=True)
+        worst = np.max([worst, *errors[:2]])
     sys.exit(0 if worst < TOLERANCE else 1)
 
 
