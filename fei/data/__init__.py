@@ -16,7 +16,15 @@ from fei.data.sources.numpy import npy, npz
 from fei.data.sources.recordio import RecordFile, recordio, unpack_record
 from fei.data.sources.text import text
 from fei.data.tables import csv, data_frame
-from fei.data.transforms import TRANSFORMS, Transform, normalize, random_crop, random_flip
+from fei.data.transforms import (
+    TRANSFORMS,
+    Transform,
+    color_jitter,
+    normalize,
+    random_crop,
+    random_flip,
+    random_resized_crop,
+)
 
 __all__ = [
     "SOURCES",
@@ -28,6 +36,7 @@ __all__ = [
     "Transform",
     "buckets",
     "cifar10",
+    "color_jitter",
     "concatenate",
     "csv",
     "data_frame",
@@ -43,6 +52,7 @@ __all__ = [
     "prefetch",
     "random_crop",
     "random_flip",
+    "random_resized_crop",
     "read_idx",
     "recordio",
     "text",

@@ -18,6 +18,7 @@ class Visit:
     epoch: int = 0
     random: bool = False  # Whether random transforms are on.
     width: int | None = None  # The length that sequences are padded to.
+    normalized: bool = True  # False if a later view applies the images' mean and std.
 
     def draws(self, rows: Indices, stream: int, count: int) -> NDArray[np.float64]:
         """Return uniform numbers in [0, 1) of shape (len(rows), count), independent of the batch's other rows.

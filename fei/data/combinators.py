@@ -96,7 +96,7 @@ class ZipDataset(DatasetView):
             counts = ", ".join(str(part.rows) for part in parts)
             raise DataError(f"zip needs datasets with the same number of rows, but they have {counts}.")
         super().__init__(parts[0])
-        self._parts = parts
+        self._parts, self._normalizes_last = parts, False
         self.preprocessing = next((part.preprocessing for part in parts if part.preprocessing), None)
         if widths := [part.widths for part in parts if part.widths is not None]:
             self.widths = np.max(widths, axis=0)
@@ -131,7 +131,7 @@ class ConcatDataset(DatasetView):
         if 0 < len(widths) < len(parts):
             raise DataError("concatenate cannot join datasets in buckets with others. Put all of them in buckets.")
         super().__init__(parts[0])
-        self._parts = parts
+        self._parts, self._normalizes_last = parts, all(part._normalizes_last for part in parts)
         self._starts = np.cumsum([0, *(part.rows for part in parts)])
         self.widths = np.concatenate(widths) if widths else None
         names = [name for part in parts for name in part.row_names or ()]
@@ -159,7 +159,7 @@ class ConcatDataset(DatasetView):
 
 def _comparable(preprocessing: dict[str, Any]) -> dict[str, Any]:
     """Return the preprocessing with the keys that may differ between concatenated datasets masked."""
-    return {"transforms": [], **preprocessing, "source": None, "arrays": None, "brightest": None}
+    return {"transforms": [], "mean": None, **preprocessing, "source": None, "arrays": None, "brightest": None}
 
 
 def _row_shapes(batch: Batch) -> object:

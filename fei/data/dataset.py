@@ -1,6 +1,7 @@
 """`Dataset`, the base class of all datasets, and the views that its methods return."""
 
 import copy
+import dataclasses
 import itertools
 import numbers
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from fei.data.batch import Batch, Indices, Visit
 from fei.data.prefetch import PrefetchIterator
 from fei.data.sampler import BatchSampler
-from fei.data.transforms import Transform, apply, describe
+from fei.data.transforms import Transform, apply, describe, normalize
 from fei.data.validation import check_bool, check_indices, check_part
 from fei.errors import BadArgument, DataError
 from fei.graph.validation import check_int
@@ -57,6 +58,8 @@ class Dataset(ABC):
     training: bool = True
     #: The number of batches to prefetch in a background thread.
     ahead: int = 0
+    # Whether the last step is a `NormalizedDataset`, which moves behind any transforms that are added.
+    _normalizes_last: bool = False
 
     def __init__(
         self, rows: int, batch_size: int = 32, shuffle: bool = False, seed: int = 0, drop_last: bool = False
@@ -260,14 +263,18 @@ class Dataset(ABC):
         """Return a dataset with transforms applied to "data", or else to the first array of a batch.
 
         Args:
-            *transforms: Registered transforms, applied in order. They are recorded in `preprocessing`.
+            *transforms: Registered transforms, applied in order. They are recorded in `preprocessing`. An image
+                source's own `mean` and `std` are applied after them.
 
         Example:
             >>> dataset = fei.data.ArrayDataset({"data": [[1.0], [5.0]]}).transform(fei.data.normalize(3, 2))
             >>> next(dataset.batches())["data"].tolist()
             [[-1.0], [1.0]]
         """
-        return TransformedDataset(self, transforms) if transforms else self
+        if not transforms:
+            return self
+        transformed = TransformedDataset(self, transforms)
+        return NormalizedDataset(transformed) if self._normalizes_last else transformed
 
     def take(self, count: int) -> "Dataset":
         """Return a dataset of the rows in the first batches of epoch 0.
@@ -325,6 +332,7 @@ class DatasetView(Dataset):
         self._source = source
         self.preprocessing, self.row_names = source.preprocessing, source.row_names
         self.widths, self.training, self.ahead = source.widths, source.training, source.ahead
+        self._normalizes_last = source._normalizes_last
         super().__init__(source.rows, source.batch_size, source.shuffle, source.seed, source.drop_last)
 
     def read(self, indices: Indices) -> Batch:
@@ -358,7 +366,7 @@ class MappedDataset(DatasetView):
 
     def __init__(self, source: Dataset, function: Callable[[Any], Batch]) -> None:
         super().__init__(source)
-        self._function = function
+        self._function, self._normalizes_last = function, False
 
     def serve(self, indices: Indices, visit: Visit) -> Batch:
         batch = self._function(self._source.serve(indices, visit))
@@ -373,9 +381,32 @@ class TransformedDataset(DatasetView):
     def __init__(self, source: Dataset, transforms: tuple[Transform, ...]) -> None:
         super().__init__(source)
         preprocessing = source.preprocessing or {"source": "arrays"}
+        if "mean" in preprocessing and any(isinstance(transform, normalize) for transform in transforms):
+            raise BadArgument(
+                f"these images are already normalized, with mean {preprocessing['mean']} and std "
+                f"{preprocessing['std']}. Remove the normalize transform, or give the source another mean and std."
+            )
         earlier = preprocessing.get("transforms", [])
         self.preprocessing = {**preprocessing, "transforms": [*earlier, *map(describe, transforms)]}
         self._transforms, self._first_stream = transforms, len(earlier)
 
     def serve(self, indices: Indices, visit: Visit) -> Batch:
         return apply(self._transforms, self._source.serve(indices, visit), indices, visit, self._first_stream)
+
+
+class NormalizedDataset(DatasetView):
+    """Images with the `mean` and `std` of their `preprocessing` applied. Of nested ones, only the outermost acts."""
+
+    def __init__(self, source: Dataset) -> None:
+        super().__init__(source)
+        settings = source.preprocessing or {}
+        self._normalize, self._normalizes_last = normalize(settings["mean"], settings["std"]), True
+
+    def serve(self, indices: Indices, visit: Visit) -> Batch:
+        batch = self._source.serve(indices, dataclasses.replace(visit, normalized=False))
+        return apply([self._normalize], batch, indices, Visit(), 0) if visit.normalized else batch
+
+
+def normalized(images: Dataset) -> Dataset:
+    """Apply the `mean` and `std` in a dataset's `preprocessing`, if it has them, to its pixels in [0, 1]."""
+    return NormalizedDataset(images) if "mean" in (images.preprocessing or {}) else images

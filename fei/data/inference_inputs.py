@@ -7,7 +7,7 @@ import numpy as np
 
 from fei.data import tables
 from fei.data.batch import Batch
-from fei.data.dataset import Dataset, Preprocessing
+from fei.data.dataset import Dataset, Preprocessing, normalized
 from fei.data.io.image import SUFFIXES
 from fei.data.sources.cifar import CifarFile
 from fei.data.sources.common import absolute_path
@@ -45,7 +45,8 @@ def for_prediction(preprocessing: Preprocessing | None, path: str | Path, batch_
     """
     preprocessing = dict(preprocessing or {})
     transforms = [TRANSFORMS.build(*entry) for saved in preprocessing.pop("transforms", []) for entry in saved.items()]
-    return _read(preprocessing, absolute_path(path)).transform(*transforms).rebatch(batch_size).in_order()
+    inputs = normalized(_read(preprocessing, absolute_path(path)))
+    return inputs.transform(*transforms).rebatch(batch_size).in_order()
 
 
 def _read(preprocessing: Preprocessing, path: Path) -> Dataset:

@@ -28,12 +28,12 @@ def check_part(part: object) -> tuple[int, int]:
     return rank, count
 
 
-def check_image_size(size: object) -> tuple[int, int]:
+def check_image_size(size: object, name: str = "size") -> tuple[int, int]:
     """Return `(height, width)` from one number or a pair."""
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
-        raise BadArgument(f"size must be one number or (height, width), not {size!r:.80}.")
-    return check_int(sides[0], "size", minimum=1), check_int(sides[1], "size", minimum=1)
+        raise BadArgument(f"{name} must be one number or (height, width), not {size!r:.80}.")
+    return check_int(sides[0], name, minimum=1), check_int(sides[1], name, minimum=1)
 
 
 def check_indices(indices: ArrayLike, rows: int) -> NDArray[np.intp]:

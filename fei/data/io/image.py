@@ -1,8 +1,8 @@
-"""Decodes image files to float32 arrays, with Pillow."""
+"""Decodes image files to arrays, with Pillow."""
 
 import contextlib
 import io
-from collections.abc import Callable
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,8 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.io.errors import reading
-from fei.data.validation import check_image_size
-from fei.errors import BadArgument
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,6 +18,8 @@ SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm"}
     | {".tif", ".tiff", ".webp"}
 )
+FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers for them
+_MAX_ASPECT = 1000  # enlarging the shorter side of a thinner image would take gigabytes
 # Pillow supports more formats, but some of them run external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 # A large image that declares a higher compression ratio than this has a damaged header.
@@ -36,21 +36,25 @@ class _GrayRange(NamedTuple):
     is_inverted: bool = False
 
 
-def image_settings(
-    size: int | tuple[int, int] | None, channels: int | None, like: dict[str, Any], first: Callable[[], NDArray[Any]]
-) -> dict[str, Any]:
-    """Resolve size and channels: the arguments, else those of `like`, else the first image's size and 3."""
-    channels = like.get("channels", 3) if channels is None else channels
-    if channels not in (1, 3):
-        raise BadArgument(f"channels must be 1 for gray or 3 for colour, not {channels!r:.80}.")
-    sides = (like.get("size") or first().shape[1:]) if size is None else size
-    return {"size": list(check_image_size(sides)), "channels": int(channels)}
+class Pixels(NamedTuple):
+    """An image of shape (1 or 3, height, width), and the value of white. It is uint8, or float32 if it is deeper."""
+
+    values: NDArray[Any]
+    brightest: int
 
 
 def decode_image(
     source: Path | bytes, name: object, size: list[int] | None = None, channels: int = 3
 ) -> NDArray[np.float32]:
     """Decode an image to (channels, height, width) in [0, 1], EXIF-rotated, composited on white and resized."""
+    values, brightest = decode_pixels(source, name, size, channels)
+    return np.broadcast_to(values.astype(np.float32) / np.float32(brightest), (channels, *values.shape[1:]))
+
+
+def decode_pixels(
+    source: Path | bytes, name: object, size: list[int] | None = None, channels: int = 3, **geometry: Any
+) -> Pixels:
+    """Decode an image as `decode_image` does, without scaling its values. `geometry` is as for `_resize_and_crop`."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     Image.init()
@@ -71,9 +75,31 @@ def decode_image(
             ImageOps.exif_transpose(image, in_place=True)
         image, brightest = _to_gray_or_rgb(image, gray_range, channels)
         if size is not None:
-            image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
-        pixels = np.atleast_3d(np.asarray(image, np.float32) / np.float32(brightest)).transpose(2, 0, 1)
-    return np.broadcast_to(pixels, (channels, *pixels.shape[1:]))
+            image = _resize_and_crop(image, size, **geometry)
+        values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    # Some filters overshoot at edges, and Pillow clips only 8-bit pixels.
+    return Pixels(values.clip(0, brightest) if "interpolation" in geometry else values, brightest)
+
+
+def _resize_and_crop(
+    image: "Image",
+    size: list[int],
+    resize: int | list[int] | None = None,
+    interpolation: str = "bilinear",
+    crop_rounding: str = "down",
+) -> "Image":
+    """Resize to a shorter side or to (height, width), and cut `size` from the centre.
+
+    JPEG's draft mode and `reducing_gap` would be faster, but give other pixels than a published model was trained on.
+    """
+    sides = image.height, image.width
+    height, width = [resize * side // min(sides) for side in sides] if isinstance(resize, int) else resize or size
+    if max(height / width, width / height) > _MAX_ASPECT and isinstance(resize, int):
+        raise ValueError(f"at {image.width}×{image.height}, one side is over {_MAX_ASPECT:,} times the other")
+    image = image.resize((width, height), FILTERS.index(interpolation))
+    rounded = round if crop_rounding == "even" else math.floor
+    top, left = rounded((height - size[0]) / 2), rounded((width - size[1]) / 2)
+    return image.crop((left, top, left + size[1], top + size[0]))
 
 
 def _tiff_gray_range(image: Any) -> _GrayRange:
@@ -123,4 +149,5 @@ def _to_gray_or_rgb(image: "Image", gray_range: _GrayRange, channels: int) -> tu
         image = image.convert(_CONVERTED_FIRST[image.mode])
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("L" if channels == 1 else "RGB"), 255
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode), 255

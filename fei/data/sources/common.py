@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,17 @@ from numpy.typing import NDArray
 from fei.data.dataset import Batch, Dataset, Indices, Preprocessing
 from fei.errors import BadArgument, DataError, suggest
 
-Like = Dataset | Preprocessing | None
+
+@runtime_checkable
+class Model(Protocol):
+    """A model that knows how its inputs are prepared, such as a pretrained net."""
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """The settings, as a dataset has them."""
+
+
+Like = Dataset | Model | Preprocessing | None
 Split = Literal["train", "test"]
 
 
@@ -23,8 +33,12 @@ def preprocessing_of(like: Like) -> dict[str, Any]:
     """Return the preprocessing of a `like=` argument, or an empty dict."""
     if isinstance(like, Dataset):
         return like.preprocessing or {}
+    if isinstance(like, Model):
+        if like.preprocessing is None:
+            raise BadArgument("the model in like= does not say how its inputs are prepared. Give the settings instead.")
+        return like.preprocessing
     if like is not None and not isinstance(like, dict):
-        raise BadArgument(f"like takes a dataset or its `preprocessing`, not {like!r:.80}.")
+        raise BadArgument(f"like takes a dataset or its `preprocessing`, or a pretrained net, not {like!r:.80}.")
     return like or {}
 
 

@@ -1,17 +1,18 @@
 """Image files in folders, decoded a batch at a time."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices
-from fei.data.dataset import SOURCES, Dataset
+from fei.data.dataset import SOURCES, Dataset, normalized
 from fei.data.io.errors import reading
-from fei.data.io.image import SUFFIXES, decode_image, image_settings
+from fei.data.io.image import SUFFIXES, decode_pixels
+from fei.data.io.image_loader import ImageLoader, image_settings
 from fei.data.sources.common import Like, absolute_path, class_ids, preprocessing_of
 from fei.errors import DataError, warn
 
@@ -26,6 +27,11 @@ def image_folder(
     size: int | tuple[int, int] | None = None,
     *,
     channels: int | None = None,
+    resize: int | tuple[int, int] | None = None,
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None = None,
+    crop_rounding: Literal["down", "even"] | None = None,
+    mean: float | list[float] | None = None,
+    std: float | list[float] | None = None,
     like: Like = None,
     batch_size: int = 32,
     shuffle: bool = False,
@@ -35,13 +41,20 @@ def image_folder(
 
     Args:
         path: The folder that holds the classes' folders.
-        size: The (height, width) that images are resized to, or one number. By default, the first image's.
+        size: The (height, width) of the prepared images, or one number. By default, the first image's.
         channels: 3 for colour (the default), or 1 for gray.
-        like: A dataset or its `preprocessing`, whose classes, size and channels are used.
+        resize: The shorter side, or the (height, width), that an image is resized to before `size` is cut from its
+            centre. By default it is resized to `size`, and nothing is cut.
+        interpolation: Pillow's filter for resizing, by default "bilinear".
+        crop_rounding: How an offset of half a pixel is rounded: "down" (the default), or to an "even" number.
+        mean, std: One number, or one per channel. Pixels become `(x - mean) / std`, after any transforms.
+        like: A pretrained net, a dataset or its `preprocessing`, whose classes and settings are the defaults.
+            With another `size`, its `resize` is scaled in proportion.
         batch_size, shuffle, seed: As for `Dataset`.
 
     Returns:
-        A dataset of "data", float32 (N, channels, height, width) in [0, 1], and "label", int64 (N,).
+        A dataset of "data", float32 (N, channels, height, width), and "label", int64 (N,). Pixels are in
+        [0, 1] unless there is a `mean` or `std`.
 
     Example:
         >>> import os, PIL.Image
@@ -62,9 +75,11 @@ def image_folder(
     if len(names) < len(all_names):
         warn(f"{len(all_names) - len(names)} images in {path} are in no class's folder.")
     labels, classes = class_ids([_class_name(name.partition("/")[0]) for name in names], preprocessing, folder)
-    images = ImageFiles(folder, names, preprocessing, size, channels, labels)
+    given: dict[str, Any] = {"size": size, "channels": channels, "resize": resize, "interpolation": interpolation}
+    given |= {"crop_rounding": crop_rounding, "mean": mean, "std": std}
+    images = ImageFiles(folder, names, preprocessing, given, labels)
     images.preprocessing["classes"] = classes
-    return images.rebatch(batch_size, shuffle=shuffle, seed=seed)
+    return normalized(images).rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
 def _class_name(file_name: str) -> str:
@@ -98,27 +113,26 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str
 
 
 class ImageFiles(Dataset):
-    """A dataset of image files, given by their paths relative to a folder."""
+    """A dataset of image files, given by their paths relative to a folder. Pixels are in [0, 1]."""
 
     preprocessing: dict[str, Any]
+    ahead = 2
 
     def __init__(
         self,
         folder: Path,
         names: list[str],
         like: dict[str, Any],
-        size: int | tuple[int, int] | None = None,
-        channels: int | None = None,
+        given: Mapping[str, Any] | None = None,
         labels: NDArray[np.int64] | None = None,
     ) -> None:
         super().__init__(len(names))
         self._folder, self._names, self._labels = folder, names, labels
-        self._settings = image_settings(
-            size, channels, like, lambda: decode_image(folder / names[0], folder / names[0])
-        )
-        self.row_names, self.preprocessing = names, {"source": "image_folder", **self._settings}
+        settings = image_settings(given or {}, like, lambda: decode_pixels(folder / names[0], folder / names[0]))
+        self._loader = ImageLoader(settings, keeps=labels is not None)  # prediction reads each image once
+        self.row_names, self.preprocessing = names, {"source": "image_folder", **settings}
 
     def read(self, indices: Indices) -> Batch:
         files = [self._folder / self._names[index] for index in indices]
-        data = np.ascontiguousarray([decode_image(file, file, **self._settings) for file in files])
+        data = self._loader.load([(file, str(file)) for file in files])
         return {"data": data} if self._labels is None else {"data": data, "label": self._labels[indices]}

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.batch import Batch, Indices
-from fei.data.dataset import SOURCES, Dataset
+from fei.data.dataset import SOURCES, Dataset, normalized
 from fei.data.io.errors import reading
-from fei.data.io.image import decode_image, image_settings
+from fei.data.io.image import decode_pixels
+from fei.data.io.image_loader import ImageLoader, image_settings
 from fei.data.io.text import read_text
 from fei.data.sources.common import Like, absolute_path, preprocessing_of
 from fei.errors import DataError
@@ -151,7 +152,7 @@ def recordio(
         path: The .rec file.
         size, channels: As for `image_folder`.
         label_width: The number of leading labels to keep. By default, all records must have equally many.
-        like: A dataset or its `preprocessing`, whose size and channels are used.
+        like: A pretrained net, a dataset or its `preprocessing`, whose settings for images are used.
         batch_size, shuffle, seed: As for `Dataset`.
 
     Returns:
@@ -167,11 +168,13 @@ def recordio(
         ((1, 3, 4, 4), [3.0])
     """
     images = ImageRecords(RecordFile(path), preprocessing_of(like), size, channels, label_width)
-    return images.rebatch(batch_size, shuffle=shuffle, seed=seed)
+    return normalized(images).rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 
 class ImageRecords(Dataset):
-    """A dataset of image records, decoded one batch at a time."""
+    """A dataset of image records, decoded one batch at a time. Pixels are in [0, 1]."""
+
+    ahead = 2
 
     def __init__(
         self,
@@ -188,17 +191,19 @@ class ImageRecords(Dataset):
         self._records, self._labelled, self._cuts_labels = records, labelled, label_width is not None
         first = unpack_record(records[0], self._name(0))
         self._width = first.label.size if label_width is None else check_int(label_width, "label_width", minimum=1)
-        self._settings = image_settings(size, channels, like, lambda: decode_image(first.image, self._name(0)))
-        self.preprocessing = {"source": "recordio", **self._settings}
+        given = {"size": size, "channels": channels}
+        settings = image_settings(given, like, lambda: decode_pixels(first.image, self._name(0)))
+        self._loader = ImageLoader(settings, keeps=labelled)
+        self.preprocessing = {"source": "recordio", **settings}
 
     def read(self, indices: Indices) -> Batch:
         images, labels = [], []
         for index in indices:
             label, _, image = unpack_record(self._records[index], self._name(index))
-            images.append(decode_image(image, self._name(index), **self._settings))
+            images.append((image, self._name(index)))
             if self._labelled:
                 labels.append(self._label(label.ravel(), index))
-        return {"data": np.ascontiguousarray(images)} | ({"label": np.array(labels)} if self._labelled else {})
+        return {"data": self._loader.load(images)} | ({"label": np.array(labels)} if self._labelled else {})
 
     def _label(self, label: NDArray[np.float32], index: int) -> Any:
         if label.size < self._width or (label.size > self._width and not self._cuts_labels):

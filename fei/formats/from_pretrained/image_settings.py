@@ -25,6 +25,7 @@ class ImageSettings:
     """Resize with Pillow's filter `interpolation`, crop the centre, scale to [0, 1], subtract `mean`, divide by `std`.
 
     `resize` is the new shorter side, or (height, width). `size` is the final (height, width), after any crop.
+    `crop_rounding` is "down" or "even", for a crop whose offset is not a whole number.
     """
 
     resize: int | tuple[int, int]
@@ -32,6 +33,7 @@ class ImageSettings:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    crop_rounding: str = "down"
 
 
 def image_settings(config: Mapping[str, Any], preprocessor: Mapping[str, Any] | None) -> ImageSettings | None:
@@ -49,8 +51,11 @@ def _from_timm(settings: Mapping[str, Any]) -> ImageSettings:
     if mode not in ("center", "squash") or settings["interpolation"] not in _FILTERS:
         raise ValueError(f"crop_mode {mode}, interpolation {settings['interpolation']}")
     resize = _pair([math.floor(side / settings.get("crop_pct", 0.875)) for side in size])
-    shorter = resize[0] if mode == "center" and size[0] == size[1] else resize
-    return ImageSettings(shorter, size, settings["interpolation"], _floats(settings["mean"]), _floats(settings["std"]))
+    if mode == "center" and size[0] != size[1]:
+        raise ValueError("a centre crop that is not square")
+    mean, std = _floats(settings["mean"]), _floats(settings["std"])
+    # timm crops with torchvision, which uses Python's `round`.
+    return ImageSettings(resize[0] if mode == "center" else resize, size, settings["interpolation"], mean, std, "even")
 
 
 def _from_transformers(written: Mapping[str, Any], model_type: str) -> ImageSettings:

@@ -50,6 +50,14 @@ class PretrainedNet(Net):
         return image_settings(self.config, None if is_timm else self.repository.json("preprocessor_config.json"))
 
     @property
+    def preprocessing(self) -> dict[str, Any] | None:
+        """`image_settings` as a dataset's `preprocessing`, which is what `image_folder(path, like=net)` reads."""
+        if "pixel_values" not in self.inputs or self.image_settings is None:
+            return None
+        settings = json.loads(json.dumps(dataclasses.asdict(self.image_settings)))
+        return {"channels": (self.inputs["pixel_values"] or (None, 3))[1], **settings}
+
+    @property
     def max_length(self) -> int | None:
         """The most tokens that a text model has positions for."""
         positions: int | None = self.config.get("max_position_embeddings")

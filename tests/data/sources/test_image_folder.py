@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from fei import data
+from fei.data.io import image_loader
 from fei.errors import DataError
 from tests.data.helpers import predicted, read_all
 
@@ -53,13 +54,16 @@ def test_images_of_every_kind(tmp_path):
         list(dataset)
 
 
-def test_ten_times_the_images_need_no_more_memory(tmp_path):
+def test_ten_times_the_images_need_no_more_memory_once_the_cache_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(image_loader, "CACHE_BYTES", 100_000)
     peaks = []
-    for count in (8, 8, 80):  # The first pass loads the decoder.
+    for count in (16, 16, 160):  # The first pass loads the decoder.
         for number in range(count):
             save(Image.fromarray(PIXELS), tmp_path / f"a/{number}.png")
         tracemalloc.start()
-        assert sum(len(batch["data"]) for batch in data.image_folder(tmp_path, 64, batch_size=4)) == count
+        dataset = data.image_folder(tmp_path, 128, batch_size=4)
+        # Batches that are read ahead would make the peak depend on timing.
+        assert sum(len(dataset.read(rows)["data"]) for rows in dataset.batch_indices()) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.2 * peaks[1]

@@ -241,7 +241,7 @@ def test_image_settings(model_type, written, expected):
 
 
 def test_timms_image_settings_and_an_unknown_processor():
-    expected = ImageSettings(10, (8, 8), "bicubic", (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+    expected = ImageSettings(10, (8, 8), "bicubic", (0.4, 0.5, 0.6), (0.2, 0.3, 0.4), "even")
     assert image_settings(tiny_models.CONFIGS["timm"], None) == expected
     with pytest.raises(ModelFileError, match="Donut"):
         image_settings({"model_type": "vit"}, {"image_processor_type": "DonutImageProcessor"})
