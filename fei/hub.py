@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,13 @@ class Repository:
             if status in (403, 404) or isinstance(error, errors.EntryNotFoundError):
                 raise _MissingFile(f"cannot load {self.name}: {advice}.") from None
         raise ModelFileError(f"cannot load {self.name}: {advice}.")
+
+
+def token_limit(config: Mapping[str, Any]) -> int | None:
+    """The most tokens that a text model has positions for, by its config.json. RoBERTa's start after its pad id."""
+    positions: int | None = config.get("max_position_embeddings")
+    is_roberta = config.get("model_type") in ("roberta", "xlm-roberta")
+    return positions and positions - (config.get("pad_token_id", 1) + 1) * is_roberta
 
 
 class _MissingFile(ModelFileError):

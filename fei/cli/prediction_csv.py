@@ -49,7 +49,10 @@ def prediction_columns(module: Module, outputs: Mapping[str, Array], rows: int) 
 def _columns(values: Array, info: OutputInfo, preprocessing: Mapping[str, Any]) -> Columns:
     classes = [str(name) for name in preprocessing.get("classes") or preprocessing.get("vocabulary") or ()]
     flat = values.reshape(len(values), -1)
-    width, labels = flat.shape[1], preprocessing.get("label") if preprocessing.get("source") == "csv" else None
+    width, labels = (
+        flat.shape[1],
+        preprocessing.get("label") if preprocessing.get("source") in ("csv", "texts") else None,
+    )
     names = labels if labels and len(labels) == width else [str(index) for index in range(width)]
 
     if values.dtype.kind != "f":  # already class ids, as from argmax

@@ -15,6 +15,7 @@ from fei.data.sources.mnist import fashion_mnist, mnist
 from fei.data.sources.numpy import npy, npz
 from fei.data.sources.recordio import RecordFile, recordio, unpack_record
 from fei.data.sources.text import text
+from fei.data.sources.texts import texts
 from fei.data.tables import csv, data_frame
 from fei.data.transforms import (
     TRANSFORMS,
@@ -56,6 +57,7 @@ __all__ = [
     "read_idx",
     "recordio",
     "text",
+    "texts",
     "unpack_record",
     "zip",
 ]

@@ -100,6 +100,7 @@ class ZipDataset(DatasetView):
         self.preprocessing = next((part.preprocessing for part in parts if part.preprocessing), None)
         if widths := [part.widths for part in parts if part.widths is not None]:
             self.widths = np.max(widths, axis=0)
+            self._bucketed = all(part._bucketed for part in parts)
 
     def serve(self, indices: Indices, visit: Visit) -> Batch:
         batches = [part.serve(indices, visit) for part in self._parts]

@@ -52,8 +52,10 @@ class Dataset(ABC):
     preprocessing: Preprocessing | None = None
     #: A name for each row, such as an image's file name.
     row_names: list[str] | None = None
-    #: For sequences, the length that each row is padded to. A batch has rows of one width.
+    #: For sequences, the length that each row is padded to, at least.
     widths: Indices | None = None
+    #: Whether a training batch has rows of one width. If not, each batch is padded to its widest row.
+    _bucketed: bool = True
     #: False after `in_order()`, which turns off random transforms and grouping by width.
     training: bool = True
     #: The number of batches to prefetch in a background thread.
@@ -171,12 +173,12 @@ class Dataset(ABC):
         """
         if self.widths is None:
             return None
-        # Evaluation uses one width, so that outputs concatenate and do not depend on the batch size.
-        return int((self.widths[indices] if self.training else self.widths).max(initial=0))
+        # Evaluation in buckets uses one width, so that outputs concatenate and do not depend on the batch size.
+        return int((self.widths[indices] if self.training or not self._bucketed else self.widths).max(initial=0))
 
     @property
     def _sampler(self) -> BatchSampler:
-        groups = self.widths if self.training else None
+        groups = self.widths if self.training and self._bucketed else None
         return BatchSampler(self.rows, self.batch_size, self.shuffle, self.seed, self.drop_last, groups)
 
     def rebatch(
@@ -333,6 +335,7 @@ class DatasetView(Dataset):
         self.preprocessing, self.row_names = source.preprocessing, source.row_names
         self.widths, self.training, self.ahead = source.widths, source.training, source.ahead
         self._normalizes_last = source._normalizes_last
+        self._bucketed = source._bucketed
         super().__init__(source.rows, source.batch_size, source.shuffle, source.seed, source.drop_last)
 
     def read(self, indices: Indices) -> Batch:

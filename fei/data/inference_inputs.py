@@ -16,6 +16,7 @@ from fei.data.sources.libsvm import LibsvmDataset
 from fei.data.sources.numpy import Keys, MappedFile, NumpyDataset, read_npz
 from fei.data.sources.recordio import ImageRecords, RecordFile
 from fei.data.sources.text import prompts
+from fei.data.sources.texts import TextDataset, texts
 from fei.data.transforms import TRANSFORMS
 from fei.errors import DataError
 from fei.keywords import suggests_keywords
@@ -34,8 +35,8 @@ def for_prediction(preprocessing: Preprocessing | None, path: str | Path, batch_
 
     Args:
         preprocessing: The training dataset's `preprocessing`, or None.
-        path: An image, a folder of images, or a .npy, .npz, .rec, CSV, LibSVM or text file.
-        batch_size: Rows per batch.
+        path: An image, a folder of images, or a .npy, .npz, .rec, CSV, JSON Lines, LibSVM or text file.
+        batch_size: Rows per batch. Long texts get fewer, to bound memory.
 
     Example:
         >>> train = fei.data.data_frame({"x": [1, 3], "kind": ["a", "b"]}, "kind")
@@ -45,8 +46,9 @@ def for_prediction(preprocessing: Preprocessing | None, path: str | Path, batch_
     """
     preprocessing = dict(preprocessing or {})
     transforms = [TRANSFORMS.build(*entry) for saved in preprocessing.pop("transforms", []) for entry in saved.items()]
-    inputs = normalized(_read(preprocessing, absolute_path(path)))
-    return inputs.transform(*transforms).rebatch(batch_size).in_order()
+    rows = _read(preprocessing, absolute_path(path)).rebatch(batch_size)
+    rows = rows.in_small_batches() if isinstance(rows, TextDataset) else normalized(rows)
+    return rows.transform(*transforms).in_order()
 
 
 def _read(preprocessing: Preprocessing, path: Path) -> Dataset:
@@ -57,7 +59,7 @@ def _read(preprocessing: Preprocessing, path: Path) -> Dataset:
     if kind == "arrays":
         return _arrays(preprocessing, path)
     if kind in ("image", "recordio"):
-        if source in ("csv", "libsvm", "text"):
+        if source in ("csv", "libsvm", "text", "texts"):
             raise DataError(f"the model was trained on {source} data, so it cannot read the images in {path}.")
         if kind == "recordio":
             return ImageRecords(RecordFile(path), preprocessing, labelled=False)
@@ -65,6 +67,8 @@ def _read(preprocessing: Preprocessing, path: Path) -> Dataset:
     # Text formats have many suffixes, so the training source takes precedence.
     if source == "text":
         return prompts(path, preprocessing["vocabulary"], preprocessing["length"])
+    if source == "texts":
+        return texts(path, like=preprocessing, ignore=preprocessing["label"])
     if source == "csv" and kind != "libsvm":
         return tables.csv(path, like=preprocessing, ignore=preprocessing["label"])
     if source == "cifar10" and path.suffix == ".bin":

@@ -68,15 +68,15 @@ def _read_labelled(preprocessing: dict[str, Any], file: Path, options: dict[str,
     if preprocessing and source != trained_on and not both_images:
         source = source if source == "npz" and trained_on in ("npy", "arrays") else None
     is_misread = source == "image_folder" and not file.is_dir()
-    if is_misread or source not in ("csv", "image_folder", "libsvm", "npz", "recordio", "text"):
+    if is_misread or source not in ("csv", "image_folder", "libsvm", "npz", "recordio", "text", "texts"):
         raise DataError(
             f"cannot read {file} with labels for this model, which was trained on {trained_on or 'arrays'}. "
             "Give the kind of file that it was trained on, a folder of classes for images, or an .npz file for arrays."
         )
-    if source == "csv":
+    if source in ("csv", "texts"):
         options = {"label": preprocessing["label"], **options}
     elif options:
-        raise BadArgument("KEY=VALUE options are for a model that was trained on a CSV file.")
+        raise BadArgument("KEY=VALUE options are for a model that was trained on a CSV file or on texts.")
     if source == "image_folder" and "classes" not in preprocessing:  # a folder's name is then its class id
         preprocessing = preprocessing | {"classes": [str(number) for number in range(1000)]}
     return with_transforms(data.SOURCES.find(source)(file, like=preprocessing or None, **options), preprocessing)

@@ -20,7 +20,7 @@ _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".parquet", ".npy"
 def predict(
     trained: Trained,
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A CSV file, an image, a folder of images, or a NumPy file.")
+        Path, typer.Argument(metavar="FILE", help="A CSV, JSON Lines or NumPy file, an image, or a folder of images.")
     ],
     options: TableOptions = None,
     out: Annotated[
@@ -58,11 +58,12 @@ def _read(
     if not options and not keep:
         dataset = data.for_prediction(preprocessing, file, _BATCH_SIZE)
         return dataset, [("file", list(dataset.row_names))] if dataset.row_names else []
-    if preprocessing.get("source") != "csv":
-        raise BadArgument("--keep and KEY=VALUE options are for a model that was trained on a CSV file.")
+    if (source := preprocessing.get("source")) not in ("csv", "texts"):
+        raise BadArgument("--keep and KEY=VALUE options are for a model that was trained on a CSV file or on texts.")
     if options.get("missing") == "drop" or options.get("drop_unlabelled"):
         raise BadArgument("every row gets a prediction, so none can be dropped. Give missing=mean or a number.")
-    table = data.csv(file, like=preprocessing, ignore=preprocessing["label"], batch_size=_BATCH_SIZE, **options)
+    options = {"like": preprocessing, "ignore": preprocessing["label"], "batch_size": _BATCH_SIZE, **options}
+    table = data.csv(file, **options) if source == "csv" else data.texts(file, **options).in_small_batches()
     positions = [table.table.find(name) for name in keep]
     kept = [(table.table.header[position], table.table.cells[:, position].tolist()) for position in positions]
     if taken := [name for name, _ in kept if name == "prediction"]:

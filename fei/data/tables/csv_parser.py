@@ -20,6 +20,7 @@ Record = tuple[int, tuple[str, ...]]  # the line that it starts on, and its cell
 
 # The comma comes last, and so loses ties, because it is also a decimal mark.
 SEPARATORS = "\t;|,"
+_ONE_COLUMN = "\x1f"  # a separator that no text holds
 SAMPLE_ROWS = 200
 _SEPARATOR_LINE = re.compile(r'\s*"?sep=(.)"?[\t;|, ]*$', re.IGNORECASE)
 _TOTALS = {"total", "totals", "grandtotal", "sum", "summe", "gesamt", "totale", "totaal", "average"}
@@ -35,8 +36,12 @@ def parse_csv(
     skip_last: int | None = None,
     encoding: str | None = None,
     expected: Sequence[str] = (),
+    has_prose: bool = False,
 ) -> Table:
-    """Parse a CSV file into a `Table`. The column names in `expected` help to tell the header from a title."""
+    """Parse a CSV file into a `Table`. The column names in `expected` help to tell the header from a title.
+
+    With `has_prose`, they also decide the separator, since sentences are full of commas and semicolons.
+    """
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
         raise BadArgument(f"separator must be one character, such as ';' or a tab, not {separator!r}.")
     if isinstance(header, str) or not isinstance(header, bool | Sequence | None):
@@ -49,6 +54,8 @@ def parse_csv(
     lines[:skip_lines] = ["\n"] * len(lines[:skip_lines])  # blanked, not removed, to keep the line numbers
     if lines and (declared := _SEPARATOR_LINE.match(lines[0])):
         separator, lines[0] = separator or declared[1], "\n"
+    if has_prose and has_header:
+        separator = separator or _header_separator(lines, expected)
     separator = separator or _find_separator(lines, has_header)
     records = list(_records(path, lines, separator))
     if not records:
@@ -109,6 +116,16 @@ def _check_quotes(lines: list[str], separator: str) -> None:
     """Parse a multi-line row strictly, because a stray quote would otherwise absorb the following rows."""
     trimmed = [re.sub(f'" +(?={re.escape(separator)}|$)', '"', line) for line in lines]
     list(csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True))
+
+
+def _header_separator(lines: list[str], expected: Sequence[str]) -> str | None:
+    """Return the separator that splits the most expected names from the first line, if it has any."""
+    keys, first = set(map(name_key, expected)), next((line for line in lines if line.strip()), "")
+    found = {
+        separator: len(keys & {name_key(cell.strip().strip('"')) for cell in first.split(separator)})
+        for separator in _ONE_COLUMN + SEPARATORS
+    }
+    return max(found, key=found.__getitem__) if any(found.values()) else None
 
 
 def _find_separator(lines: list[str], has_header: bool) -> str:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fei.data.dataset import Preprocessing
 from fei.data.tables.category_normalization import spelling_variants, unify_spellings
 from fei.data.tables.missing_values import CellOptions
-from fei.data.tables.number_parsing import exact_value, is_amount, read_numbers
+from fei.data.tables.number_parsing import decimal_marks, exact_value, is_amount, read_numbers, strip_units
 from fei.data.tables.table import Column, Table
 from fei.errors import BadArgument
 
@@ -105,6 +105,17 @@ def fit_classes(
         spellings.setdefault(text if value is None else value, text)
     value_of = dict(zip(texts, values.tolist(), strict=True))
     return sorted(spellings.values(), key=lambda text: (value_of[text], text))
+
+
+def fit_notation(table: Table, columns: dict[int, list[str]], decimal: str | None) -> Preprocessing:
+    """Return the units and decimal marks of numeric columns, for those that show any."""
+    fitted: Preprocessing = {}
+    if units := {table.header[col]: unit for col in columns if (unit := strip_units(table, col, columns[col])[1])}:
+        fitted["units"] = units
+    if marks := decimal_marks(table, columns, decimal):
+        fitted["decimals"] = {table.header[position]: mark for position, mark in marks.items()}
+        fitted["separator"] = table.visible_separator
+    return fitted
 
 
 def _are_class_ids(table: Table, position: int, distinct: NDArray[np.float64]) -> bool:

@@ -8,9 +8,8 @@ from typing import Any, Literal
 from fei.data.dataset import SOURCES, Dataset, Preprocessing
 from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.dataset import TableDataset
-from fei.data.tables.fit import Task, choose_columns, fit_classes, fit_features, with_statistics
+from fei.data.tables.fit import Task, choose_columns, fit_classes, fit_features, fit_notation, with_statistics
 from fei.data.tables.missing_values import CellOptions, Missing, Unknown
-from fei.data.tables.number_parsing import decimal_marks, strip_units
 from fei.data.tables.table import Column, Table, frame_table, name_key
 from fei.data.tables.transform import read_values, saved_preprocessing
 from fei.data.validation import check_bool
@@ -85,7 +84,7 @@ def csv(
     if not isinstance(path, str | Path):
         raise BadArgument(f"csv takes a file's path, not {type(path).__name__}. For a table in memory, use data_frame.")
     fitted = None if like is None else saved_preprocessing(like)
-    expected = [name for names in (label, columns, ignore, categorical) for name in _as_columns(names)]
+    expected = [name for names in (label, columns, ignore, categorical) for name in as_columns(names)]
     if fitted is not None:
         expected += [column["name"] for column in fitted["columns"]] + fitted["label"]
         header = False if header is None and "positions" in fitted else header
@@ -98,7 +97,7 @@ def csv(
         encoding=encoding,
         expected=[name for name in expected if isinstance(name, str)],
     )
-    options = CellOptions(missing, _missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
+    options = CellOptions(missing, missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
     if fitted is None:
         dataset = _fit(table, label, task, columns, ignore, categorical, standardize, options)
     else:
@@ -144,7 +143,7 @@ def data_frame(
         ([[-1.0], [1.0]], [[1.5], [2.5]])
     """
     table = frame_table(frame)
-    options = CellOptions(missing, _missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
+    options = CellOptions(missing, missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
     if like is None:
         dataset = _fit(table, label, task, columns, ignore, categorical, standardize, options)
     else:
@@ -163,9 +162,9 @@ def _fit(
     options: CellOptions,
 ) -> TableDataset:
     """Fit preprocessing to a training table, and return its dataset."""
-    chosen = None if columns is None else _as_columns(columns)
-    features, labels = choose_columns(table, _as_columns(label), chosen, _as_columns(ignore))
-    forced = {table.find(column) for column in _as_columns(categorical)}
+    chosen = None if columns is None else as_columns(columns)
+    features, labels = choose_columns(table, as_columns(label), chosen, as_columns(ignore))
+    forced = {table.find(column) for column in as_columns(categorical)}
     table, texts = options.complete_rows(table, features, labels)
     fitted: Preprocessing = {
         "source": "csv",
@@ -180,14 +179,10 @@ def _fit(
         fitted["classes"] = classes
     numeric = [col for col, column in zip(features, fitted["columns"], strict=True) if "categories" not in column]
     numeric += [] if classes else labels
-    if units := {table.header[col]: unit for col in numeric if (unit := strip_units(table, col, texts[col])[1])}:
-        fitted["units"] = units
+    fitted |= fit_notation(table, {position: texts[position] for position in numeric}, options.decimal)
     if table.unit == "line" and table.header_line is None:
         fitted["positions"] = table.header
     values, targets = read_values(fitted, table, features, labels, texts, options)
-    if marks := decimal_marks(table, {position: texts[position] for position in numeric}, options.decimal):
-        fitted["decimals"] = {table.header[position]: mark for position, mark in marks.items()}
-        fitted["separator"] = table.visible_separator
     return TableDataset(table, values, targets, with_statistics(fitted, values), refits=True)
 
 
@@ -206,9 +201,9 @@ def _apply(
     advice = "The model was trained with it: add it, or name the file's columns with header=[...] and skip_lines=1."
     features = [table.find(column["name"], advice if table.unit == "line" else "") for column in fitted["columns"]]
 
-    ignored = {name_key(str(name)) for name in _as_columns(ignore)}
+    ignored = {name_key(str(name)) for name in as_columns(ignore)}
     if label is not None:
-        labels = [table.find(column) for column in _as_columns(label)]
+        labels = [table.find(column) for column in as_columns(label)]
     elif any(table.matches(name) and name_key(name) not in ignored for name in fitted["label"]):
         labels = [table.find(name) for name in fitted["label"]]
         # A file to predict often has the label's column, left empty.
@@ -241,7 +236,8 @@ def _with_saved_names(table: Table, fitted: Preprocessing) -> Table:
     )
 
 
-def _as_columns(columns: Columns | None) -> list[Column]:
+def as_columns(columns: Columns | None) -> list[Column]:
+    """Return an argument that names no, one or several columns as a list."""
     if columns is None:
         return []
     listed = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
@@ -250,7 +246,8 @@ def _as_columns(columns: Columns | None) -> list[Column]:
     return listed
 
 
-def _missing_markers(missing_values: Sequence[str | int] | None) -> list[str] | None:
+def missing_markers(missing_values: Sequence[str | int] | None) -> list[str] | None:
+    """Return a `missing_values` argument as a list of texts."""
     if missing_values is None:
         return None
     return [str(word).strip() for word in ([missing_values] if isinstance(missing_values, str) else missing_values)]

@@ -18,7 +18,7 @@ from fei.graph.graph import Graph, as_outputs
 from fei.graph.naming import user_line
 from fei.graph.types import FLOAT32, Array, PartialShape
 from fei.graph.variable import Variable
-from fei.hub import Repository
+from fei.hub import Repository, token_limit
 from fei.keywords import suggests_keywords
 from fei.zoo.pretrained import FAMILIES
 
@@ -60,9 +60,7 @@ class PretrainedNet(Net):
     @property
     def max_length(self) -> int | None:
         """The most tokens that a text model has positions for."""
-        positions: int | None = self.config.get("max_position_embeddings")
-        is_roberta = self.config.get("model_type") in ("roberta", "xlm-roberta")
-        return positions and positions - (self.config.get("pad_token_id", 1) + 1) * is_roberta
+        return token_limit(self.config)
 
 
 @suggests_keywords

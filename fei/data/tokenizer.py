@@ -1,0 +1,150 @@
+"""A pretrained model's tokenizer: found in its files, saved as plain JSON, and applied to texts."""
+
+import array
+import base64
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fei.data.batch import Indices
+from fei.data.dataset import Preprocessing
+from fei.errors import BadArgument, ModelFileError
+from fei.graph.validation import check_int
+from fei.hub import Repository, token_limit
+
+_FILE = "tokenizer.json"
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_USUAL_LENGTH = 512  # for a tokenizer whose model is unknown
+_NO_LIMIT = 10**9  # tokenizer_config.json writes no limit as 1e30
+
+
+def describe_tokenizer(source: Any, max_length: int | None) -> Preprocessing:
+    """The part of a `preprocessing` that says how texts become arrays, with the whole tokenizer.json, compressed.
+
+    `source` is a pretrained net, a Hugging Face name, a folder or a tokenizer.json.
+    """
+    file, config, settings = _find_files(source)
+    try:
+        content = file.read_text("utf-8-sig")
+        tokenizer = _parse(content)
+    except Exception as error:  # `tokenizers` raises no narrower class
+        raise ModelFileError(f"cannot read the tokenizer {file}: {str(error).rstrip('.'):.200}.") from None
+    if tokenizer.get_vocab_size() > (known := config.get("vocab_size") or _NO_LIMIT):
+        raise ModelFileError(f"{file} has {tokenizer.get_vocab_size()} tokens, but the model has only {known}.")
+
+    pad = settings.get("pad_token")
+    named = tokenizer.token_to_id((pad.get("content") if isinstance(pad, dict) else pad) or "")
+    pad_ids = [named, config.get("pad_token_id"), (tokenizer.padding or {}).get("pad_id")]
+    pad_ids += map(tokenizer.token_to_id, ("[PAD]", "<pad>"))
+    if hasattr(source, "inputs"):
+        inputs = [name for name in _INPUTS if name in source.inputs]
+    else:
+        tokenizer.no_padding()
+        has_types = config.get("type_vocab_size", 2 * (config.get("model_type") == "bert")) > 1
+        inputs = list(_INPUTS[: 2 + (has_types if config else any(tokenizer.encode("", "").type_ids))])
+    limit = token_limit(config)
+    usual = min(limit or _NO_LIMIT, settings.get("model_max_length") or _NO_LIMIT)
+    described = {
+        "inputs": inputs,
+        "pad_id": next((number for number in pad_ids if number is not None), 0),
+        "positions": limit,
+        "max_length": int(usual) if usual < _NO_LIMIT else _USUAL_LENGTH,
+        "truncation_side": settings.get("truncation_side", "right"),
+        "tokenizer": base64.b64encode(zlib.compress(content.encode(), 3)).decode(),
+    }
+    return with_max_length(described, max_length)
+
+
+def with_max_length(preprocessing: Preprocessing, max_length: int | None) -> Preprocessing:
+    """The preprocessing with another `max_length`, which the model must have positions for."""
+    if max_length is None:
+        return preprocessing
+    if (length := check_int(max_length, "max_length", minimum=1)) > (preprocessing["positions"] or _NO_LIMIT):
+        raise BadArgument(f"max_length is {length}, but the model has positions for {preprocessing['positions']}.")
+    return preprocessing | {"max_length": length}
+
+
+def _find_files(source: Any) -> tuple[Path, dict[str, Any], dict[str, Any]]:
+    """The tokenizer.json, and the content of config.json and tokenizer_config.json where they exist."""
+    repository, file = getattr(source, "repository", None), None
+    if repository is None:
+        if not isinstance(source, str | os.PathLike):
+            raise BadArgument(
+                "tokenizer takes a net from load_pretrained, a Hugging Face name, a folder or a tokenizer.json, "
+                f"not {type(source).__name__}."
+            )
+        path = Path(source).expanduser()
+        if path.is_dir() or path.is_file() or path.suffix == ".json":
+            file = path / _FILE if path.is_dir() else path
+            if file.is_file() and not file.with_name("config.json").is_file():
+                return file, {}, {}
+        repository = Repository(source if file is None else file.parent) if not file or file.is_file() else None
+    if repository is None or (file := file or repository.file(_FILE)) is None:
+        raise ModelFileError(
+            f"found no {_FILE} for {repository.name if repository else source}. Give tokenizer= the name or folder of "
+            f"a text model with the same vocabulary, or a {_FILE}. transformers' AutoTokenizer can save one."
+        )
+    return file, repository.json("config.json") or {}, repository.json("tokenizer_config.json") or {}
+
+
+def _parse(content: str) -> Any:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(content)
+
+
+def load_tokenizer(preprocessing: Mapping[str, Any]) -> Any:
+    """The saved `tokenizers.Tokenizer`. It cuts as in training and does not pad, whatever its file said."""
+    tokenizer = _parse(zlib.decompress(base64.b64decode(preprocessing["tokenizer"])).decode())
+    count, length = len(preprocessing["text"]), preprocessing["max_length"]
+    if length < (least := tokenizer.num_special_tokens_to_add(count == 2) + count):
+        raise BadArgument(f"max_length must be at least {least} to leave room beside the special tokens, not {length}.")
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(length, direction=preprocessing["truncation_side"])
+    return tokenizer
+
+
+def tokenizer_json(preprocessing: Mapping[str, Any]) -> str:
+    """The text of a tokenizer.json that cuts texts and pads batches as in training."""
+    tokenizer, pad_id = load_tokenizer(preprocessing), preprocessing["pad_id"]
+    tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id) or "")
+    return str(tokenizer.to_str())
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of many rows, end to end."""
+
+    ids: NDArray[np.uint32]
+    types: NDArray[np.uint8]
+    starts: Indices
+    lengths: Indices
+    cut: int  # the number of rows that lost tokens
+
+    def padded(self, rows: Indices, width: int, pad_id: int) -> dict[str, NDArray[np.int64]]:
+        """All of a model's possible inputs, each of shape (len(rows), width)."""
+        mask = np.arange(width) < self.lengths[rows, np.newaxis]
+        positions = np.where(mask, self.starts[rows, np.newaxis] + np.arange(width), 0)
+        arrays = np.where(mask, self.ids[positions], pad_id), mask, self.types[positions] * mask
+        return {name: values.astype(np.int64) for name, values in zip(_INPUTS, arrays, strict=True)}
+
+
+def tokenize(preprocessing: Mapping[str, Any], rows: Iterable[Iterable[str]]) -> Tokens:
+    """Tokenize rows of one or two texts."""
+    tokenizer = load_tokenizer(preprocessing)
+    ids, types, lengths, cut = array.array("I"), array.array("B"), [], 0
+    for row in rows:
+        # `encode_batch` would start a thread pool that stays for good, and that warns after a fork.
+        encoding = tokenizer.encode(*row)
+        ids.extend(encoding.ids)
+        types.extend(encoding.type_ids)
+        lengths.append(len(encoding))
+        cut += bool(encoding.overflowing)
+    ends = np.cumsum(lengths)
+    return Tokens(np.frombuffer(ids, np.uint32), np.frombuffer(types, np.uint8), ends - lengths, np.array(lengths), cut)
