@@ -3,9 +3,9 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from fei.errors import DataError
 
@@ -27,12 +27,17 @@ class PrefetchIterator(Iterator[T]):
         self._thread = threading.Thread(target=_worker, args=arguments, name="fei-prefetch", daemon=True)
         self._stop = weakref.finalize(self, _stop, self._thread, self._requests, stopped)
 
-    def __next__(self) -> T:
-        if not self._stop.alive:
-            raise StopIteration
+    def start(self) -> Self:
+        """Start the background thread, if the first `next` has not done so."""
         if self._thread.ident is None:
             self._process = os.getpid()
             self._thread.start()
+        return self
+
+    def __next__(self) -> T:
+        if not self._stop.alive:
+            raise StopIteration
+        self.start()
         if self._process != os.getpid():
             raise DataError("a thread of the parent process reads these batches. Iterate over the dataset anew.")
         item, error = self._results.get()
@@ -47,12 +52,26 @@ class PrefetchIterator(Iterator[T]):
         self._stop()
 
 
+def map_in_threads(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """Call a function on each item, in parallel. The results, and the first error, are those of a plain loop.
+
+    Unlike a `ThreadPoolExecutor`, this leaves no threads for a fork to lose, and no queued work to finish at exit.
+    """
+    count = min(threads, len(items))
+    shares = [PrefetchIterator(map(function, items[first::count]), len(items)).start() for first in range(count)]
+    try:
+        return [next(shares[index % count]) for index in range(len(items))]
+    finally:
+        for share in shares:
+            share.close()
+
+
 def _worker(items: Iterator[Any], requests: SimpleQueue[None], results: Results, stopped: threading.Event) -> None:
     try:
         while True:
             requests.get()
             if stopped.is_set():
-                return
+                raise StopIteration
             results.put((next(items), None))
     except BaseException as error:  # This includes StopIteration, which marks the end.
         results.put((None, error))

@@ -1,8 +1,10 @@
 """Input transforms that configs can name and that are saved with the model."""
 
 import dataclasses
+import functools
 import json
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -147,8 +149,6 @@ class random_resized_crop(Transform):
             raise BadArgument(f"area is a share of the image, at most 1, not {self.area[1]}.")
 
     def __call__(self, values: NDArray[Any], draws: Draws = None) -> NDArray[Any]:
-        from PIL import Image
-
         _check_images("random_resized_crop", values)
         height, width = check_image_size(self.size or values.shape[-2:])
         spare = np.subtract(values.shape[-2:], (height, width))
@@ -163,9 +163,8 @@ class random_resized_crop(Transform):
             return np.ascontiguousarray(values[..., top : top + height, left : left + width], dtype)
         result = np.empty((*values.shape[:-2], height, width), dtype)
         for image, resized, numbers in zip(values, result, draws, strict=True):
-            box = image[..., *self._box(values.shape[-2], values.shape[-1], numbers)].astype(np.float32)
-            for channel in np.ndindex(box.shape[:-2]):
-                resized[channel] = Image.fromarray(box[channel]).resize((width, height), Image.Resampling.BILINEAR)
+            box = image[..., *self._box(values.shape[-2], values.shape[-1], numbers)].astype(dtype)
+            resized[...] = _resample(_resample(box, width, -1), height, -2)
         return result
 
     def _box(self, rows: int, columns: int, draws: NDArray[np.float64]) -> tuple[slice, slice]:
@@ -181,6 +180,19 @@ class random_resized_crop(Transform):
             height, width = min(rows, math.ceil(columns / narrowest)), min(columns, math.ceil(rows * widest))
         top, left = int(draws[0] * (rows - height + 1)), int(draws[1] * (columns - width + 1))
         return slice(top, top + height), slice(left, left + width)
+
+
+def _resample(values: NDArray[Any], length: int, axis: int) -> NDArray[Any]:
+    """Resize a negative axis with a triangle filter, widened when shrinking, as Pillow's bilinear filter is."""
+    scale = values.shape[axis] / length
+    radius, centres = max(scale, 1), (np.arange(length) + 0.5) * scale - 0.5
+    taps = np.floor(centres - radius).astype(np.intp) + np.arange(1, math.ceil(2 * radius) + 1)[:, np.newaxis]
+    weights = np.maximum(0, radius - abs(taps - centres)) * ((taps >= 0) & (taps < values.shape[axis]))
+    weights = (weights / weights.sum(axis=0)).astype(values.dtype).reshape(*taps.shape, *[1] * (-1 - axis))
+    terms = [values.take(tap, axis, mode="clip") for tap in taps]
+    for term, weight in zip(terms, weights, strict=True):
+        term *= weight
+    return np.asarray(functools.reduce(operator.iadd, terms))
 
 
 @TRANSFORMS.register("color_jitter")

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from fei.data.io.errors import reading
 from fei.data.io.image import FILTERS, Pixels, decode_pixels
+from fei.data.prefetch import map_in_threads
 from fei.data.transforms import normalize
 from fei.data.validation import check_image_size
 from fei.errors import BadArgument, suggest
@@ -74,9 +74,7 @@ class ImageLoader:
 
     def load(self, images: Sequence[tuple[Path | bytes, str]]) -> NDArray[np.float32]:
         """Turn (file or content, unique name) pairs into an array (N, channels, height, width) in [0, 1]."""
-        # A pool that lives for one batch leaves no idle threads for a forked child to wait for.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "fei-decode") as pool:
-            decoded = list(pool.map(lambda image: self._pixels(*image), images))
+        decoded = map_in_threads(lambda image: self._pixels(*image), images, min(os.cpu_count() or 1, _MAX_THREADS))
         batch = np.empty((len(images), self._settings["channels"], *self._settings["size"]), np.float32)
         for row, pixels in zip(batch, decoded, strict=True):
             np.divide(pixels.values, np.float32(pixels.brightest), out=row, dtype=np.float32)

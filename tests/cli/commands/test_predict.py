@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -155,3 +156,26 @@ def test_best_takes_the_other_checkpoint(cli, flowers):
     module.save("run/best.fei")
     rows = cli("predict", "run", flowers / "flowers.csv", "--best").rows
     assert {row["probability_iris"] for row in rows} == {"0.33333334"}
+
+
+def test_predict_and_eval_prepare_images_as_the_config_did(cli, write_images):
+    write_images(Path("pets"))
+    Path("pets.yaml").write_text("""\
+data:
+  train: {image_folder: {path: pets, size: 4, resize: 7, interpolation: bicubic, mean: [0.1, 0.2, 0.3], std: 0.2}}
+  val: {image_folder: {path: pets}}
+  transforms: [random_resized_crop, {color_jitter: {hue: 0.1}}]
+model: {layers: [flatten, {fully_connected: {units: $classes}}], loss: softmax_cross_entropy}
+train: {optimizer: {sgd: {lr: 0.0001}}, epochs: 1}
+""")
+    assert cli("train", "pets.yaml", "--out", "run").code == 0
+    photos = fei.data.image_folder("pets", 4, resize=7, interpolation="bicubic", mean=[0.1, 0.2, 0.3], std=0.2)
+    batch, classes = photos.read(np.arange(photos.rows)), photos.preprocessing["classes"]
+    logits = fei.Module.load("run").predict(photos)
+    expected = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    found = [[float(row[f"probability_{name}"]) for name in classes] for row in cli("predict", "run", "pets").rows]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    loss = -np.log(expected[np.arange(photos.rows), batch["label"]]).mean()
+    for file in [], ["pets"]:
+        assert json.loads(cli("eval", "run", *file, "--json").out)["loss"] == pytest.approx(loss, rel=1e-4)
+    assert "already normalized" in cli("check", "pets.yaml", "data.transforms=[{normalize: {mean: 0, std: 2}}]").err
