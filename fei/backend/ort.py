@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,6 +27,11 @@ def runtime() -> Any:
     return ort
 
 
+def quantization_tools() -> Any:
+    """The onnxruntime.quantization module, imported on first use."""
+    return importlib.import_module(f"{runtime().__name__}.quantization")
+
+
 def session_options(threads: int, profile_folder: str | None = None) -> Any:
     """Session options for a training step on any device."""
     ort = runtime()
@@ -44,8 +50,10 @@ def session_options(threads: int, profile_folder: str | None = None) -> Any:
     return options
 
 
-def open_session(model: bytes, options: Any, provider: str, provider_options: Mapping[str, str] | None = None) -> Any:
-    """Creates a session for a serialized model on an execution provider. It must be held by a `ThreadOwner`."""
+def open_session(
+    model: bytes | str, options: Any, provider: str, provider_options: Mapping[str, str] | None = None
+) -> Any:
+    """Creates a session on an execution provider for a model's bytes or path. It must be held by a `ThreadOwner`."""
     providers = [(provider, dict(provider_options or {}))]
     with explained("the runtime cannot compute this graph"):
         session = runtime().InferenceSession(model, options, providers=providers, enable_fallback=0)

@@ -20,11 +20,12 @@ from fei.data import TRANSFORMS, Dataset
 from fei.errors import BadArgument, CheckpointError, suggest
 from fei.formats import checkpoint
 from fei.formats.unsupported import runnable_part
+from fei.metrics import MAE, RMSE, Accuracy, Metric
 from fei.sym import group
 from fei.train import checkpointing
 from fei.train.batches import MakeBinding
 from fei.train.module import Module
-from fei.train.run.run_dir import BEST
+from fei.train.run.run_dir import BEST, METRICS
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
@@ -110,6 +111,20 @@ def find_checkpoint(path: Path, best: bool) -> Path:
     if not path.is_dir() and path.name != BEST:
         raise BadArgument(f"--best picks from a run's folder, but {path} is one checkpoint. Leave one of them out.")
     return path / BEST if path.is_dir() else path
+
+
+def run_config(checkpoint: Path) -> Path | None:
+    """The config of a checkpoint's run. Outside a run folder, one next to the checkpoint may describe another model."""
+    config = checkpoint.parent / CONFIG
+    return config if config.exists() and (checkpoint.parent / METRICS).exists() else None
+
+
+def usual_metrics(module: Module) -> list[Metric]:
+    """The metrics that suit a module's loss."""
+    scored = [info for info in (module.objective.output_infos if module.objective else {}).values() if info.is_scored]
+    if scored and all(info.multilabel is not None for info in scored):
+        return [Accuracy()]
+    return [RMSE(), MAE()] if len(module.outputs) == 1 and scored else []
 
 
 def input_renamer(module: Module) -> MakeBinding:

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +13,9 @@ from fei.cli.options import destination
 from fei.errors import BadInput, ShapeError
 from fei.filesystem import cannot_write, write_text
 from fei.graph.types import Array
-from fei.metrics.output_analysis import OutputInfo, analyze_outputs
+from fei.metrics.output_analysis import OutputInfo
 from fei.terminal_text import printable
+from fei.train.answers import Answer, answers, class_names
 from fei.train.module import Module
 
 Columns = list[tuple[str, list[str]]]  # (header, cells) pairs
@@ -27,42 +27,31 @@ _HARMLESS = re.compile(r"[-+]((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?)?")
 
 def prediction_columns(module: Module, outputs: Mapping[str, Array], rows: int) -> Columns:
     """The columns for all outputs. The first that the loss uses gives `prediction`, and the others' are prefixed."""
-    infos = module.objective.output_infos if module.objective else analyze_outputs(module.outputs, None, {})
     names = [name for name, values in outputs.items() if values.shape[:1] == (rows,)]
     if not names:
         shapes = ", ".join(f"{name} is {values.shape}" for name, values in outputs.items())
         raise ShapeError(f"no output has one answer for each of the {rows} rows: {shapes}.")
-    names.sort(key=lambda name: not infos[name].is_scored)
     columns: Columns = []
-    for name in names:
-        info, values, is_main = infos[name], outputs[name], name == names[0]
+    for answer in answers(module, names):
+        name, values = answer.name, outputs[answer.name]
         if (is_nan := np.isnan(values).reshape(rows, -1).any(1)).any():
             raise BadInput(f"{name} is NaN for row {is_nan.argmax() + 1}. Check that row for NaN or huge values.")
-        # The saved class names belong to the data's label, so they apply only to its output.
-        data_label = "label" if len(module.binding.inputs.labels) > 1 else info.label
-        is_labelled = info.label == data_label if info.label else is_main or info.multilabel is not None
-        output_columns = _columns(values, info, (module.preprocessing or {}) if is_labelled else {})
-        columns += output_columns if is_main else [(f"{name}_{header}", cells) for header, cells in output_columns]
+        prefix = f"{name}_" if columns else ""
+        columns += [(prefix + header, cells) for header, cells in _columns(values, answer)]
     return columns
 
 
-def _columns(values: Array, info: OutputInfo, preprocessing: Mapping[str, Any]) -> Columns:
-    classes = [str(name) for name in preprocessing.get("classes") or preprocessing.get("vocabulary") or ()]
-    flat = values.reshape(len(values), -1)
-    width, labels = (
-        flat.shape[1],
-        preprocessing.get("label") if preprocessing.get("source") in ("csv", "texts") else None,
-    )
-    names = labels if labels and len(labels) == width else [str(index) for index in range(width)]
-
+def _columns(values: Array, answer: Answer) -> Columns:
+    flat, info = values.reshape(len(values), -1), answer.info
+    width = flat.shape[1]
     if values.dtype.kind != "f":  # already class ids, as from argmax
-        cells = [_class_names(column, classes if info.label else []) for column in flat.T.astype(np.int64)]
-        return _predictions(cells, names)
-    if info.multilabel or (info.multilabel is None and info.from_logits is False and (width, len(classes)) == (1, 2)):
-        return _multilabel_columns(flat, info, classes, names)
-    if info.multilabel is False or 1 < width == len(classes):
-        return _multiclass_columns(values, info, classes, is_text="vocabulary" in preprocessing)
-    return _predictions([_numbers(column) for column in flat.T], names)
+        cells = [_class_names(column, answer.classes if info.label else []) for column in flat.T.astype(np.int64)]
+        return _predictions(cells, answer.column_names(width))
+    if answer.kind(width) == "multilabel":
+        return _multilabel_columns(flat, info, answer.flag_names(width))
+    if answer.kind(width) == "multiclass":
+        return _multiclass_columns(values, info, answer.classes, is_text="vocabulary" in answer.preprocessing)
+    return _predictions([_numbers(column) for column in flat.T], answer.column_names(width))
 
 
 def _multiclass_columns(values: Array, info: OutputInfo, classes: list[str], is_text: bool) -> Columns:
@@ -81,14 +70,12 @@ def _multiclass_columns(values: Array, info: OutputInfo, classes: list[str], is_
     return [("prediction", _class_names(scores.argmax(-1), classes)), *per_class]
 
 
-def _multilabel_columns(scores: Array, info: OutputInfo, classes: list[str], names: Sequence[str]) -> Columns:
+def _multilabel_columns(scores: Array, info: OutputInfo, names: Sequence[str]) -> Columns:
     yes, no = (_sigmoid(scores), _sigmoid(-scores)) if info.from_logits else (scores, 1 - scores)
     chosen = scores > (0 if info.from_logits else 0.5)
     if scores.shape[1] == 1:
-        pair = classes if len(classes) == 2 else ["0", "1"]
-        both = [(f"probability_{name}", _numbers(values[:, 0])) for name, values in zip(pair, (no, yes), strict=True)]
-        return [("prediction", _class_names(chosen[:, 0].astype(np.int64), pair)), *both]
-    names = classes if len(classes) == scores.shape[1] else names
+        both = [(f"probability_{name}", _numbers(values[:, 0])) for name, values in zip(names, (no, yes), strict=True)]
+        return [("prediction", _class_names(chosen[:, 0].astype(np.int64), names)), *both]
     predicted = ["|".join(names[index] for index in np.flatnonzero(row).tolist()) for row in chosen]
     per_label = [(f"probability_{name}", _numbers(column)) for name, column in zip(names, yes.T, strict=True)]
     return [("prediction", predicted), *per_label]
@@ -100,9 +87,7 @@ def _predictions(cells: list[list[str]], names: Sequence[str]) -> Columns:
 
 
 def _class_names(ids: Array, classes: Sequence[str]) -> list[str]:
-    """Map class ids to names. An id with no class becomes "unit N", so it is not mistaken for a numeric name."""
-    spare = "unit " if classes else ""
-    return [classes[index] if 0 <= index < len(classes) else f"{spare}{index}" for index in ids.tolist()]
+    return class_names(ids.tolist(), classes)
 
 
 def _numbers(values: Array) -> list[str]:

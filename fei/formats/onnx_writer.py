@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -41,12 +41,20 @@ class ExportGraph:
     source: Signature = field(default_factory=Signature)  # of the imported file, if there is one
 
 
-def write(path: PathLike, graph: ExportGraph, external_data: bool | None = None) -> None:
+class OnnxModel(NamedTuple):
+    """A model without its initializers, and their arrays, which are not copied into it until it is written."""
+
+    proto: onnx.ModelProto
+    arrays: dict[str, Array]
+
+
+def write(path: PathLike, exported: ExportGraph | OnnxModel, external_data: bool | None = None) -> None:
     """Write the file. With `external_data`, which large models need, the arrays go to `<path>.data`."""
     import onnx
 
-    file = Path(path).expanduser()
-    model, arrays = _build(graph)
+    file, model = Path(path).expanduser(), onnx.ModelProto()
+    proto, arrays = build(exported) if isinstance(exported, ExportGraph) else exported
+    model.CopyFrom(proto)
     is_large = sum(array.nbytes for array in arrays.values()) > _LARGE_MODEL
     if is_large and external_data is False:
         raise BadArgument("a model over 1 GiB needs external_data.", location=user_line())
@@ -62,8 +70,8 @@ def write(path: PathLike, graph: ExportGraph, external_data: bool | None = None)
         draft.write_bytes(model.SerializeToString())
 
 
-def _build(graph: ExportGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Returns the model without initializers, and the parameter arrays that it uses."""
+def build(graph: ExportGraph) -> OnnxModel:
+    """The graph as ONNX nodes, and the parameter arrays that it uses."""
     import onnx
 
     for name in graph.outputs.keys() & graph.inputs.keys():
@@ -86,16 +94,8 @@ def _build(graph: ExportGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
         tensor = emitter.names.get(symbol, "")
         if tensor and tensor not in leaves and name not in leaves and name not in graph.outputs:
             renamed.setdefault(tensor, name)
-    # Constants are stored as nodes, so that importers do not mistake them for weights.
-    constants = [
-        onnx.helper.make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(array))
-        for name, array in emitter.initializers.items()
-    ]
-    emitter.nodes[:0], emitter.initializers = constants, {}
-    for proto in emitter.nodes:
-        proto.input[:] = [renamed.get(name, name) for name in proto.input]
-        proto.output[:] = [renamed.get(name, name) for name in proto.output]
-        proto.name = proto.output[0]
+    emitter.nodes[:0], emitter.initializers = constant_nodes(emitter.initializers), {}
+    rename_tensors(emitter.nodes, renamed)
 
     # The parameters are inputs while the shapes are inferred, which saves copying them.
     model = emitter.model({name: symbol.type for name, symbol in graph.outputs.items()})
@@ -105,7 +105,22 @@ def _build(graph: ExportGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
     del model.graph.input[len(graph.inputs) :]
     onnx_signature.restore_declarations(model, graph.source)
     onnx.helper.set_model_props(model, graph.metadata)
-    return model, arrays
+    return OnnxModel(model, arrays)
+
+
+def constant_nodes(arrays: Mapping[str, Array]) -> list[onnx.NodeProto]:
+    """Constants as nodes, so that importers do not mistake them for weights."""
+    from onnx import helper, numpy_helper
+
+    return [helper.make_node("Constant", [], [name], value=numpy_helper.from_array(x)) for name, x in arrays.items()]
+
+
+def rename_tensors(nodes: Iterable[onnx.NodeProto], renamed: Mapping[str, str]) -> None:
+    """Rename the nodes' inputs and outputs, and name each node after its first output."""
+    for proto in nodes:
+        proto.input[:] = [renamed.get(name, name) for name in proto.input]
+        proto.output[:] = [renamed.get(name, name) for name in proto.output]
+        proto.name = proto.output[0]
 
 
 def _write_arrays(file: Path, arrays: Mapping[str, Array]) -> list[onnx.TensorProto]:

@@ -24,7 +24,7 @@ from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.tied_weights import tie_weights
 from fei.train import batches, checkpointing
 from fei.train.batches import MakeBinding, epoch_batches, inference_batches, prepare_batch
-from fei.train.export import graphs
+from fei.train.export import files, graphs
 from fei.train.fit_loop import CallbacksLike, FitLoop, train_on
 from fei.train.run.history import History
 from fei.train.state import ModuleState
@@ -393,13 +393,17 @@ class Module(ModuleState):
         """
         self.set_params(checkpointing.matching_params(self, checkpointing.read(path), path, ignore))
 
-    def export_onnx(self, path: PathLike, *, data: Shapes | None = None, external_data: bool | None = None) -> None:
+    def export_onnx(
+        self, path: PathLike, *, data: Shapes | None = None, external_data: bool | None = None, raw: bool = False
+    ) -> None:
         """Writes the predictions as standard ONNX, with no labels, loss or dropout.
 
         Args:
             path: The file.
             data: Input shapes by name. By default every None is dynamic, and so is axis 0 where the graph allows.
             external_data: Whether the weights go to `<path>.data`. By default they do above 1 GiB.
+            raw: Whether the file also prepares images as in training, and gives `label` and `probabilities`, or
+                `prediction`. For texts, tokenizer.json is written beside it. It follows `preprocessing`.
 
         Example:
             >>> import onnx
@@ -410,7 +414,7 @@ class Module(ModuleState):
             ['y']
         """
         with self.binding.lock:
-            onnx_writer.write(path, graphs.predictions(self, data), external_data)
+            files.write_model(path, onnx_writer.build(graphs.predictions(self, data)), self, raw, external_data)
 
     def export_gradients(
         self, path: PathLike, wrt: Patterns | None = None, *, train: bool = False, data: Shapes | None = None

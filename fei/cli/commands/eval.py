@@ -8,15 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from fei import data
-from fei.cli.model_loading import find_checkpoint, input_renamer, with_transforms
+from fei.cli.model_loading import find_checkpoint, input_renamer, run_config, usual_metrics, with_transforms
 from fei.cli.options import Best, TableOptions, Trained, table_options
 from fei.cli.terminal import echo, echo_pairs, note, pluralize
 from fei.config import load_data
 from fei.config.experiment import CONFIG
 from fei.errors import BadArgument, DataError, FeiError
-from fei.metrics import MAE, RMSE, Accuracy, Metric
+from fei.metrics import Metric
 from fei.train.module import Module
-from fei.train.run.run_dir import METRICS
 
 _SOURCE_BY_SUFFIX = {".npz": "npz", ".rec": "recordio", ".libsvm": "libsvm", ".svm": "libsvm"}
 
@@ -35,13 +34,11 @@ def evaluate(
     module = Module.load(checkpoint)
     if module.loss is None:
         raise BadArgument(f"{checkpoint} has no loss, so there is nothing to score. Try `fei predict`.")
-    # Outside a run folder, a config next to the checkpoint may describe another model.
-    config = checkpoint.parent / CONFIG
-    has_config = config.exists() and (checkpoint.parent / METRICS).exists()
+    config = run_config(checkpoint)
     if file is not None:
         dataset, source = _read_labelled(module.preprocessing or {}, file, table_options(options)), str(file)
-        metrics = _metrics(module, config if has_config else None)
-    elif has_config:
+        metrics = _metrics(module, config)
+    elif config is not None:
         train, val, metrics = load_data(config, like=module.preprocessing)
         dataset, source = (train.in_order(), "the training data") if val is None else (val, "the validation data")
         if val is None:
@@ -89,7 +86,4 @@ def _metrics(module: Module, config: Path | None) -> list[Metric]:
             return list(load_data(config, like=module.preprocessing)[2])
         except FeiError as error:
             note(f"Using the usual metrics, since the run's config cannot be loaded: {error.message}")
-    scored = [info for info in (module.objective.output_infos if module.objective else {}).values() if info.is_scored]
-    if scored and all(info.multilabel is not None for info in scored):
-        return [Accuracy()]
-    return [RMSE(), MAE()] if len(module.outputs) == 1 and scored else []
+    return usual_metrics(module)

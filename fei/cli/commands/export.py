@@ -1,49 +1,116 @@
-"""`fei export`: writes a trained model as standard ONNX."""
+"""`fei export`: writes a trained model as standard ONNX, or its pretrained part as safetensors."""
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fei.cli.model_loading import find_checkpoint
+from fei.cli.int8_export import export_int8
+from fei.cli.model_loading import find_checkpoint, run_config
 from fei.cli.options import Best, Shapes, Trained, check_output_path, destination, parse_input_shape
 from fei.cli.terminal import echo, echo_pairs, format_names
 from fei.config.model.model_files import is_foreign, load_model_file
-from fei.errors import ModelFileError, UnknownShape
+from fei.errors import BadArgument, ModelFileError, UnknownShape
+from fei.formats import onnx_writer
+from fei.formats.from_pretrained.load import load_pretrained, origin_of
+from fei.formats.from_pretrained.save import HEAD, save_pretrained
+from fei.graph.types import PartialShape
+from fei.train.export import files, graphs
+from fei.train.export.raw import front_end_for
 from fei.train.module import Module
+
+
+class Format(enum.StrEnum):
+    onnx = "onnx"
+    safetensors = "safetensors"
 
 
 def export(
     trained: Trained,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")] = Path("model.onnx"),
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="PATH", help="The file or folder to write: model.onnx, or model."),
+    ] = None,
     best: Best = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Put the preparation, softmax and class names inside.")] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantize, and compare the size and the scores.")] = False,
+    format: Annotated[
+        Format, typer.Option(help="safetensors writes the tuned pretrained model, as transformers loads it.")
+    ] = Format.onnx,
     shapes: Shapes = None,
     external_data: Annotated[bool, typer.Option("--external-data", help="Put the weights in FILE.data.")] = False,
 ) -> None:
-    """Write a trained model as standard ONNX."""
+    """Write a trained model as standard ONNX, or as safetensors."""
+    if format is not Format.onnx:
+        options = {"--raw": raw, "--int8": int8, "--input": shapes, "--external-data": external_data}
+        for option in filter(options.get, options):
+            raise BadArgument(f"{option} is for ONNX files, not for --format {format}.")
+        _export_pretrained(trained, best, out or Path("model"))
+        return
+
+    out, config = out or Path("model.onnx"), None
     check_output_path(out, [trained, *(trained.glob("*.fei") if trained.is_dir() else ())])
     if is_foreign(trained):
-        net = load_model_file(trained)
-        asked = dict(parse_input_shape(text, list(net.inputs), []) for text in shapes or ())
-        data = net.inputs | asked
-        if not net.params and set(net.outputs.list_arguments()) - {*net.inputs, *net.labels}:
-            raise ModelFileError(f"{trained} has no .params file beside it, so there are no weights to export.")
-        for name in (name for name, shape in data.items() if shape is None):
-            raise UnknownShape(f"{trained} does not give the shape of {name!r}. Add --input {name}=N,3,224,224.")
-        module = Module(net.outputs, data=data, params=net.params)
-        # Dimensions that are dynamic in the source stay dynamic unless the export is given a shape.
-        given = {name: shape for name, shape in asked.items() if None in (net.inputs.get(name) or ())[1:]}
+        module, given = _convert(trained, shapes or ())
     else:
-        module = Module.load(find_checkpoint(trained, best))
+        checkpoint = find_checkpoint(trained, best)
+        module, config = Module.load(checkpoint), run_config(checkpoint)
         given = dict(parse_input_shape(text, list(module.binding.inputs.data), []) for text in shapes or ())
-    module.export_onnx(destination(out), data=given, external_data=external_data or None)
-    echo(f"wrote {out}")
+    file, tokenizer = destination(out), None
+    if raw:  # what these refuse is refused before any slow work
+        front_end_for(module.preprocessing)
+        tokenizer = files.tokenizer_for(file, module)
+    network = onnx_writer.build(graphs.predictions(module, given))
+    report = []
+    if int8:
+        report = export_int8(file, network, module, config, raw, external_data or None)
+    else:
+        files.write_model(file, network, module, raw, external_data or None)
+    echo(f"wrote {out}" + (f" and {file.with_name(files.TOKENIZER)}" if tokenizer else ""))
     if out.is_file():
-        echo_pairs(_usage(out, module.preprocessing or {}))
+        echo_pairs(_usage(out, module.preprocessing or {}, raw) + report)
 
 
-def _usage(file: Path, preprocessing: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _convert(trained: Path, shapes: Sequence[str]) -> tuple[Module, dict[str, PartialShape]]:
+    """A module of an ONNX or MXNet file, and the input shapes to export it with."""
+    net = load_model_file(trained)
+    asked = dict(parse_input_shape(text, list(net.inputs), []) for text in shapes)
+    data = net.inputs | asked
+    if not net.params and set(net.outputs.list_arguments()) - {*net.inputs, *net.labels}:
+        raise ModelFileError(f"{trained} has no .params file beside it, so there are no weights to export.")
+    for name in (name for name, shape in data.items() if shape is None):
+        raise UnknownShape(f"{trained} does not give the shape of {name!r}. Add --input {name}=N,3,224,224.")
+    module = Module(net.outputs, data=data, params=net.params)
+    # Dimensions that are dynamic in the source stay dynamic unless the export is given a shape.
+    given = {name: shape for name, shape in asked.items() if None in (net.inputs.get(name) or ())[1:]}
+    return module, given
+
+
+def _export_pretrained(trained: Path, best: bool, folder: Path) -> None:
+    """Write the tuned pretrained part in its published form, and say what differs from the base's files."""
+    module = None if is_foreign(trained) else Module.load(find_checkpoint(trained, best))
+    if module is None or (origin := origin_of(module.outputs.values())) is None:
+        raise BadArgument(
+            f"{trained} was not tuned from a Hugging Face model, so transformers could not load it. "
+            "Leave out --format to export it as ONNX."
+        )
+    if folder.exists() and not folder.is_dir():
+        raise BadArgument(f"{folder} is a file. Give -o the name of a folder.")
+    base, classes = load_pretrained(origin[0], revision=origin[1]), (module.preprocessing or {}).get("classes") or ()
+    saved = save_pretrained(folder, base, module.get_params(), [str(name) for name in classes])
+    echo(f"wrote {folder}")
+    remarks = [
+        ("head", saved.head, f"not part of the model, and saved in {HEAD}"),
+        ("left out", saved.dropped, "the base's own head, which does not fit the tuned model"),
+        ("added", saved.added, "an identity layer, since transformers expects a pooler and the base has none"),
+    ]
+    pairs = [(title, f"{format_names(names, 4)}: {text}") for title, names, text in remarks if names]
+    echo_pairs([("base", origin[0]), *pairs])
+
+
+def _usage(file: Path, preprocessing: Mapping[str, Any], raw: bool) -> list[tuple[str, str]]:
     """Describe the exported file's inputs, outputs, classes and preprocessing."""
     import onnx
 
@@ -58,6 +125,8 @@ def _usage(file: Path, preprocessing: Mapping[str, Any]) -> list[tuple[str, str]
     ]
     if "classes" in preprocessing and "vocabulary" not in preprocessing:
         pairs.append(("classes", format_names([str(name) for name in preprocessing["classes"]])))
-    if preprocessing.keys() & {"size", "columns", "vocabulary", "transforms"}:
+    if preprocessing.keys() & {"size", "tokenizer"} and not raw:
+        pairs.append(("note", "Inputs must be prepared as the metadata fei.preprocessing says, or add --raw."))
+    elif preprocessing.keys() & {"columns", "vocabulary", "transforms"} and not raw:
         pairs.append(("note", "Inputs must be prepared as the metadata fei.preprocessing says."))
     return pairs

@@ -9,6 +9,10 @@ import pytest
 from PIL import Image
 
 import fei
+from fei.config import load_data
+from fei.formats.onnx_int8 import quantize
+from fei.formats.onnx_writer import OnnxModel
+from tests import tiny_models
 
 PAGE = Path(__file__).parents[3] / "docs" / "data.md"
 FINE_TUNE = """\
@@ -78,3 +82,89 @@ def test_the_manuals_recipe_for_exported_image_models_matches_predict(cli, write
         [row] = cli("predict", "run", "photo.jpg").rows
         expected = [float(row[f"probability_{name}"]) for name in namespace["preprocessing"]["classes"]]
         np.testing.assert_allclose(namespace["probabilities"], expected, atol=1e-5)
+
+
+PETS = """\
+data: {train: {image_folder: {path: pets, size: 8}}, val: 0.25}
+model:
+  layers:
+    - convolution: {filters: 8, kernel: 3}
+    - batch_norm
+    - relu
+    - flatten
+    - fully_connected: {units: 2}
+  loss: softmax_cross_entropy
+train: {optimizer: {adam: {lr: 0.01}}, epochs: 12}
+"""
+
+
+def lines_of(result):
+    assert (result.code, result.err) == (0, "")
+    return dict(line.split(None, 1) for line in result.out.splitlines())
+
+
+def test_raw_and_int8_files_of_an_image_run_give_its_predictions(cli, write_images, tmp_path, monkeypatch):
+    write_images(Path("pets"))
+    Path("pets.yaml").write_text(PETS)
+    assert cli("train", "pets.yaml", "--out", "run").code == 0
+    rows = cli("predict", "run", "pets").rows
+    images = np.stack([Image.open(Path("pets", row["file"].lstrip("'"))).convert("RGB") for row in rows])
+    expected = [[float(row[f"probability_{name}"]) for name in ("=light", "dark")] for row in rows]
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "out"))
+    for options, tolerance in [([], 1e-3), (["--int8"], 0.05)]:
+        lines = lines_of(cli("export", "run", "--raw", *options, "-o", "out/pets.onnx"))
+        onnx.checker.check_model("out/pets.onnx", full_check=True)
+        session = onnxruntime.InferenceSession("out/pets.onnx", providers=["CPUExecutionProvider"])
+        labels, probabilities = session.run(["label", "probabilities"], {"image": images})
+        assert labels.tolist() == [row["prediction"].lstrip("'") for row in rows]
+        np.testing.assert_allclose(probabilities, expected, atol=tolerance)
+    assert lines["input"] == "image: N×height×width×3" and "note" not in lines
+    assert lines["int8"] == "static, calibrated on 15 training rows"
+    assert lines["accuracy"] == "1, original 1, on 5 validation rows"
+    assert [file.name for file in Path("out").iterdir()] == ["pets.onnx"]
+
+    Path("pets").rename("gone")
+    assert "calibrates convolutions on the training data" in cli("export", "run", "--int8").err
+
+
+def test_int8_scores_are_those_of_the_files(cli, flowers, monkeypatch):
+    """Quantizing is made to zero the weights, so that the two scores must differ."""
+
+    def spoiled(network):
+        proto, arrays = quantize(network)
+        return OnnxModel(proto, {name: x * (x.dtype != np.int8) for name, x in arrays.items()})
+
+    monkeypatch.setattr("fei.cli.int8_export.quantize", spoiled)
+    lines, (_, val, _) = lines_of(cli("export", flowers / "run", "--int8")), load_data(flowers / "flowers.yaml")
+    batch = next(val.rebatch(100).batches())
+    accuracy = (run("model.onnx", batch["data"]).argmax(1) == batch["label"]).mean()
+    original = json.loads(cli("eval", flowers / "run", "--json").out)["accuracy"]
+    assert accuracy < original and lines["accuracy"].startswith(f"{accuracy:.4g}, original {original:.4g}, on 24")
+    assert lines["size"].startswith(f"{Path('model.onnx').stat().st_size / 1000:.1f} kB, original")
+
+
+def test_a_tuned_text_model_as_int8_and_as_safetensors(cli):
+    tiny_models.write("bert", Path("bert"))
+    net, batch = fei.load_pretrained("bert"), tiny_models.batch_for("bert")
+    logits = fei.sym.fully_connected(net.outputs["pooled"], 2, name="head")
+    module = fei.Module(logits, fei.sym.mean(logits * logits), data=net.inputs, params=net.params)
+    module.train_step(batch, fei.optim.SGD(0.01))
+    module.save("tuned.fei")
+
+    lines = lines_of(cli("export", "tuned.fei", "--int8"))
+    assert lines["int8"] == "dynamic" and lines["score"].startswith("not measured")
+    assert "MatMulInteger" in {node.op_type for node in onnx.load("model.onnx").graph.node}
+    [scores] = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"]).run(None, batch)
+    np.testing.assert_allclose(scores, module.predict(batch), atol=0.1)
+
+    assert "not part of the model" in lines_of(cli("export", "tuned.fei", "--format", "safetensors"))["head"]
+    tuned = {name: x for name, x in module.get_params().items() if not name.startswith("head.")}
+    np.testing.assert_equal(dict(fei.load_pretrained("model").params), tuned)
+    assert "is a file" in cli("export", "tuned.fei", "--format", "safetensors", "-o", "model.onnx").err
+
+
+def test_options_that_do_not_fit_the_run(cli, flowers):
+    assert "trained on a table" in cli("export", flowers / "run", "--raw").err
+    assert "not tuned from a Hugging Face model" in cli("export", flowers / "run", "--format", "safetensors").err
+    assert "--int8 is for ONNX" in cli("export", flowers / "run", "--format", "safetensors", "--int8").err
+    assert not list(Path().iterdir())

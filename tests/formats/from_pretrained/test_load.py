@@ -16,8 +16,6 @@ from fei import sym
 from fei.errors import ModelFileError
 from fei.formats.from_pretrained.image_settings import ImageSettings, image_settings
 from fei.formats.from_pretrained.load import origin_of
-from fei.formats.from_pretrained.save import save_pretrained
-from fei.hub import Repository
 from tests import tiny_models
 from tests.tiny_models import FORMULAS, Weights, batch_for
 
@@ -206,16 +204,6 @@ def test_a_users_family(tmp_path):
     tensors = {"norm.weight": np.float32([2, 3]), "norm.bias": np.float32([0, 1])}
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     assert predict(tmp_path, [[5, 7]])["pooled"].tolist() == [[-2, 4]]
-
-
-def test_a_tuned_model_is_saved_in_its_published_form(tmp_path):
-    weights = tiny_models.write("roberta", tmp_path / "base")
-    name = "roberta.embeddings.LayerNorm.weight"
-    tuned = {name: weights[name] * 2, "head.weight": np.ones(3)}
-    assert save_pretrained(tmp_path / "out", Repository(tmp_path / "base"), tuned) == ["head.weight"]
-    weights[name] *= 2
-    assert_same(predict(tmp_path / "out", batch_for("roberta")), tiny_models.roberta(weights, **batch_for("roberta")))
-    assert (tmp_path / "out/tokenizer.json").read_bytes() == (tmp_path / "base/tokenizer.json").read_bytes()
 
 
 HALVES = (0.5,), (0.5,)

@@ -1,0 +1,81 @@
+"""Quantizes an exported model to 8-bit integers with ONNX Runtime's tools."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+
+from fei.backend import ort
+from fei.errors import BadArgument
+from fei.formats.onnx_writer import OnnxModel, write
+from fei.graph.types import Array
+
+_LARGEST = 1 << 30  # bytes. The tools copy the model through protobufs, which are limited to 2 GiB
+_DYNAMIC_OPS = ["MatMul", "Gather", "LSTM"]  # Gemm becomes MatMul, and Gather reads embeddings
+_STATIC_OPS = ["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat"]
+
+
+def is_convolutional(model: OnnxModel) -> bool:
+    """Whether convolutions do the model's work. In a vision transformer, one only cuts the patches."""
+    kinds = {node.op_type for node in model.proto.graph.node}
+    return "Conv" in kinds and not kinds & {"LayerNormalization", "LSTM"}
+
+
+def quantize(model: OnnxModel, calibration: Iterable[Mapping[str, Array]] | None = None) -> OnnxModel:
+    """The model with int8 weights, which have a scale for each output channel.
+
+    With `calibration` batches, the activations' ranges are fixed from them (static quantization, as QDQ nodes).
+    Without, they are measured at each call (dynamic quantization), and convolutions stay in floats, since
+    ONNX Runtime's dynamic ones are slower than those.
+    """
+    import onnx
+
+    if sum(array.nbytes for array in model.arrays.values()) > _LARGEST:
+        raise BadArgument("a model over 1 GiB cannot be quantized.")
+    tools = ort.quantization_tools()
+    # Weights use 7 bits, since with 8 the sums of products saturate on x86 processors that lack VNNI.
+    settings = {"weight_type": tools.QuantType.QInt8, "per_channel": True, "reduce_range": True}
+    batches = iter(list(calibration or ()))
+    with tempfile.TemporaryDirectory(prefix="fei-") as folder:
+        source, folded, result = (Path(folder, f"{name}.onnx") for name in ("source", "folded", "result"))
+        write(source, model)
+        with _silenced(), ort.explained("ONNX Runtime cannot quantize this model"):
+            # This folds batch norms and transposes into the weights. Symbolic shapes would need sympy.
+            tools.quant_pre_process(source, folded, skip_symbolic_shape=True)
+            if calibration is None:
+                extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+                tools.quantize_dynamic(folded, result, _DYNAMIC_OPS, extra_options=extra, **settings)
+            else:
+                reader = SimpleNamespace(get_next=lambda: next(batches, None))
+                settings |= {
+                    "activation_type": tools.QuantType.QUInt8,
+                    "calibration_providers": ["CPUExecutionProvider"],
+                }
+                tools.quantize_static(folded, result, reader, op_types_to_quantize=_STATIC_OPS, **settings)
+        proto = onnx.load(result)
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
+    if not any(array.dtype.name in ("int8", "uint8") for array in arrays.values()):
+        raise BadArgument("the model has no float32 weights of a kind that ONNX Runtime quantizes.")
+    domains = {"", *(node.domain for node in proto.graph.node)}
+    opsets = [opset for opset in proto.opset_import if opset.domain in domains]
+    del proto.graph.initializer[:], proto.opset_import[:], proto.metadata_props[:]
+    proto.opset_import.extend(opsets)
+    proto.metadata_props.extend(model.proto.metadata_props)
+    return OnnxModel(proto, arrays)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Hides the tools' advice, which they print, or log through a root handler that they would leave installed."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    root.addHandler(handler)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        root.removeHandler(handler)

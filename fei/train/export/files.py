@@ -1,0 +1,57 @@
+"""Writes a module's exported network, and for a raw export of texts the tokenizer that goes with it."""
+
+import hashlib
+from pathlib import Path
+
+from fei.data.tokenizer import tokenizer_json
+from fei.errors import BadArgument
+from fei.filesystem import PathLike, cannot_write, write_text
+from fei.formats.onnx_writer import OnnxModel, write
+from fei.train.export.raw import with_preparation
+from fei.train.state import ModuleState
+
+TOKENIZER = "tokenizer.json"
+_DIGEST = "fei.tokenizer_sha256"  # the metadata key by which a model names its tokenizer.json
+
+
+def write_model(path: PathLike, network: OnnxModel, module: ModuleState, raw: bool, external_data: bool | None) -> None:
+    """Write the network, or with `raw` the network between its preparation and its answers."""
+    file, model = Path(path).expanduser(), with_preparation(network, module) if raw else network
+    text = tokenizer_for(file, module) if raw else None
+    if text is not None:
+        model.proto.metadata_props.add(key=_DIGEST, value=hashlib.sha256(text.encode()).hexdigest())
+    write(file, model, external_data)
+    if text is not None:
+        write_text(file.with_name(TOKENIZER), text)
+
+
+def tokenizer_for(file: Path, module: ModuleState) -> str | None:
+    """The tokenizer.json to write beside a raw export, if it needs one.
+
+    A different one may be replaced only if it was written for the model that `file` holds now, and for no other.
+    """
+    if not module.preprocessing or module.preprocessing.get("source") != "texts":
+        return None
+    text, beside = tokenizer_json(module.preprocessing), file.with_name(TOKENIZER)
+    if beside == file:
+        raise BadArgument(f"the tokenizer goes to {beside}. Give the model another name.")
+    try:
+        old = beside.read_bytes() if beside.exists() else None
+    except OSError as error:
+        raise cannot_write(beside, error) from None
+    if old is not None and old != text.encode():
+        digest = hashlib.sha256(old).hexdigest()
+        if [other for other in {file, *file.parent.glob("*.onnx")} if _digest_in(other) == digest] != [file]:
+            raise BadArgument(f"{beside} is another model's tokenizer. Export to another folder, or remove it first.")
+    return text
+
+
+def _digest_in(file: Path) -> str | None:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        metadata = onnx.load(file, "protobuf", load_external_data=False).metadata_props
+    except (OSError, DecodeError):
+        return None
+    return next((entry.value for entry in metadata if entry.key == _DIGEST), None)
