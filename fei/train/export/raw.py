@@ -16,7 +16,8 @@ from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT32, INT64, Array
 from fei.train.answers import Answer, answers, class_names
-from fei.train.export.raw_images import UINT8, prepare_images
+from fei.train.export.raw_images import prepare_images
+from fei.train.export.resize import UINT8
 from fei.train.state import ModuleState
 
 if TYPE_CHECKING:
