@@ -20,6 +20,7 @@ class Buffer(abc.ABC):
 
     type: TensorType
     gpu: int | None
+    version = 0  # grows with each write, and with each optimizer update
 
     @abc.abstractmethod
     def view(self) -> Array:
@@ -72,6 +73,7 @@ class HostBuffer(Buffer):
 
     def write(self, values: ArrayLike) -> None:
         self._array[...] = values
+        self.version += 1
 
 
 class GpuBuffer(Buffer):
@@ -98,6 +100,7 @@ class GpuBuffer(Buffer):
 
     def write(self, values: ArrayLike) -> None:
         array = np.broadcast_to(np.asarray(values, self.type.dtype), static_shape(self.type.shape))
+        self.version += 1
         if array.size:
             self.value.update_inplace(np.asarray(array, order="C"))
 

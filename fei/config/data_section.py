@@ -11,6 +11,7 @@ import numpy as np
 from fei.config.component import Component
 from fei.config.syntax.entry import ConfigEntry
 from fei.data import SOURCES, TRANSFORMS, Dataset
+from fei.data.dataset import RenamedDataset
 from fei.data.io.download import cache_folder
 from fei.data.sources.mnist import FASHION_MNIST, MNIST
 from fei.errors import suggest
@@ -119,7 +120,7 @@ class DataSection:
                     raise self.feed.get(name, entry).error(f"the data has no array {keys[name]!r:.80}. {advice}")
         if keys == {key: key for key in batch}:
             return dataset
-        return dataset.map(lambda arrays: {name: arrays[key] for name, key in keys.items()})
+        return RenamedDataset(dataset, keys)
 
 
 def _fraction_or_source(entry: ConfigEntry) -> float | Component[Dataset]:

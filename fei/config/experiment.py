@@ -15,6 +15,7 @@ from fei.keywords import suggests_keywords
 from fei.metrics import Metric
 from fei.optim import Optimizer
 from fei.train.callbacks.base import Callback
+from fei.train.feature_cache import CACHE_BYTES
 from fei.train.module import Module
 from fei.train.run.context import Run
 from fei.train.run.history import History
@@ -38,11 +39,14 @@ class Experiment:
     epochs: int
     location: str
     config: ConfigEntry = field(repr=False)
+    accumulate: int = 1
+    cache_bytes: int = CACHE_BYTES
 
     @property
     def settings(self) -> dict[str, Any]:
         """The keyword arguments for `fit_dataset`."""
-        return {key: getattr(self, key) for key in ("optimizer", "epochs", "metrics", "callbacks")}
+        keys = ("optimizer", "epochs", "metrics", "callbacks", "accumulate", "cache_bytes")
+        return {key: getattr(self, key) for key in keys}
 
     @suggests_keywords
     def run(self, run_dir: PathLike | None = None, *, resume: bool = False, progress: bool = True) -> History:
@@ -108,7 +112,8 @@ def load_config(path: PathLike, overrides: Iterable[str] = ()) -> Experiment:
     module = plan.bind(model, training, training.context)
     plan.dry_run(module, training, train, val)
     objects = training.optimizer, training.metrics, training.callbacks
-    return Experiment(module, train, val, *objects, training.epochs, training.entry.location, plan.config)
+    options = training.accumulate, training.cache_bytes
+    return Experiment(module, train, val, *objects, training.epochs, training.entry.location, plan.config, *options)
 
 
 @suggests_keywords

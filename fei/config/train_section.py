@@ -11,8 +11,21 @@ from fei.optim import OPTIMIZERS
 from fei.registry import Registry
 from fei.train.callbacks.base import CALLBACKS, Callback
 from fei.train.callbacks.tracker import TRACKERS
+from fei.train.feature_cache import CACHE_BYTES
 
-KEYS = ("optimizer", "epochs", "metrics", "callbacks", "trackers", "context", "threads", "cuda_graphs", "seed")
+KEYS = (
+    "optimizer",
+    "epochs",
+    "metrics",
+    "callbacks",
+    "trackers",
+    "context",
+    "threads",
+    "cuda_graphs",
+    "seed",
+    "accumulate",
+    "cache_bytes",
+)
 
 
 class TrainSection:
@@ -23,6 +36,9 @@ class TrainSection:
         self.section = section = entry.as_section("train", required=KEYS[:2], optional=KEYS[2:])
         self.optimizer = Component(section["optimizer"], OPTIMIZERS).build()
         self.epochs = section["epochs"].as_int("train.epochs", 1)
+        self.accumulate = section["accumulate"].as_int("train.accumulate", 1) if "accumulate" in section else 1
+        cache = section.get("cache_bytes")
+        self.cache_bytes = CACHE_BYTES if cache is None else cache.as_int("train.cache_bytes", 0)
         self.seed = section["seed"].as_int("train.seed", 0) if "seed" in section else 0
         self.threads = section["threads"].as_int("train.threads", 1) if "threads" in section else None
         self.cuda_graphs = "cuda_graphs" in section and section["cuda_graphs"].as_bool("train.cuda_graphs")

@@ -1,6 +1,7 @@
 """A dataset over NumPy arrays."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,11 @@ class ArrayDataset(Dataset):
     def read(self, indices: Indices) -> Batch:
         batch = {name: column[indices] for name, column in self._columns.items()}
         return tuple(batch.values()) if self._gives_tuples else batch
+
+    def _fingerprint(self, random: bool) -> Hashable:
+        """Checksums, because the arrays are the caller's, who may change them between epochs."""
+        blocks = (x[start : start + 256] for x in self._columns.values() for start in range(0, self.rows, 256))
+        return tuple(zlib.crc32(block.tobytes()) for block in blocks)
 
 
 def _column(name: str, values: ArrayLike) -> NDArray[Any]:

@@ -1,13 +1,13 @@
 """`zip`, `concatenate` and `prefetch`: datasets and iterables built from others."""
 
 import builtins
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
 from fei.data.batch import Batch, Indices, Visit
-from fei.data.dataset import Dataset, DatasetView
+from fei.data.dataset import Dataset, DatasetView, fingerprint
 from fei.data.prefetch import PrefetchIterator
 from fei.errors import BadArgument, DataError
 from fei.graph.validation import check_int
@@ -115,6 +115,9 @@ class ZipDataset(DatasetView):
             merged |= batch
         return merged
 
+    def _fingerprint(self, random: bool) -> Hashable:
+        return fingerprint(self._parts, random)
+
 
 class ConcatDataset(DatasetView):
     """Several datasets with the same arrays, end to end."""
@@ -156,6 +159,9 @@ class ConcatDataset(DatasetView):
         if isinstance(batches[0], tuple):
             return tuple(np.concatenate(arrays)[inverse] for arrays in builtins.zip(*batches, strict=True))
         return {name: np.concatenate([batch[name] for batch in batches])[inverse] for name in batches[0]}
+
+    def _fingerprint(self, random: bool) -> Hashable:
+        return fingerprint(self._parts, random)
 
 
 def _comparable(preprocessing: dict[str, Any]) -> dict[str, Any]:

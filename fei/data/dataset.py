@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 import numpy as np
@@ -62,6 +62,8 @@ class Dataset(ABC):
     ahead: int = 0
     # Whether the last step is a `NormalizedDataset`, which moves behind any transforms that are added.
     _normalizes_last: bool = False
+    #: Set it on a subclass or on the result of `map` to promise that no row ever changes, so that it may be cached.
+    deterministic: bool = False
 
     def __init__(
         self, rows: int, batch_size: int = 32, shuffle: bool = False, seed: int = 0, drop_last: bool = False
@@ -175,6 +177,10 @@ class Dataset(ABC):
             return None
         # Evaluation in buckets uses one width, so that outputs concatenate and do not depend on the batch size.
         return int((self.widths[indices] if self.training or not self._bucketed else self.widths).max(initial=0))
+
+    def _fingerprint(self, random: bool) -> Hashable:
+        """See `fingerprint`. A built-in source reads the same rows in every epoch."""
+        return ()
 
     @property
     def _sampler(self) -> BatchSampler:
@@ -327,6 +333,22 @@ class Dataset(ABC):
         return self.select(np.sort(order[count:])), self.in_order().select(np.sort(order[:count]))
 
 
+def fingerprint(datasets: Sequence[Dataset], random: bool) -> Hashable:
+    """A value that stays equal while the datasets serve the same rows, or None if any may differ at each read.
+
+    `random` says whether random transforms are on.
+    """
+    values = tuple(
+        () if dataset.deterministic else dataset._fingerprint(random) if _is_built_in(dataset) else None
+        for dataset in datasets
+    )
+    return None if None in values else values
+
+
+def _is_built_in(instance: object) -> bool:
+    return type(instance).__module__.startswith("fei.")
+
+
 class DatasetView(Dataset):
     """A dataset that wraps another and inherits its settings. Subclasses override `serve`."""
 
@@ -343,6 +365,9 @@ class DatasetView(Dataset):
 
     def serve(self, indices: Indices, visit: Visit) -> Batch:
         return self._source.serve(indices, visit)
+
+    def _fingerprint(self, random: bool) -> Hashable:
+        return fingerprint([self._source], random)
 
     def _set_rows(self, rows: int) -> None:
         Dataset.__init__(self, rows, self.batch_size, self.shuffle, self.seed, self.drop_last)
@@ -376,6 +401,22 @@ class MappedDataset(DatasetView):
         if not isinstance(batch, dict | tuple):
             raise DataError(f"map's function must return a dict or tuple of arrays, not {type(batch).__name__}.")
         return batch
+
+    def _fingerprint(self, random: bool) -> Hashable:
+        return None  # the function may be random
+
+
+class RenamedDataset(DatasetView):
+    """Some arrays of another dataset's dict batches. `keys` maps each new name to the old one."""
+
+    def __init__(self, source: Dataset, keys: Mapping[str, str]) -> None:
+        super().__init__(source)
+        self._keys = keys
+
+    def serve(self, indices: Indices, visit: Visit) -> Batch:
+        batch = self._source.serve(indices, visit)
+        assert isinstance(batch, dict)
+        return {name: batch[key] for name, key in self._keys.items()}
 
 
 class TransformedDataset(DatasetView):
@@ -413,3 +454,6 @@ class NormalizedDataset(DatasetView):
 def normalized(images: Dataset) -> Dataset:
     """Apply the `mean` and `std` in a dataset's `preprocessing`, if it has them, to its pixels in [0, 1]."""
     return NormalizedDataset(images) if "mean" in (images.preprocessing or {}) else images
+    def _fingerprint(self, random: bool) -> Hashable:
+        is_fixed = all(_is_built_in(transform) and not (random and transform.draws) for transform in self._transforms)
+        return super()._fingerprint(random) if is_fixed else None

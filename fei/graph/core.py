@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar, dataclass_transform
 
@@ -57,12 +57,13 @@ class Node:
         self.outputs = tuple([Symbol(self, i, typed) for i, typed in enumerate(types or [None] * op.output_count)])
 
 
-def walk(symbols: Iterable[Symbol]) -> list[Node]:
-    """Every node that some symbols depend on, in creation order, which is a topological order."""
+def walk(symbols: Iterable[Symbol], leaves: Container[Node] = ()) -> list[Node]:
+    """Every node that some symbols depend on, up to any `leaves`, in creation order, which is a topological order."""
     found = {symbol.node for symbol in symbols}
     stack = list(found)
     while stack:
-        for symbol in stack.pop().inputs:
+        node = stack.pop()
+        for symbol in () if node in leaves else node.inputs:
             if symbol.node not in found:
                 found.add(symbol.node)
                 stack.append(symbol.node)

@@ -25,9 +25,11 @@ def trace(
     """The typed symbol for each of the user's symbols that `outputs` depend on.
 
     `shapes` and `dtypes` override what variables declare. `supply` gives the symbol to put in a variable's place.
-    If only `optional` variables stay unknown, what depends on them is left out.
+    If only `optional` variables stay unknown, what depends on them is left out. A layer that `shapes` names is supplied
+    like a variable, in place of everything upstream.
     """
-    solver = _Solver(graph, walk(outputs), tracer, dtypes or {}, supply or tracer.input)
+    fed = {node for node in graph.nodes if node.inputs and graph.names[node] in shapes}
+    solver = _Solver(graph, walk(outputs, fed), tracer, dtypes or {}, supply or tracer.input)
     with tracer.active():
         solver.solve(shapes, optional)
     return solver.traced
@@ -71,7 +73,7 @@ class _Solver:
         self.watched = {symbol for node in nodes for symbol in node.op.watches(*node.inputs)}
 
     def solve(self, shapes: Mapping[str, PartialShape], optional: Container[str]) -> None:
-        variables = [node for node in self.nodes if isinstance(node.op, Variable)]
+        variables = [node for node in self.nodes if isinstance(node.op, Variable) or self.graph.names[node] in shapes]
         for node in variables:
             name = self.graph.names[node]
             if name in shapes:
@@ -118,7 +120,7 @@ class _Solver:
 
     def define(self, node: Node, shape: Sequence[Dim | None]) -> None:
         name = self.graph.names[node]
-        dtype = self.dtypes[name] if name in self.dtypes else self.graph.declared_dtype(name)
+        dtype = self.dtypes[name] if name in self.dtypes else None if node.inputs else self.graph.declared_dtype(name)
         if dtype is None:
             dtype = INT64 if self.graph.role(name) is Role.INDEX else self.tracer.float_type
         elif dtype.kind == "i" and self.graph.declared_dtype(name) is None and self.graph.role(name) is not Role.INDEX:

@@ -65,7 +65,7 @@ class Tracer:
         self.checked = checked  # whether anyone will read `checks`
         self.checks: list[Check] = []
         self.updates: dict[Symbol, Symbol] = {}  # the next value of each running statistic
-        self.frozen: set[Node] = set()  # the layers that must use their running statistics
+        self.frozen: set[Node] = set()  # the layers that run in inference mode even in training
         self.has_gradients = False
         self.origin: Node | None = None  # the user's node that is being traced
         self.layer = ""  # and its name
@@ -81,6 +81,11 @@ class Tracer:
             yield self
         finally:
             ACTIVE_TRACER.reset(token)
+
+    @property
+    def trains_layer(self) -> bool:
+        """Whether the layer that is being traced runs in training mode."""
+        return self.train and self.origin not in self.frozen
 
     def input(self, name: str, type: TensorType) -> Symbol:
         """A new tensor to be supplied at run time."""

@@ -82,7 +82,7 @@ class Binding:
         }
         self.trained = {name: param for name, param in self.parameters.items() if param.kind is Kind.GRADIENT}
         self.lock: threading.RLock = share.lock if share else forking.lock()
-        self._frozen = {node for node in graph.nodes if freeze_statistics and self._is_frozen(node)}
+        self.frozen = {*filter(self._is_frozen, graph.nodes), *self._frozen_dropout()} if freeze_statistics else set()
         self._key = HostBuffer((2,), np.dtype("uint32"))
         self._steps: OrderedDict[Hashable, CompiledStep] = OrderedDict()
 
@@ -115,6 +115,17 @@ class Binding:
 
         return (variables(is_statistic=False) or variables(is_statistic=True)) <= self.fixed
 
+    def _frozen_dropout(self) -> set[Node]:
+        """The dropout of each pretrained model in which none has a parameter that trains upstream."""
+        graph, tuned = self.graph, set[Node]()
+        free = {name for name, param in self.parameters.items() if param.buffer.type.dtype.kind == "f"} - self.fixed
+        for node in graph.nodes:
+            name = graph.names[node]
+            if (name in free and not graph.is_auxiliary(name)) or any(x.node in tuned for x in node.inputs):
+                tuned.add(node)
+        marked = {node for node in graph.nodes if getattr(node.op, "pretrained", False)}
+        return marked.difference(walk(node.outputs[0] for node in marked & tuned))
+
     def is_trained(self, symbols: Iterable[Symbol]) -> bool:
         """Whether some symbols depend on a parameter that gets a gradient."""
         return any(self.graph.names[node] in self.trained for node in walk(symbols))
@@ -127,7 +138,7 @@ class Binding:
     def new_step_builder(self, train: bool) -> StepBuilder:
         """A builder for a step on these parameters."""
         builder = StepBuilder(self._key, train=train, float_type=self.inputs.float_type)
-        builder.tracer.frozen = self._frozen
+        builder.tracer.frozen = self.frozen
         return builder
 
     def rng_key(self, mode: str, rng_step: int) -> tuple[int, ...]:
@@ -178,7 +189,7 @@ class Binding:
         are cached by `cache_key`, the mode and the inputs' types. Each run that passes advances the random number
         generator, unless `rng_step` repeats an earlier run's.
         """
-        key = (cache_key, train, *[(array.shape, array.dtype) for array in arrays.values()])
+        key = (cache_key, train, *[(name, array.shape, array.dtype) for name, array in arrays.items()])
         mode = "train" if train else "eval"
         with self.lock:
             if (step := self._steps.get(key)) is None:

@@ -28,7 +28,8 @@ def trace_for_export(
     """
     step = binding.new_step_builder(train)
     step.tracer.keep, step.tracer.checked = keep, False
-    declared = {name: json.loads(binding.graph.variable(name).attrs.get("__axes__", "[]")) for name in shapes}
+    variables = {name: binding.graph.variable(name) for name in shapes if name in binding.graph.variables}
+    declared = {name: json.loads(variable.attrs.get("__axes__", "[]")) for name, variable in variables.items()}
     batch = batch_axes or dict.fromkeys(list(shapes)[:1], 0)
     batch = {} if any("N" in names for names in declared.values()) else batch
 
@@ -36,7 +37,7 @@ def trace_for_export(
         if name not in shapes:
             return step.tracer.input(name, type)
         # Two inputs share a dimension only if their file names it alike, since sharing lets the tracer simplify.
-        known = declared[name]
+        known = declared.get(name, [])
         names = ["N" if axis == batch.get(name) else f"{name}_{axis}" for axis in range(len(type.shape))]
         names = [own or usual for own, usual in zip(known, names, strict=True)] if len(known) == len(names) else names
         dims = [dim if isinstance(dim, int) else SymbolicDim(axis) for dim, axis in zip(type.shape, names, strict=True)]

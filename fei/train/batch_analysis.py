@@ -73,12 +73,13 @@ class BatchSplitter:
                 step = trace_for_export(self.binding, self.symbols, shapes, keep_primitives)
                 outputs = [step.traced[x] for x in self.outputs]
                 by_row = [x for x in outputs if not is_static(x.shape[:1])]
-                pools = (self.concatenates and len(by_row) < len(outputs)) or any(map(_reduces_rows, walk(by_row)))
+                pools = (self.concatenates and len(by_row) < len(outputs)) or any(map(reduces_rows, walk(by_row)))
                 self._cache[key] = _indexes_rows(walk(step.traced[x] for x in self.symbols)), pools
         return self._cache[key]
 
 
-def _reduces_rows(node: Node) -> bool:
+def reduces_rows(node: Node) -> bool:
+    """Whether a primitive sums over a symbolic dimension, which marks the batch axis."""
     op = node.op
     if isinstance(op, Gemm):
         axes = [-2 if op.transpose_a else -1, -1 if op.transpose_b else -2]

@@ -19,12 +19,14 @@ from fei.graph.types import Array
 from fei.graph.validation import check_int
 from fei.optim import Optimizer
 from fei.train import checkpointing
+from fei.train.accumulation import Group
 from fei.train.batches import MakeBinding, inference_batches, ordering_of, warn_if_replayed
 from fei.train.callbacks.base import CALLBACKS, Callback
 from fei.train.callbacks.checkpoint import Checkpoint
 from fei.train.callbacks.tracker import Tracker
 from fei.train.distributed.communicator import init_communicator
 from fei.train.distributed.sharding import rank_batches
+from fei.train.feature_cache import FeatureCache, fed
 from fei.train.run.context import Run
 from fei.train.run.history import RECENT_EPOCHS, History, plotting
 from fei.train.run.progress import ProgressDisplay
@@ -48,12 +50,16 @@ class FitLoop:
     optimizer: Optimizer
     metrics: MetricsLike
     make_binding: MakeBinding | None
+    accumulate: int
+    cache_bytes: int
 
     def fit(
         self, epochs: int, callbacks: CallbacksLike, progress: bool, run_dir: PathLike | None, resume: bool
     ) -> History:
         """Trains until `epochs` epochs are complete, counting those of a resumed run."""
         epochs, hooks, world = check_int(epochs, "epochs", 1), _as_callbacks(callbacks), init_communicator()
+        self.accumulate = check_int(self.accumulate, "accumulate", 1)
+        cache_bytes = check_int(self.cache_bytes, "cache_bytes", 0)
         require(not isinstance(resume, str | os.PathLike), "resume is True or False. Give the folder as run_dir.")
         require(run_dir is not None or not resume or world.rank, "resume needs the run_dir that holds the run.")
         hooks = [hook for hook in hooks if world.rank == 0 or not isinstance(hook, Tracker)]
@@ -69,7 +75,11 @@ class FitLoop:
                 hooks.append(Checkpoint())
             folder = None if run_dir is None or world.rank else stack.enter_context(locked(run_dir))
             run = Run(self.module, epochs, hooks, scorer, folder)
+            # A saved run may be extended, and must then have computed its first epoch in the same way.
+            if (epochs > 1 or saves) and world.size == 1 and self.make_binding is None:
+                run.features = FeatureCache(self.module, cache_bytes, display)
             self._prepare(run, resume, display)
+            stack.callback(lambda: run.group.discard(self.module))
             with run.started(), plotting(run.history, folder) as plot:
                 while len(run.history) < epochs and not _must_stop(run, signals):
                     run.epoch, started = len(run.history) + 1, time.monotonic()
@@ -92,6 +102,7 @@ class FitLoop:
         """The settings that determine the sequence of collectives, and must match on all ranks."""
         return {
             "epochs": epochs,
+            "accumulate": self.accumulate,
             "val": self.val is None,
             "metrics": sorted(scorer.metrics),
             "the parameters that they train": [(x.name, x.buffer.type) for x in self.module.binding.trained.values()],
@@ -121,14 +132,19 @@ class FitLoop:
         _call_hooks(run, "on_epoch_start")
         before, after = _hooks(run, "on_batch_start"), _hooks(run, "on_batch_end")
         inputs, epoch = module.binding.inputs, run.epoch - 1
-        batches = rank_batches(inputs, run.world, self.train, self.make_binding, "the training data", epoch, run.batch)
-        bar = display.bar(run.epoch, self.train, run.batch, run.scorer.running_scores)
+        cached = run.features.batches(self.train, "training", epoch, run.batch, lambda: bool(signals.pending))
+        if run.features.was_interrupted:
+            return False
+        batches = cached or rank_batches(
+            inputs, run.world, self.train, self.make_binding, "the training data", epoch, run.batch
+        )
+        bar = display.bar(f"epoch {run.epoch}/{run.epochs}", self.train, run.batch, run.scorer.running_scores)
         with bar as advance, contextlib.closing(batches):
-            for arrays in batches:
-                run.inputs = arrays
+            for arrays in run.group.read_ahead(module, batches, self.accumulate):
+                run.inputs, run.updates = arrays, run.group.done + 1 >= run.group.size
                 for hook in before:
                     hook(run)
-                train_on(module, run.inputs, self.optimizer, run.scorer)
+                train_on(module, fed(run.inputs), self.optimizer, run.scorer, run.group)
                 run.batch += 1
                 for hook in after:
                     hook(run)
@@ -138,6 +154,7 @@ class FitLoop:
         return True
 
     def _end_epoch(self, run: Run) -> None:
+        run.features.backbone_changed(within_epoch=True)
         scores = run.combined(run.scorer).scores()
         run.scores = {"epoch": run.epoch} | {f"train_{name}": value for name, value in scores.items()}
         if self.val is not None:
@@ -154,7 +171,10 @@ class FitLoop:
     def _validate(self, run: Run) -> dict[str, float]:
         module, scorer, cause = self.module, self.module.steps.scorer(self.metrics), ""
         batches = inference_batches(self.val, module.steps.score_splitter, self.make_binding)
-        for arrays in rank_batches(module.binding.inputs, run.world, batches, self.make_binding, "the validation data"):
+        cached, inputs = run.features.batches(batches, "validation"), module.binding.inputs
+        for arrays in map(
+            fed, cached or rank_batches(inputs, run.world, batches, self.make_binding, "the validation data")
+        ):
             if arrays:
                 scorer.add(arrays, outputs := module.step_runner.score(arrays))
                 if not cause and not math.isfinite(outputs[module.objective]):
@@ -166,13 +186,18 @@ class FitLoop:
         return scores
 
 
-def train_on(module: ModuleState, arrays: Mapping[str, Array], optimizer: Optimizer, scorer: Scorer) -> None:
+def train_on(
+    module: ModuleState, arrays: Mapping[str, Array], optimizer: Optimizer, scorer: Scorer, group: Group | None = None
+) -> None:
     """Runs one training step on a prepared batch, and adds its results to the scorer's totals."""
     require(optimizer is not None, "expected an optimizer, such as fei.optim.Adam(1e-3), not None.")
     # Metrics run after the update, so a metric's first batch is rolled back if the metric rejects the outputs.
     validated = module.steps.validated_metrics
     with contextlib.nullcontext() if validated.issuperset(scorer.metrics) else checkpointing.rollback_on_error(module):
-        outputs = module.step_runner.train(arrays, optimizer, accumulate=False, with_outputs=bool(scorer.metrics))
+        if group and group.size:
+            outputs = group.train(module, arrays, optimizer, with_outputs=bool(scorer.metrics))
+        else:
+            outputs = module.step_runner.train(arrays, optimizer, accumulate=False, with_outputs=bool(scorer.metrics))
         if outputs:  # a rank's shard may be empty
             scorer.add(arrays, outputs)
     validated.update(scorer.metrics)

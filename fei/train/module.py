@@ -25,6 +25,7 @@ from fei.runtime.tied_weights import tie_weights
 from fei.train import batches, checkpointing
 from fei.train.batches import MakeBinding, epoch_batches, inference_batches, prepare_batch
 from fei.train.export import files, graphs
+from fei.train.feature_cache import CACHE_BYTES
 from fei.train.fit_loop import CallbacksLike, FitLoop, train_on
 from fei.train.run.history import History
 from fei.train.state import ModuleState
@@ -59,7 +60,8 @@ class Module(ModuleState):
         initializers: Initializers by name or glob.
         default_initializer: The initializer of weights that have no other.
         fixed: Names, layers or globs of the frozen parameters.
-        freeze_statistics: Whether a batch norm whose parameters are all frozen also keeps its running statistics.
+        freeze_statistics: Whether a batch norm whose parameters are all frozen also keeps its running statistics,
+            and a frozen pretrained model runs without its dropout.
         share: A module whose parameters this one uses, for the same variables or the same explicit names.
         context: A device, such as "cpu" or "cuda:0", or a list of devices that each take a shard of every batch.
         seed: The seed for initialization and dropout.
@@ -278,6 +280,8 @@ class Module(ModuleState):
         progress: bool = True,
         run_dir: PathLike | None = None,
         resume: bool = False,
+        accumulate: int = 1,
+        cache_bytes: int = CACHE_BYTES,
     ) -> History:
         """Trains for a number of epochs. Ctrl-C and SIGTERM first finish the step and save.
 
@@ -292,6 +296,8 @@ class Module(ModuleState):
             progress: Whether to print a progress bar and a line for each epoch.
             run_dir: A folder that gets metrics.jsonl and a checkpoint after each epoch.
             resume: Whether to continue from the checkpoint in `run_dir`, if there is one.
+            accumulate: The number of batches for each update, which equals that of one batch of all their rows.
+            cache_bytes: The memory for a frozen backbone's features, which are computed once for each row. 0 is off.
 
         Returns:
             The history: one dict of metric values for each epoch.
@@ -302,7 +308,7 @@ class Module(ModuleState):
             >>> module.fit_dataset([{"x": [1.0]}], optimizer=fei.optim.SGD(0.25), epochs=2, progress=False)
             [{'epoch': 1, 'train_loss': 1.0}, {'epoch': 2, 'train_loss': 0.25}]
         """
-        loop = FitLoop(self, train, val, optimizer, metrics, make_binding)
+        loop = FitLoop(self, train, val, optimizer, metrics, make_binding, accumulate, cache_bytes)
         return loop.fit(epochs, callbacks, progress, run_dir, resume)
 
     def get_gradients(self) -> dict[str, Array]:

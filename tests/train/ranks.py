@@ -49,7 +49,7 @@ class Mishap(fei.callbacks.Callback):
         self.kind = kind
 
     def on_batch_end(self, run):
-        if run.rank == 1 and run.step == 4:
+        if run.rank == 1 and (run.epoch, run.batch) == (2, 1):
             if self.kind == "raise":
                 raise ValueError("a fault")
             os.kill(os.getpid(), getattr(signal, self.kind))
@@ -77,8 +77,9 @@ if __name__ == "__main__":
         if rank:
             sys.exit()
     epochs, folder = 3 + rank * (mode == "longer"), None if rank and mode == "list" else "run"
+    options = {"run_dir": folder, "resume": True, "callbacks": faults, "accumulate": int(os.getenv("ACCUMULATE", "1"))}
     with fei.Session("session", {"only": module}) if mode == "list" else contextlib.nullcontext() as session:
-        history = fit(module, epochs, mode in ("list", "unequal"), run_dir=folder, resume=True, callbacks=faults)
+        history = fit(module, epochs, mode in ("list", "unequal"), **options)
         if session:
             session.log("rank", rank)
             session.save()

@@ -21,6 +21,7 @@ from fei.graph.variable import Variable
 from fei.hub import Repository, token_limit
 from fei.keywords import suggests_keywords
 from fei.zoo.pretrained import FAMILIES
+from fei.zoo.pretrained.family import mark_dropout
 
 _ORIGIN = "__pretrained__"  # an attribute of each input, so that a saved graph knows the model that it came from
 _PYTORCH_SLOTS = {"gamma": "weight", "beta": "bias"}
@@ -94,7 +95,7 @@ def load_pretrained(
         family = _family_of(config)
         tensors = read_tensors(repository)
         origin = json.dumps({"name": repository.name, "revision": repository.revision})
-        outputs, inputs = _with_checkpoint_names(_build(family, config, tensors), tensors, origin)
+        outputs, inputs = _with_checkpoint_names(mark_dropout(_build(family, config, tensors)), tensors, origin)
         net = PretrainedNet(outputs, inputs, _match(outputs, inputs, tensors), repository=repository, config=config)
     except FeiError as error:
         raise ModelFileError(f"cannot load {name}: {error.message.rstrip('.')}.") from None

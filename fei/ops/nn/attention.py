@@ -124,6 +124,7 @@ class Attention(Op, kind="attention"):
     heads: int
     causal: bool = False
     dropout: float = 0
+    pretrained: bool = False  # as for `Dropout`
     operands, promoted = "float", slice(3)
 
     def expand(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None = None) -> Symbol:
@@ -132,7 +133,7 @@ class Attention(Op, kind="attention"):
         allowed = True if mask is None else _broadcastable_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
         fused = FusedAttention((width // self.heads) ** -0.5, self.causal)
         q_heads, k_heads, v_heads = map(self.split_heads, (q, k, v))
-        if self.dropout and tracer().train:  # the fused kernel never forms the weights, so it cannot drop any
+        if self.dropout and tracer().trains_layer:  # the fused kernel never forms the weights, so it cannot drop any
             weights = fused.weights(q_heads, k_heads, lift(allowed), lift(0))
             y = swap_heads(Dropout(self.dropout)(weights) @ swap_heads(v_heads))
         else:

@@ -96,7 +96,7 @@ class BatchNorm(Op, kind="batch_norm"):
     def expand(self, x: Symbol, gamma: Symbol, beta: Symbol, running_mean: Symbol, running_var: Symbol) -> Symbol:
         check_parameters(self, [x, gamma, beta, running_mean, running_var])
         context, axis = tracer(), one_axis(self.axis, x.ndim)
-        if not context.train or context.origin in context.frozen:
+        if not context.trains_layer:
             return ApplyStatistics(axis, self.eps)(x, gamma, beta, running_mean, running_var)
         # ONNX Runtime's training mode can overwrite its inputs, so this is decomposed.
         y, *statistics = Standardize(tuple(other for other in range(x.ndim) if other != axis), self.eps).apply(x)

@@ -81,10 +81,11 @@ class RandomNormal(Op, kind="normal"):
 
 class Dropout(ShapePreserving, kind="dropout"):
     rate: float
+    pretrained: bool = False  # part of a pretrained model, and so off while that model is frozen
     operands = "float"
 
     def expand(self, x: Symbol) -> Symbol:
-        if not tracer().train or self.rate == 0:
+        if not tracer().trains_layer or self.rate == 0:
             return x
         return where(hash_uniform(lengths(x)) >= self.rate, x * (1 / (1 - self.rate)), 0)
 

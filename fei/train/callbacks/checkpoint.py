@@ -58,7 +58,7 @@ class Checkpoint(MonitoredCallback):
         self._kept = numbered(run.folder) if run.folder else []
 
     def on_batch_end(self, run: Run) -> None:
-        if self.every and run.step % self.every == 0:
+        if self.every and run.updates and run.step % self.every == 0:
             self.save(run)
 
     def on_epoch_end(self, run: Run) -> None:

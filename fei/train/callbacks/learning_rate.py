@@ -29,7 +29,7 @@ class LearningRate(Callback):
         self.every = None if self.every is None else check_int(self.every, "every", 1)
 
     def on_batch_end(self, run: Run) -> None:
-        if self.every and run.step % self.every == 0:
+        if self.every and run.updates and run.step % self.every == 0:
             run.log("lr", run.module.last_lr or 0)
 
     def on_epoch_end(self, run: Run) -> None:

@@ -50,11 +50,11 @@ class Monitor(Callback):
         self._activations: Mapping[str, Array] = {}
 
     def on_batch_start(self, run: Run) -> None:
-        if self._layers and run.rank == 0 and (run.step + 1) % self.every == 0:
+        if self._layers and run.rank == 0 and run.updates and (run.step + 1) % self.every == 0:
             self._activations = run.module.steps.peek(run.inputs, self._layers)
 
     def on_batch_end(self, run: Run) -> None:
-        if run.step % self.every:
+        if not run.updates or run.step % self.every:
             return
         trained = run.module.binding.trained
         gradients = {f"gradient/{name}": trained[name].gradient_buffer.view() for name in self._parameters}

@@ -44,18 +44,35 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_thread_pool.cache_clear)  # the child has none of the pool's threads
 
 
-def differentiate(
-    replicas: Sequence[Replica], shards: Sequence[Arrays], world: Communicator, with_outputs: bool = False
-) -> tuple[list[StepOutputs], int]:
-    """Fills the bucket of each replica with a non-empty shard. Returns their outputs and the global batch size.
-
-    Each term of the loss is a mean with its own count, so the counts are all-reduced before any gradient is computed.
-    """
+def loss_totals(replicas: Sequence[Replica], shards: Sequence[Arrays], world: Communicator) -> Array:
+    """Sums `Replica.totals` over the shards of all ranks."""
     objective = replicas[0].original.require_loss()
     totals = np.zeros(2 * len(objective.terms) + 1)
     for local in parallel_apply(Replica.totals, replicas, shards, objective):
         totals += local
     world.all_reduce_sum(totals)
+    return totals
+
+
+def differentiate(
+    replicas: Sequence[Replica],
+    shards: Sequence[Arrays],
+    world: Communicator,
+    with_outputs: bool = False,
+    group_totals: Sequence[float] = (),
+) -> tuple[list[StepOutputs], int]:
+    """Fills the bucket of each replica with a non-empty shard. Returns their outputs and the global batch size.
+
+    Each term of the loss is a mean with its own count, so the counts are all-reduced before any gradient is computed.
+    A batch that is part of a larger one takes the counts of that from `group_totals`.
+    """
+    objective = replicas[0].original.require_loss()
+    if group_totals:
+        rows = np.array([sum(map(row_count, shards))], float)
+        world.all_reduce_sum(rows)
+        totals = np.array([*group_totals, *rows])
+    else:
+        totals = loss_totals(replicas, shards, world)
     results = parallel_apply(Replica.differentiate, replicas, shards, objective, totals, with_outputs)
     replicas[0].original.binding.rng_steps["train"] += 1
     return results, int(totals[-1])
@@ -85,12 +102,36 @@ class DataParallel:
         """Computes the outputs and the loss in inference mode. Other ranks take no part."""
         return self._forward(arrays, with_loss=True) if len(self.devices) > 1 else self.steps.score(arrays)
 
-    def train(self, arrays: Arrays, optimizer: Optimizer | None, accumulate: bool, with_outputs: bool) -> StepOutputs:
-        """Like `CompiledSteps.train`, but the update is a separate step that follows the all-reduce."""
+    def group_totals(self, batches: Sequence[Arrays]) -> list[float]:
+        """Returns the counts and sums of the loss's terms over the next batches, which are to make one update."""
+        with self.binding.lock:
+            first, totals = self.binding.rng_steps["train"], []
+            try:
+                for arrays in batches:
+                    totals.append(loss_totals(self.replicas, self._split(arrays), self.world))
+                    self.binding.rng_steps["train"] += 1
+            finally:
+                self.binding.rng_steps["train"] = first
+        return [float(total) for total in np.sum(totals, 0)[:-1]]
+
+    def train(
+        self,
+        arrays: Arrays,
+        optimizer: Optimizer | None,
+        accumulate: bool,
+        with_outputs: bool,
+        group_totals: Sequence[float] = (),
+    ) -> StepOutputs:
+        """Like `CompiledSteps.train`, but the update is a separate step that follows the all-reduce.
+
+        With `group_totals`, the gradients are this batch's share of those of its group.
+        """
         with self.binding.lock:
             shards, rng_step = self._split(arrays), self.binding.rng_steps["train"]
             try:
-                results, self.global_batch_size = differentiate(self.replicas, shards, self.world, with_outputs)
+                results, self.global_batch_size = differentiate(
+                    self.replicas, shards, self.world, with_outputs, group_totals
+                )
                 summed = self._all_reduce(len(results))
                 grads = {name: summed.buffers[name].view() for name in self.binding.trained}
                 is_finite = all(np.isfinite(vector).all() for vector in summed.vectors)  # the same on every rank
@@ -98,7 +139,9 @@ class DataParallel:
                     self.binding.rng_steps["train"] = rng_step
                     cause = next(filter(None, parallel_apply(Replica.cause, self.replicas, shards)), "")
                     cause = self.world.first_message(cause)
-                    self.steps.reject(summed.buffers[LOSS].view(), grads, cause, defer=optimizer is None)
+                    self.steps.reject(
+                        summed.buffers[LOSS].view(), grads, cause, defer=optimizer is None and not group_totals
+                    )
                 outputs = self._gather(results, shards) if results else {}
             except BaseException:
                 self.binding.rng_steps["train"] = rng_step
@@ -110,7 +153,7 @@ class DataParallel:
             if optimizer is not None:
                 self.steps.update(optimizer, frozenset())
             for name, param in self.binding.parameters.items():
-                if param.kind is Kind.AUXILIARY:
+                if param.kind is Kind.AUXILIARY and summed.buffers[name].view().any():
                     param.buffer.write(param.buffer.view() + summed.buffers[name].view())
         return outputs
 
@@ -118,7 +161,7 @@ class DataParallel:
         for i, replica in enumerate(self.replicas):
             replica.number = self.world.rank * len(self.replicas) + i
         names = batched_inputs(arrays, self.binding.inputs)
-        has_labels = len(arrays) == len(self.binding.inputs.names)
+        has_labels = not arrays.keys() < set(self.binding.inputs.names)
         splitter = self.steps.score_splitter if has_labels else self.steps.predict_splitter
         is_indivisible = len(self.replicas) > 1 and splitter.has_row_references(arrays, names)
         return split(arrays, len(self.replicas), () if is_indivisible else names)

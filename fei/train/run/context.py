@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +21,9 @@ from fei.formats.checkpoint import Contents
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.train import checkpointing
+from fei.train.accumulation import Group
 from fei.train.distributed.sharding import row_count
+from fei.train.feature_cache import FeatureCache, fed
 from fei.train.run import run_dir
 from fei.train.run.history import History, with_earlier
 from fei.train.state import ModuleState
@@ -48,6 +51,7 @@ class Run(Generic[ModuleT]):
         epoch: The current epoch, counted from 1.
         batch: The number of completed batches in this epoch.
         inputs: The current batch by name. Under MPI, this rank's shard.
+        updates: Whether the current batch ends with an update. With `accumulate`, only a group's last does.
         scores: The metric values of the latest epoch.
         history: Those of every completed epoch.
         folder: The `run_dir`. It is None without one, and on all ranks but 0.
@@ -73,6 +77,9 @@ class Run(Generic[ModuleT]):
         self.history = History()
         self.epoch, self.batch = 1, 0
         self.inputs: Mapping[str, Array] = {}
+        self.updates = True
+        self.group = Group()
+        self.features = FeatureCache(module)
         self.scores: dict[str, float] = {}
         self.stopped = False
         self.data_ordering: Mapping[str, Any] = {}  # the settings that a mid-epoch position depends on
@@ -112,7 +119,7 @@ class Run(Generic[ModuleT]):
     @property
     def rows(self) -> int:
         """The number of samples in the last batch, summed over all ranks."""
-        return self.module.data_parallel.global_batch_size if self.world.size > 1 else row_count(self.inputs)
+        return self.module.data_parallel.global_batch_size if self.world.size > 1 else row_count(fed(self.inputs))
 
     def combined(self, scorer: Scorer) -> Scorer:
         """Returns the totals of all ranks. This is a collective operation."""
@@ -168,6 +175,8 @@ class Run(Generic[ModuleT]):
             "history": self.history[earlier:],
             "earlier_epochs": earlier,
             "batch": self.batch,
+            "group": dataclasses.asdict(self.group),
+            "backbone_changed": self.features.backbone_changed(within_epoch=self.batch > 0),
             "data": self.data_ordering,
             "callbacks": self.callback_states,
             "log_size": self._log_size,
@@ -180,6 +189,7 @@ class Run(Generic[ModuleT]):
         self.module.preprocessing = preprocessing or self.module.preprocessing
         self.history, self.batch, self.callback_states = History(saved["history"]), saved["batch"], saved["callbacks"]
         self.epoch, self._log_size = len(self.history) + 1, saved["log_size"]
+        self.group, self.features.is_off = Group(**saved.get("group", {})), saved.get("backbone_changed", False)
         self.scores = self.history[-1] if self.history else {}
 
     def resume(self, path: Path) -> None:

@@ -33,9 +33,9 @@ class ProgressDisplay:
 
     @contextlib.contextmanager
     def bar(
-        self, epoch: int, dataset: object, completed: int, scores: Callable[[], Mapping[str, float]]
+        self, title: str, dataset: object, completed: int, scores: Callable[[], Mapping[str, float]]
     ) -> Iterator[Callable[[], None]]:
-        """Shows an epoch's bar, and yields a function to call after each batch."""
+        """Shows a bar, and yields a function to call after each batch."""
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
         from rich.table import Column
 
@@ -44,7 +44,7 @@ class ProgressDisplay:
             return
         cropped = Column(no_wrap=True, overflow="crop")  # the default's ellipsis is not in every encoding
         columns = (
-            TextColumn(f"epoch {epoch}/{self.epochs}", table_column=cropped),
+            TextColumn(title, table_column=cropped),
             BarColumn(),
             MofNCompleteColumn(table_column=cropped),
             TimeRemainingColumn(table_column=cropped),

@@ -60,7 +60,7 @@ def warn_unless_row_mean(term: Symbol, step: StepBuilder, binding: Binding) -> N
     for node in (node for node in nodes if node in from_data):
         op, inputs = node.op, [x.node for x in node.inputs]
         if isinstance(op, ReduceMean):
-            is_exact = 0 in op.axes(step[node.inputs[0]]) or inputs[0] in exact
+            is_exact = (node.inputs[0] in step.traced and 0 in op.axes(step[node.inputs[0]])) or inputs[0] in exact
         elif isinstance(op, Loss):  # its count is the batch size only without weights or ignored labels
             is_exact = len(inputs) == 2 and getattr(op, "ignore_label", None) is None
         elif isinstance(op, Multiply | Divide):
@@ -73,8 +73,8 @@ def warn_unless_row_mean(term: Symbol, step: StepBuilder, binding: Binding) -> N
             exact.add(node)
     if term.node not in exact and not step[term].ndim:
         warn(
-            f"the loss at {term.node.location} is not a mean over rows, so several workers train on another loss than "
-            "one would. Use sym.mean, or a built-in loss with row_weights."
+            f"the loss at {term.node.location} is not a mean over rows, so several workers, or accumulated "
+            "batches, train on another loss than one batch would. Use sym.mean, or a built-in loss with row_weights."
         )
 
 

@@ -53,7 +53,8 @@ class Scorer:
 
     def add(self, arrays: Mapping[str, Array], outputs: Mapping[Any, Array]) -> None:
         """Adds one batch, given its inputs and the step's outputs."""
-        batch_size = next((len(arrays[name]) for name in self._row_inputs if arrays[name].ndim), 1)
+        names = (*self._row_inputs, *arrays)  # cached features stand in for some inputs
+        batch_size = next((len(arrays[name]) for name in names if name in arrays and arrays[name].ndim), 1)
         if self.objective:
             self._add("loss", np.array(self.objective.measure(outputs, batch_size)))
         for name, metric in self.metrics.items():

@@ -54,6 +54,8 @@ class Updater:
         self.optimizer, self.last_lr = optimizer, self._rate
         self.num_updates += 1
         self.count += 1
+        for param in self.binding.trained.values():
+            param.buffer.version += 1
         for name in skip:
             self.skipped[name] = self.skipped.get(name, 0) + 1
         return result

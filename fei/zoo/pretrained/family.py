@@ -1,12 +1,15 @@
 """The registry of model families, and what their functions share."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from fei import sym
-from fei.graph.core import Symbol
+from fei.graph.core import Node, Symbol, walk
+from fei.ops.nn.attention import Attention
+from fei.ops.nn.random import Dropout
 from fei.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -50,6 +53,18 @@ def base_scope(keys: Keys, prefix: str) -> contextlib.AbstractContextManager[Non
 def dropout(x: Symbol, rate: float) -> Symbol:
     """Dropout, with no node for a rate of 0."""
     return sym.dropout(x, rate) if rate else x
+
+
+def mark_dropout(outputs: Mapping[str, Symbol]) -> dict[str, Symbol]:
+    """A copy of a family's graph whose dropout is marked as pretrained, which turns it off in a frozen backbone."""
+    copies: dict[Symbol, Symbol] = {}
+    for node in walk(outputs.values()):
+        op = node.op
+        if isinstance(op, Dropout) or (isinstance(op, Attention) and op.dropout):
+            op = dataclasses.replace(op, pretrained=True)
+        copy = Node(op, [copies[x] for x in node.inputs], label=node.label, location=node.location)
+        copies.update(zip(node.outputs, copy.outputs, strict=True))
+    return {name: copies[x] for name, x in outputs.items()}
 
 
 def class_count(id2label: Mapping[Any, str] | None, num_labels: int) -> int:

@@ -29,9 +29,9 @@ def launch(count, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL, check=False)
 
 
-def assert_all_match_one_process(count, as_list=False):
+def assert_all_match_one_process(count, as_list=False, **options):
     module = ranks.build()
-    history = ranks.fit(module, 3, as_list, progress=False)
+    history = ranks.fit(module, 3, as_list, progress=False, **options)
     for rank in range(count):
         actual = json.loads(Path(f"{rank}.json").read_text())
         assert actual["threads"] == max(1, usable_cores() // count)
@@ -50,6 +50,15 @@ def test_a_signal_to_one_of_three_ranks_saves_and_four_resume():
     assert second.stdout.count("epoch 3/3") == 1
     assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 3
     assert_all_match_one_process(4)
+
+
+def test_ranks_accumulate_and_resume_within_a_group(monkeypatch):
+    monkeypatch.setenv("ACCUMULATE", "3")
+    first = launch(2, ranks.__file__, "SIGTERM")
+    assert fei.Module.load("run").num_updates == 1, first.stderr
+    second = launch(2, ranks.__file__, "plain")
+    assert second.returncode == 0, second.stderr
+    assert_all_match_one_process(2, accumulate=3)
 
 
 def test_any_iterable_is_sharded_and_only_rank_0_needs_a_folder_or_writes_a_session():
