@@ -437,6 +437,10 @@ class TransformedDataset(DatasetView):
     def serve(self, indices: Indices, visit: Visit) -> Batch:
         return apply(self._transforms, self._source.serve(indices, visit), indices, visit, self._first_stream)
 
+    def _fingerprint(self, random: bool) -> Hashable:
+        is_fixed = all(_is_built_in(transform) and not (random and transform.draws) for transform in self._transforms)
+        return super()._fingerprint(random) if is_fixed else None
+
 
 class NormalizedDataset(DatasetView):
     """Images with the `mean` and `std` of their `preprocessing` applied. Of nested ones, only the outermost acts."""
@@ -454,6 +458,3 @@ class NormalizedDataset(DatasetView):
 def normalized(images: Dataset) -> Dataset:
     """Apply the `mean` and `std` in a dataset's `preprocessing`, if it has them, to its pixels in [0, 1]."""
     return NormalizedDataset(images) if "mean" in (images.preprocessing or {}) else images
-    def _fingerprint(self, random: bool) -> Hashable:
-        is_fixed = all(_is_built_in(transform) and not (random and transform.draws) for transform in self._transforms)
-        return super()._fingerprint(random) if is_fixed else None

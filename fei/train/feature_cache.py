@@ -7,7 +7,8 @@ the steps are then fed those in place of the data, so nothing upstream of them i
 import functools
 from collections import UserDict
 from collections.abc import Callable, Generator, Hashable, Mapping
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,10 +29,18 @@ from fei.runtime.export_trace import trace_for_export
 from fei.runtime.step_builder import StepBuilder
 from fei.train.batch_analysis import Arrays, reduces_rows
 from fei.train.batches import prepare_batch
-from fei.train.run.progress import ProgressDisplay
 from fei.train.state import ModuleState
 
 CACHE_BYTES = 2**31  # the default bound, for the training and the validation data together
+
+
+class Display(Protocol):
+    """The part of `ProgressDisplay` that the cache calls."""
+
+    def message(self, text: str) -> None: ...
+    def bar(
+        self, title: str, dataset: object, completed: int, scores: Callable[[], Mapping[str, float]]
+    ) -> AbstractContextManager[Callable[[], None]]: ...
 
 
 class Frontier(NamedTuple):
@@ -145,7 +154,7 @@ class FeatureCache:
     come with every batch.
     """
 
-    def __init__(self, module: ModuleState, limit: int = 0, display: ProgressDisplay | None = None) -> None:
+    def __init__(self, module: ModuleState, limit: int = 0, display: Display | None = None) -> None:
         self.module, self.limit, self.display = module, limit, display
         self.is_off = self.was_interrupted = False
         binding = module.binding
