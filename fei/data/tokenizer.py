@@ -2,6 +2,7 @@
 
 import array
 import base64
+import itertools
 import os
 import zlib
 from collections.abc import Iterable, Mapping
@@ -100,19 +101,17 @@ def _parse(content: str) -> Any:
 
 
 def load_tokenizer(preprocessing: Mapping[str, Any]) -> Any:
-    """The saved `tokenizers.Tokenizer`. It cuts as in training and does not pad, whatever its file said."""
+    """The saved `tokenizers.Tokenizer`. It neither cuts nor pads, whatever its file said."""
     tokenizer = _parse(zlib.decompress(base64.b64decode(preprocessing["tokenizer"])).decode())
-    count, length = len(preprocessing["text"]), preprocessing["max_length"]
-    if length < (least := tokenizer.num_special_tokens_to_add(count == 2) + count):
-        raise BadArgument(f"max_length must be at least {least} to leave room beside the special tokens, not {length}.")
     tokenizer.no_padding()
-    tokenizer.enable_truncation(length, direction=preprocessing["truncation_side"])
+    tokenizer.no_truncation()
     return tokenizer
 
 
 def tokenizer_json(preprocessing: Mapping[str, Any]) -> str:
     """The text of a tokenizer.json that cuts texts and pads batches as in training."""
     tokenizer, pad_id = load_tokenizer(preprocessing), preprocessing["pad_id"]
+    tokenizer.enable_truncation(preprocessing["max_length"], direction=preprocessing["truncation_side"])
     tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id) or "")
     return str(tokenizer.to_str())
 
@@ -137,14 +136,37 @@ class Tokens:
 
 def tokenize(preprocessing: Mapping[str, Any], rows: Iterable[Iterable[str]]) -> Tokens:
     """Tokenize rows of one or two texts."""
-    tokenizer = load_tokenizer(preprocessing)
+    tokenizer, count, limit = load_tokenizer(preprocessing), len(preprocessing["text"]), preprocessing["max_length"]
+    if limit < (least := tokenizer.num_special_tokens_to_add(count == 2) + count):
+        raise BadArgument(f"max_length must be at least {least} to leave room beside the special tokens, not {limit}.")
     ids, types, lengths, cut = array.array("I"), array.array("B"), [], 0
     for row in rows:
         # `encode_batch` would start a thread pool that stays for good, and that warns after a fork.
         encoding = tokenizer.encode(*row)
-        ids.extend(encoding.ids)
-        types.extend(encoding.type_ids)
-        lengths.append(len(encoding))
-        cut += bool(encoding.overflowing)
+        is_long = len(encoding) > limit
+        kept = (
+            _kept(encoding.sequence_ids, limit, preprocessing["truncation_side"]) if is_long else itertools.repeat(True)
+        )
+        ids.extend(itertools.compress(encoding.ids, kept))
+        types.extend(itertools.compress(encoding.type_ids, kept))
+        lengths.append(min(len(encoding), limit))
+        cut += is_long
     ends = np.cumsum(lengths)
     return Tokens(np.frombuffer(ids, np.uint32), np.frombuffer(types, np.uint8), ends - lengths, np.array(lengths), cut)
+
+
+def _kept(owners: list[int | None], limit: int, side: str) -> list[bool]:
+    """Which tokens of a long row stay. `owners` has 0 or 1 for a text's token, and None for a special one.
+
+    The longer text loses tokens first, as in `tokenizers`. Its own truncation also builds every pairing of the
+    pieces that were cut off, which takes seconds for one pair of long texts.
+    """
+    room = limit - owners.count(None)
+    shorter = int(owners.count(0) > owners.count(1))
+    share = min(owners.count(shorter), room // 2)
+    left = {None: limit, shorter: share, 1 - shorter: room - share}
+    step, kept = -1 if side == "left" else 1, []
+    for owner in owners[::step]:
+        left[owner] -= 1
+        kept.append(left[owner] >= 0)
+    return kept[::step]

@@ -57,7 +57,11 @@ def parse_csv(
     if has_prose and has_header:
         separator = separator or _header_separator(lines, expected)
     separator = separator or _find_separator(lines, has_header)
-    records = list(_records(path, lines, separator))
+    # A space before a text changes its tokens, so it stays unless the header or a quoted cell is padded too.
+    content, gap = "".join(lines).lstrip() if has_prose else "", re.escape(separator) + " +"
+    records = list(
+        _records(path, lines, separator, not has_prose or bool(re.search(rf'\A.*{gap}|{gap}"[^"]', content)))
+    )
     if not records:
         raise DataError(f"{path} is empty.")
 
@@ -93,16 +97,19 @@ def _check_no_totals_row(path: Path, records: Sequence[Record]) -> None:
                 )
 
 
-def _records(path: Path, lines: list[str], separator: str) -> Iterator[Record]:
+def _records(path: Path, lines: list[str], separator: str, is_padded: bool) -> Iterator[Record]:
     """Yield the non-empty rows, with their line numbers."""
-    reader = csv.reader([*lines, _END], delimiter=separator, skipinitialspace=True)
+    reader = csv.reader([*lines, _END], delimiter=separator, skipinitialspace=is_padded)
     start = 0
     try:
         for cells in reader:
             end = reader.line_num
             if end - start > 1:
                 _check_quotes(lines[start:end], separator)
-            if start < len(lines) and any(map(str.strip, cells)):
+            # pandas writes an empty text as "" where it is the row's only cell.
+            if start < len(lines) and (
+                any(map(str.strip, cells)) or (separator, lines[start][0]) == (_ONE_COLUMN, '"')
+            ):
                 yield start + 1, tuple(cells)
             start = end
     except csv.Error:

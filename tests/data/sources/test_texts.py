@@ -86,6 +86,30 @@ def test_pairs_are_cut_from_the_longer_text_whatever_the_tokenizers_file_says(mo
     assert [exported.encode(*row).ids for row in rows[:2]] == batch["input_ids"][:2]
 
 
+@pytest.mark.filterwarnings("ignore:.*(cut to max_length|text is empty)")
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("columns", ["a", "ab"])
+@pytest.mark.parametrize("limit", [7, 8])
+def test_rows_are_cut_as_the_tokenizers_library_cuts_them(model, write, side, columns, limit):
+    (model / "tokenizer_config.json").write_text(json.dumps({"truncation_side": side, "model_max_length": limit}))
+    words = tiny_models.WORDS[4:]
+    rows = [{"a": " ".join(words[:m]), "b": " ".join(words[::-1][:n])} for m, n in np.ndindex(12, 12)]
+    dataset = texts(write(rows), list(columns), tokenizer=model, batch_size=len(rows))
+    exported = tokenizers.Tokenizer.from_str(tokenizer_json(dataset.preprocessing))
+    assert (exported.truncation["max_length"], exported.truncation["direction"]) == (limit, side)
+    exported.enable_padding(length=limit)
+    expected = [exported.encode(*map(row.get, columns)) for row in rows]
+    assert first(dataset)["input_ids"] == [row.ids for row in expected]
+    assert first(dataset)["token_type_ids"] == [row.type_ids for row in expected]
+
+
+def test_texts_are_read_as_written(model, write):
+    assert texts(write("n,t\n1, a \n2,NA\n"), "t", tokenizer=model).table.rows == [["1", " a "], ["2", "NA"]]
+    assert texts(write('n,t\n1, "a, b"\n'), "t", tokenizer=model).table.rows == [["1", "a, b"]]
+    with pytest.warns(UserWarning, match="line 3, column 't': the text is empty"):
+        assert texts(write('t\na\n""\n\nb\n'), "t", tokenizer=model).table.rows == [["a"], [""], ["b"]]
+
+
 def test_the_saved_preprocessing_needs_no_model_files(model, write):
     saved = json.loads(json.dumps(texts(write(CSV), "review", "mood", tokenizer=model).preprocessing))
     shutil.rmtree(model)
