@@ -74,6 +74,8 @@ def _read_labelled(preprocessing: dict[str, Any], file: Path, options: dict[str,
         options = {"label": preprocessing["label"], **options}
     elif options:
         raise BadArgument("KEY=VALUE options are for a model that was trained on a CSV file or on texts.")
+    if source == "texts":
+        return with_transforms(data.texts(file, like=preprocessing, **options).in_small_batches(), preprocessing)
     if source == "image_folder" and "classes" not in preprocessing:  # a folder's name is then its class id
         preprocessing = preprocessing | {"classes": [str(number) for number in range(1000)]}
     return with_transforms(data.SOURCES.find(source)(file, like=preprocessing or None, **options), preprocessing)

@@ -111,6 +111,9 @@ def texts(
     markers = saved.get("missing_values") if missing_values is None else missing_markers(missing_values)
     options = CellOptions(missing, markers, None, decimal, merge_spellings, drop_unlabelled)
     if not saved:
+        for position in positions:
+            if not any(table.texts(position)):
+                raise table.error(0, position, "the whole column is empty.")
         fitted = {"source": "texts", "text": [table.header[position] for position in positions]}
         fitted |= fit_labels(table, labels, task, {table.find(name) for name in as_columns(categorical)}, options)
         fitted |= describe_tokenizer(tokenizer, max_length)

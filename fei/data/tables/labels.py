@@ -39,15 +39,18 @@ def fit_labels(
     cells = {text for position in labels for text in options.texts(table, position)} - {""}
     if len(labels) > 1 and task != "regression" and (task or all(text.lower() in _FLAGS for text in cells)):
         return multilabel | {"classes": names}
-    delimiter = next((mark for mark in _DELIMITERS if any(mark in text for text in cells)), _DELIMITERS[0])
-    are_lists = bool(cells) and all(_as_list(text) is not None for text in cells)
-    if task == "multilabel" or (are_lists and task != "regression" and not categorical):
+    plain = [text for text in cells if _as_list(text) is None]
+    delimiter = next((mark for mark in _DELIMITERS if any(mark in text for text in plain)), _DELIMITERS[0])
+    if task == "multilabel" or (
+        len(plain) < len(cells) and len(labels) == 1 and task != "regression" and not categorical
+    ):
         found = {name for text in cells for name in _names(text, delimiter)}
         if not 0 < len(found) <= MAX_CATEGORIES:
             raise table.error(0, labels[0], f"there are {len(found):,} classes, not 1 to {MAX_CATEGORIES:,}.")
         classes = sorted(found, key=lambda name: (exact_value(name) or 0, name))
-        if classes == ["0", "1"] and any(len(_names(text, delimiter)) > 2 for text in cells):
-            raise table.error(0, labels[0], "the lists hold flags. List class names, or give each class a column.")
+        sizes, numbers = {len(_names(text, delimiter)) for text in cells}, set(map(exact_value, classes))
+        if len(sizes) == 1 and sizes != {1} and all(number is not None and 0 <= number <= 1 for number in numbers):
+            raise table.error(0, labels[0], "the lists hold flags or scores. List names, or give each class a column.")
         return multilabel | {"classes": classes, "delimiter": delimiter}
 
     table, texts = options.complete_rows(table, [], labels)

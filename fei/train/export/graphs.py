@@ -144,7 +144,7 @@ def _to_exported(
     inputs = {name: step[x] for name, x in variables.items() if x in step.traced} | dict(more_inputs or {})
     buffers = {name: param.buffer for name, param in binding.parameters.items()} | dict(state)
     metadata = {
-        "fei.preprocessing": module.preprocessing,
+        "fei.preprocessing": {key: value for key, value in (module.preprocessing or {}).items() if key != "tokenizer"},
         "fei.untrainable": [name for name in binding.parameters if not graph.variable(name).trainable],
     }
     inherited = {key: text for key, text in signature_of(graph.nodes).metadata.items() if key != "fei.untrainable"}

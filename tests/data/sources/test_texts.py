@@ -147,6 +147,7 @@ def test_whole_numbers_are_classes_or_amounts_by_the_task(model, write):
         ([{"t": "a", "k": ["y", "x"]}, {"t": "a", "k": []}, {"t": "a", "k": ["y"]}], "k", None),
         ("t,k\na,\"['x', 'y']\"\na,[]\na,['y']\n", "k", "classification"),
         ("t,k\na,['x' 'y']\na,[]\na,['y']\n", "k", None),
+        ([{"t": "a", "k": ["y", "x"]}, {"t": "a", "k": None}, {"t": "a", "k": "y"}], "k", None),
         ("t,k\na,y|x\na,\na,y\n", "k", "multilabel"),
         ('t,k\na,"x, y"\na,\na,y\n', "k", "multilabel"),
     ],
@@ -155,6 +156,12 @@ def test_several_labels(model, write, content, label, task):
     dataset = texts(write(content), "t", label, tokenizer=model, task=task)
     assert dataset.preprocessing["classes"] == ["x", "y"]
     assert first(dataset)["label"] == first(texts(write(content), like=dataset))["label"] == [[1, 1], [0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("lists", [[[0, 1], [1, 1]], [[0.2, 0.8], [1.0, 0.0]]])
+def test_lists_of_flags_are_not_taken_for_class_names(model, write, lists):
+    with pytest.raises(DataError, match="give each class a column"):
+        texts(write([{"t": "a", "k": flags} for flags in lists]), "t", "k", tokenizer=model)
 
 
 def test_joined_names_that_are_read_as_one_class_give_a_warning(model, write):
@@ -192,6 +199,8 @@ def test_a_bad_line_is_named(model, write, second, message):
 def test_a_missing_column_or_tokenizer_is_named(model, write):
     with pytest.raises(DataError, match=r"no column 'reveiw'.*'review'"):
         texts(write(CSV), "reveiw", tokenizer=model)
+    with pytest.raises(DataError, match="the whole column is empty"):
+        texts(write("n,t\n1,\n2, \n"), "t", tokenizer=model)
     net = fei.load_pretrained(model)
     (model / "tokenizer.json").write_text("{}")
     with pytest.raises(ModelFileError, match="cannot read the tokenizer"):
