@@ -48,7 +48,7 @@ def describe_tokenizer(source: Any, max_length: int | None) -> Preprocessing:
     else:
         tokenizer.no_padding()
         has_types = config.get("type_vocab_size", 2 * (config.get("model_type") == "bert")) > 1
-        inputs = list(_INPUTS[: 2 + (has_types if config else any(tokenizer.encode("", "").type_ids))])
+        inputs = list(_INPUTS[: 2 + (has_types if config else _marks_second_text(tokenizer))])
     limit = token_limit(config)
     usual = min(limit or _NO_LIMIT, settings.get("model_max_length") or _NO_LIMIT)
     described = {
@@ -92,6 +92,13 @@ def _find_files(source: Any) -> tuple[Path, dict[str, Any], dict[str, Any]]:
             f"a text model with the same vocabulary, or a {_FILE}. transformers' AutoTokenizer can save one."
         )
     return file, repository.json("config.json") or {}, repository.json("tokenizer_config.json") or {}
+
+
+def _marks_second_text(tokenizer: Any) -> bool:
+    """Whether a pair's special tokens have two token types."""
+    from tokenizers import Encoding
+
+    return any(tokenizer.post_process(Encoding.merge([]), Encoding.merge([])).type_ids)
 
 
 def _parse(content: str) -> Any:

@@ -69,8 +69,13 @@ def texts(
         regression, or float32 (N, classes) of 0 and 1 for several labels.
 
     Example:
-        net = fei.load_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-        train = fei.data.texts("reviews.csv", "review", "mood", tokenizer=net, max_length=128, shuffle=True)
+        >>> import pathlib, tokenizers
+        >>> words = tokenizers.models.WordLevel({"[PAD]": 0, "good": 1, "bad": 2})
+        >>> tokenizers.Tokenizer(words).save("tokenizer.json")
+        >>> _ = pathlib.Path("reviews.csv").write_text("review,mood\\ngood,up\\nbad,down\\n")
+        >>> batch = next(fei.data.texts("reviews.csv", "review", "mood", tokenizer="tokenizer.json").batches())
+        >>> batch["input_ids"].tolist(), batch["label"].tolist()
+        ([[1], [2]], [1, 0])
     """
     if not isinstance(path, str | Path):
         raise BadArgument(f"texts takes a file's path, not {type(path).__name__}.")

@@ -124,6 +124,7 @@ def test_the_saved_preprocessing_needs_no_model_files(model, write):
 def test_long_texts_are_predicted_in_small_batches(model, write):
     (model / "config.json").unlink()
     path = write("t\n" + "a " * 510 + "\na" * 40)
+    assert "token_type_ids" in first(texts(path, "t", tokenizer=model))
     assert fei.data.for_prediction(texts(path, "t", tokenizer=model).preprocessing, path).batch_size == 16
 
 
