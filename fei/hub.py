@@ -43,16 +43,7 @@ class Repository:
 
     def json(self, name: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if the model has no such file."""
-        if (path := self.file(name)) is None:
-            return None
-        try:
-            if path.stat().st_size > _LARGEST_JSON:
-                raise ValueError(f"it is larger than {_LARGEST_JSON >> 20} MiB")
-            if not isinstance(document := json.loads(path.read_bytes()), dict):
-                raise ValueError("it holds no object")
-        except (OSError, ValueError, RecursionError) as error:
-            raise ModelFileError(f"cannot read {name} of {self.name}: {str(error).rstrip('.')}.") from None
-        return document
+        return None if (path := self.file(name)) is None else read_json(path, self.name)
 
     def has(self, name: str) -> bool:
         """Whether the model has a file, found without downloading it. False if the Hub cannot say."""
@@ -103,6 +94,18 @@ def token_limit(config: Mapping[str, Any]) -> int | None:
     positions: int | None = config.get("max_position_embeddings")
     is_roberta = config.get("model_type") in ("roberta", "xlm-roberta")
     return positions and positions - (config.get("pad_token_id", 1) + 1) * is_roberta
+
+
+def read_json(path: Path, owner: str) -> dict[str, Any]:
+    """The object in one of the JSON files of the model `owner`."""
+    try:
+        if path.stat().st_size > _LARGEST_JSON:
+            raise ValueError(f"it is larger than {_LARGEST_JSON >> 20} MiB")
+        if not isinstance(document := json.loads(path.read_bytes()), dict):
+            raise ValueError("it holds no object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelFileError(f"cannot read {path.name} of {owner}: {str(error).rstrip('.')}.") from None
+    return document
 
 
 class _MissingFile(ModelFileError):

@@ -15,14 +15,15 @@ from fei.config.model.model_files import is_foreign, load_model_file
 from fei.config.model.section import build_model
 from fei.config.overrides import apply_override
 from fei.config.plan import Plan
+from fei.config.saved_run import saved_model
 from fei.config.syntax.entry import ConfigEntry
 from fei.data import TRANSFORMS, Dataset
 from fei.errors import BadArgument, CheckpointError, suggest
 from fei.formats import checkpoint
+from fei.formats.from_pretrained import load_pretrained
 from fei.formats.unsupported import runnable_part
 from fei.metrics import MAE, RMSE, Accuracy, Metric
 from fei.sym import group
-from fei.train import checkpointing
 from fei.train.batches import MakeBinding
 from fei.train.module import Module
 from fei.train.run.run_dir import BEST, METRICS
@@ -31,7 +32,12 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 
 def open_model(path: Path, overrides: Sequence[str] = ()) -> Model:
-    """Load the graph from a config, run folder, checkpoint, ONNX or MXNet file, or zoo name."""
+    """Load the graph from a config, run folder, checkpoint, ONNX or MXNet file, zoo name or pretrained model."""
+    if is_pretrained(path):
+        if overrides:
+            raise BadArgument(f"{overrides[0]!r:.80} would change a config, but {path} is a pretrained model.")
+        pretrained = load_pretrained(path if path.is_dir() else path.as_posix())
+        return Model(pretrained.outputs, None, pretrained.inputs, (), pretrained.params)
     if path.is_dir() and not (path / checkpoint.LATEST).exists() and (path / CONFIG).exists():
         return _from_config(path / CONFIG, overrides)  # a run with no checkpoint yet
     if path.is_dir() and not any(path.glob("*.fei")) and not any(path.glob("*/*.fei")):
@@ -46,21 +52,29 @@ def open_model(path: Path, overrides: Sequence[str] = ()) -> Model:
                 note(f"This is the part of {path} before the nodes that fei cannot run:{report}")
             loss = None if report else net.loss
             return Model(group(outputs), loss, net.inputs, net.labels, net.params or None)
-        saved = checkpointing.arguments(checkpointing.read(find_checkpoint(path, best=False)))
-        labels = saved["labels"]
-        fields = {key: saved[key] for key in ("loss", "data", "params", "fixed")}
-        return Model(group(saved["outputs"]), **fields, labels=tuple(labels), label_shapes=labels)
+        return saved_model(find_checkpoint(path, best=False))[0]
     if not path.exists() and not path.suffix and path.name == str(path):
         return _from_zoo(path.name, overrides)
     check_not_data(path)
     return _from_config(path, overrides)
 
 
+def is_pretrained(path: Path) -> bool:
+    """Whether a path is a pretrained model's folder, or reads as a Hugging Face name, `owner/model`, and not a file."""
+    if path.exists():
+        return (path / "config.json").is_file() and (any(path.glob("*.safetensors")) or any(path.glob("*.bin")))
+    is_file_name = path.suffix.lower() in (*_CONFIG_SUFFIXES, ".fei", ".csv", ".tsv") or is_foreign(path)
+    is_name = len(path.parts) == 2 and not path.anchor and path.parts[0] != "runs"
+    return is_name and not is_file_name and not path.parent.exists()
+
+
 def check_not_data(path: Path) -> None:
     """Raise if a table or a folder is given where a config is expected."""
     if path.is_dir() and (path / CONFIG).exists():
         raise BadArgument(f"{path} is a run's folder. Its config is {path / CONFIG}.")
-    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv"):
+    if is_pretrained(path):
+        raise BadArgument(f"{path} is not a config. To fine-tune it: {command('init', 'DATA', '--from', path)}")
+    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
         raise BadArgument(f"{path} is not a config. To write one for this data: {command('init', path)}")
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from fei.config.component import Component
+from fei.config.model.base_model import BaseModel
 from fei.config.syntax.entry import ConfigEntry
 from fei.data import SOURCES, TRANSFORMS, Dataset
 from fei.data.dataset import RenamedDataset
 from fei.data.io.download import cache_folder
 from fei.data.sources.mnist import FASHION_MNIST, MNIST
-from fei.errors import suggest
+from fei.errors import suggest, warn
+from fei.formats.from_pretrained import PretrainedNet
 
 KEYS = ("train", "val", "batch_size", "drop_last", "transforms", "feed")
 
@@ -26,11 +28,12 @@ _DOWNLOADED = {origin.name: origin for origin in (MNIST, FASHION_MNIST)}
 class DataSection:
     """The validated `data` section. Data is loaded lazily, so config errors are reported before any download.
 
-    `task` and `like` are passed to the training source if it accepts them.
+    `task` and `like` are passed to the training source if it accepts them. With no `like`, a pretrained `base` says
+    how texts and images are prepared.
     """
 
-    def __init__(self, entry: ConfigEntry, seed: int, task: str | None, like: Any = None) -> None:
-        self.entry, self.seed, self.task, self.like = entry, seed, task, like
+    def __init__(self, entry: ConfigEntry, seed: int, task: str | None, base: BaseModel, like: Any = None) -> None:
+        self.entry, self.seed, self.task, self.base, self.like = entry, seed, task, base, like
         section = entry.as_section("data", required=KEYS[:1], optional=KEYS[1:])
         self.batch_size = section["batch_size"].as_int("data.batch_size", 1) if "batch_size" in section else 32
         self.drop_last = section["drop_last"].as_bool("data.drop_last") if "drop_last" in section else False
@@ -41,6 +44,19 @@ class DataSection:
         self.transforms = [Component(item, TRANSFORMS).build() for item in transforms]
         self.feed = section["feed"].as_mapping("data.feed") if "feed" in section else {}
         self._counts: dict[str, int] = {}
+        for source in (self.train, self.val):
+            if isinstance(source, Component) and (tokenizer := source.written.get("tokenizer")):
+                source.arguments["tokenizer"] = tokenizer.as_name_or_path("tokenizer")
+
+    @property
+    def is_tokenized(self) -> bool:
+        """Whether the source gives a tokenizer's arrays."""
+        return "tokenizer" in self.train.parameters
+
+    @property
+    def ignore_label(self) -> int | None:
+        """The label that marks the tokens that do not count, if the source has one."""
+        return (self.datasets[0].preprocessing or {}).get("ignore_label") if self.is_tokenized else None
 
     def use_local_data(self) -> dict[str, str]:
         """Disable downloads. Returns why "train" or "val" is unavailable, and drops an unavailable `val`."""
@@ -57,7 +73,7 @@ class DataSection:
     @functools.cached_property
     def datasets(self) -> DatasetPair:
         """The training data, shuffled by the seed, and the validation data if there is any."""
-        train = self.train.build(like=self.like, task=None if self.like else self.task)
+        train = self.train.build(**{"like": self.like} if self.like else {"task": self.task, **self._from_base()})
         settings = {"batch_size": self.batch_size, "shuffle": True, "seed": self.seed}
         train, val = _with_settings(train, self.train, settings), None
         if isinstance(self.val, Component):
@@ -68,6 +84,26 @@ class DataSection:
         with self.entry.locate_errors():
             train = train.rebatch(drop_last=self.drop_last or None).transform(*self.transforms)
             return train, None if val is None else val.transform(*self.transforms)
+
+    def _from_base(self) -> dict[str, Any]:
+        """The source's arguments that a pretrained model supplies: its tokenizer, or its way to prepare images."""
+        if not self.base.is_pretrained or not isinstance(net := self.base.net, PretrainedNet):
+            return {}
+        name, reads_images = net.repository.name, "mean" in self.train.parameters
+        if self.is_tokenized and "pixel_values" in net.inputs:
+            raise self.train.entry.error(f"{name} is a model of images, but {self.train.name} gives text.")
+        if "input_ids" in net.inputs and (reads_images or self.train.name == "csv"):
+            raise self.train.entry.error(f"{name} is a model of text. Its source is `texts`, not {self.train.name}.")
+        if "pixel_values" not in net.inputs:
+            return {"tokenizer": net}
+        if self.train.arguments.keys() >= {"size", "resize", "mean", "std"}:
+            return {}
+        with self.train.entry.locate_errors():
+            if reads_images and net.preprocessing:
+                return {"like": net}
+        if "mean" not in self.train.arguments and not self.transforms:
+            warn(f"the images of {self.train.name} are not resized or normalized as those that {name} learnt from.")
+        return {}
 
     def count(self, entry: ConfigEntry) -> int:
         """The value of `$classes` or `$vocabulary`. `$classes.NAME` counts the ids in the array NAME."""

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from fei.config.component import Component
 from fei.config.loader import write_config
 from fei.config.model.section import Model
 from fei.config.plan import Plan
+from fei.config.saved_run import CONFIG as CONFIG
 from fei.config.syntax.entry import ConfigEntry
 from fei.data import Dataset
 from fei.filesystem import PathLike
@@ -20,7 +23,7 @@ from fei.train.module import Module
 from fei.train.run.context import Run
 from fei.train.run.history import History
 
-CONFIG = "config.yaml"  # the copy in a run's folder
+_LARGE_MODEL = 5_000_000  # loaded parameters, from which a dry run would delay the start by seconds
 
 
 @dataclass
@@ -87,12 +90,14 @@ class Data(NamedTuple):
 
 
 @suggests_keywords
-def load_config(path: PathLike, overrides: Iterable[str] = ()) -> Experiment:
+def load_config(path: PathLike, overrides: Iterable[str] = (), *, resume_from: PathLike | None = None) -> Experiment:
     """Read a config, and build its module, datasets and optimizer.
 
     Args:
         path: A YAML, TOML or JSON file.
         overrides: Changes such as "train.epochs=3".
+        resume_from: The folder of the run that will be resumed. A pretrained model and its tokenizer then come from
+            its checkpoint, with no download, unless the `model` section has changed.
 
     Example:
         >>> from pathlib import Path
@@ -105,12 +110,15 @@ def load_config(path: PathLike, overrides: Iterable[str] = ()) -> Experiment:
         >>> len(experiment.run(progress=False))
         1
     """
-    plan = Plan(path, overrides)
+    plan = Plan(path, overrides, run=None if resume_from is None else Path(resume_from))
     training = plan.training
     assert training is not None
     model, train, val = plan.with_data(plan.model())
     module = plan.bind(model, training, training.context)
-    plan.dry_run(module, training, train, val)
+    if sum(values.size for values in (model.params or {}).values()) < _LARGE_MODEL:
+        plan.dry_run(module, training, train, val)
+    elif plan.data and isinstance(plan.data.val, Component):  # a second source, which the shapes did not come from
+        plan.dry_run(module, training, None, val)
     objects = training.optimizer, training.metrics, training.callbacks
     options = training.accumulate, training.cache_bytes
     return Experiment(module, train, val, *objects, training.epochs, training.entry.location, plan.config, *options)
@@ -174,9 +182,7 @@ def load_data(path: PathLike, overrides: Iterable[str] = (), like: Any = None) -
         overrides: As in `load_config`.
         like: A saved module's `preprocessing`, which is applied instead of fitted again.
     """
-    if isinstance(like, dict):  # the config adds its transforms itself
-        like = {key: value for key, value in like.items() if key != "transforms"}
-    plan = Plan(path, overrides, like=like)
+    plan = Plan(path, overrides, like=like, run=Path(path).parent if Path(path).name == CONFIG else None)
     assert plan.data is not None and plan.training is not None
     model = plan.model()
     return Data(*plan.data.for_model(list(model.data), model.labels), plan.training.metrics)

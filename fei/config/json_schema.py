@@ -64,10 +64,12 @@ def schema(*, built_in_only: bool = False) -> Schema:
         feed={"type": "object", "additionalProperties": _TEXT},
     )
     block = _object(layers=_list("layer"), arguments=_NAMES, inputs=_NAMES, outputs=_NAMES)
+    from_file = _object(path=_TEXT, cut=_TEXT, trainable=_NAMES, constants=_NAMES)
+    from_pretrained = _object(pretrained=_TEXT, cut=_TEXT, revision=_TEXT, weights=_TEXT)
     model = _object(
         inputs=_NAMES,
         labels=_NAMES,
-        **{"from": {"anyOf": [_TEXT, _object(path=_TEXT, cut=_TEXT, trainable=_NAMES, constants=_NAMES)]}},
+        **{"from": {"anyOf": [_TEXT, from_file, from_pretrained]}},
         blocks={"type": "object", "additionalProperties": {"anyOf": [block, _list("layer")]}},
         layers=_list("layer"),
         outputs=_NAMES,
@@ -75,6 +77,7 @@ def schema(*, built_in_only: bool = False) -> Schema:
         initializers={"type": "object", "additionalProperties": _ref("initializer")},
         default_initializer=_ref("initializer"),
         fixed=_NAMES,
+        lr_mult={"type": "object", "additionalProperties": {"type": "number", "minimum": 0}},
         freeze_statistics=_BOOL,
         classes_without_data=_INT,
     )

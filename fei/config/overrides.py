@@ -27,7 +27,7 @@ def apply_override(config: ConfigEntry, override: str) -> ConfigEntry:
     keys = dotted.strip().split(".")
     if not equals or not all(keys) or len(keys) > MAX_DEPTH:
         raise ConfigError("an override is written key.key=value, such as train.epochs=3.", location=location)
-    if keys[:2] == ["model", "initializers"] and keys[2:]:  # parameter names contain dots
+    if keys[:2] in (["model", "initializers"], ["model", "lr_mult"]) and keys[2:]:  # parameter names contain dots
         keys[2:] = [".".join(keys[2:])]
     new = read_yaml(text, lambda line: location, config.folder)
     for leaf in new.leaves():

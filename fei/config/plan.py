@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fei.config.data_section import DataSection
 from fei.config.loader import read_config
+from fei.config.model.base_model import BaseModel
 from fei.config.model.losses import infer_task
 from fei.config.model.section import KEYS, Model, build_model, read_shapes
 from fei.config.overrides import full_key
+from fei.config.saved_run import model_of_run
 from fei.config.syntax.entry import ConfigEntry
 from fei.config.train_section import TrainSection
 from fei.data import Dataset
@@ -23,10 +26,18 @@ _DEFAULT_CLASSES = 10  # assumed when neither the data nor the config gives a co
 
 
 class Plan:
-    """A config with validated sections. `no_data_reason` says why there is no training data, or is None."""
+    """A config with validated sections. `no_data_reason` says why there is no training data, or is None.
+
+    `like` is preprocessing to apply instead of fitting it. `run` is a folder that may already hold this model.
+    """
 
     def __init__(
-        self, path: PathLike, overrides: Iterable[str], required: Sequence[str] = SECTIONS, like: Any = None
+        self,
+        path: PathLike,
+        overrides: Iterable[str],
+        required: Sequence[str] = SECTIONS,
+        like: Any = None,
+        run: Path | None = None,
     ) -> None:
         self.config = read_config(path, overrides)
         for key, entry in self.config.value.items() if isinstance(self.config.value, dict) else ():
@@ -41,7 +52,13 @@ class Plan:
         self.section = self.entry.as_section("model", [], KEYS)
         self.training = TrainSection(sections["train"]) if "train" in sections else None
         seed, task = self.training.seed if self.training else 0, infer_task(self.section.get("loss"))
-        self.data = DataSection(sections["data"], seed, task, like) if "data" in sections else None
+        self.base = BaseModel(self.section.get("from"))
+        saved = model_of_run(run, self.entry, self.base) if run else None
+        self.saved: Model | None = saved[0] if saved else None
+        like = like or (saved[1] if saved else None)
+        if isinstance(like, dict):  # the config adds its transforms itself
+            like = {key: value for key, value in like.items() if key != "transforms"}
+        self.data = DataSection(sections["data"], seed, task, self.base, like) if "data" in sections else None
         self.no_data_reason = None if self.data else "the config has no data section"
         assumed = self.section.get("classes_without_data")
         self.assumed = assumed.as_int("model.classes_without_data", 1) if assumed else None
@@ -55,6 +72,8 @@ class Plan:
 
     def model(self, may_guess: bool = False) -> Model:
         """Build the model. The data is opened only to count classes."""
+        if self.saved:
+            return self.saved
 
         def count(entry: ConfigEntry) -> int:
             if self.data and not self.no_data_reason:
@@ -66,7 +85,8 @@ class Plan:
             self.notes += [note] * (note not in self.notes)
             return self.assumed or _DEFAULT_CLASSES
 
-        return build_model(self.entry, count)
+        ignore_label = self.data.ignore_label if self.data and not self.no_data_reason else None
+        return build_model(self.entry, count, self.base, ignore_label)
 
     def with_data(self, model: Model) -> tuple[Model, Dataset, Dataset | None]:
         """The model, with input shapes from the data unless `model.inputs` gives them, and its two datasets."""
@@ -79,6 +99,8 @@ class Plan:
         shapes, declared = dict(model.data), read_shapes(self.section.get("inputs"), "model.inputs")
         for name in shapes.keys() & arrays.keys():
             actual, expected = (None, *arrays[name].shape[1:]), declared.get(name)
+            if self.data.is_tokenized:  # each batch is padded to its own length
+                actual = (None,) * len(actual)
             if expected is not None and not agree(expected, actual):
                 message = f"{name} is declared as {expected}, but the data gives {actual}. The first axis is the batch."
                 raise self.section["inputs"].error(message)
@@ -97,11 +119,12 @@ class Plan:
             module.steps.scorer(training.metrics)
         return module
 
-    def dry_run(self, module: Module, training: TrainSection, train: Dataset, val: Dataset | None) -> None:
+    def dry_run(self, module: Module, training: TrainSection, train: Dataset | None, val: Dataset | None) -> None:
         """Score one batch of each dataset, so that errors appear before the run folder is created."""
         rng_steps = dict(module.binding.rng_steps)
-        with training.section.get("metrics", self.entry).locate_errors():
-            module.score([next(train.batches())], training.metrics)
+        if train is not None:
+            with training.section.get("metrics", self.entry).locate_errors():
+                module.score([next(train.batches())], training.metrics)
         if val is not None and self.data and self.data.val_entry:
             try:
                 module.score([next(val.batches())])

@@ -3,7 +3,7 @@
 import contextlib
 
 from fei import viz
-from fei.cli.model_loading import check_not_data, graph_arguments
+from fei.cli.model_loading import check_not_data, graph_arguments, is_pretrained, open_model
 from fei.cli.options import Config, Overrides
 from fei.cli.terminal import echo
 from fei.config import check_config
@@ -12,8 +12,11 @@ from fei.errors import UnknownShape
 
 def check(config: Config, overrides: Overrides = None) -> None:
     """Find a config's mistakes without training."""
-    check_not_data(config)
-    model, notes = check_config(config, overrides or ())
+    if is_pretrained(config):
+        model, notes = open_model(config, overrides or ()), list[str]()
+    else:
+        check_not_data(config)
+        model, notes = check_config(config, overrides or ())
     size, training = "", []
     with contextlib.suppress(UnknownShape):  # the notes say why
         table = viz.summary(**graph_arguments(model))

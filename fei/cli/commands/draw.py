@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from fei import viz
-from fei.cli.model_loading import graph_arguments, open_model
+from fei.cli.model_loading import graph_arguments, is_pretrained, open_model
 from fei.cli.options import ModelPath, Overrides, Shapes, Weights, check_output_path
 from fei.cli.terminal import echo, note
 
@@ -39,7 +39,7 @@ def draw(
     if depth not in ("all", "auto") and not re.fullmatch("[1-9][0-9]{0,5}", depth):
         raise typer.BadParameter(f"{depth!r:.80} is not all, auto or a number from 1.", param_hint="--depth")
     levels: Any = None if depth == "all" else depth if depth == "auto" else int(depth)
-    out = out or Path(f"{model.resolve().name if model.is_dir() else model.stem}.svg")
+    out = out or Path(f"{model.resolve().name if model.is_dir() or is_pretrained(model) else model.stem}.svg")
     check_output_path(out, [model])
     graph = graph_arguments(open_model(model, overrides or ()), shapes or (), with_loss=backward)
     viz.draw(**graph, path=out, depth=levels, direction=direction.value, weights=weights, backward=backward)

@@ -41,7 +41,8 @@ def train(
     check_not_data(config)
     world = init_communicator()  # first, so that ranks that cannot reach each other never touch the folder
     with world.abort_on_error():
-        experiment = load_config(config, overrides)
+        out = out or (_latest_folder(config) if resume else None)
+        experiment = load_config(config, overrides, resume_from=out if resume else None)
         if world.rank:
             experiment.run(out or _RUNS, resume=resume)  # only rank 0 uses a folder
         else:
@@ -49,7 +50,7 @@ def train(
 
 
 def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path | None, resume: bool) -> None:
-    folder = out or (_latest_folder(config) if resume else None) or _new_folder(config)
+    folder = out or _new_folder(config)
     if resume and not (folder / LATEST).exists():
         note(f"{folder} has no {LATEST} to resume from.")
     echo(f"training in {folder}")

@@ -36,22 +36,31 @@ def loss_layer_names(loss: ConfigEntry | None, layers: LayerScope) -> list[str]:
     return [name for name in names if name in layers.named]
 
 
-def build_loss(entry: ConfigEntry, layers: LayerScope, outputs: list[Symbol], labels: list[Symbol]) -> Symbol:
-    """Sum the terms. A term's `inputs` default to the model's only output and only label."""
+def build_loss(
+    entry: ConfigEntry, layers: LayerScope, outputs: list[Symbol], labels: list[Symbol], ignore_label: int | None
+) -> Symbol:
+    """Sum the terms. A term's `inputs` default to the only output and label, and its `ignore_label` to the data's."""
     if not entry.as_items():
         raise entry.error("model.loss needs at least one term.")
-    terms = [_term(substitute(term, {}, layers.library.count), layers, outputs, labels) for term in entry.as_items()]
+    terms = [
+        _term(substitute(term, {}, layers.library.count), layers, outputs, labels, ignore_label)
+        for term in entry.as_items()
+    ]
     with entry.locate_errors():
         return functools.reduce(operator.add, terms)
 
 
-def _term(entry: ConfigEntry, layers: LayerScope, outputs: list[Symbol], labels: list[Symbol]) -> Symbol:
+def _term(
+    entry: ConfigEntry, layers: LayerScope, outputs: list[Symbol], labels: list[Symbol], ignore_label: int | None
+) -> Symbol:
     kind, written = name_and_arguments(entry, "loss")
     if kind in layers.named:
         ConfigEntry(written, entry.location, entry.folder).as_section(f"the loss {kind}", [], ["weight"])
         term = layers.tensor(ConfigEntry(kind, entry.location, entry.folder))
     else:
         call = LayerCall(entry, OPTIONS, layers.tensor)
+        if ignore_label is not None and "ignore_label" in call.parameters:
+            call.arguments.setdefault("ignore_label", ignore_label)
         name = written["name"].as_str("name") if "name" in written else None
         term = call.apply(_inputs(call, written.get("inputs"), layers, outputs, labels), name)
     if not isinstance(term, Symbol):

@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fei import sym
 from fei.config.component import read_initializer
+from fei.config.model.base_model import BaseModel
 from fei.config.model.blocks import BlockLibrary, Count
 from fei.config.model.layers import LayerScope
 from fei.config.model.losses import build_loss, loss_layer_names
-from fei.config.model.model_files import load_model_file
 from fei.config.syntax.entry import ConfigEntry
 from fei.errors import ConfigError
-from fei.formats.net import Net
-from fei.graph.core import Group, Symbol
+from fei.graph.core import Group, Node, Symbol
 from fei.graph.graph import Graph
 from fei.graph.shape_inference import trace
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import Array, PartialShape, public_shape
+from fei.graph.validation import check_number
+from fei.graph.variable import Variable
 from fei.init import Initializer
 from fei.name_patterns import match
 from fei.runtime.name_patterns import select
@@ -26,7 +27,7 @@ from fei.runtime.name_patterns import select
 MAX_PARAMETERS = 20_000_000_000
 KEYS = (
     *("inputs", "labels", "from", "blocks", "layers", "outputs", "loss"),
-    *("initializers", "default_initializer", "fixed", "freeze_statistics", "classes_without_data"),
+    *("initializers", "default_initializer", "fixed", "lr_mult", "freeze_statistics", "classes_without_data"),
 )
 
 Shapes = dict[str, PartialShape | None]
@@ -87,18 +88,25 @@ def _read_dim(entry: ConfigEntry) -> int | None:
     return None if is_dynamic else entry.as_int("a length", 1)
 
 
-def build_model(entry: ConfigEntry, count: Count) -> Model:
-    """Build the graph, and validate every name and pattern. Shapes are not inferred yet."""
+def build_model(
+    entry: ConfigEntry, count: Count, base: BaseModel | None = None, ignore_label: int | None = None
+) -> Model:
+    """Build the graph, and validate every name and pattern. Shapes are not inferred yet.
+
+    `base` is the section's `from`, and `ignore_label` the label that the data marks as not counting.
+    """
     try:
         with entry.locate_errors():
-            return _build(entry, entry.as_section("model", [], KEYS), count)
+            return _build(entry, entry.as_section("model", [], KEYS), count, base or BaseModel(None), ignore_label)
     except RecursionError:
         raise entry.error("too many layers wait for later ones. List them in the order that they run.") from None
 
 
-def _build(entry: ConfigEntry, section: dict[str, ConfigEntry], count: Count) -> Model:
+def _build(
+    entry: ConfigEntry, section: dict[str, ConfigEntry], count: Count, base: BaseModel, ignore_label: int | None
+) -> Model:
     layer_entries = section["layers"].as_list("model.layers") if "layers" in section else []
-    pretrained, cut = _read_pretrained(section.get("from"))
+    pretrained, cut = base.net, base.cut
     if not layer_entries and not pretrained.outputs:
         raise section.get("layers", entry).error("model.layers needs at least one layer.")
     saved = Graph([*pretrained.outputs.values(), *([] if pretrained.loss is None else [pretrained.loss])])
@@ -124,7 +132,9 @@ def _build(entry: ConfigEntry, section: dict[str, ConfigEntry], count: Count) ->
     outputs = _outputs(section, layers, entry) if layer_entries or "outputs" in section else ends
     loss = None if layer_entries or cut or "outputs" in section else pretrained.loss
     if "loss" in section:
-        loss = build_loss(section["loss"], layers, list(outputs.values()), [given[name] for name in labels])
+        loss = build_loss(
+            section["loss"], layers, list(outputs.values()), [given[name] for name in labels], ignore_label
+        )
     layers.check_used()
 
     graph = Graph([*outputs.values(), *([] if loss is None else [loss])])
@@ -138,7 +148,7 @@ def _build(entry: ConfigEntry, section: dict[str, ConfigEntry], count: Count) ->
     # Match by node, not by name, so that a new output layer is reinitialized even if it reuses the old name.
     kept = {name: pretrained.params.get(saved.names.get(graph.variables[name], "")) for name in names}
     statistics = section.get("freeze_statistics")
-    return Model(
+    model = Model(
         Group(outputs),
         loss,
         data,
@@ -150,19 +160,7 @@ def _build(entry: ConfigEntry, section: dict[str, ConfigEntry], count: Count) ->
         default_initializer=read_initializer(default) if (default := section.get("default_initializer")) else None,
         freeze_statistics=statistics is None or statistics.as_bool("model.freeze_statistics"),
     )
-
-
-def _read_pretrained(entry: ConfigEntry | None) -> tuple[Net, ConfigEntry | None]:
-    if entry is None:
-        return Net(Group({}), {}, {}), None
-    keys = ("trainable", "constants")
-    section = entry.as_section("model.from", ["path"], ["cut", *keys]) if isinstance(entry.value, dict) else {}
-    path = section.get("path", entry)
-    options = {
-        key: [item.as_str(f"a name in {key}") for item in section[key].as_items()] for key in keys if key in section
-    }
-    with path.locate_errors():
-        return load_model_file(path.as_path("model.from"), **options), section.get("cut")
+    return _with_lr_mult(section["lr_mult"], model, names, graph) if "lr_mult" in section else model
 
 
 def _outputs(section: Mapping[str, ConfigEntry], layers: LayerScope, model: ConfigEntry) -> dict[str, Symbol]:
@@ -204,3 +202,23 @@ def _initializers(entry: ConfigEntry | None, names: Mapping[str, None]) -> dict[
         with value.locate_errors():
             match(pattern, names, "model.initializers")
     return {pattern: read_initializer(value) for pattern, value in table.items()}
+
+
+def _with_lr_mult(entry: ConfigEntry, model: Model, names: Mapping[str, None], graph: Graph) -> Model:
+    """The model with `__lr_mult__` set on the chosen parameters. An exact name wins, and then the first pattern."""
+    factors: dict[str, str] = {}
+    for pattern, factor in entry.as_mapping("model.lr_mult").items():
+        with factor.locate_errors():
+            text = str(check_number(factor.unquoted(), f"lr_mult of {pattern:.80}", 0))
+            chosen = match(pattern, names, "model.lr_mult")
+        factors |= {name: text for name in chosen if name == pattern or name not in factors}
+    replaced = {}
+    for name, node in graph.variables.items():  # every one is made again, which keeps them in their order
+        op = graph.variable(name)
+        attrs = op.attrs | ({"__lr_mult__": factors[name]} if name in factors else {})
+        op = Variable(attrs, op.slot, op.trainable, op.initializer)
+        replaced[name] = Node(op, (), label=node.label, location=node.location).outputs[0]
+    roots = [*model.outputs.values(), *([] if model.loss is None else [model.loss])]
+    roots = list(Group({str(index): root for index, root in enumerate(roots)}).substitute(replaced).values())
+    outputs = Group(dict(zip(model.outputs, roots, strict=False)))
+    return replace(model, outputs=outputs, loss=None if model.loss is None else roots[-1])

@@ -138,6 +138,11 @@ class ConfigEntry:
         self.path = Path(os.path.realpath(path.parent), path.name)
         return self.path
 
+    def as_name_or_path(self, what: str) -> str | Path:
+        """The value as a path if it exists or is written as one, and otherwise as a Hugging Face name."""
+        text = self.as_str(what)
+        return self.as_path(what) if text.startswith((".", "~", "/")) or os.path.lexists(self.folder / text) else text
+
 
 def check_text(text: str, location: str) -> None:
     """Reject control characters: names are printed during training, where they would act as escape codes."""

@@ -1,1 +1,1 @@
-"""`fei init`: the command, its inference of table columns, and its config templates."""
+"""`fei init`: the command, what it infers from the data and a pretrained model, and its config templates."""

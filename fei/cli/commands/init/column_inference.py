@@ -1,6 +1,7 @@
 """Infers how to read a table: the label column, the task, the columns to ignore, and missing-value handling."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from fei.data.tables.table import Column, Table, name_key
 
 _LABEL_NAMES = ("label", "target", "class", "outcome", "species", "survived", "churn", "diagnosis", "saleprice")
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|row|unnamed: \d+)|.*[a-z](Id|ID)")
-_LAYOUT = ("separator", "header", "skip_lines", "skip_last", "encoding")
+LAYOUT = ("separator", "header", "skip_lines", "skip_last", "encoding")
 
 
 @dataclass
@@ -32,19 +33,19 @@ class InferredArguments:
 
     def add(self, key: str, column: Column, reason: str) -> None:
         """Append a column to a list argument, such as `ignore`."""
-        self.arguments[key] = [*_as_list(self.arguments.get(key)), column]
+        self.arguments[key] = [*as_list(self.arguments.get(key)), column]
         shown = f"Column {column}" if isinstance(column, int) else f"{column!r:.40}"
         self.reasons.setdefault(key, []).append(f"{shown} {reason}")
 
 
 def infer_csv_arguments(path: Path, label: str | None, task: Task | None, options: dict[str, Any]) -> InferredArguments:
     """Infer the arguments that the user did not give."""
-    layout = {key: options[key] for key in _LAYOUT if key in options}
+    layout = {key: options[key] for key in LAYOUT if key in options}
     table = parse_csv(path, **layout, expected=[label] if label else [])
     words = options.get("missing_values")
     cleaning = CellOptions(missing_values=None if words is None else [str(word) for word in words])
     texts = [cleaning.texts(table, position) for position in range(len(table.header))]
-    ignore = _as_list(options.get("ignore"))
+    ignore = as_list(options.get("ignore"))
     ignored = {index for column in ignore for index in table.matches(str(column)) or [table.find(column)]}
     usable = [index for index, name in enumerate(table.header) if index not in ignored and (name or any(texts[index]))]
     if len(usable) < 2:
@@ -52,60 +53,65 @@ def infer_csv_arguments(path: Path, label: str | None, task: Task | None, option
 
     inferred = InferredArguments({})
     if label is None:
-        label_index, reason = _label(table, texts, usable)
-        inferred.choose("label", _column(table, label_index), f"A guess, since {reason}. Choose another with --label.")
+        label_index, reason = guess_label(table, texts, usable)
+        inferred.choose(
+            "label", column_key(table, label_index), f"A guess, since {reason}. Choose another with --label."
+        )
     else:
         label_index = table.find(int(label) if label.isdecimal() else label)
-        inferred.arguments["label"] = _column(table, label_index)
+        inferred.arguments["label"] = column_key(table, label_index)
     if task is None:
-        inferred.choose("task", *_task(table, label_index, texts[label_index], options.get("decimal")))
+        inferred.choose("task", *guess_task(table, label_index, texts[label_index], options.get("decimal")))
     else:
         inferred.arguments["task"] = task
     inferred.arguments |= options
 
-    categorical = {table.find(column) for column in _as_list(options.get("categorical"))}
+    categorical = {table.find(column) for column in as_list(options.get("categorical"))}
     features = [index for index in usable if index != label_index]
     drops_rows = "" in texts[label_index]
     for index in [index for index in features if index not in categorical]:
         if verdict := _classify_column(table, index, texts[index], drops_rows, len(features) == 1):
-            inferred.add(verdict[0], _column(table, index), verdict[1])
+            inferred.add(verdict[0], column_key(table, index), verdict[1])
             if verdict[0] == "ignore":
                 features.remove(index)
             else:
                 categorical.add(index)
     mergeable = {index: texts[index] for index in [*features, label_index] if index not in categorical}
-    _handle_spellings(inferred, table, mergeable)
-    _handle_missing(inferred, [texts[index] for index in features], texts[label_index])
+    handle_spellings(inferred, table, mergeable)
+    handle_missing(inferred, [texts[index] for index in features], texts[label_index])
     return inferred
 
 
-def _as_list(columns: Any) -> list[Column]:
+def as_list(columns: Any) -> list[Column]:
     return columns if isinstance(columns, list) else [] if columns is None else [columns]
 
 
-def _column(table: Table, position: int) -> Column:
+def column_key(table: Table, position: int) -> Column:
     """A column's name, or its position if the name is empty, duplicated or unprintable."""
     name = table.header[position]
     return name if name and name.isprintable() and table.header.count(name) == 1 else position
 
 
-def _label(table: Table, texts: list[list[str]], usable: list[int]) -> tuple[int, str]:
-    for name in _LABEL_NAMES:
+def guess_label(table: Table, texts: list[list[str]], usable: list[int], names: Sequence[str] = ()) -> tuple[int, str]:
+    """The position of the label, and the reason. `names` are further usual names for one."""
+    for name in (*_LABEL_NAMES, *names):
         if named := [index for index in usable if name_key(table.header[index]) == name]:
             return named[0], "it is named like a label"
     candidates = [
-        index for index in usable if len(set(texts[index]) - {""}) > 1 and not _is_useless(table, index, texts[index])
+        index for index in usable if len(set(texts[index]) - {""}) > 1 and not is_useless(table, index, texts[index])
     ]
     last = (candidates or usable)[-1]
     return last, "it is the last column" if last == usable[-1] else "it is the last column that could be one"
 
 
-def _is_useless(table: Table, position: int, texts: list[str]) -> bool:
+def is_useless(table: Table, position: int, texts: list[str]) -> bool:
+    """Whether a column can be neither a label nor an ordinary feature."""
     verdict = _classify_column(table, position, texts, drops_rows=True, is_last=False)
     return verdict is not None and verdict[0] == "ignore"
 
 
-def _task(table: Table, position: int, texts: list[str], decimal: str | None) -> tuple[Task, str]:
+def guess_task(table: Table, position: int, texts: list[str], decimal: str | None) -> tuple[Task, str]:
+    """The task for one label column, and the reason."""
     distinct = set(texts) - {""}
     other = "Or give --task"
     if 2 * sum(map(is_amount, distinct)) <= len(distinct) or (
@@ -160,7 +166,7 @@ def _classify_column(
     return None
 
 
-def _handle_spellings(inferred: InferredArguments, table: Table, columns: dict[int, list[str]]) -> None:
+def handle_spellings(inferred: InferredArguments, table: Table, columns: dict[int, list[str]]) -> None:
     reasons = [
         f"In {table.header[index]!r:.30}, {text!r:.30} is read as {canonical!r:.30}."
         for index, texts in columns.items()
@@ -171,7 +177,7 @@ def _handle_spellings(inferred: InferredArguments, table: Table, columns: dict[i
         inferred.choose("merge_spellings", True, " ".join([*reasons, advice]))
 
 
-def _handle_missing(inferred: InferredArguments, features: list[list[str]], labels: list[str]) -> None:
+def handle_missing(inferred: InferredArguments, features: list[list[str]], labels: list[str]) -> None:
     if lost := labels.count(""):
         inferred.choose("drop_unlabelled", True, f"A label cannot be filled in, so {pluralize(lost, 'row')} will go.")
     if gaps := sum(texts.count("") for texts in features):

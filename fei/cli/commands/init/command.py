@@ -1,4 +1,4 @@
-"""`fei init`: writes a starter config for a CSV file or an image folder."""
+"""`fei init`: writes a starter config for a table, texts or an image folder."""
 
 import enum
 import os
@@ -6,42 +6,62 @@ import statistics
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from fei import data
-from fei.cli.commands.init import templates
+from fei.cli.commands.init import fine_tuning, templates, text_columns
+from fei.cli.commands.init.backbone import IMAGE_MODEL, TEXT_MODEL
 from fei.cli.commands.init.column_inference import infer_csv_arguments
+from fei.cli.commands.init.user_data import Findings, image_splits, read_images, read_labels, relative
 from fei.cli.options import TableOptions, check_output_path, destination, table_options
 from fei.cli.terminal import command, echo, echo_pairs, format_names, pluralize
 from fei.data.io.image import decode_image
-from fei.data.sources.image_folder import HELD_OUT
+from fei.data.tables import json_lines
 from fei.data.tables.fit import Task
 from fei.errors import BadArgument, DataError
 from fei.filesystem import write_text
 
-Findings = list[tuple[str, str]]
-
 _TITLES = {"merge_spellings": "spelling", "drop_unlabelled": "no label"}
-_MIN_SAMPLES = 5  # so that a fifth of them can be held out
 _MAX_IMAGE_SIDE = 48  # large enough for most tasks, and fast on a CPU
 
 
 class TaskName(enum.StrEnum):
     classification = "classification"
     regression = "regression"
+    multilabel = "multilabel"
 
 
 def init(
     path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="A CSV file, or a folder with a subfolder of images for each class.")
+        Path,
+        typer.Argument(
+            metavar="PATH", help="A CSV or JSON Lines file, or a folder with a subfolder of images for each class."
+        ),
     ],
     options: TableOptions = None,
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column to predict. By default it is guessed.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The column to predict, or several for texts. By default it is guessed."),
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="NAME", help="A model to fine-tune: a Hugging Face name, a folder or an ONNX file."
+        ),
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The column of text, or twice for pairs. By default it is guessed."),
+    ] = None,
+    freeze: Annotated[
+        bool | None,
+        typer.Option(
+            "--freeze/--no-freeze", help="Train only a new head, or the whole model. By default the data decides."
+        ),
     ] = None,
     task: Annotated[
-        TaskName | None, typer.Option(metavar="TASK", help="classification or regression. By default it is guessed.")
+        TaskName | None,
+        typer.Option(metavar="TASK", help="classification, regression or multilabel. By default it is guessed."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", metavar="FILE", help="The config to write. By default NAME.yaml.")
@@ -58,15 +78,36 @@ def init(
     check_output_path(out, [path])
     if os.path.lexists(out) and not (force and out.is_file()):
         raise BadArgument(f"{out} already exists. Choose another name with -o, or replace it with --force.")
-    if not path.is_dir():
-        given = table_options(options, also=("ignore", "categorical", "merge_spellings"))
-        chosen: Task | None = None if task is None else task.value
-        text, findings = _table(path, out, label, chosen, given)
-    elif label or options or task is TaskName.regression:
+    if path.is_dir() and (label or text or options or task not in (None, TaskName.classification)):
         raise BadArgument("images are labelled by their subfolders. --label, --task and KEY=VALUE are for a CSV file.")
+    given = table_options(options, also=("ignore", "categorical", "merge_spellings"))
+    chosen: Any = task and task.value
+    words = [path, *(options or ()), *(word for name in label or () for word in ("--label", name))]
+    words += [*(word for name in text or () for word in ("--text", name)), *(("--task", chosen) if task else ())]
+    for_texts = command("init", *words, "--from", TEXT_MODEL)
+    if base is not None and path.is_dir():
+        config, findings = fine_tuning.for_images(path, out, base, freeze)
+    elif base is not None:
+        inferred = text_columns.infer_text_arguments(path, text or [], label or [], chosen, given)
+        config, findings = fine_tuning.for_texts(path, out, base, freeze, inferred)
+    elif freeze is not None:
+        raise BadArgument("--freeze and --no-freeze are for a pretrained model. Name one with --from.")
+    elif path.is_dir():
+        config, findings = _images(path, out)
+        for_photos = command("init", path, "--from", IMAGE_MODEL, "-o", out, "--force")
+        findings.append(("photos", f"A pretrained model learns photos from far fewer examples:\n{for_photos}"))
+    elif text or chosen == "multilabel" or len(label or ()) > 1 or path.suffix.lower() in json_lines.SUFFIXES:
+        what = "JSON Lines, --text and several labels are for texts, which need"
+        raise BadArgument(f"{what} a pretrained model, as in: {for_texts}")
     else:
-        text, findings = _images(path, out)
-    write_text(destination(out), text)
+        sentences, has_others = text_columns.find_sentences(path, label or [], given)
+        if sentences and not has_others:
+            raise DataError(f"{sentences!r:.40} holds text, which needs a pretrained model, as in: {for_texts}")
+        config, findings = _table(path, out, label[0] if label else None, chosen, given)
+        if sentences:
+            for_texts = command("init", *words, "--from", TEXT_MODEL, "-o", out, "--force")
+            findings.append(("text", f"To learn from the sentences in {sentences!r:.40} instead:\n{for_texts}"))
+    write_text(destination(out), config)
     echo_pairs(findings)
     echo(f"\nwrote {out}. Next: {command('train', out)}")
 
@@ -77,12 +118,7 @@ def _table(
     inferred = infer_csv_arguments(path, label, task, options)
     dataset = data.csv(path, **inferred.arguments)  # raises now for data that training would reject
     preprocessing, classes = dataset.preprocessing, dataset.preprocessing.get("classes", [])
-    batches = dataset.rebatch(4096).batches()
-    labels = np.concatenate([batch["label"] for batch in batches if isinstance(batch, dict)], dtype=np.float64)
-    _check_sample_count(path, dataset.rows)
-    if labels.min() == labels.max():
-        name = preprocessing["label"][0]
-        raise DataError(f"{name!r} has one value in all of {path}. Choose another column with --label.")
+    labels = read_labels(path, dataset)
 
     names = [column["name"] for column in preprocessing["columns"]]
     counts = f"{pluralize(dataset.rows, 'row')}, {pluralize(len(names), 'feature')}"
@@ -95,22 +131,13 @@ def _table(
         if key in inferred.reasons:
             findings.append((_TITLES.get(key, key), "\n".join(inferred.reasons[key])))
     mean_and_std = float(labels.mean()), float(labels.std())
-    return templates.for_table(_relative(path, out), inferred, dataset.rows, classes, mean_and_std), findings
+    return templates.for_table(relative(path, out), inferred, dataset.rows, classes, mean_and_std), findings
 
 
 def _images(path: Path, out: Path) -> tuple[str, Findings]:
-    # In a pre-split dataset, the subfolders are splits, not classes.
-    parts = {folder.name.lower(): folder for folder in path.iterdir() if folder.is_dir()}
-    is_split = "train" in parts and not parts.keys().isdisjoint(HELD_OUT)
-    train = parts["train"] if is_split or parts.keys() == {"train"} else path
-    held_out = [parts[name] for name in HELD_OUT if is_split and name in parts]
-    val = next((folder for folder in held_out if any(inner.is_dir() for inner in folder.iterdir())), None)
-
-    dataset = data.image_folder(train)
+    train, val = image_splits(path)
+    dataset = read_images(train)
     names, classes = dataset.row_names or [], (dataset.preprocessing or {})["classes"]
-    _check_sample_count(train, dataset.rows)
-    if len(classes) < 2:
-        raise DataError(f"{train} has only the class {classes[0]!r}. Put each class's images in a subfolder.")
     shapes, is_gray = [], True
     for name in names[:: -(-len(names) // 24)]:
         image = decode_image(train / name, train / name)
@@ -122,21 +149,5 @@ def _images(path: Path, out: Path) -> tuple[str, Findings]:
     read_as = f"{size[0]}×{size[1]} in {'gray' if is_gray else 'colour'}"
     findings = [("data", f"{pluralize(dataset.rows, 'image')}, read as {read_as}"), ("classes", format_names(classes))]
     findings += [("val", str(val))] if val else []
-    paths = _relative(train, out), None if val is None else _relative(val, out)
+    paths = relative(train, out), None if val is None else relative(val, out)
     return templates.for_images(*paths, dataset.rows, classes, size, 1 if is_gray else 3), findings
-
-
-def _check_sample_count(path: Path, rows: int) -> None:
-    if rows < _MIN_SAMPLES:
-        count = pluralize(rows, "example")
-        raise DataError(f"{path} has {count}. Training and validation need {_MIN_SAMPLES} or more.")
-
-
-def _relative(path: Path, config: Path) -> str:
-    """The path relative to the config's resolved folder, because `..` does not lead back through a symlink."""
-    real = path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
-    try:
-        relative = Path(os.path.relpath(real, config.parent.resolve())).as_posix()
-    except ValueError:  # another drive
-        return real.as_posix()
-    return f"./{relative}" if relative.startswith("~") else relative

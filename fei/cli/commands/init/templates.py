@@ -11,9 +11,13 @@ from fei.cli.terminal import format_names
 from fei.terminal_text import printable
 
 BATCH_SIZE = 32
-_VAL_FRACTION = 0.2
+VAL_FRACTION = 0.2
 _PLAIN = re.compile(r"(?!(true|false|null)$)(\.\./)*[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
 _MEANINGS = {
+    "text": "The column to read, or two for pairs",
+    "tokenizer": "What turns text into ids",
+    "max_length": "The most tokens in a row",
+    "size": "The height and width that the model is given",
     "label": "The column to predict",
     "task": "What the label is",
     "ignore": "Columns that are left out",
@@ -24,18 +28,24 @@ _MEANINGS = {
 }
 
 
-def for_table(
-    path: str, inferred: InferredArguments, rows: int, classes: Sequence[str], mean_and_std: tuple[float, float]
-) -> str:
-    """A config for a small MLP. With no classes it is a regression, whose labels have `mean_and_std`."""
+def source_lines(path: str, inferred: InferredArguments) -> list[str]:
+    """A source's arguments, each below its meaning and the reason for its value."""
     source = [f"path: {value(path)}  # relative to this file"]
     for key, given in inferred.arguments.items():
         reasons = inferred.reasons.get(key, [])
         if len(reasons) > 1:
-            source += [f"# {_MEANINGS[key]}:", *(line for reason in reasons for line in _comment(reason, "  "))]
+            source += [f"# {_MEANINGS[key]}:", *(line for reason in reasons for line in comment(reason, "  "))]
         elif key in _MEANINGS:
-            source += _comment(" ".join([f"{_MEANINGS[key]}.", *reasons]))
+            source += comment(" ".join([f"{_MEANINGS[key]}.", *reasons]))
         source.append(f"{key}: {value(given)}")
+    return source
+
+
+def for_table(
+    path: str, inferred: InferredArguments, rows: int, classes: Sequence[str], mean_and_std: tuple[float, float]
+) -> str:
+    """A config for a small MLP. With no classes it is a regression, whose labels have `mean_and_std`."""
+    source = source_lines(path, inferred)
     if "missing" not in inferred.arguments:
         source.append("# missing: mean  # fill gaps, which are otherwise an error")
     if "unknown" not in inferred.arguments:
@@ -61,7 +71,7 @@ def for_table(
         if not 0.01 < deviation < 1e4:  # such gradients would vanish beside Adam's eps, or overflow when squared
             optimizer += f", rescale_grad: {deviation**-2:.1e}"
     epochs = _epochs(rows, updates=800, minimum=10, maximum=100)
-    return _config(["train:", "  csv:", *_indented(source, 4)], layers, bool(classes), optimizer, epochs)
+    return _config(["train:", "  csv:", *indented(source, 4)], layers, bool(classes), optimizer, epochs)
 
 
 def for_images(
@@ -73,7 +83,7 @@ def for_images(
         f"channels: {channels}  # 1 for gray, 3 for colour",
     ]
     source = [f"path: {value(path)}  # relative to this file; one subfolder for each class", *shape]
-    data = ["train:", "  image_folder:", *_indented(source, 4)]
+    data = ["train:", "  image_folder:", *indented(source, 4)]
     if val is not None:
         data.append(f"val: {{image_folder: {{path: {value(val)}, size: {value(list(size))}, channels: {channels}}}}}")
     layers, side = ["# Each block finds patterns. Batch norm makes a bias needless."], min(size)
@@ -99,27 +109,27 @@ def value(given: object) -> str:
 
 def _classifier(classes: Sequence[str]) -> list[str]:
     last = f"- fully_connected: {{units: {len(classes)}, name: scores}}"
-    return [*_comment(f"One unit for each class: {format_names(classes)}."), last]
+    return [*comment(f"One unit for each class: {format_names(classes)}."), last]
 
 
 def _epochs(rows: int, updates: int, minimum: int, maximum: int) -> int:
     """The number of epochs for about `updates` optimizer steps, rounded up to a multiple of 5."""
-    per_epoch = math.ceil(rows * (1 - _VAL_FRACTION) / BATCH_SIZE)
+    per_epoch = math.ceil(rows * (1 - VAL_FRACTION) / BATCH_SIZE)
     return min(maximum, max(minimum, 5 * math.ceil(updates / per_epoch / 5)))
 
 
 def _config(
     data: list[str], layers: list[str], has_classes: bool, optimizer: str, epochs: int, has_val: bool = False
 ) -> str:
-    share = [] if has_val else [f"val: {_VAL_FRACTION}  # the share that is held out, to score each epoch on"]
+    share = [] if has_val else [f"val: {VAL_FRACTION}  # the share that is held out, to score each epoch on"]
     lines = [
         "# A starting point. After a change, `fei check` finds mistakes without training.",
         "data:",
-        *_indented([*data, *share, f"batch_size: {BATCH_SIZE}"], 2),
+        *indented([*data, *share, f"batch_size: {BATCH_SIZE}"], 2),
         "",
         "model:",
         "  layers:",
-        *_indented(layers, 4),
+        *indented(layers, 4),
         f"  loss: {'softmax_cross_entropy' if has_classes else 'mean_squared_error'}",
         "",
         "train:",
@@ -133,9 +143,9 @@ def _config(
     return "\n".join(lines) + "\n"
 
 
-def _comment(text: str, indent: str = "") -> list[str]:
+def comment(text: str, indent: str = "") -> list[str]:
     return textwrap.wrap(printable(text), 72, initial_indent=f"# {indent}", subsequent_indent=f"# {indent * 2}")
 
 
-def _indented(lines: list[str], spaces: int) -> list[str]:
+def indented(lines: list[str], spaces: int) -> list[str]:
     return [" " * spaces + line for line in lines]

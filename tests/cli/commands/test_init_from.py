@@ -1,0 +1,161 @@
+"""`fei init --from`, and what `fei init` suggests without it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fei
+from fei import sym
+from fei.cli.commands.init.backbone import Cut
+from fei.cli.commands.init.recipe import choose_recipe
+from fei.config.loader import read_config
+from tests import tiny_models
+
+
+def reviews(count=60):
+    rng = np.random.default_rng(0)
+    for row in range(count):
+        words = " ".join(rng.choice(tiny_models.WORDS[4:10], 3))
+        text = f"{words} {['awful awful awful', 'great great great'][row % 2]}"
+        yield {"id": row + 7, "review": text, "stars": 1 + 4 * (row % 2), "price": 500 + 300 * (row % 2) + row / 7}
+
+
+def write_table(rows, name="reviews.csv"):
+    rows = list(rows)
+    lines = [",".join(rows[0]), *(",".join(map(str, row.values())) for row in rows)]
+    Path(name).write_text("\n".join(map(json.dumps, rows) if name.endswith("jsonl") else lines))
+    return name
+
+
+@pytest.fixture
+def bert():
+    tiny_models.write("bert", Path("bert"))
+    return "bert"
+
+
+def init(cli, *arguments):
+    result = cli("init", *arguments, "-o", "c.yaml")
+    assert result.code == 0, result.err
+    return read_config("c.yaml").plain(), result.out
+
+
+def train(cli):
+    result = cli("train", "c.yaml", "-o", "run")
+    assert result.code == 0, result.err
+    return json.loads(cli("eval", "run", "--json").out)
+
+
+def test_three_commands_work_and_outlive_the_base_model(cli, bert):
+    config, printed = init(cli, write_table(reviews()), "--from", bert)
+    assert config["data"]["train"]["texts"].items() >= {"text": "review", "label": "stars", "max_length": 16}.items()
+    assert config["model"]["fixed"] == [{"up_to": "pooled"}] and "too few" in printed
+    assert cli("train", "c.yaml", "train.epochs=10").code == 0
+    shutil.rmtree(bert)
+    assert cli("train", "c.yaml", "--resume").code == 0
+    assert json.loads(cli("eval", "runs/c-1", "--json").out)["accuracy"] > 0.9
+    assert len(cli("predict", "runs/c-1", "reviews.csv").rows) == 60
+
+
+def test_a_number_is_predicted_in_its_own_units(cli, bert):
+    init(cli, write_table(reviews(), "reviews.jsonl"), "--from", bert, "--label", "price")
+    assert train(cli)["rmse"] < 140  # its mean is 650, and predicting that gives 150 or more
+
+
+def test_the_whole_model_trains_at_a_lower_rate_than_the_head(cli, bert):
+    init(cli, write_table(reviews()), "--from", bert, "--no-freeze")
+    train(cli)
+    tuned = fei.Module.load("run").get_params()
+    moved = [abs(tuned[name] - value).max() for name, value in fei.load_pretrained(bert).params.items()]
+    assert 0 < np.median(moved) <= max(moved) < abs(tuned["scores.weight"]).max() / 10
+
+
+@pytest.mark.parametrize(
+    ("columns", "arguments", "expected"),
+    [
+        (lambda i: {"tags": ["a", "b", "a|b"][i % 3]}, [], {"label": "tags", "task": "multilabel"}),
+        (lambda i: {"a": i % 2, "b": i % 3 % 2}, [], {"label": ["a", "b"], "task": "multilabel"}),
+        (lambda i: {"a": i / 3, "b": i % 5}, ["--label", "a,b"], {"label": ["a", "b"], "task": "regression"}),
+        (lambda i: {"reply": f"it is a film {i}", "y": i % 2}, [], {"text": ["review", "reply"], "label": "y"}),
+        (lambda i: {"mood": ["not very good", "very good"][i % 2]}, [], {"text": "review", "label": "mood"}),
+        (lambda i: {"y": ["a", "b", ""][i % 3]}, [], {"label": "y", "drop_unlabelled": True}),
+    ],
+)
+def test_columns_and_task(cli, bert, columns, arguments, expected):
+    table = write_table({"review": row["review"], **columns(i)} for i, row in enumerate(reviews()))
+    config, _ = init(cli, table, "--from", bert, *arguments)
+    assert config["data"]["train"]["texts"].items() >= expected.items()
+    assert cli("check", "c.yaml").code == 0
+
+
+def test_images(cli, write_images):
+    tiny_models.write("resnet", Path("resnet"))
+    for split in ("train", "val"):
+        write_images(Path("photos", split))
+    init(cli, "photos", "--from", "resnet")
+    assert train(cli)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("last", ["dense", "convolution"])
+def test_an_onnx_classifier_is_cut_before_its_last_layer(cli, write_images, last):
+    x = sym.relu(sym.convolution(sym.variable("image"), 6, 3, name="conv"))
+    if last == "dense":
+        x = sym.fully_connected(x.mean((2, 3)), 11, name="old")
+    else:
+        x = sym.relu(sym.convolution(x, 11, 1, name="old")).mean((2, 3))
+    fei.Module(sym.softmax(x), data={"image": (None, 3, 8, 8)}).export_onnx("m.onnx")
+    write_images(Path("photos"))
+    _, printed = init(cli, "photos", "--from", "m.onnx")
+    assert "6 features" in printed and "assumes ImageNet" in printed
+    assert train(cli)["accuracy"] == 1
+    Path("preprocessor_config.json").write_text(json.dumps(tiny_models.PREPROCESSOR))
+    config, _ = init(cli, "photos", "--from", "m.onnx", "--force")
+    assert config["data"]["train"]["image_folder"]["std"] == tiny_models.PREPROCESSOR["image_std"]
+
+
+def test_an_onnx_encoder_is_pooled_over_its_tokens_alone(cli, bert):
+    net = fei.load_pretrained(bert)
+    hidden = {"last_hidden_state": net.outputs["last_hidden_state"]}
+    fei.Module(hidden, data=net.inputs, params=net.params).export_onnx("m.onnx")
+    assert "tokenizer.json beside it" in cli("init", write_table(reviews()), "--from", "m.onnx").err
+    shutil.copy("bert/tokenizer.json", ".")
+    init(cli, "reviews.csv", "--from", "m.onnx")
+    model = fei.config.read_model("c.yaml")
+    pooled = {"pooled": model.outputs.get_internals()["mean_features"]}
+    batch = tiny_models.batch_for("bert")
+    expected = tiny_models.bert(tiny_models.write("bert", Path("again")), **batch)["pooled"]
+    module = fei.Module(pooled, data=model.data, params=model.params)
+    np.testing.assert_allclose(module.predict_batch(batch)["pooled"], expected, atol=1e-5)
+
+
+def test_wrong_pairings(cli, bert, write_images, flowers):
+    tiny_models.write("vit", Path("vit"))
+    write_images(Path("photos"))
+    assert "is a model of text" in cli("init", "photos", "--from", bert).err
+    assert "is a model of images" in cli("init", write_table(reviews()), "--from", "vit").err
+    assert "none of its columns holds sentences" in cli("init", flowers / "flowers.csv", "--from", bert).err
+    assert not list(Path().glob("*.yaml"))
+
+
+def test_without_from_a_model_is_suggested(cli, write_images):
+    suggestion = "fei init reviews.csv --label stars --from sentence-transformers/all-MiniLM-L6-v2"
+    write_table({key: row[key] for key in ("id", "review", "stars")} for row in reviews())
+    assert suggestion in cli("init", "reviews.csv", "--label", "stars").err
+    assert suggestion in init(cli, write_table(reviews()), "--label", "stars")[1]
+    write_images(Path("photos"))
+    assert "fei init photos --from timm/" in cli("init", "photos").out
+
+
+def test_the_model_is_tuned_only_with_enough_rows_and_time():
+    small, large = Cut("", "", 384, 10**9, 22 * 10**6), Cut("", "", 768, 17 * 10**9, 86 * 10**6)
+    cases = [(500, small), (5000, small), (5000, large), (10**6, small)]
+    assert [choose_recipe(*case, True, False, None).frozen for case in cases] == [True, False, True, True]
+
+
+def test_check_summary_and_draw_take_a_pretrained_folder(cli, bert):
+    assert "bert is valid: a model of" in cli("check", bert).out
+    assert "pooled" in cli("summary", bert).out
+    assert cli("draw", bert, "-o", "m.dot").code == 0 and "encoder" in Path("m.dot").read_text("utf-8")
+    assert "--from bert" in cli("train", bert).err
