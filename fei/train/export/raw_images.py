@@ -7,8 +7,8 @@ import numpy as np
 
 from fei.errors import BadArgument
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.types import FLOAT32, INT64
-from fei.train.export.resize import UINT8, resize
+from fei.graph.types import FLOAT32
+from fei.train.export.resize import FLOAT64, UINT8, resize
 
 _LUMA = np.array([[19595], [38470], [7471]], FLOAT32) / 65536  # Pillow's fixed-point weights, so the sums are exact
 
@@ -46,10 +46,6 @@ def _resize_and_crop(onnx: Emitter, x: str, preprocessing: Mapping[str, Any]) ->
         sides = onnx.node("Div", onnx.node("Mul", old, [target]), onnx.node("ReduceMin", old))
     else:
         sides = onnx.name(list(target or size))
-    x = resize(onnx, x, sides, preprocessing.get("interpolation", "bilinear"), max(size))
-    if target is None:
-        return x
-    half = onnx.node("Div", onnx.node("Cast", onnx.node("Sub", sides, size), to=FLOAT32), np.array(2, FLOAT32))
-    rounded = onnx.node("Round" if preprocessing.get("crop_rounding") == "even" else "Floor", half)
-    start = onnx.node("Cast", rounded, to=INT64)
-    return onnx.node("Slice", x, start, onnx.node("Add", start, size), [1, 2])
+    half = onnx.node("Div", onnx.node("Cast", onnx.node("Sub", sides, size), to=FLOAT64), np.array(2.0))
+    start = onnx.node("Round" if preprocessing.get("crop_rounding") == "even" else "Floor", half)
+    return resize(onnx, x, sides, preprocessing.get("interpolation", "bilinear"), start, size)

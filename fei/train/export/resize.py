@@ -1,12 +1,12 @@
 """Pillow's resizing of 8-bit images, as ONNX nodes.
 
-Pillow resamples one axis at a time with 22-bit weights, and rounds to 8 bits after each. ONNX Runtime's Resize does
-the same for two of the filters, but breaks some ties the other way. The other filters, and small results, in which
-each pixel counts for more, multiply by Pillow's own weights, which is exact but slower.
+Pillow resamples one axis at a time with 22-bit weights, and rounds to 8 bits after each. These nodes do the same
+arithmetic, and give the same pixels. ONNX's Resize lacks three of the filters, and rounds enough pixels the other way
+to move a tuned model's probabilities by several thousandths.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,45 +14,40 @@ from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import INT64
 
 UINT8, FLOAT64 = np.dtype(np.uint8), np.dtype(np.float64)
-_RESIZE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
-_SMALL = 64  # pixels on a side
 _ONE = 1 << 22  # in Pillow's fixed-point weights
+_PLACES = np.array([[65536.0, 256, 1, -65536]])
 
 Op = Callable[..., str]
 
 
-def resize(onnx: Emitter, x: str, sides: str, interpolation: str, usual_side: int) -> str:
-    """Resize uint8 (N, height, width, channels) to `sides`, a vector (height, width) of about `usual_side`."""
+def resize(onnx: Emitter, x: str, sides: str, interpolation: str, start: str, size: Sequence[int]) -> str:
+    """The crop `size` at `start` of uint8 (N, height, width, channels), once resized to `sides`.
+
+    `sides` is an int64 vector and `start` a float64 one, each for the height and the width. Only the crop is computed.
+    """
     from onnx import TensorProto, helper
 
-    old = onnx.node("Shape", x, start=1, end=3)
-    height, width = (onnx.node("Gather", onnx.node("Sub", old, sides), np.array(axis)) for axis in (0, 1))
-    # Pillow resamples the vertical axis first if it shrinks, and by over twice as much as the horizontal one.
-    is_vertical_first = onnx.node("Greater", height, onnx.node("Max", onnx.node("Add", width, width), np.array(0)))
+    def along(axis: int, vector: str) -> str:
+        return onnx.node("Gather", onnx.node("Cast", vector, to=FLOAT64), np.array(axis - 1))
 
-    if interpolation in _RESIZE_MODES and usual_side > _SMALL:
-        settings = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5, "mode": _RESIZE_MODES[interpolation]}
-        first = onnx.node("Where", onnx.node("And", is_vertical_first, np.array([True, False])), sides, old)
-        for target in (first, sides):  # Resize itself starts with the horizontal axis
-            shape = onnx.node("Concat", onnx.node("Shape", x, end=1), target, onnx.node("Shape", x, start=3), axis=0)
-            x = onnx.node("Resize", x, "", "", shape, **settings)
-        return x
-
-    def lengths(axis: int) -> list[str]:
-        return [onnx.node("Cast", onnx.node("Gather", both, np.array(axis - 1)), to=FLOAT64) for both in (old, sides)]
-
+    op, old = functools.partial(_op, onnx), onnx.node("Shape", x, start=1, end=3)
+    kept = {axis: op("Add", along(axis, start), onnx.name(np.arange(float(size[axis - 1])))) for axis in (1, 2)}
     if interpolation == "nearest":
         for axis in (1, 2):
-            x = onnx.node("Gather", x, _nearest(onnx, *lengths(axis)), axis=axis)
+            sources = _nearest(onnx, along(axis, old), along(axis, sides))
+            x = onnx.node("Gather", x, onnx.node("Gather", sources, onnx.node("Cast", kept[axis], to=INT64)), axis=axis)
         return x
-    weights = {axis: _weights(onnx, interpolation, *lengths(axis)) for axis in (1, 2)}
+
+    taps = {axis: _taps(onnx, interpolation, along(axis, old), along(axis, sides), kept[axis]) for axis in (1, 2)}
     branches = {}
     for name, axes in {"then_branch": (1, 2), "else_branch": (2, 1)}.items():
-        start = len(onnx.nodes)
-        y = functools.reduce(lambda y, axis: _resample(onnx, y, axis, weights[axis]), axes, x)
+        first = len(onnx.nodes)
+        y = functools.reduce(lambda y, axis: _resample(onnx, y, axis, *taps[axis]), axes, x)
         result = helper.make_tensor_value_info(y, TensorProto.UINT8, [None] * 4)
-        branches[name], onnx.nodes[start:] = helper.make_graph(onnx.nodes[start:], name, [], [result]), []
-    return onnx.node("If", is_vertical_first, **branches)
+        branches[name], onnx.nodes[first:] = helper.make_graph(onnx.nodes[first:], name, [], [result]), []
+    # Pillow resamples the vertical axis first if it shrinks, and by over twice as much as the horizontal one.
+    height, width = (along(axis, op("Sub", old, sides)) for axis in (1, 2))
+    return onnx.node("If", op("Greater", height, op("Max", op("Mul", width, 2), 0)), **branches)
 
 
 def _op(onnx: Emitter, kind: str, *inputs: str | float) -> str:
@@ -67,33 +62,40 @@ def _nearest(onnx: Emitter, old: str, new: str) -> str:
     return onnx.node("Cast", onnx.node("CumSum", steps, np.array(0)), to=INT64)
 
 
-def _weights(onnx: Emitter, interpolation: str, old: str, new: str) -> str:
-    """The fixed-point weights (old, new), as whole numbers in float64."""
+def _taps(onnx: Emitter, interpolation: str, old: str, new: str, kept: str) -> tuple[str, str]:
+    """The old pixels that each kept one reads (kept, taps), and the bytes of their weights (kept, 4, taps)."""
     op, (radius, window) = functools.partial(_op, onnx), _FILTERS[interpolation]
     scale = op("Div", old, new)
-    centres, stretch = op("Mul", op("Add", op("Range", 0, new, 1), 0.5), scale), op("Max", scale, 1)
-    sources = onnx.node("Unsqueeze", op("Range", 0, old, 1), [1])
+    centres, stretch = onnx.node("Unsqueeze", op("Mul", op("Add", kept, 0.5), scale), [1]), op("Max", scale, 1)
+    reach = op("Mul", stretch, radius)
+    first, end = (op("Floor", op("Add", op(side, centres, reach), 0.5)) for side in ("Sub", "Add"))
+    first, end = op("Max", first, 0), op("Min", end, old)
+    sources = op("Add", first, op("Range", 0, onnx.node("ReduceMax", op("Sub", end, first), keepdims=0), 1))
     distance = op("Mul", op("Add", op("Sub", sources, centres), 0.5), op("Div", 1, stretch))
-    first, end = (op("Floor", op("Add", op(side, centres, op("Mul", stretch, radius)), 0.5)) for side in ("Sub", "Add"))
-    is_near = op("And", op("GreaterOrEqual", sources, first), op("Less", sources, end))
     is_inside = op("And", op("Greater", distance, -radius), op("LessOrEqual", distance, radius))
-    weights = op("Mul", onnx.node("Cast", op("And", is_near, is_inside), to=FLOAT64), window(op, op("Abs", distance)))
-    weights = op("Mul", op("Div", weights, onnx.node("ReduceSum", weights, [0])), _ONE)
-    return op("Mul", op("Sign", weights), op("Floor", op("Add", op("Abs", weights), 0.5)))
+    is_read = onnx.node("Cast", op("And", is_inside, op("Less", sources, end)), to=FLOAT64)
+    weights = op("Mul", is_read, window(op, op("Abs", distance)))
+    weights = op("Mul", op("Div", weights, onnx.node("ReduceSum", weights, [1])), _ONE)
+    weights = op("Mul", op("Sign", weights), op("Floor", op("Add", op("Abs", weights), 0.5)))
+
+    # An offset makes the weights positive. The fourth row is that offset's own highest byte, which cancels it.
+    shifted = op("Mul", onnx.node("Unsqueeze", weights, [1]), onnx.name(np.array([[1.0], [1], [1], [0]])))
+    shifted = op("Floor", op("Div", op("Add", shifted, 2 * _ONE), onnx.name(abs(_PLACES).T)))
+    digits = onnx.node("Cast", onnx.node("Mod", shifted, np.array(256.0), fmod=1), to=UINT8)
+    return onnx.node("Cast", op("Min", sources, op("Sub", old, 1)), to=INT64), digits
 
 
-def _resample(onnx: Emitter, x: str, axis: int, weights: str) -> str:
-    """Multiply one axis by the weights, a byte of them at a time, so that the large image stays uint8."""
-    op, swap = functools.partial(_op, onnx), [0, 3, 2, 1] if axis == 1 else [0, 1, 3, 2]
-    rows, total = onnx.node("Transpose", x, perm=swap), onnx.name(np.array(_ONE / 2))
-    for place, zero in ((1 << 16, 128), (1 << 8, 0), (1, 0)):  # the highest byte holds the sign
-        digits = op("Floor", op("Div", weights, place))
-        weights = op("Sub", weights, op("Mul", digits, place))
-        stored = onnx.node("Cast", op("Add", digits, zero), to=UINT8)
-        product = onnx.node("MatMulInteger", rows, stored, "", np.array(zero, UINT8))
-        total = op("Add", total, op("Mul", onnx.node("Cast", product, to=FLOAT64), place))
-    pixels = op("Clip", op("Floor", op("Div", total, _ONE)), 0, 255)
-    return onnx.node("Transpose", onnx.node("Cast", pixels, to=UINT8), perm=swap)
+def _resample(onnx: Emitter, x: str, axis: int, sources: str, digits: str) -> str:
+    """The weighted sums along one axis. Multiplying by a byte of the weights at a time keeps the large image uint8."""
+    op = functools.partial(_op, onnx)
+    x = x if axis == 1 else onnx.node("Transpose", x, perm=[0, 2, 3, 1])
+    rest = onnx.node("Shape", x, start=2)
+    lines = onnx.node("Reshape", x, onnx.node("Concat", [0, 0], onnx.node("ReduceProd", rest), axis=0))
+    sums = onnx.node("MatMulInteger", digits, onnx.node("Gather", lines, sources, axis=1))
+    total = op("MatMul", onnx.name(_PLACES / _ONE), onnx.node("Cast", sums, to=FLOAT64))
+    y = onnx.node("Cast", op("Floor", op("Clip", op("Add", total, 0.5), 0, 255)), to=UINT8)
+    y = onnx.node("Reshape", y, onnx.node("Concat", [0, 0], rest, axis=0))
+    return y if axis == 1 else onnx.node("Transpose", y, perm=[0, 3, 1, 2])
 
 
 def _sinc(op: Op, x: str) -> str:

@@ -58,10 +58,7 @@ def test_images_of_any_size_are_prepared_as_for_prediction(settings):
     run = exported(image_module(sym.flatten(sym.variable("image")), shape=expected[0].shape, **settings))
     pixels = [run(image=np.stack([image[::-1], image]))["prediction"][1] for image in images]
     levels = abs(np.array(pixels) - np.reshape(expected, (len(images), -1))) * 255
-    if "size" in settings:  # large enough for ONNX's own Resize, which breaks some ties the other way
-        assert levels.max() < 2.01 and (levels > 0.01).mean() < 0.02
-    else:
-        assert levels.max() < 0.01
+    assert levels.max() < 0.01
 
 
 @pytest.mark.parametrize(
