@@ -27,7 +27,7 @@ def as_text(content: bytes, encoding: str | None = None, name: object = "the fil
 
     guess = encoding or chardet.detect(content, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
     text = content.decode(guess or "utf-8")  # chardet names no encoding for text with many control characters
-    if not encoding and guess == "Windows-1252":
+    if not encoding and guess == "Windows-1252" and not content.isascii():  # as it may with control characters
         warn(f"{name} is not Unicode, so it is read as Windows-1252. {advice}")
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 

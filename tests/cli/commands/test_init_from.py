@@ -76,6 +76,8 @@ def test_the_whole_model_trains_at_a_lower_rate_than_the_head(cli, bert):
     ("columns", "arguments", "expected"),
     [
         (lambda i: {"tags": ["a", "b", "a|b"][i % 3]}, [], {"label": "tags", "task": "multilabel"}),
+        (lambda i: {"tags": ["a|c", "b|c"][i % 2]}, [], {"task": "multilabel"}),
+        (lambda i: {"town": ["Paris, TX", "Waco, TX"][i % 2]}, [], {"task": "classification"}),
         (lambda i: {"a": i % 2, "b": i % 3 % 2}, [], {"label": ["a", "b"], "task": "multilabel"}),
         (lambda i: {"a": i / 3, "b": i % 5}, ["--label", "a,b"], {"label": ["a", "b"], "task": "regression"}),
         (lambda i: {"reply": f"it is a film {i}", "y": i % 2}, [], {"text": ["review", "reply"], "label": "y"}),

@@ -52,3 +52,9 @@ def test_another_code_page_warns_unless_it_is_named(tmp_path):
         read_text(path, "utf-8")
     with pytest.raises(BadArgument, match="no text encoding named"):
         read_text(path, "utf-9")
+
+
+@pytest.mark.filterwarnings("error")
+def test_ascii_with_a_control_character_is_no_guess():
+    text = "An ordinary English sentence.\n" * 300 + "A _\bword"
+    assert as_text(text.encode()) == text

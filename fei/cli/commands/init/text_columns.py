@@ -1,6 +1,7 @@
 """Infers how to read a table of texts: the text column or pair, the label columns and the task."""
 
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -131,8 +132,11 @@ def _guess_task(table: Table, cells: list[list[str]], labels: list[int], decimal
     if distinct and all(cell.startswith("[") and cell.endswith("]") for cell in distinct):
         return "multilabel", "The label holds lists."
     task, reason = columns.guess_task(table, labels[0], cells[labels[0]], decimal)
-    for cell in sorted(distinct) if task == "classification" else ():
-        for parts in ([part.strip() for part in cell.split(mark)] for mark in "|;," if mark in cell):
-            if distinct.intersection(parts) and any(map(str.isalpha, cell)):
-                return "multilabel", f"A guess, since {cell!r:.40} lists classes. Or give --task classification."
+    for mark in "|;," if task == "classification" else "":
+        # A name that occurs in several cells is a class. Commas also occur inside names, so there it must stand alone.
+        counts = Counter(part for cell in distinct for part in {part.strip() for part in cell.split(mark)})
+        shared = {part for part, count in counts.items() if count > 1 and (mark != "," or part in distinct)}
+        cell = min((cell for cell in distinct if mark in cell), default="")
+        if shared and any(map(str.isalpha, cell)):
+            return "multilabel", f"A guess, since {cell!r:.40} lists classes. Or give --task classification."
     return task, reason
