@@ -90,7 +90,7 @@ def worst_error(found: Arrays, expected: Arrays, floor: float = 0) -> float:
 
 
 def compare(name: str | Path) -> list[float]:
-    """The errors in the outputs and in the gradients. If the latter is too large, also both frameworks' from float64."""
+    """The errors in the outputs and in the gradients. If the latter is too large, also those from float64."""
     net = fei.load_pretrained(name)
     kind = getattr(transformers, net.config["architectures"][0]) if "logits" in net.outputs else transformers.AutoModel
     executor, batch = fei.bind(net.outputs, data=net.inputs, params=net.params), make_batch(net)

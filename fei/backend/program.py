@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from fei.graph.core import Symbol
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.types import Array, TensorType
+from fei.graph.symbolic_dim import Dim, SizeValues, SymbolicDim
+from fei.graph.types import Shape, TensorType
 
 if TYPE_CHECKING:
     import onnx
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Program:
-    """A traced graph with static shapes: its outputs, and the next value of each input that holds state.
+    """A traced graph: its outputs, and the next value of each input that holds state.
 
     The `updates` take effect together after a run. `guard` is the skip-update predicate: a float32 scalar that cancels
     all updates if it is 0.
@@ -41,18 +44,34 @@ class Program:
         )
 
 
+class CallTable:
+    """The call descriptors that kernel nodes point to, in one vector whose address never changes."""
+
+    def __init__(self, fields: Sequence[Dim] = ()) -> None:
+        self.vector = np.array([0 if type(field) is SymbolicDim else field for field in fields], np.int64)
+        self._positions = np.flatnonzero([type(field) is SymbolicDim for field in fields])
+        self._dims: dict[Dim, int] = {}
+        self._choices = np.array(
+            [self._dims.setdefault(fields[i], len(self._dims)) for i in map(int, self._positions)], np.intp
+        )
+
+    def resize(self, sizes: SizeValues) -> None:
+        """Fill in the fields that depend on run-time sizes."""
+        self.vector[self._positions] = np.array([sizes[dim] for dim in self._dims], np.int64)[self._choices]
+
+
 @dataclass
 class Lowered:
     """A lowered program: an ONNX graph and the names of its outputs. Unlisted updates are made in place."""
 
     emitter: Emitter = field(default_factory=Emitter)
     types: dict[str, TensorType] = field(default_factory=dict)
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the caller's shapes, where the graph's differ
+    shapes: dict[str, Shape] = field(default_factory=dict)  # the caller's shapes, where the graph's differ
     outputs: dict[Hashable, str] = field(default_factory=dict)
     updates: dict[Symbol, str] = field(default_factory=dict)
     guard: str | None = None
     kernels: bytes | None = None  # the library that runs generated kernels, if the graph has any
-    calls: list[Array] = field(default_factory=list)  # the call descriptors that kernel nodes point to
+    calls: CallTable = field(default_factory=CallTable)
 
     def export(self, value: Symbol | str, type: TensorType) -> str:
         """Make a tensor an output of the graph."""

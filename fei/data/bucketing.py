@@ -13,7 +13,7 @@ from fei.errors import BadArgument, DataError, suggest
 from fei.graph.validation import check_int
 from fei.keywords import suggests_keywords
 
-# Each padded length needs its own compilation, so the default is small.
+# On a GPU each padded length needs its own compilation, so the default is small.
 _DEFAULT_BUCKETS = 6
 
 

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fei.errors import BadArgument, GraphError, suggest
 from fei.graph.graph_methods import GRAPH_FUNCTIONS, GraphMethods
 from fei.graph.naming import Label, new_label, user_line
+from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.types import FLOAT64, INT64, Array, DType, Shape, TensorType
 from fei.keywords import suggests_keywords
 from fei.registry import Registry
@@ -483,12 +484,14 @@ def as_constant_array(value: object) -> Array:
 _cached_int_array = functools.lru_cache(1024)(as_constant_array)
 
 
-def lift(value: Operand) -> Symbol:
+def lift(value: Operand | SymbolicDim) -> Symbol:
     """Convert a number or an array to a constant symbol. A symbol is returned as it is."""
     if isinstance(value, Symbol):
         return value
     if type(value) is int and (active := ACTIVE_TRACER.get()):  # a dimension size, of which rules make thousands
         return active.constant(_cached_int_array(value))
+    if type(value) is SymbolicDim and (active := ACTIVE_TRACER.get()):
+        return active.constant(np.array(value, object))
     if isinstance(value, Group):
         message = f"expected one symbol, not a group. Choose one by name, as in outputs[{next(iter(value), '')!r}]."
         raise BadArgument(message, location=user_line())

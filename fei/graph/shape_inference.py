@@ -16,7 +16,7 @@ def trace(
     graph: Graph,
     outputs: Iterable[Symbol],
     tracer: Tracer,
-    shapes: Mapping[str, PartialShape],
+    shapes: Mapping[str, Sequence[Dim | None]],
     *,
     dtypes: Mapping[str, DType] | None = None,
     supply: Callable[[str, TensorType], Symbol] | None = None,
@@ -72,7 +72,7 @@ class _Solver:
         self.integers = IntegerTracker(tracer)
         self.watched = {symbol for node in nodes for symbol in node.op.watches(*node.inputs)}
 
-    def solve(self, shapes: Mapping[str, PartialShape], optional: Container[str]) -> None:
+    def solve(self, shapes: Mapping[str, Sequence[Dim | None]], optional: Container[str]) -> None:
         variables = [node for node in self.nodes if isinstance(node.op, Variable) or self.graph.names[node] in shapes]
         for node in variables:
             name = self.graph.names[node]

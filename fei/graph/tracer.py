@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fei.errors import BackendError, GraphError
+from fei.errors import BackendError, GraphError, ShapeError
+from fei.graph import host_values
 from fei.graph.core import ACTIVE_TRACER, ConstantOp, Node, Op, Symbol, walk
 from fei.graph.naming import user_line
-from fei.graph.symbolic_dim import SymbolicDim
+from fei.graph.symbolic_dim import ASSUMPTIONS, SymbolicDim, exceeds
 from fei.graph.types import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, TensorType, is_static, static_shape
 from fei.graph.variable import Input
 
@@ -92,7 +93,11 @@ class Tracer:
         return Node(Input(name, type), (), types=[type]).outputs[0]
 
     def constant(self, value: Array, weak: bool = False) -> Symbol:
-        """A constant symbol. Small equal constants are deduplicated."""
+        """A constant symbol. Small equal constants are deduplicated. Its elements may be run-time sizes."""
+        if value.dtype == object:
+            if (hosted := host_values.from_dims(TensorType(value.shape, INT64, value))) is None:
+                raise ShapeError(f"the lengths in {value.tolist()} must be known in advance")
+            return self._host(hosted)
         key = (value.dtype, value.shape, weak, value.tobytes() if value.size <= _FOLD_LIMIT else id(value))
         if key not in self._cse_cache:
             op = ConstantOp(value, weak)
@@ -136,7 +141,19 @@ class Tracer:
             return (simpler,)
         if values:
             types = tuple(typed._replace(value=value) for typed, value in zip(types, values, strict=True))
+        if ASSUMPTIONS.get():
+            if len(types) == 1 and (
+                hosted := host_values.from_dims(types[0]) or host_values.from_op(op, inputs, *types)
+            ):
+                return (self._host(hosted),)
+            for dim in (dim for typed in types for dim in typed.shape if type(dim) is SymbolicDim):
+                exceeds(2 if self.checked else 1, dim)  # rules treat 0 and 1 apart, and kernels take no empty tensor
         return Node(op, inputs, types=types, origin=self.origin, phase=self.phase).outputs
+
+    def _host(self, op: host_values.HostValue) -> Symbol:
+        if op.name not in self._cse_cache:
+            self._cse_cache[op.name] = Node(op, (), types=[op.type]).outputs
+        return self._cse_cache[op.name][0]
 
     def _promote(self, inputs: list[Symbol], sort: str) -> list[Symbol]:
         """Type promotion: integers convert to the floats' dtype, and a weak float takes any other float's."""
@@ -195,7 +212,9 @@ class Tracer:
                 inputs = [new[x] for x in node.inputs]
                 try:
                     outputs = rewrite(node, inputs) if rewrite else None
-                    if outputs is None:
+                    if isinstance(node.op, host_values.HostValue):
+                        outputs = self._cse_cache.setdefault(node.op.name, node.outputs)
+                    elif outputs is None:
                         outputs = node.outputs if isinstance(node.op, Input) else self.apply(node.op, inputs)
                 except BackendError as error:
                     raise BackendError(f"{error.message.rstrip('.')}.", location=node.location) from None

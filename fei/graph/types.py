@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fei.errors import BadArgument, BadShapeValue, ShapeError
-from fei.graph.symbolic_dim import Dim, SymbolicDim, differ, simpler
+from fei.graph.symbolic_dim import Dim, SymbolicDim, differ, simpler, specialize
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -64,6 +64,7 @@ def is_static(shape: Shape) -> bool:
 def static_shape(shape: Shape) -> tuple[int, ...]:
     """Check that all sizes are known, and return the shape."""
     if not is_static(shape):
+        specialize(*shape)
         raise ShapeError(f"the lengths in {shape} must be known in advance")
     return cast("tuple[int, ...]", shape)
 
@@ -74,10 +75,10 @@ def element_count(shape: Iterable[Dim]) -> Dim:
 
 
 def agree(a: Sequence[Dim | None], b: Sequence[Dim | None]) -> bool:
-    """Whether two shapes can be equal."""
-    return len(a) == len(b) and not any(
-        m is not None and n is not None and differ(m, n) for m, n in zip(a, b, strict=True)
-    )
+    """Whether two shapes can be equal, in which case they are assumed to be."""
+    pairs = [(m, n) for m, n in zip(a, b, strict=False) if m is not None and n is not None]
+    pairs.sort(key=lambda pair: not is_static(pair))  # so that nothing is assumed of shapes that differ
+    return len(a) == len(b) and not any(differ(m, n) for m, n in pairs)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -1,12 +1,9 @@
 """A graph bound to its parameters, with a cache of compiled steps."""
 
-import contextlib
-import gc
 import hashlib
 import struct
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from fei import forking
 from fei.backend.buffers import Buffer, HostBuffer
+from fei.backend.cpu.step import takes_run_time_sizes
 from fei.backend.device import Device
 from fei.errors import BadArgument
 from fei.graph.core import Node, Role, Symbol, walk
 from fei.graph.graph import Graph
 from fei.graph.shape_inference import trace
-from fei.graph.types import Array, DType, PartialShape, TensorType, static_shape
+from fei.graph.symbolic_dim import Dim
+from fei.graph.types import Array, DType, Shape, TensorType, static_shape
 from fei.graph.validation import check_int
 from fei.graph.variable import Variable
 from fei.init import InitializerLike
@@ -28,9 +27,7 @@ from fei.runtime.inputs import Inputs, InputShapes
 from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Kind, Parameter
 from fei.runtime.step_builder import CompiledStep, StepBuilder
-
-# A step is compiled for each set of input shapes. Steps share their working memory, but each holds a pool of threads.
-MAX_STEPS = 64
+from fei.runtime.step_cache import StepCache
 
 
 class Binding:
@@ -84,7 +81,11 @@ class Binding:
         self.lock: threading.RLock = share.lock if share else forking.lock()
         self.frozen = {*filter(self._is_frozen, graph.nodes), *self._frozen_dropout()} if freeze_statistics else set()
         self._key = HostBuffer((2,), np.dtype("uint32"))
-        self._steps: OrderedDict[Hashable, CompiledStep] = OrderedDict()
+        self._steps = StepCache(
+            {name: self.inputs.shapes.get(name) or graph.declared_shape(name) for name in self.inputs.names}
+        )
+        # A user's own operator may read any size as a number.
+        self._has_custom_ops = any(not type(node.op).__module__.startswith("fei.") for node in graph.nodes)
 
     def _shared_buffers(self, graph: Graph, names: Iterable[str]) -> dict[str, Buffer]:
         """The buffers to share with another graph: those of the same variables, or of the same explicit names."""
@@ -146,18 +147,11 @@ class Binding:
         text = f"{self.seed} {mode} {rng_step}" + f" {self.replica}" * bool(self.replica)
         return struct.unpack("<2I", hashlib.blake2b(text.encode(), digest_size=8).digest())
 
-    def begin_step(self, symbols: Iterable[Symbol], arrays: Mapping[str, Array], *, train: bool) -> StepBuilder:
-        """Start a step by tracing some of the graph's symbols, for inputs like `arrays`."""
-        builder = self.new_step_builder(train)
-        shapes, dtypes = {k: x.shape for k, x in arrays.items()}, {k: x.dtype for k, x in arrays.items()}
-        self.trace(builder, symbols, shapes, dtypes, builder.tracer.input)
-        return builder
-
     def trace(
         self,
         builder: StepBuilder,
         symbols: Iterable[Symbol],
-        shapes: Mapping[str, PartialShape],
+        shapes: Mapping[str, Sequence[Dim | None]],
         dtypes: Mapping[str, DType],
         make_input: Callable[[str, TensorType], Symbol],
     ) -> None:
@@ -186,25 +180,33 @@ class Binding:
         """Run a step, and return its outputs and whether its guard passed.
 
         On a cache miss, `symbols` are traced, `build` adds the outputs and updates, and the step is compiled. Steps
-        are cached by `cache_key`, the mode and the inputs' types. Each run that passes advances the random number
-        generator, unless `rng_step` repeats an earlier run's.
+        are cached by `cache_key`, the mode and the inputs' types. One step serves many shapes, so `build` must take
+        sizes from its symbols. Each run that passes advances the random number generator, unless `rng_step` repeats an
+        earlier run's.
         """
-        key = (cache_key, train, *[(name, array.shape, array.dtype) for name, array in arrays.items()])
-        mode = "train" if train else "eval"
+        purpose, mode = (cache_key, train, *arrays), "train" if train else "eval"
+
+        def trace(shapes: Mapping[str, Shape]) -> StepBuilder:
+            builder, dtypes = self.new_step_builder(train), {name: array.dtype for name, array in arrays.items()}
+            self.trace(builder, symbols, shapes, dtypes, builder.tracer.input)
+            return builder
+
+        def finish(builder: StepBuilder) -> CompiledStep:
+            with builder.tracer.active():
+                build(builder)
+                return builder.compile(self.device)
+
         with self.lock:
-            if (step := self._steps.get(key)) is None:
-                with _gc_paused():
-                    builder = self.begin_step(symbols, arrays, train=train)
-                    with builder.tracer.active():
-                        build(builder)
-                        step = self._steps[key] = builder.compile(self.device)
-                    del builder  # so that the very next collection frees the traced graph
-                if len(self._steps) > MAX_STEPS:
-                    self._steps.popitem(last=False)
-            self._steps.move_to_end(key)
+            step = self._steps.repeated(purpose, arrays) or self._steps.get(
+                purpose, arrays, trace, finish, static=self._has_custom_ops or not takes_run_time_sizes(self.device)
+            )
             if step.is_random:
                 self._key.write(self.rng_key(mode, self.rng_steps[mode] if rng_step is None else rng_step))
             outputs, passed = step.run(arrays)
+            if not passed and step.needs_static_checks:
+                step = self._steps.get(purpose, arrays, trace, finish, static=True)
+                self._steps.forget_latest()
+                outputs, passed = step.run(arrays)
             if passed and rng_step is None and step.is_random:
                 self.rng_steps[mode] += 1
         return outputs, passed
@@ -212,20 +214,8 @@ class Binding:
     @property
     def latest_step(self) -> CompiledStep:
         """The step that ran last."""
-        return next(reversed(self._steps.values()))
+        return self._steps.latest
 
     def clear_step_cache(self) -> None:
         """Clear the cache of compiled steps, which releases their buffers."""
         self._steps.clear()
-
-
-@contextlib.contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pause the garbage collector, which would repeatedly scan the many live objects that tracing makes."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

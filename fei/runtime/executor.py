@@ -10,6 +10,7 @@ from fei.backend.device import Device
 from fei.errors import BadArgument, BadInput, NoGradient, ShapeError, suggest
 from fei.graph.graph import Outputs, as_outputs
 from fei.graph.naming import user_line
+from fei.graph.symbolic_dim import is_known
 from fei.graph.types import Array, TensorType
 from fei.init import InitializerLike
 from fei.keywords import suggests_keywords
@@ -19,6 +20,7 @@ from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Parameter, Placeholder
 from fei.runtime.step_builder import StepBuilder
+from fei.runtime.step_cache import EXTRA
 
 
 class _ForwardPass(NamedTuple):
@@ -91,12 +93,15 @@ class Executor:
         if not binding.trained and not self._input_grads:
             raise NoGradient("there is no gradient parameter, and no input in input_grads.", location=user_line())
         cotangents = self._check_cotangents(heads, last.types)
-        feeds = {name: f"\0{name}" for name in cotangents}  # names that no variable has
+        feeds = {name: EXTRA + name for name in cotangents}
 
         def build(step: StepBuilder) -> None:
             seeds: dict[Any, Any] = {}
             for name, feed in feeds.items():
-                y, cotangent = step[self._outputs[name]], step.tracer.input(feed, last.types[name])
+                y = step[self._outputs[name]]
+                if not (is_sized := all(map(is_known, y.shape))):
+                    step.require_static_sizes()
+                cotangent = step.tracer.input(feed, TensorType(y.shape, y.dtype) if is_sized else last.types[name])
                 seeds[y] = seeds[y] + cotangent if y in seeds else cotangent
             names = [*binding.trained, *self._input_grads]
             wrt = [step[binding.graph.variables[name].outputs[0]] for name in names]

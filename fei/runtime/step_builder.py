@@ -13,6 +13,8 @@ from fei.backend.gpu.step import GpuStep
 from fei.backend.program import Program
 from fei.errors import BadInput
 from fei.graph.core import Symbol
+from fei.graph.host_values import specialize_on
+from fei.graph.symbolic_dim import ASSUMPTIONS, SizeValues
 from fei.graph.tracer import Check
 from fei.graph.types import FLOAT32, Array, DType
 from fei.ops.base.elementwise import cast
@@ -65,6 +67,10 @@ class StepBuilder:
         """Add a scalar condition to the guard: if it is false, the run updates nothing."""
         self._conditions.append(condition)
 
+    def require_static_sizes(self) -> None:
+        """Ask for a step that is compiled for this batch's shapes alone."""
+        specialize_on(self.traced.values())
+
     def compile(self, device: Device) -> "CompiledStep":
         """Combine the conditions into the guard, and compile the program for a device."""
         conditions = [*self._conditions, *(cast(check.bad, FLOAT32).sum() == 0 for check in self.tracer.checks)]
@@ -77,13 +83,33 @@ class StepBuilder:
 
 
 class CompiledStep:
-    """A compiled program for one set of shapes. It turns a failed run-time check into an error."""
+    """A compiled program. It turns a failed run-time check into an error.
+
+    With run-time sizes it leaves that to a static step, whose messages have the sizes in them.
+    """
 
     def __init__(self, builder: StepBuilder, device: Device) -> None:
         self._compile = CpuStep if device.gpu is None else GpuStep
         self.step = self._compile(builder.program, builder.state, builder.stores, device)
-        self._state, self._checks, self._device = builder.state, builder.tracer.checks, device
+        self._assumed, self._state, self._device = ASSUMPTIONS.get(), builder.state, device
+        self._checks = [] if self._assumed else builder.tracer.checks
+        self.needs_static_checks = bool(self._assumed and builder.tracer.checks)
         self.is_random = builder.tracer.key in self.step.reads
+        self.types: object = None  # of the batch that it is set to
+
+    def resize(self, sizes: SizeValues) -> bool:
+        """Set the run-time sizes. Returns False, and changes nothing, if the step is not valid for them."""
+        if self._assumed is None:
+            return True
+        try:
+            if not self._assumed.holds(sizes):
+                return False
+        except (ArithmeticError, IndexError, ValueError):  # a size cannot be computed
+            return False
+        assert isinstance(self.step, CpuStep)
+        self.types = None  # in case of Ctrl-C
+        self.step.resize(sizes)
+        return True
 
     def run(self, arrays: Mapping[str, Array]) -> tuple[dict[Any, Array], bool]:
         """The outputs, and whether the step's own conditions held. A batch that fails a layer's check raises."""

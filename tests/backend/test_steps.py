@@ -103,7 +103,7 @@ def test_kernels_hold_no_names_or_sizes(monkeypatch):
     logits = sym.fully_connected(sym.variable("*/ secret"), 3, name="secret")
     loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
     module = fei.Module(logits, loss, data={"*/ secret": (None, 4)}, labels=["label"])
-    for rows in (6, 11):
+    for rows in (6, 23):
         module.fit_and_eval((np.ones((rows, 4)), np.zeros(rows, int)), fei.optim.Adam())
     first, second = ({kernel.source for kernel in kernels} for kernels in batches)
     assert first == second

@@ -7,19 +7,18 @@ import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from fei.errors import BackendError
 from fei.graph.onnx import protos
+from fei.graph.symbolic_dim import Dim
 from fei.graph.types import FLOAT32, Array, DType
 
 if TYPE_CHECKING:
     import onnx
 
-Sizes: TypeAlias = tuple[int, ...]
-Dims: TypeAlias = Sequence[int]
+Sizes: TypeAlias = tuple[Dim, ...]
+Dims: TypeAlias = Sequence[Dim]
 Bounds: TypeAlias = tuple[float, float]  # an epilogue's clamp: the lower limit first, and neither is NaN
 
 DOMAIN = "fei"  # a model with kernel nodes imports version 1 of it
@@ -33,13 +32,13 @@ class Address(NamedTuple):
     source: str = ""
 
 
-Param: TypeAlias = int | Address
+Param: TypeAlias = Dim | Address
 
 
 class Extent(NamedTuple):
     """The size and dtype that a kernel reads from one input. A size of 0 means unused, and accepts any input."""
 
-    size: int
+    size: Dim
     dtype: DType = FLOAT32
 
 
@@ -50,7 +49,7 @@ def floats(*shapes: Dims) -> tuple[Extent, ...]:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A C function, its integer parameters, and the shapes of its float32 outputs.
+    """A C function, its integer parameters, and the shapes of its float32 outputs. Any may be run-time sizes.
 
     `source` is the text of a generated function, and is empty for the hand-written ones in `csrc/`.
     With a `driver`, the node calls that hand-written function instead, passing this one's address as the first
@@ -61,7 +60,7 @@ class Kernel:
 
     function: str
     params: tuple[Param, ...]
-    outputs: tuple[tuple[int, ...], ...]
+    outputs: tuple[Sizes, ...]
     source: str = ""
     driver: str = ""
     inputs: tuple[Extent, ...] = ()
@@ -73,9 +72,9 @@ def contiguous(shape: Sizes) -> Sizes:
     return tuple(0 if size == 1 else math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
 
 
-def float_kernel(function: str, params: Iterable[Any], inputs: Sequence[Dims], result: Dims) -> Kernel:
+def float_kernel(function: str, params: Iterable[Dim], inputs: Sequence[Dims], result: Dims) -> Kernel:
     """A hand-written kernel with float32 inputs and one output."""
-    return Kernel(function, tuple(map(int, params)), (tuple(result),), inputs=floats(*inputs))
+    return Kernel(function, tuple(params), (tuple(result),), inputs=floats(*inputs))
 
 
 def epilogue_params(bias: bool = False, bounds: Bounds = UNBOUNDED) -> Sizes:
@@ -101,19 +100,28 @@ def functions_of(kernel: Kernel) -> list[Address]:
     return [first, *(param for param in params if type(param) is Address)]
 
 
-def describe_call(kernel: Kernel, addresses: Mapping[str, int], threads: int, input_bytes: Sequence[int]) -> Array:
-    """The call descriptor that `csrc/runtime/ort_custom_op.c` reads, as one int64 vector.
+def describe_call(kernel: Kernel, addresses: Mapping[str, int], threads: int, input_bytes: Dims) -> list[Dim]:
+    """The call descriptor that `csrc/runtime/ort_custom_op.c` reads.
 
     A run fails unless each input has its number of `input_bytes`, where that is not 0.
     """
     first, params = entry(kernel)
     shapes = [dim for shape in kernel.outputs for dim in (len(shape), *shape)]
-    fields = [first, len(input_bytes), len(kernel.outputs), threads, len(params), *params, *input_bytes, *shapes]
-    return np.array([addresses[field.function] if type(field) is Address else field for field in fields], np.int64)
+    fields: list[Param] = [
+        first,
+        len(input_bytes),
+        len(kernel.outputs),
+        threads,
+        len(params),
+        *params,
+        *input_bytes,
+        *shapes,
+    ]
+    return [addresses[field.function] if isinstance(field, Address) else field for field in fields]
 
 
 def make_node(call: Array, inputs: Sequence[str], outputs: Sequence[str], name: str) -> onnx.NodeProto:
-    """The ONNX node for a call descriptor, which must outlive the session.
+    """The ONNX node for a call descriptor: an int64 vector that must outlive the session.
 
     The node holds the descriptor's address, so it is valid only in this process. As attributes, the same numbers would
     cost ONNX Runtime five kilobytes for each node of each cached step.

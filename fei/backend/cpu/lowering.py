@@ -1,5 +1,6 @@
 """Lowering for the JIT C backend: a program becomes one ONNX graph of C kernels that updates its state in place."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,11 +20,12 @@ from fei.backend.cpu.operand_checks import check_operands, expected_bytes
 from fei.backend.cpu.passes.channels_last import channels_last
 from fei.backend.cpu.passes.fold_conv_scale import fold_scales
 from fei.backend.cpu.registry import has_elements, select_kernel
-from fei.backend.program import Lowered, Program
+from fei.backend.program import CallTable, Lowered, Program
 from fei.errors import BackendError
 from fei.graph.core import ConstantOp, Node, Op, Symbol
-from fei.graph.tracer import keep_onnx_ops
-from fei.graph.types import BOOL, FLOAT32, TensorType, static_shape
+from fei.graph.symbolic_dim import Dim
+from fei.graph.tracer import Tracer, keep_onnx_ops
+from fei.graph.types import BOOL, FLOAT32, TensorType
 
 
 class CompilerFailed(BackendError):
@@ -80,8 +82,9 @@ class _GraphBuilder:
         self.lowered = Lowered(kernels=jit.runtime_path())
         self.onnx = self.lowered.emitter
         self.threads = threads
+        self.sizes = Tracer()  # makes the inputs that hold run-time sizes
         self.names: dict[Tensor, str] = {}
-        self.unlinked: list[tuple[int, Kernel, list[str], list[str], str, list[int]]] = []
+        self.unlinked: list[tuple[int, Kernel, list[str], list[str], str, list[Dim]]] = []
 
     def add_all(self, work: list[Work], needed: set[Tensor]) -> None:
         for item in work:
@@ -99,7 +102,7 @@ class _GraphBuilder:
     def add_loop(
         self, loop: FusedLoop, needed: set[Tensor] | None, guard: Tensor | None = None, after: Sequence[str] = ()
     ) -> list[Tensor]:
-        call = generate(loop, loop.assignments if needed is None else needed, self.threads, guard)
+        call = generate(loop, loop.assignments if needed is None else needed, guard)
         self.add_kernel(call, loop.origin, after)
         return call.outputs
 
@@ -122,9 +125,11 @@ class _GraphBuilder:
             if jit.required():
                 raise
             raise CompilerFailed(error.message) from None
-        for position, kernel, inputs, outputs, name, sizes in self.unlinked:
-            self.lowered.calls.append(call := describe_call(kernel, addresses, self.threads, sizes))
-            self.onnx.nodes[position] = make_node(call, inputs, outputs, name)
+        calls = [describe_call(kernel, addresses, self.threads, sizes) for _, kernel, *_, sizes in self.unlinked]
+        self.lowered.calls = table = CallTable([field for call in calls for field in call])
+        starts = itertools.accumulate(map(len, calls), initial=0)
+        for (position, _, inputs, outputs, name, _), start in zip(self.unlinked, starts, strict=False):
+            self.onnx.nodes[position] = make_node(table.vector[start:], inputs, outputs, name)
 
     def name(self, tensor: Tensor) -> str:
         """The ONNX name of a tensor in the form that kernels take, with booleans as float32."""
@@ -139,12 +144,15 @@ class _GraphBuilder:
                 self.names[tensor] = self.onnx.node("Cast", x, to=FLOAT32)
         return self.names[tensor]
 
+    def _size(self, dim: Dim) -> int | Symbol:
+        return dim if isinstance(dim, int) else self.sizes.constant(np.array(dim, object))
+
     def export(self, x: Symbol, tensor: Tensor | None) -> str:
         """Makes a value an output. A kernel's result needs no Reshape, as the caller's array has its shape."""
         if tensor is None or x.dtype == BOOL or tensor.source is not None:
             return self.lowered.export(self.as_symbol(x, tensor), x.type)
         name = self.lowered.export(self.name(tensor), TensorType(tensor.shape, x.dtype))
-        self.lowered.shapes[name] = static_shape(x.shape)
+        self.lowered.shapes[name] = x.shape
         return name
 
     def as_symbol(self, x: Symbol, tensor: Tensor | None) -> Symbol:
@@ -152,6 +160,6 @@ class _GraphBuilder:
         if tensor is not None and x not in self.onnx.names:
             name = self.name(tensor)
             if tensor.shape != x.shape:
-                name = self.onnx.node("Reshape", name, x.shape)
+                name = self.onnx.node("Reshape", name, [self._size(dim) for dim in x.shape])
             self.onnx.names[x] = self.onnx.node("Cast", name, to=BOOL) if x.dtype == BOOL else name
         return x

@@ -1,6 +1,7 @@
 """Bounds checks for the operands of every kernel. The C code trusts its parameters, so a mismatch would overrun.
 
 The operators' shape rules reject mismatched inputs first, with better messages. This check does not rely on them.
+A condition on run-time sizes becomes an assumption, which is checked before each run with new sizes.
 """
 
 import math
@@ -10,7 +11,8 @@ from fei.backend.cpu.fusion.expr import Load, Tensor, offset_range
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, Work
 from fei.backend.cpu.kernel import Extent, Sizes
 from fei.errors import ShapeError
-from fei.graph.types import BOOL, FLOAT32
+from fei.graph.symbolic_dim import Dim, differ, exceeds
+from fei.graph.types import BOOL, FLOAT32, agree
 
 _KEY_BYTES = 8
 
@@ -24,7 +26,7 @@ def check_operands(work: Iterable[Work]) -> None:
                 raise ShapeError(f"{problem}.", location=layer.location if layer else None)
 
 
-def expected_bytes(tensor: Tensor) -> int:
+def expected_bytes(tensor: Tensor) -> Dim:
     """The size in bytes to check at each run, for an ONNX node's result, whose shape is only inferred. Else 0."""
     size, dtype = _extent(tensor)
     return size * dtype.itemsize if tensor.source is not None and tensor.source.node.inputs else 0
@@ -36,17 +38,22 @@ def _extent(tensor: Tensor) -> Extent:
     return Extent(tensor.size, FLOAT32 if source is None or source.dtype == BOOL else source.dtype)
 
 
+def _fits(given: Extent, expected: Extent) -> bool:
+    return given.dtype == expected.dtype and not differ(given.size, expected.size)
+
+
 def _call_problems(call: KernelCall) -> Iterator[str]:
     name, declared = call.kernel.function, call.kernel.inputs
     if len(declared) != len(call.inputs):
         yield f"the kernel {name} takes {len(declared)} inputs, but would be given {len(call.inputs)}"
     for position, (tensor, extent) in enumerate(zip(call.inputs, declared, strict=True)):
-        if extent.size and (given := _extent(tensor)) != extent:
+        if extent.size and not _fits(given := _extent(tensor), extent):
             yield (
                 f"the kernel {name} needs {extent.size} elements of {extent.dtype} as its input {position}, "
                 f"but would be given {given.dtype} of the shape {tensor.shape}"
             )
-    if (shapes := tuple(tensor.shape for tensor in call.outputs)) != call.kernel.outputs:
+    shapes = tuple(tensor.shape for tensor in call.outputs)
+    if len(shapes) != len(call.kernel.outputs) or not all(map(agree, shapes, call.kernel.outputs)):
         yield f"the kernel {name} gives the shapes {call.kernel.outputs}, where {shapes} are expected"
 
 
@@ -56,7 +63,7 @@ def _loop_problems(loop: FusedLoop) -> Iterator[str]:
             yield f"a loop over {loop.shape} cannot read {_extent(load.tensor).dtype} of the shape {load.tensor.shape}"
     for target, _, reducer in loop.assignments.values():
         written = math.prod(size for axis, size in enumerate(loop.shape) if not (reducer and axis in loop.axes))
-        if _extent(target) != Extent(written):
+        if not _fits(_extent(target), Extent(written)):
             yield f"a loop over {loop.shape} cannot write {_extent(target).dtype} of the shape {target.shape}"
 
 
@@ -67,4 +74,4 @@ def _is_in_bounds(load: Load, shape: Sizes) -> bool:
     if load.salt is not None:
         return size * dtype.itemsize == _KEY_BYTES
     low, high = offset_range(load, shape)
-    return dtype == FLOAT32 and low >= 0 and high < size
+    return dtype == FLOAT32 and not exceeds(0, low) and not exceeds(high + 1, size)

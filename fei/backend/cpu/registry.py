@@ -5,20 +5,20 @@ from typing import NamedTuple, TypeVar
 
 from fei.backend.cpu.kernel import Kernel
 from fei.graph.core import Op, Symbol
-from fei.graph.types import FLOAT32, is_static, static_shape
+from fei.graph.symbolic_dim import Dim, is_known
+from fei.graph.types import FLOAT32, Shape
 
 
 class TilingSpec(NamedTuple):
-    """Declares that a kernel can run on one tile of the batch. Its `make` then accepts `tiles`, the number of tiles."""
+    """Declares that a kernel can run on one tile of the batch. Its `make` then accepts `rows`, the tile's size."""
 
-    batch: int
+    batch: Dim
     batched_inputs: int  # the number of leading inputs that are batched on axis 0
     reduces: bool = False  # whether the outputs are sums over the batch, instead of batched on axis 0
 
-    def tile_shapes(self, inputs: Sequence[Symbol], tiles: int) -> list[tuple[int, ...]]:
-        """The shapes of the inputs for one of `tiles` equal tiles."""
-        shapes = enumerate(map(shape_of, inputs))
-        return [(self.batch // tiles, *shape[1:]) if i < self.batched_inputs else shape for i, shape in shapes]
+    def tile_shapes(self, inputs: Sequence[Symbol], rows: Dim) -> list[Shape]:
+        """The shapes of the inputs for a tile of `rows`."""
+        return [(rows, *x.shape[1:]) if i < self.batched_inputs else x.shape for i, x in enumerate(inputs)]
 
 
 class Selection(NamedTuple):
@@ -58,9 +58,4 @@ def select_kernel(op: Op, inputs: Sequence[Symbol]) -> Selection | None:
 def has_elements(x: Symbol) -> bool:
     """Whether a tensor's size is known before the run, and is not 0, as kernels need."""
     shape = x.shape
-    return 0 not in shape and is_static(shape)
-
-
-def shape_of(x: Symbol) -> tuple[int, ...]:
-    """The shape of a tensor that `has_elements`."""
-    return static_shape(x.shape)
+    return 0 not in shape and all(map(is_known, shape))

@@ -19,7 +19,9 @@ from fei.backend.program import Lowered, Program
 from fei.errors import warn
 from fei.forking import ThreadOwner
 from fei.graph.core import Node, Symbol
-from fei.graph.types import Array, TensorType, is_static, static_shape
+from fei.graph.host_values import HostValue
+from fei.graph.symbolic_dim import SizeValues, is_known
+from fei.graph.types import Array, is_static, static_shape
 
 # Copying an output of up to this many elements from a fixed buffer is cheaper than binding it at each run.
 _SMALL = 4096
@@ -47,37 +49,50 @@ class CpuStep(ThreadOwner):
         self._calls = lowered.calls  # the session holds only their addresses
         self._positions = {name: i for i, name in enumerate(lowered.types)}
         self._feeds: list[tuple[str, str]] = []
+        self._host_values: list[tuple[HostValue, Array]] = []
         for name, symbol in lowered.emitter.inputs.items():
             if symbol in state:
                 self._bound_inputs[name] = state[symbol].view()
+            elif isinstance(op := symbol.node.op, HostValue):
+                self._bound_inputs[name] = HostBuffer(static_shape(symbol.shape), symbol.dtype).view()
+                self._host_values.append((op, self._bound_inputs[name]))
             else:
                 self._feeds.append((name, symbol.node.op.name))  # type: ignore[attr-defined]
         self.reads = set(lowered.emitter.inputs.values())
 
-        def reserve(name: str, buffer: Buffer | None = None) -> Array:
-            type = lowered.types[name]
-            array = (buffer or HostBuffer(static_shape(type.shape), type.dtype)).view()
-            self._bound_outputs[name] = array.reshape(static_shape(type.shape))
-            return array.reshape(self._shapes.get(name, array.shape))
-
+        self._types, self._sizes = lowered.types, SizeValues()
         self._small: dict[Hashable, Array] = {}
+        self._large: dict[Hashable, str] = {}
         self._unsized: dict[Hashable, str] = {}  # outputs with data-dependent shapes, which the runtime allocates
-        self._large: dict[Hashable, tuple[str, TensorType]] = {}
         for key, name in lowered.outputs.items():
+            shape = lowered.types[name].shape
             if key in stores:
-                reserve(name, stores[key])
-            elif not is_static(lowered.types[name].shape):
+                self._reserve(name, stores[key].view())
+            elif not all(map(is_known, shape)):
                 self._unsized[key] = name
-            elif math.prod(static_shape(lowered.types[name].shape)) <= _SMALL:
-                self._small[key] = reserve(name)
+            elif is_static(shape) and math.prod(static_shape(shape)) <= _SMALL:
+                self._small[key] = self._reserve(name)
             else:
-                self._large[key] = (name, lowered.types[name])
-        self._guard = None if lowered.guard is None else reserve(lowered.guard)
+                self._large[key] = name
+        self._guard = None if lowered.guard is None else self._reserve(lowered.guard)
         self._updates = [(name, state[symbol]) for symbol, name in lowered.updates.items()]
         self._options = runtime().RunOptions()
         # The Python wrapper looks this up at each run, and a missing entry costs a slow C++ exception.
         self._options.add_run_config_entry("gpu_graph_id", "0")
         self._open()
+
+    def resize(self, sizes: SizeValues) -> None:
+        """Sets the run-time sizes for the next runs."""
+        self._sizes = sizes
+        self._calls.resize(sizes)
+        for value, array in self._host_values:
+            array[...] = value.compute(sizes)
+
+    def _reserve(self, name: str, array: Array | None = None) -> Array:
+        shape, dtype, _ = self._types[name]
+        array = HostBuffer(static_shape(shape), dtype).view() if array is None else array
+        self._bound_outputs[name] = array.reshape(static_shape(shape))
+        return array.reshape(static_shape(self._shapes.get(name, array.shape)))
 
     def _open(self) -> None:
         """Creates a session and binds the fixed buffers. A forked child repeats this, to get its own threads."""
@@ -102,8 +117,8 @@ class CpuStep(ThreadOwner):
             self._open()
         for name, feed in self._feeds:
             self._feed(name, arrays[feed])
-        outputs = {key: self._fresh_output(name, type) for key, (name, type) in self._large.items()}
-        pending = [(buffer, self._fresh_output(name, buffer.type)) for name, buffer in self._updates]
+        outputs = {key: self._fresh_output(name) for key, name in self._large.items()}
+        pending = [(buffer, self._fresh_output(name)) for name, buffer in self._updates]
         for name in self._unsized.values():
             self._binding.bind_output(name)
         with self.busy:
@@ -120,10 +135,11 @@ class CpuStep(ThreadOwner):
             outputs[key] = self._binding.get_outputs()[self._positions[name]].numpy().copy()
         return outputs, passed
 
-    def _fresh_output(self, name: str, type: TensorType) -> Array:
-        array = np.empty(static_shape(type.shape), type.dtype)
+    def _fresh_output(self, name: str) -> Array:
+        shape, dtype, _ = self._types[name]
+        array = np.empty([self._sizes[dim] for dim in shape], dtype)
         _bind(self._binding.bind_output, name, array)
-        return array.reshape(self._shapes.get(name, array.shape))
+        return array.reshape([self._sizes[dim] for dim in self._shapes.get(name, shape)])
 
     def timings(self) -> list[tuple[Node | None, float]]:
         """Ends profiling. Returns the median seconds of each ONNX node, with its traced node if it has one."""
@@ -152,6 +168,13 @@ def _commit(pending: list[tuple[Buffer, Array]]) -> None:
     except KeyboardInterrupt:
         _commit(pending)  # never leave the weights half updated
         raise
+
+
+def takes_run_time_sizes(device: Device) -> bool:
+    """Whether a step on this device may leave sizes to run time. A profile needs numbers to count operations."""
+    from fei.backend.cpu import jit
+
+    return device.gpu is None and not device.profile_folder and jit.available()
 
 
 def _lower(program: Program, device: Device) -> Lowered:

@@ -11,8 +11,12 @@ from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted
 from fei.formats.from_onnx.ir import Body, NodeDef
 from fei.formats.from_onnx.reader.schemas import body_of
 from fei.graph.core import Symbol, lift
+from fei.graph.host_values import specialize_on
 from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import FLOAT32
+
+# With symbolic sizes, their converters check less, or choose a slower form.
+_STATIC = {"ConvTranspose", "CumProd", "DFT", "GatherElements", "Resize", "STFT", "TopK", "Upsample"}
 
 
 def expand_node(node: NodeDef, inputs: Sequence[Symbol | None]) -> tuple[Symbol, ...]:
@@ -41,6 +45,8 @@ def report_invalid(node: NodeDef) -> Iterator[None]:
 
 
 def _expand(node: NodeDef, inputs: Sequence[Symbol | None], outer: Mapping[str, Symbol]) -> Any:
+    if node.op_type in CONTROL or node.op_type in _STATIC:
+        specialize_on([*inputs, *outer.values()])
     if node.op_type in CONTROL:
         return CONTROL[node.op_type](node, _run_body, outer, *inputs)
     inputs = list(inputs)

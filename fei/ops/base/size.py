@@ -58,10 +58,11 @@ def dim_of(x: Symbol) -> Dim:
     return dim
 
 
-def as_lengths(shape: DimSize | Sequence[DimSize], what: str, minimum: int = 0) -> list[DimSize]:
+def as_lengths(shape: DimSize | Sequence[DimSize | Dim], what: str, minimum: int = 0) -> list[DimSize]:
     """Validate a shape argument, whose items may be symbols, and return it as a list."""
     items = shape if isinstance(shape, list | tuple | np.ndarray) else [shape]
-    return [dim if isinstance(dim, Symbol) else check_int(dim, f"each length in {what}", minimum) for dim in items]
+    name = f"each length in {what}"
+    return [lift(dim) if isinstance(dim, Symbol | SymbolicDim) else check_int(dim, name, minimum) for dim in items]
 
 
 @function

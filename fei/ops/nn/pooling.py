@@ -9,6 +9,7 @@ import numpy as np
 from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
+from fei.graph.symbolic_dim import specialize
 from fei.graph.types import FLOAT64, TensorType
 from fei.graph.validation import check_ints
 from fei.ops.base.elementwise import cast
@@ -205,6 +206,7 @@ class AdaptivePooling(Op):
 
     def divides(self, x: Symbol) -> bool:
         """Whether the bins are the windows of ordinary pooling."""
+        specialize(*x.shape[2:])
         return all(isinstance(n, int) and n % m == 0 for n, m in zip(x.shape[2:], self.counts(x), strict=True))
 
     def kernel(self, x: Symbol) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
+from fei.graph.symbolic_dim import specialize
 from fei.graph.types import FLOAT32, FLOAT64, INT64
 from fei.graph.validation import check_number
 from fei.ops.base.elementwise import cast
@@ -56,6 +57,7 @@ class Resize(Op, kind="resize"):
             scale = self.scales[i % count] if self.scales else None
             new = sizes[i % count] if scale is None else _scaled(old, scale)
             dim = dim_of(new) if isinstance(new, Symbol) else new
+            specialize(dim, x.shape[i + 2])
             if isinstance(dim, int) and dim < 1:
                 raise ShapeError(f"axis {i + 2} would have the length {dim}")
             targets.append((dim if isinstance(dim, int) else cast(new, INT64), scale))

@@ -14,6 +14,7 @@ import numpy as np
 from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, lift, require
 from fei.graph.onnx.emitter import Emitter
+from fei.graph.symbolic_dim import is_known, nominal
 from fei.graph.tracer import tracer
 from fei.graph.types import Shape, TensorType, agree, element_count, static_shape
 from fei.graph.validation import check_int
@@ -276,7 +277,7 @@ def _small_embedding(x: Symbol) -> tuple[Symbol, Symbol] | None:
         return None
     table, ids = lookup.inputs
     rows, count = table.shape[0], element_count(ids.shape)
-    is_small = isinstance(rows, int) and isinstance(count, int) and 2 * rows <= count
+    is_small = is_known(rows) and is_known(count) and 2 * nominal(rows) <= nominal(count)
     return (table, ids.T) if table.ndim == 2 and is_small else None
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from fei.errors import ShapeError
 from fei.graph.core import Symbol
-from fei.graph.symbolic_dim import Dim
+from fei.graph.symbolic_dim import Dim, exceeds, specialize
 from fei.graph.validation import check_ints
 from fei.ops.base.size import length
 from fei.ops.tensor.slicing import pad_axes, slice_axis
@@ -46,7 +46,7 @@ class Window:
     def travel(self, image: Sequence[Dim]) -> list[Dim]:
         """How far the window can move along each axis of a padded image."""
         distances = [dim + sum(pad) - span for dim, pad, span in zip(image, self.pads, self.spans, strict=True)]
-        if any(isinstance(distance, int) and distance < 0 for distance in distances):
+        if any(exceeds(0, distance) for distance in distances):
             raise ShapeError(f"a window of {self.spans} does not fit in {tuple(image)} with its padding")
         return distances
 
@@ -57,6 +57,7 @@ class Window:
     def leftover(self, image: Sequence[Dim]) -> tuple[int, ...]:
         """For each axis, the number of trailing elements of the padded image that no window covers."""
         counts = [room - room // stride * stride for room, stride in zip(self.travel(image), self.strides, strict=True)]
+        specialize(*counts)
         if not all(isinstance(count, int) for count in counts):
             raise ShapeError("a strided window needs the image's size in advance here")
         return tuple(count for count in counts if isinstance(count, int))

@@ -6,6 +6,7 @@ import numpy as np
 
 from fei.graph.core import Op, Operand, Symbol, function
 from fei.graph.onnx.emitter import Emitter
+from fei.graph.symbolic_dim import specialize
 from fei.graph.types import Array, TensorType, element_count, is_static, one_axis, static_shape
 from fei.graph.validation import check_int
 from fei.ops.base.reshape import filled_like, inverse, reshape, transpose
@@ -26,6 +27,7 @@ class Prod(Reduction, kind="prod"):
     def simplify(self, x: Symbol) -> Symbol | None:
         axes = self.axes(x)
         sizes = tuple(x.shape[axis] for axis in axes)
+        specialize(*sizes)
         if x.dtype.kind == "f" or x.value is not None or 0 in sizes or not is_static(sizes):
             return super().simplify(x)
         # ReduceProd multiplies integers in float64, which drops digits past 2 ** 53.

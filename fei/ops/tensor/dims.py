@@ -2,7 +2,7 @@
 
 from fei.errors import ShapeError
 from fei.graph.core import Symbol
-from fei.graph.symbolic_dim import SymbolicDim
+from fei.graph.symbolic_dim import SymbolicDim, is_known
 from fei.graph.tracer import tracer
 from fei.ops.base.size import DimSize, dim_of
 from fei.ops.math.arithmetic import maximum, minimum
@@ -13,13 +13,13 @@ def as_length(x: DimSize) -> DimSize:
     if isinstance(x, int):
         return x
     dim = dim_of(x)
-    # Checks are on only for a graph that is about to run, where every size is static.
-    if tracer().checked and not isinstance(dim, int):
+    # Checks are on only for a graph that is about to run, where every size is known beforehand.
+    if tracer().checked and not is_known(dim):
         raise ShapeError("a length or a bound cannot depend on a batch's values; use sym.size, or sym.take")
     return dim if isinstance(dim, int) else x
 
 
-def is_nonnegative(x: DimSize) -> bool:
+def is_nonnegative(x: DimSize | SymbolicDim) -> bool:
     """Whether an integer, static or symbolic, is provably >= 0."""
     dim = (None if x.value is None else x.value.item()) if isinstance(x, Symbol) else x
     if not isinstance(dim, SymbolicDim):

@@ -7,7 +7,7 @@ import numpy as np
 from fei.errors import BadInput, ShapeError
 from fei.graph.core import ConstantOp, Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.symbolic_dim import Dim
+from fei.graph.symbolic_dim import Dim, is_known
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, Array, TensorType, broadcast_shapes, one_axis
 from fei.graph.validation import check_int
@@ -127,13 +127,13 @@ def checked_ids(ids: Symbol, count: DimSize, *, wrap: bool) -> Symbol:
     the wrapping to ONNX.
     """
     int_ids = cast(stop_gradient(ids) if ids.dtype.kind == "f" else ids, INT64)
-    if not isinstance(count, int) or 0 in ids.shape:
+    if not (isinstance(count, int) or (tracer().checked and is_known(dim_of(count)))) or 0 in ids.shape:
         return int_ids
     low = -count if wrap else 0
     message = f"the {'index' if wrap else 'id'} {{}} is not a whole number from {low} to {count - 1}"
-    if count == 0:
+    if isinstance(count, int) and count == 0:
         raise ShapeError("nothing can be taken from an empty axis")
-    if isinstance(ids.node.op, ConstantOp):
+    if isinstance(count, int) and isinstance(ids.node.op, ConstantOp):
         values = ids.node.op.value
         is_invalid = ~((values >= low) & (values < count) & (np.floor(values) == values))
         if is_invalid.any():

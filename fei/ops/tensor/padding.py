@@ -6,11 +6,12 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from fei.errors import ShapeError
-from fei.graph.core import Op, Operand, Symbol, function, require
+from fei.graph.core import Op, Operand, Symbol, function, lift, require
+from fei.graph.symbolic_dim import exceeds
 from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape
-from fei.ops.base.size import DimSize, as_lengths, length, lengths
+from fei.ops.base.size import DimSize, as_lengths, dim_of, length, lengths
 from fei.ops.math.arithmetic import is_number, maximum, minimum
 from fei.ops.math.logic import where
 from fei.ops.tensor.creation import Iota
@@ -33,7 +34,7 @@ class NumpyPad(Op, kind="pad"):
         fill = cast(fill, x.dtype)
         for axis in range(x.ndim):
             before, after = (as_length(amounts[(2 * axis + side) % len(amounts)]) for side in (0, 1))
-            if any(isinstance(amount, int) and amount < 0 for amount in (before, after)):
+            if any(exceeds(0, dim_of(lift(amount))) for amount in (before, after)):
                 raise ShapeError("pad_width cannot be negative")
             if isinstance(before, int) and isinstance(after, int) and before == after == 0:
                 continue

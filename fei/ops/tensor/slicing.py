@@ -9,7 +9,7 @@ import numpy as np
 from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function, require
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.symbolic_dim import Dim, differ, simpler
+from fei.graph.symbolic_dim import Dim, differ, exceeds, simpler
 from fei.graph.types import Array, Shape, TensorType, one_axis
 from fei.graph.validation import check_int
 from fei.ops.base.reshape import Rearrangement, filled_like, reshape
@@ -29,10 +29,10 @@ class Slice(Rearrangement):
 
     def infer(self, x: Symbol, start: Symbol, count: Symbol) -> TensorType:
         size, number = x.shape[self.axis], dim_of(count)
-        if isinstance(size, int) and isinstance(number, int) and number and start.value is not None:
+        if number != 0 and start.value is not None:
             first = dim_of(start)
             ends = (first, first + (number - 1) * self.step)
-            if number < 0 or any(isinstance(end, int) and not 0 <= end < size for end in ends):
+            if exceeds(0, number) or any(exceeds(0, end) or exceeds(end + 1, size) for end in ends):
                 raise ShapeError(f"an axis of length {size} does not have {number} elements from position {first}")
         return TensorType(_with_length(x.shape, self.axis, number), x.dtype)
 

@@ -1,7 +1,8 @@
 """Matches attention that is decomposed into two matmuls around a softmax."""
 
 from fei.graph.core import Symbol, lift
-from fei.graph.types import FLOAT32, is_static
+from fei.graph.symbolic_dim import is_known
+from fei.graph.types import FLOAT32
 from fei.ops.base.reshape import BroadcastTo, Reshape, reshape, transpose
 from fei.ops.base.size import lengths
 from fei.ops.math.arithmetic import Add
@@ -28,7 +29,9 @@ def as_attention(y: Symbol) -> Symbol | None:
         if not isinstance(inner := product.node.op, Gemm) or inner.transpose_a or product.shape != guarded.shape:
             continue
         (q_scale, q), (k_scale, k) = map(without_scale, product.node.inputs)
-        if not all(x.shape[:-2] == y.shape[:-2] and is_static(x.shape) and 0 not in x.shape for x in (q, k, v)):
+        if not all(
+            x.shape[:-2] == y.shape[:-2] and all(map(is_known, x.shape)) and 0 not in x.shape for x in (q, k, v)
+        ):
             continue
         stacks = (q, k if inner.transpose_b else _swapped(k), _swapped(v) if op.transpose_b else v)
         attend = FusedAttention(scale * q_scale * k_scale, fill=fill, nan_to_zero=weights is not guarded)

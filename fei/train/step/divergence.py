@@ -30,6 +30,7 @@ def find_cause(binding: Binding, loss: Symbol, arrays: Arrays, results: Results,
     """Describes the origin of the first non-finite value among a step's `results`, with advice, or returns ""."""
 
     def build(step: StepBuilder) -> None:
+        step.require_static_sizes()
         roots = results(step)
         for x in (x for node in walk(roots) for x in node.outputs):
             if x.dtype.kind == "f" and is_static(x.shape) and 0 not in x.shape:

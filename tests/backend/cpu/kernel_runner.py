@@ -25,7 +25,7 @@ def make_session(kernel, inputs, threads):
     # The sanitizers then also show that a kernel reads no more than it declares.
     for extent, value in zip(kernel.inputs, inputs, strict=bool(kernel.inputs)):
         assert extent.size == 0 or extent == (value.size, value.dtype)
-    call = describe_call(kernel, jit.addresses([kernel]), threads, [value.nbytes for value in inputs])
+    call = np.array(describe_call(kernel, jit.addresses([kernel]), threads, [x.nbytes for x in inputs]), np.int64)
     graph = helper.make_graph(
         [make_node(call, names, results, "kernel")],
         "test",

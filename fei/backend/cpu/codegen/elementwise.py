@@ -9,11 +9,11 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
-from fei.backend.cpu.codegen.loop_tiling import tile_loop
 from fei.backend.cpu.fusion.expr import Expression, Immediate, Load, Pointwise, Tensor
 from fei.backend.cpu.fusion.schedule import MAX_OPERANDS, Assignment, FusedLoop
 from fei.backend.cpu.kernel import Kernel, Sizes, contiguous
 from fei.errors import BackendError
+from fei.graph.symbolic_dim import Dim
 
 _KINDS = {"input": 0, "random": 1, "output": 2, "update": 3, "sum": 4, "max": 5}  # as in csrc/fused/loops.c
 _INPUT_KINDS = ("input", "random", "update")
@@ -39,8 +39,8 @@ class _Operand(NamedTuple):
     kind: str
     tensor: Tensor
     strides: Sizes
-    offset: int = 0
-    size: int = 0  # of a result
+    offset: Dim = 0
+    size: Dim = 0  # of a result
 
 
 class BoundKernel(NamedTuple):
@@ -51,7 +51,7 @@ class BoundKernel(NamedTuple):
     outputs: list[Tensor]
 
 
-def generate(loop: FusedLoop, needed: Container[Tensor], threads: int, guard: Tensor | None = None) -> BoundKernel:
+def generate(loop: FusedLoop, needed: Container[Tensor], guard: Tensor | None = None) -> BoundKernel:
     """The kernel for a fused loop, which stores only the results that are `needed`.
 
     With a `guard`, the targets are inputs that it overwrites unless the guard is 0, and its one output is the guard.
@@ -78,28 +78,19 @@ def generate(loop: FusedLoop, needed: Container[Tensor], threads: int, guard: Te
     sources = [operand.tensor for operand in operands if operand.kind in _INPUT_KINDS]
     inputs = list(dict.fromkeys(sources + ([] if guard is None else [guard])))
     outputs = [Tensor(())] if in_place else [store.target for store in stored]
-    # A random operand has no memory that a folded row could be copied from.
-    strides = [(*steps, -1) if kind == "random" and not steps[-2] else steps for kind, _, steps, _, _ in operands]
-    tiling = tile_loop(sizes, reduced, strides, len(operands) + loop.op_count // 4, threads)
-    is_buffered = [
-        down_columns if kind in _IDENTITIES else kind == "input" and tiling.fold > 1 and strides[-2:] == (0, 1)
-        for kind, _, strides, _, _ in operands
-    ]
-    totals = sum(operand.size for operand in operands if operand.kind in _IDENTITIES)
-    params = [len(sizes), len(operands), len(writer.scalars), *tiling[:4], sum(is_buffered)]
-    params += [-(-totals // 16) * 16 * tiling.shares_results, 0 if guard is None else inputs.index(guard) + 1]
-    params += [*sizes, *writer.scalars]
-    for (kind, tensor, steps, offset, size), buffered in zip(operands, is_buffered, strict=True):
-        slot = (inputs if kind in _INPUT_KINDS else outputs).index(tensor)
-        params += [_KINDS[kind], slot, offset, size, int(buffered), *steps]
+    cost, guard_slot = len(operands) + loop.op_count // 4, 0 if guard is None else inputs.index(guard) + 1
+    params: list[Dim] = [len(sizes), len(operands), len(writer.scalars), cost, guard_slot]
+    params += [any(reduced[:-2]), *reduced[-2:], *sizes, *writer.scalars]
+    for kind, tensor, steps, offset, size in operands:
+        params += [_KINDS[kind], (inputs if kind in _INPUT_KINDS else outputs).index(tensor), offset, size, *steps]
     shapes = tuple(tensor.shape for tensor in outputs)
     kernel = Kernel(name, tuple(params), shapes, source.replace("NAME", name), driver="run_fused_loop")
     return BoundKernel(kernel, inputs, outputs)
 
 
-def _merge_axes(loop: FusedLoop, operands: list[_Operand]) -> tuple[list[int], list[bool], list[_Operand]]:
+def _merge_axes(loop: FusedLoop, operands: list[_Operand]) -> tuple[list[Dim], list[bool], list[_Operand]]:
     """Collapses axes as far as the operands' strides allow, leaving at least two: the rows and the columns."""
-    axes: list[tuple[int, bool, list[int]]] = []
+    axes: list[tuple[Dim, bool, list[Dim]]] = []
     for axis, size in enumerate(loop.shape):
         strides, is_reduced = [operand.strides[axis] for operand in operands], axis in loop.axes
         merges = axes and axes[-1][1:] == (is_reduced, [size * stride for stride in strides])
@@ -127,7 +118,8 @@ class _LoopWriter:
             if load.salt is not None:
                 self.values[load] = self.define(f"read_random(x{k}, r, i, {self.scalar(load.salt)})")
             else:
-                access = {0: "broadcast", 1: "dense"}.get(operands[k].strides[-1], "strided")
+                stride = operands[k].strides[-1]
+                access = "broadcast" if stride == 0 else "dense" if stride == 1 else "strided"
                 self.values[load] = self.define(f"read_{access}(x{k}, r, i)")
 
     def define(self, text: str) -> str:

@@ -5,11 +5,12 @@ group ends where the next kernel needs a reduction over the whole batch, such as
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from fei.backend.cpu.fusion.expr import Load, Tensor, is_cheap, offset_range
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, Stage, TiledGroup, Work, inputs_of, outputs_of
 from fei.backend.cpu.kernel import Sizes
+from fei.graph.symbolic_dim import Dim, computed, exceeds, nominal, quotient
 
 # Sizes count the floats in one kernel's operands. The values were tuned by measurement.
 _MAX_TILE = 1 << 18  # larger tiles do not fit in the cache
@@ -24,20 +25,20 @@ def tile_batch(work: Iterable[Work], threads: int) -> list[Work]:
     """Replaces runs of per-sample work by batch-tiled groups, in an order that gives the same results."""
     result: list[Work] = []
     writers: dict[Tensor, FusedLoop] = {}
-    group = _OpenGroup()
+    group = _OpenGroup(threads)
     for item in work:
         stage = _as_stage(item)
-        counts = _tile_counts(stage, threads) if stage else set()
-        is_minor = not stage or not counts or _size(stage.tiled) <= _MAX_TILE < group.largest
-        if stage and group.can_add(stage, counts):
-            group.add(stage, counts)
+        stage = stage if stage and _typical_counts(stage.batch, [stage], threads) else None
+        is_minor = not stage or nominal(_size(stage.tiled)) <= _MAX_TILE < group.largest
+        if stage and group.can_add(stage):
+            group.add(stage)
         elif is_minor and group.written.isdisjoint(inputs_of(item)):
             result.append(item)  # hoisted above the open group, which stays open
         else:
             result += group.close(writers)
-            group = _OpenGroup()
-            if stage and counts:
-                group.add(stage, counts)
+            group = _OpenGroup(threads)
+            if stage:
+                group.add(stage)
             else:
                 result.append(item)
         if isinstance(item, FusedLoop):
@@ -69,66 +70,110 @@ def _as_stage(work: Work) -> Stage | None:
 def _is_per_sample(load: Load, shape: Sizes) -> bool:
     """Whether the first axis steps through equal parts of the tensor, and the other axes stay inside one."""
     low, high = offset_range(load, (1, *shape[1:]))
-    return load.strides[0] * shape[0] == load.tensor.size and low >= 0 and high < load.strides[0]
+    if load.strides[0] * shape[0] != load.tensor.size or nominal(low) < 0 or nominal(load.strides[0] - high) < 1:
+        return False
+    return not exceeds(0, low) and not exceeds(high + 1, load.strides[0])
 
 
-def _size(tensors: Iterable[Tensor]) -> int:
+def _size(tensors: Iterable[Tensor]) -> Dim:
     return sum(tensor.size for tensor in tensors)
 
 
-def _tile_counts(stage: Stage, threads: int) -> set[int]:
-    """The numbers of equal tiles into which a stage's batch can be split at low overhead."""
-    weights = _size(stage.shared) + _size(stage.sums)
-    limit = _size(stage.tiled) // max(_MIN_TILE, _TILE_PER_WEIGHT * weights)
-    if not stage.sums and weights <= _CACHED_WEIGHTS and stage.batch >= _MIN_SAMPLES * threads:
-        limit = max(limit, threads)  # one tile per thread needs no synchronization between stages
-    counts = (count for count in range(2, min(limit, stage.batch) + 1) if stage.batch % count == 0)
-    return {count for count in counts if math.ceil(count / threads) * threads <= _MAX_IMBALANCE * count}
+def _tile_limit(batch: int, tiled: int, weights: int, has_sums: int, threads: int) -> int:
+    """The most tiles into which a stage's batch can be split at low overhead."""
+    limit = tiled // max(_MIN_TILE, _TILE_PER_WEIGHT * weights)
+    if not has_sums and weights <= _CACHED_WEIGHTS and batch >= _MIN_SAMPLES * threads:
+        return max(limit, threads)  # one tile per thread needs no synchronization between stages
+    return limit
+
+
+def _limit(stages: Iterable[Stage], threads: int) -> Dim:
+    """The most tiles that suit all the stages."""
+    costs = dict.fromkeys((x.batch, _size(x.tiled), _size(x.shared) + _size(x.sums), int(bool(x.sums))) for x in stages)
+    limits = [computed(_tile_limit, *sizes, threads) for sizes in costs]
+    return computed(min, *limits) if len(limits) > 1 else limits[0]
+
+
+def _balanced_counts(batch: int, limit: int, threads: int) -> Iterator[int]:
+    """The numbers of tiles, up to `limit`, that keep the threads about equally busy."""
+    for count in range(2, min(limit, batch) + 1):
+        rounds = math.ceil(count / threads)
+        if (
+            min(rounds * math.ceil(batch / count), rounds * (batch // count) + batch % count)
+            <= _MAX_IMBALANCE * batch / threads
+        ):
+            yield count
+
+
+def _typical_counts(batch: Dim, stages: Iterable[Stage], threads: int) -> list[int]:
+    return list(_balanced_counts(nominal(batch), nominal(_limit(stages, threads)), threads))
+
+
+def _tile_count(batch: int, limit: int, largest: int, threads: int) -> int:
+    """The fewest tiles that fit the cache. With 1, the stages run one after another, each on all the threads."""
+    count = 1
+    for count in _balanced_counts(batch, limit, threads):
+        if largest <= count * _MAX_TILE:
+            break
+    return count
+
+
+def _common_batch(a: Dim, b: Dim) -> Dim:
+    """A size that divides both, such as N for a stage on (N, T, C) and one on (N * T, C)."""
+    if isinstance(a, int) and isinstance(b, int):
+        return math.gcd(a, b)
+    return a if quotient(b, a) else b if quotient(a, b) else 1
 
 
 class _OpenGroup:
-    """A batch-tiled group that can still take more stages."""
+    """A batch-tiled group that can still take more stages. Its stages are chosen for the nominal sizes."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
         self.stages: list[Stage] = []
-        self.counts: set[int] = set()  # the tile counts that suit every stage
+        self.batch: Dim = 0
         self.largest = 0  # the largest size of any stage's tiled operands
         self.tiled: set[Tensor] = set()
         self.shared: set[Tensor] = set()
         self.sums: set[Tensor] = set()
         self.written: set[Tensor] = set()
 
-    def can_add(self, stage: Stage, counts: set[int]) -> bool:
+    def can_add(self, stage: Stage) -> bool:
         is_ready = self.written.isdisjoint(stage.shared) and self.sums.isdisjoint(stage.tiled)
-        if not (is_ready and self.tiled & stage.tiled and (common := self.counts & counts)):
+        if not (is_ready and self.tiled & stage.tiled):
             return False
+        common = _typical_counts(_common_batch(self.batch, stage.batch), [*self.stages, stage], self.threads)
         # Neither the group nor the stage may force the other into tiles that overflow the cache.
-        sides = ((self.largest, self.counts), (_size(stage.tiled), counts))
-        return all(max(common) >= min(max(options), size / _MAX_TILE) for size, options in sides)
+        sides = ((self.largest, self.batch, self.stages), (nominal(_size(stage.tiled)), stage.batch, [stage]))
+        return bool(common) and all(
+            common[-1] >= min(_typical_counts(batch, stages, self.threads)[-1], size / _MAX_TILE)
+            for size, batch, stages in sides
+        )
 
-    def add(self, stage: Stage, counts: set[int]) -> None:
-        self.counts = self.counts & counts if self.stages else counts
+    def add(self, stage: Stage) -> None:
+        self.batch = _common_batch(self.batch, stage.batch) if self.stages else stage.batch
         self.stages.append(stage)
-        self.largest = max(self.largest, _size(stage.tiled))
+        self.largest = max(self.largest, nominal(_size(stage.tiled)))
         self.tiled |= stage.tiled
         self.shared |= stage.shared
         self.sums |= stage.sums
         self.written.update(outputs_of(stage.work))
 
     def close(self, writers: Mapping[Tensor, FusedLoop]) -> list[Work]:
-        if len(self.stages) < 2 or self.largest < _MIN_TILE * min(self.counts):
+        if len(self.stages) < 2 or self.largest < _MIN_TILE * _typical_counts(self.batch, self.stages, self.threads)[0]:
             return [stage.work for stage in self.stages]
-        tiles = min((count for count in self.counts if self.largest <= count * _MAX_TILE), default=max(self.counts))
+        largest = max((_size(stage.tiled) for stage in self.stages), key=nominal)
+        tiles = computed(_tile_count, self.batch, _limit(self.stages, self.threads), largest, self.threads)
         stages, visited = [], self.written | self.shared
         for stage in self.stages:
             for tensor in inputs_of(stage.work):
                 recompute = None if tensor in visited else _rematerialized(tensor, writers.get(tensor))
                 visited.add(tensor)
-                if recompute and self._has_operands_of(recompute) and recompute.batch % tiles == 0:
+                if recompute and self._has_operands_of(recompute) and quotient(recompute.batch, self.batch):
                     stages.append(recompute)
                     visited |= recompute.tiled | recompute.shared
             stages.append(stage)
-        return [TiledGroup(stages, tiles, frozenset(self.written))]
+        return [TiledGroup(stages, self.batch, tiles, frozenset(self.written))]
 
     def _has_operands_of(self, stage: Stage) -> bool:
         return stage.tiled <= self.tiled and stage.shared.isdisjoint(self.tiled)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fei.backend.cpu.fusion.expr import Tensor
 from fei.backend.cpu.kernel import UNBOUNDED, Bounds, Kernel
-from fei.backend.cpu.registry import TilingSpec, shape_of
+from fei.backend.cpu.registry import TilingSpec
 from fei.graph.core import Node, Symbol
 from fei.ops.math.arithmetic import Add, Maximum, Minimum
 from fei.ops.nn.activation import Relu
@@ -33,7 +33,7 @@ class PendingCall(NamedTuple):
             return None
         (other,) = others
         if isinstance(node.op, Add):
-            fits = other.ndim and math.prod(shape_of(other)) == other.shape[-1] == x.shape[-1]
+            fits = other.ndim and math.prod(other.shape) == other.shape[-1] == x.shape[-1]
             return self._untiled()._replace(bias=True) if fits and not self.bias and self.bounds == UNBOUNDED else None
         if other.value is None or other.value.size != 1 or math.isnan(limit := other.value.item()):
             return None

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 
 from fei.backend.cpu.kernel import Sizes, contiguous
 from fei.graph.core import Symbol
+from fei.graph.symbolic_dim import Dim, nominal, quotient
 
 CHEAP_OPS = 8
 
@@ -32,7 +33,7 @@ class Load(NamedTuple):
 
     tensor: Tensor
     strides: Sizes
-    offset: int = 0
+    offset: Dim = 0
     salt: int | None = None
 
 
@@ -72,10 +73,15 @@ def is_identity(value: Expression, shape: Sizes) -> bool:
     return value.strides == contiguous(shape) and math.prod(shape) == value.tensor.size
 
 
-def offset_range(load: Load, shape: Sizes) -> tuple[int, int]:
+def offset_range(load: Load, shape: Sizes) -> tuple[Dim, Dim]:
     """The lowest and the highest offset that a load touches."""
-    spans = [(size - 1) * stride for size, stride in zip(shape, load.strides, strict=True)]
-    return load.offset + sum(min(span, 0) for span in spans), load.offset + sum(max(span, 0) for span in spans)
+    low = high = load.offset
+    for size, stride in zip(shape, load.strides, strict=True):
+        if nominal(stride) < 0:  # a product of sizes and a step, so its sign is the same in every run
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
 
 
 def loads(value: Expression) -> Collection[Load]:
@@ -88,7 +94,7 @@ def is_cheap(value: Expression, limit: int = CHEAP_OPS) -> TypeGuard[Pointwise]:
     return isinstance(value, Pointwise) and not value.costly and value.size <= limit
 
 
-def footprint(load: Load, shape: Sizes) -> int:
+def footprint(load: Load, shape: Sizes) -> Dim:
     """The number of distinct memory elements that a load touches."""
     return 0 if load.salt is not None else math.prod(n for n, stride in zip(shape, load.strides, strict=True) if stride)
 
@@ -110,12 +116,12 @@ def broadcast(value: Expression, rank: int) -> Expression:
     return map_loads(value, lambda load: load._replace(strides=(0,) * (rank - len(load.strides)) + load.strides))
 
 
-def sliced(value: Expression, axis: int, start: int, count: int, step: int = 1) -> Expression:
+def sliced(value: Expression, axis: int, start: Dim, count: Dim, step: int = 1) -> Expression:
     """Slices an expression along one axis."""
 
     def change(load: Load) -> Load:
         strides = list(load.strides)
-        strides[axis] *= step if count > 1 else 0
+        strides[axis] *= 0 if count == 1 else step
         return load._replace(strides=tuple(strides), offset=load.offset + start * load.strides[axis])
 
     return map_loads(value, change)
@@ -130,20 +136,21 @@ def reshaped(value: Expression, old: Sizes, new: Sizes) -> Expression | None:
 
 
 def _restride(strides: Sizes, old: Sizes, new: Sizes) -> Sizes | None:
-    runs: list[tuple[int, int]] = []  # the old axes, merged where one stride steps through several
+    if strides == contiguous(old):
+        return contiguous(new)
+    runs: list[tuple[Dim, Dim]] = []  # the old axes, merged where one stride steps through several
     for size, stride in zip(old, strides, strict=True):
         if size != 1:
             outer = runs.pop()[0] if runs and runs[-1][1] == size * stride else 1
             runs.append((outer * size, stride))
-    result = []
+    result: list[Dim] = []
     for size in reversed(new):
         if size == 1:
             result.append(0)
             continue
-        remaining, stride = runs.pop()
-        if remaining % size:
+        if not runs or (rest := quotient(runs[-1][0], size)) is None:
             return None
-        result.append(stride)
-        if remaining > size:
-            runs.append((remaining // size, stride * size))
-    return tuple(reversed(result))
+        result.append(stride := runs.pop()[1])
+        if rest != 1:
+            runs.append((rest, stride * size))
+    return None if runs else tuple(reversed(result))

@@ -1,5 +1,6 @@
 """Operator fusion: decides which values are materialized in memory. All others are computed where they are used."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,10 +15,11 @@ from fei.backend.cpu.fusion.op_table import C_TEMPLATES, COSTLY, FROM_STORED, TO
 from fei.backend.cpu.fusion.schedule import FallbackNode, KernelCall, Reducer, Scheduler
 from fei.backend.cpu.kernel import Sizes, contiguous
 from fei.backend.cpu.kernels.transpose import transpose
-from fei.backend.cpu.registry import has_elements, select_kernel, shape_of
+from fei.backend.cpu.registry import has_elements, select_kernel
 from fei.backend.program import Program
 from fei.graph.core import ConstantOp, Node, Symbol, walk
-from fei.graph.types import BOOL, FLOAT32, static_shape
+from fei.graph.symbolic_dim import is_known, nominal
+from fei.graph.types import BOOL, FLOAT32
 from fei.ops.base.elementwise import Cast
 from fei.ops.base.reshape import BroadcastTo, Reshape, Transpose
 from fei.ops.base.size import dim_of
@@ -49,7 +51,7 @@ def _is_elementwise(node: Node) -> bool:
 
 def _runs_in_loops(node: Node) -> bool:
     is_supported = _is_elementwise(node) or isinstance(node.op, (*_VIEWS, ReduceSum, ReduceMax, HashUniform))
-    if isinstance(node.op, Slice) and node.inputs[1].value is None:
+    if isinstance(node.op, Slice) and not is_known(dim_of(node.inputs[1])):
         return False  # its start depends on the batch
     return is_supported and all(map(is_fusible, (*_operands(node), *node.outputs)))
 
@@ -91,12 +93,12 @@ class Fuser:
             if isinstance(x.node.op, ConstantOp) and x.node.op.value.size == 1:
                 self._set_stored(x, Immediate(int(x.node.op.value.astype(np.float32).view(np.uint32).item())))
             else:
-                self._set_stored(x, Load(Tensor(shape_of(x), source=x), contiguous(shape_of(x))))
+                self._set_stored(x, Load(Tensor(x.shape, source=x), contiguous(x.shape)))
         return self._values[x]
 
     def tensor(self, x: Symbol) -> Tensor:
         """Materializes a symbol, and returns its tensor."""
-        value, shape = self.value(x), shape_of(x)
+        value, shape = self.value(x), x.shape
         if x.dtype == BOOL:
             value = _as_float(value)
         if not (isinstance(value, Load) and expr.is_identity(value, shape)):
@@ -158,16 +160,16 @@ class Fuser:
         self._set_stored(x, *self._call(call._replace(make=make), [x]))
 
     def _call(self, call: PendingCall, outputs: Sequence[Symbol]) -> list[Load]:
-        results = [Tensor(shape_of(x)) for x in outputs]
+        results = [Tensor(x.shape) for x in outputs]
         self.scheduler.add(KernelCall(call.make(), call.inputs, results, call.origin, call.make, call.tiling))
         return [Load(result, contiguous(result.shape)) for result in results]
 
     def _operand(self, x: Symbol) -> Tensor:
         """The tensor for a kernel's input. Integers are never computed in fused loops, so they come from ONNX nodes."""
-        return self.tensor(x) if is_fusible(x) else Tensor(shape_of(x), source=x)
+        return self.tensor(x) if is_fusible(x) else Tensor(x.shape, source=x)
 
     def _express(self, node: Node) -> list[Expression]:
-        op, x, shape = node.op, node.inputs[0], shape_of(node.outputs[0])
+        op, x, shape = node.op, node.inputs[0], node.outputs[0].shape
         if isinstance(op, HashUniform):
             return [Load(Tensor((2,), source=x), contiguous(shape), salt=op.salt)]
         if isinstance(op, Cast):
@@ -183,41 +185,40 @@ class Fuser:
         if isinstance(op, ReduceSum | ReduceMax):
             target = Tensor(shape)
             reducer: Reducer = "sum" if isinstance(op, ReduceSum) else "max"
-            self.scheduler.assign(target, self.value(x), shape_of(x), reducer, op.axes(x))
+            self.scheduler.assign(target, self.value(x), x.shape, reducer, op.axes(x))
             return [Load(target, contiguous(shape))]
         if isinstance(op, BroadcastTo):
             return [self._broadcast(x, shape)]
         if isinstance(op, Transpose):
             return [self._transpose(x, op.order(x.ndim), node.outputs[0])]
         if isinstance(op, Reshape):
-            if expr.reshaped(self.value(x), shape_of(x), shape) is None:
+            if expr.reshaped(self.value(x), x.shape, shape) is None:
                 self.tensor(x)
-            result = expr.reshaped(self.value(x), shape_of(x), shape)
+            result = expr.reshaped(self.value(x), x.shape, shape)
             assert result is not None
             return [result]
         if isinstance(op, Slice):
-            (start,) = static_shape((dim_of(node.inputs[1]),))
-            return [expr.sliced(self.value(x), op.axis, start, shape[op.axis], op.step)]
+            return [expr.sliced(self.value(x), op.axis, dim_of(node.inputs[1]), shape[op.axis], op.step)]
         assert isinstance(op, SplitAxis)
-        counts = [shape_of(part)[op.axis] for part in node.outputs]
-        starts = np.cumsum([0, *counts]).tolist()
+        counts = [part.shape[op.axis] for part in node.outputs]
+        starts = itertools.accumulate([0, *counts])
         return [expr.sliced(self.value(x), op.axis, *part) for part in zip(starts, counts, strict=False)]
 
     def _broadcast(self, x: Symbol, shape: Sizes) -> Expression:
         if x.shape == shape:
             return self.value(x)
         value = _as_float(self.value(x)) if x.dtype == BOOL else self.value(x)
-        if math.prod(shape_of(x)) < math.prod(shape) and isinstance(value, Pointwise):
+        if math.prod(x.shape) != math.prod(shape) and isinstance(value, Pointwise):
             self.tensor(x)  # otherwise it would be recomputed for every broadcast element
         return self.value(x) if x.ndim == len(shape) else expr.broadcast(self.value(x), len(shape))
 
-    def _transpose(self, x: Symbol, order: Sizes, y: Symbol) -> Expression:
-        view, shape = expr.pick_axes(self.value(x), order), shape_of(y)
+    def _transpose(self, x: Symbol, order: Sequence[int], y: Symbol) -> Expression:
+        view, shape = expr.pick_axes(self.value(x), order), y.shape
         last = max((axis for axis, size in enumerate(shape) if size != 1), default=None)
         if last is None or all(load.strides[last] in (0, 1) or load.salt is not None for load in loads(view)):
             return view
         # A fused loop would gather single elements, whereas the transpose kernel works on SIMD blocks.
-        make = partial(transpose, shape_of(x), order)
+        make = partial(transpose, x.shape, order)
         (moved,) = self._call(PendingCall(make, [self.tensor(x)], self.scheduler.origin), [y])
         return Pointwise(FROM_STORED, moved) if x.dtype == BOOL else moved
 
@@ -229,7 +230,7 @@ class Fuser:
             return True
         if len(users) + (x in self._updated) < 2 or x.node in self._in_updates:
             return False
-        traffic = _traffic(value, shape_of(x))
+        traffic = _traffic(value, x.shape)
         if isinstance(x.node.op, Where):  # a masked gradient, whose users mostly share the mask's inputs
             return not is_cheap(value, 2 * expr.CHEAP_OPS) or traffic > 2.5
         return not is_cheap(value) or traffic >= 2
@@ -237,7 +238,7 @@ class Fuser:
 
 def _traffic(value: Expression, shape: Sizes) -> float:
     """How much memory a value reads, as a multiple of its own size."""
-    return sum(expr.footprint(load, shape) for load in loads(value)) / math.prod(shape)
+    return sum(nominal(expr.footprint(load, shape)) for load in loads(value)) / nominal(math.prod(shape))
 
 
 def _as_float(condition: Expression) -> Expression:

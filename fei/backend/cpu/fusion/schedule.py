@@ -9,7 +9,9 @@ from fei.backend.cpu.fusion.expr import Expression, Load, Pointwise, Tensor, foo
 from fei.backend.cpu.kernel import Kernel, Sizes
 from fei.backend.cpu.registry import TilingSpec
 from fei.graph.core import Node, Symbol
+from fei.graph.symbolic_dim import Dim
 
+Axes: TypeAlias = tuple[int, ...]
 Reducer: TypeAlias = Literal["sum", "max"]
 
 # A loop's operands must fit MAX_OPERANDS in csrc/fused/loops.h, and are fastest when they fit in registers.
@@ -31,7 +33,7 @@ class FusedLoop:
     """A fused loop: one pass over `shape`, which has no axis of length 1. All its reductions are over `axes`."""
 
     shape: Sizes
-    axes: Sizes = ()
+    axes: Axes = ()
     assignments: dict[Tensor, Assignment] = field(default_factory=dict)
     loads: dict[Load, None] = field(default_factory=dict)
     op_count: int = 0
@@ -42,7 +44,7 @@ class FusedLoop:
         self.loads.update(dict.fromkeys(loads(assignment.value)))
         self.op_count += assignment.value.size if isinstance(assignment.value, Pointwise) else 0
 
-    def can_add(self, assignment: Assignment, shape: Sizes, axes: Sizes) -> bool:
+    def can_add(self, assignment: Assignment, shape: Sizes, axes: Axes) -> bool:
         """Whether an assignment can join this loop. Of the loop's results it may load only the current element."""
         if shape != self.shape or (axes and self.axes and axes != self.axes) or self.op_count > _MERGED_OPS:
             return False
@@ -76,17 +78,21 @@ class Stage(NamedTuple):
     """One stage of a batch-tiled group. Its `tiled` operands are split along the batch, and `shared` ones are not."""
 
     work: FusedLoop | KernelCall
-    batch: int
+    batch: Dim
     tiled: set[Tensor]
     shared: set[Tensor]
     sums: set[Tensor]  # the batch reductions, to which each tile adds
 
 
 class TiledGroup(NamedTuple):
-    """Stages that run in sequence on each tile of the batch. Later work may read its `outputs`."""
+    """Stages that run in sequence on each tile of the batch. Later work may read its `outputs`.
+
+    Each stage's batch is a multiple of `batch`, which is what the tiles divide, as evenly as they can.
+    """
 
     stages: list[Stage]
-    tiles: int
+    batch: Dim
+    tiles: Dim
     outputs: frozenset[Tensor]
 
 
@@ -132,7 +138,7 @@ class Scheduler:
         self._reader: dict[Tensor, FusedLoop] = {}
 
     def assign(
-        self, target: Tensor, value: Expression, shape: Sizes, reducer: Reducer | None = None, axes: Sizes = ()
+        self, target: Tensor, value: Expression, shape: Sizes, reducer: Reducer | None = None, axes: Axes = ()
     ) -> None:
         """Schedules a value, optionally reduced, preferably in an open loop that already touches its operands."""
         kept = [axis for axis, size in enumerate(shape) if size != 1]

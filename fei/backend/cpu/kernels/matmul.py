@@ -3,11 +3,11 @@
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from fei.backend.cpu.kernel import Dims, Kernel, check_fits, contiguous, epilogue_params, float_kernel
-from fei.backend.cpu.registry import Selection, TilingSpec, kernel_for, shape_of
+from fei.backend.cpu.registry import Selection, TilingSpec, kernel_for
 from fei.graph.core import Symbol
+from fei.graph.symbolic_dim import Dim, differ
+from fei.graph.types import broadcast_shapes
 from fei.ops.math.matmul import Gemm
 
 
@@ -15,12 +15,12 @@ from fei.ops.math.matmul import Gemm
 def _select(op: Gemm, a: Symbol, b: Symbol) -> Selection:
     tiling = None
     if b.ndim == 2 and not op.transpose_a:
-        tiling = TilingSpec(shape_of(a)[0], batched_inputs=1)
+        tiling = TilingSpec(a.shape[0], batched_inputs=1)
     elif a.ndim == b.ndim == 2 and not op.transpose_b:  # a weight's gradient
-        tiling = TilingSpec(shape_of(a)[0], batched_inputs=2, reduces=True)
+        tiling = TilingSpec(a.shape[0], batched_inputs=2, reduces=True)
 
-    def make(tiles: int = 1, **epilogue: Any) -> Kernel:
-        a_shape, b_shape = tiling.tile_shapes((a, b), tiles) if tiling else (shape_of(a), shape_of(b))
+    def make(rows: Dim = a.shape[0], **epilogue: Any) -> Kernel:
+        a_shape, b_shape = tiling.tile_shapes((a, b), rows) if tiling else (a.shape, b.shape)
         return matmul(a_shape, b_shape, op.transpose_a, op.transpose_b, **epilogue)
 
     return Selection(make, (a, b), has_epilogue=True, tiling=tiling)
@@ -33,8 +33,8 @@ def matmul(a: Dims, b: Dims, transpose_a: bool = False, transpose_b: bool = Fals
     """
     rows, depth = (a[-1], a[-2]) if transpose_a else a[-2:]
     b_depth, columns = (b[-1], b[-2]) if transpose_b else b[-2:]
-    check_fits(depth == b_depth, f"matrices of shapes {a} and {b} cannot be multiplied")
-    batch = np.broadcast_shapes(a[:-2], b[:-2])
+    check_fits(not differ(depth, b_depth), f"matrices of shapes {a} and {b} cannot be multiplied")
+    batch = broadcast_shapes(tuple(a[:-2]), tuple(b[:-2]))
     result = (*batch, rows, columns)
     if prod(b[:-2]) == 1 and not transpose_a:  # one tall GEMM, which packs b once
         rows, batch = rows * prod(batch), ()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fei.backend.cpu.kernel import Kernel, Sizes, floats
-from fei.backend.cpu.registry import Selection, kernel_for, shape_of
+from fei.backend.cpu.registry import Selection, kernel_for
 from fei.graph.core import Symbol
 from fei.ops.nn.rnn import FusedRNN, RNNGrad
 
@@ -15,7 +15,7 @@ class _RnnShapes:
     """The shapes that the kernels derive from their parameters."""
 
     def __init__(self, op: FusedRNN | RNNGrad, weight: Symbol, sequence: Symbol) -> None:
-        (_, hidden), (steps, rows, _) = shape_of(weight), shape_of(sequence)
+        (_, hidden), (steps, rows, _) = weight.shape, sequence.shape
         self.params = (_CELLS.index(op.cell), steps, rows, hidden)
         self.weight, self.bias = (op.blocks * hidden, hidden), (op.blocks * hidden,)
         self.running, self.state, self.history = (steps, rows), (rows, hidden), (steps, rows, hidden)

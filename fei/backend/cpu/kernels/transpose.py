@@ -1,16 +1,18 @@
 """N-dimensional transpose: the parameters for `csrc/transpose.c`. The fuser decides when to use it."""
 
+from collections.abc import Sequence
 from math import prod
 
 from fei.backend.cpu.kernel import Dims, Kernel, check_fits, float_kernel
+from fei.graph.symbolic_dim import Dim
 
 
-def transpose(shape: Dims, axes: Dims) -> Kernel:
+def transpose(shape: Dims, axes: Sequence[int]) -> Kernel:
     """One input, whose axes are permuted as by `numpy.transpose`."""
     check_fits(sorted(axes) == list(range(len(shape))), f"{axes} is no permutation of the axes of {shape}")
     result = [shape[axis] for axis in axes]
     # Each axis of the result as (size, stride in the input, stride in the result), merged where they stay neighbours.
-    merged: list[tuple[int, int, int]] = []
+    merged: list[tuple[Dim, Dim, Dim]] = []
     for position, axis in enumerate(axes):
         size, source, target = shape[axis], prod(shape[axis + 1 :]), prod(result[position + 1 :])
         if size != 1:

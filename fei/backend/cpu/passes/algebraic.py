@@ -1,14 +1,13 @@
 """Algebraic rewrites that reduce the number of passes over memory."""
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 
-from fei.backend.cpu.registry import shape_of
-from fei.graph.core import Op, Symbol
-from fei.graph.types import FLOAT32, static_shape
-from fei.ops.base.reshape import reshape
+from fei.graph.core import Op, Symbol, lift
+from fei.graph.types import FLOAT32
+from fei.ops.base.reshape import Reshape
+from fei.ops.base.size import length, product
 from fei.ops.math.arithmetic import Multiply, maximum
 from fei.ops.math.reduction import ReduceSum
 from fei.ops.nn.normalization import Standardize
@@ -18,7 +17,7 @@ _SAMPLE = 16  # the fraction of the batch, 1 in this many, that estimates its me
 
 
 def simplify(op: Op, inputs: Sequence[Symbol]) -> tuple[Symbol, ...] | None:
-    """A cheaper equivalent of an operator on static shapes, or None."""
+    """A cheaper equivalent of an operator, or None."""
     if isinstance(op, ReduceSum) and inputs[0].dtype == FLOAT32:
         return _factor_out_of_sum(op, inputs[0])
     if isinstance(op, Standardize) and inputs[0].dtype == FLOAT32 and 0 in op.axes and inputs[0].ndim > 2:
@@ -44,7 +43,7 @@ def _factor_out_of_sum(op: ReduceSum, x: Symbol) -> tuple[Symbol] | None:
         return None
     outside = [y for y, invariant in zip(factors, is_invariant, strict=True) if invariant]
     total = functools.reduce(operator.mul, outside, ReduceSum(op.axes(x), keepdims=True)(inside))
-    return (reshape(total, static_shape(op.infer(x).shape)),)
+    return (Reshape()(total, *map(lift, op.infer(x).shape)),)
 
 
 def _standardize_in_one_pass(op: Standardize, x: Symbol) -> tuple[Symbol, ...]:
@@ -52,8 +51,8 @@ def _standardize_in_one_pass(op: Standardize, x: Symbol) -> tuple[Symbol, ...]:
 
     Moments about zero could cancel catastrophically. This shift is at most four standard deviations from the mean.
     """
-    shift = op.mean(slice_axis(x, 0, 0, -(-shape_of(x)[0] // _SAMPLE)))
+    shift = op.mean(slice_axis(x, 0, 0, (length(x, 0) + (_SAMPLE - 1)) // _SAMPLE))
     sums = [power.sum(op.axes, keepdims=True) for power in (x - shift, (x - shift) * (x - shift))]
-    offset, square = (total / math.prod(shape_of(x)[axis] for axis in op.axes) for total in sums)
+    offset, square = (total / product([length(x, axis) for axis in op.axes]) for total in sums)
     mean, variance = shift + offset, maximum(square - offset * offset, 0)
     return (x - mean) * op.scale(variance), mean, variance

@@ -10,11 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fei.backend.cpu.passes.channels_last import ChannelsLast
-from fei.backend.cpu.registry import has_elements, shape_of
+from fei.backend.cpu.registry import has_elements
 from fei.backend.program import Program
 from fei.graph.core import Node, Symbol, walk
+from fei.graph.symbolic_dim import nominal
 from fei.graph.tracer import Keep, Tracer
 from fei.ops.base.reshape import broadcast_to, reshape
+from fei.ops.base.size import length
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Subtract
 from fei.ops.nn.convolution import Conv
 
@@ -58,7 +60,9 @@ def fold_scales(program: Program, is_primitive: Keep) -> Program:
 def _has_few_weights(node: Node) -> bool:
     if not (isinstance(node.op, ChannelsLast) and isinstance(node.op.op, Conv) and has_elements(node.outputs[0])):
         return False
-    return math.prod(shape_of(node.outputs[0])) >= _MIN_OUTPUTS_PER_WEIGHT * math.prod(shape_of(node.inputs[1]))
+    return nominal(math.prod(node.outputs[0].shape)) >= _MIN_OUTPUTS_PER_WEIGHT * nominal(
+        math.prod(node.inputs[1].shape)
+    )
 
 
 def _steps_after(y: Symbol, users: Mapping[Symbol, list[Node | None]]) -> list[tuple[Node, Symbol]]:
@@ -87,4 +91,4 @@ def _folded(scaled: _ScaledConv, mapping: Mapping[Symbol, Symbol]) -> Symbol:
         elif isinstance(step.op, Add | Subtract):
             bias = values if isinstance(step.op, Add) else -values
     y = scaled.convolution.op(x, weights)
-    return y if bias is None else y + broadcast_to(bias, shape_of(y)[-1:])
+    return y if bias is None else y + broadcast_to(bias, length(y, -1))

@@ -13,6 +13,7 @@ from fei.formats.from_onnx.dispatch import expand_node, report_invalid
 from fei.formats.from_onnx.ir import NodeDef
 from fei.formats.from_onnx.signature import OPEN, Signature
 from fei.graph.core import Node, Symbol, walk
+from fei.graph.host_values import specialize_on
 from fei.graph.tracer import Tracer, tracer
 from fei.graph.types import element_count
 from fei.graph.variable import Input
@@ -35,6 +36,7 @@ def expand_with_batch(
     followed = _FOLLOWED.setdefault(tracer(), {})
     user_outputs = origin.outputs if batch_axes and origin else ()
     if batch_axes and origin:
+        specialize_on(inputs)
         for i, (symbol, x, axis) in enumerate(zip(origin.inputs, inputs, batch_axes, strict=True)):
             if 0 <= axis < x.ndim:
                 followed[symbol] = _batched_on(x, axis)

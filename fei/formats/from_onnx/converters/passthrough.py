@@ -10,6 +10,7 @@ from fei.formats.from_onnx.ir import NodeDef
 from fei.formats.from_onnx.reader.schemas import as_proto, schema_of, type_of
 from fei.formats.from_onnx.reader.tensors import dtype_of
 from fei.graph.core import Op, Symbol
+from fei.graph.host_values import specialize_on
 from fei.graph.onnx.emitter import IR_VERSION, OPSET, Emitter
 from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.types import Shape, TensorType
@@ -64,6 +65,7 @@ def _is_newer(node: NodeDef, schema: onnx.defs.OpSchema) -> bool:
 
 def pass_through(node: NodeDef, inputs: Sequence[Symbol | None], shapes: Sequence[Shape] = ()) -> tuple[Symbol, ...]:
     """Apply a node as a `PassThrough`, with inferred types. `shapes` overrides the inferred output shapes."""
+    specialize_on(inputs)
     schema = schema_of(node.op_type, node.opset)
     if (reason := why_no_passthrough(node)) or schema is None:
         raise ModelFileError(f"{node.op_type} cannot run with these settings: {reason}")

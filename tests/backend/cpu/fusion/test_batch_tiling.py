@@ -67,7 +67,7 @@ def test_winograd_hands_an_odd_tile_to_the_direct_kernel(monkeypatch, every_widt
     calls = [
         (stage.work, group.tiles) for group in groups for stage in group.stages if isinstance(stage.work, KernelCall)
     ]
-    assert "winograd3_forward" in {call.make(tiles=tiles).driver for call, tiles in calls}
+    assert "winograd3_forward" in {call.make(rows=6 // tiles).driver for call, tiles in calls}
 
 
 def two_layers(x, w, v):

@@ -4,95 +4,117 @@
 #include "runtime/nested_call.h"
 #include "runtime/work_stealing.h"
 
-enum { INPUT, OUTPUT, LOCAL };
+enum { INPUT, OUTPUT, SUM, LOCAL };
 enum { CHUNKS_PER_TASK = 8 }; /* enough for work stealing to balance the cores */
 
-/* An operand's location: `at` is the index of the group's input or output, or an offset into the locals. */
+/* An operand's location: the index of one of the group's inputs, outputs or tile buffers. */
 typedef struct {
-  int64_t kind, at, stride; /* the stride is between tiles */
+  int64_t kind, index, stride; /* the stride is between rows of the batch */
 } Location;
 
-/* Followed by a Location for each input and output, and then by the kernel's parameters. */
+/* Followed by a Location for each input and output, and then by each parameter as a + b * the tile's rows. */
 typedef struct {
   void (*kernel)(Call *call);
   int64_t inputs, outputs, params;
   Location locations[];
 } Stage;
 
-/* Followed by the stages. The first outputs are the batch reductions, which are also the first locals. */
+/* Followed by the stages. The first outputs are the batch reductions. */
 typedef struct {
-  int64_t tiles, stages, locals, sums;
-  int64_t sum_sizes[];
+  int64_t batch, tiles, stages, sums, buffers;
+  int64_t sizes[]; /* of each reduction, and then of one row of each tile buffer */
 } Params;
 
 typedef struct {
   Call *call;
   const Params *s;
-  WorkQueue *queue; /* of chunks */
-  int64_t sums_size, task_size;
-  float *partials, *memory; /* for each task, its locals and then its kernels' scratch */
+  WorkQueue *queue;       /* of chunks */
+  const int64_t *offsets; /* of each reduction and tile buffer in a task's memory, and then of its kernels' scratch */
+  int64_t task_size;
+  float *partials, *memory;
 } TiledGroup;
 
 static void run_serially(Call *call, Task *task, const void *data, int64_t count) {
   for (int64_t i = 0; ((Nested *)call)->memory && i < count; i++) task(data, i, count);
 }
 
-/* Returns the bytes of scratch that the kernels asked for. */
-static size_t run_tile(const TiledGroup *g, int64_t tile, float *locals, void *scratch) {
-  Nested inner = {{.threads = 1, .scratch = lend_scratch, .parallel = run_serially}, .memory = scratch};
-  const int64_t *next = g->s->sum_sizes + g->s->sums;
-  for (int64_t i = 0; i < g->s->stages; i++) {
+static void run_on_all_threads(Call *call, Task *task, const void *data, int64_t count) {
+  if (((Nested *)call)->memory) lend_threads(call, task, data, count);
+}
+
+/* Runs the stages on some rows. With no `memory`, it only returns the bytes of scratch that the kernels ask for. */
+static size_t run_tile(const TiledGroup *g, int64_t first, int64_t rows, float *memory) {
+  const Params *s = g->s;
+  Nested inner = {{.threads = 1, .scratch = lend_scratch, .parallel = run_serially}, .outer = g->call};
+  inner.memory = memory ? memory + g->offsets[s->sums + s->buffers] : NULL;
+  if (s->tiles == 1) inner.call.threads = g->call->threads, inner.call.parallel = run_on_all_threads;
+  const int64_t *next = s->sizes + s->sums + s->buffers;
+  for (int64_t i = 0; i < s->stages; i++) {
     const Stage *stage = (const Stage *)next;
     float *operands[stage->inputs + stage->outputs];
     for (int64_t k = 0; k < stage->inputs + stage->outputs; k++) {
-      const Location location = stage->locations[k];
-      if (location.kind == LOCAL) operands[k] = locals ? locals + location.at : NULL;
-      else if (location.kind == OUTPUT) operands[k] = g->call->out[location.at] + tile * location.stride;
-      else operands[k] = (float *)g->call->in[location.at] + tile * location.stride;
+      const Location at = stage->locations[k];
+      if (at.kind == INPUT) operands[k] = (float *)g->call->in[at.index] + first * at.stride;
+      else if (at.kind == OUTPUT || (at.kind == SUM && s->tiles == 1))
+        operands[k] = g->call->out[at.index] + first * at.stride;
+      else operands[k] = memory ? memory + g->offsets[at.index + (at.kind == LOCAL) * s->sums] : NULL;
     }
-    inner.call.params = (const int64_t *)(stage->locations + stage->inputs + stage->outputs);
+    int64_t params[stage->params + 1];
+    next = (const int64_t *)(stage->locations + stage->inputs + stage->outputs);
+    for (int64_t k = 0; k < stage->params; k++, next += 2) params[k] = next[0] + next[1] * rows;
+    inner.call.params = params, inner.call.inputs = stage->inputs, inner.call.outputs = stage->outputs;
     inner.call.in = (const void *const *)operands, inner.call.out = operands + stage->inputs;
-    inner.call.inputs = stage->inputs, inner.call.outputs = stage->outputs;
     stage->kernel(&inner.call);
-    next = inner.call.params + stage->params;
   }
   return inner.bytes;
 }
 
 static void tile_task(const void *data, int64_t task, int64_t tasks) {
   const TiledGroup *g = data;
-  float *locals = g->memory + task * g->task_size;
-  clear(locals, g->sums_size); /* for the gaps between them */
+  const Params *s = g->s;
+  const int64_t sums_size = g->offsets[s->sums];
+  float *memory = g->memory + task * g->task_size;
+  clear(memory, sums_size); /* for the gaps between them */
   FOR_QUEUE(chunk, g->queue, task, tasks) {
-    float *partial = g->partials + chunk * g->sums_size;
-    clear(partial, g->sums_size);
-    FOR_SHARD(tile, g->s->tiles, chunk, g->queue->items) {
-      run_tile(g, tile, locals, locals + g->s->locals);
-      add_to(partial, locals, g->sums_size);
+    float *partial = g->partials + chunk * sums_size;
+    clear(partial, sums_size);
+    FOR_SHARD(tile, s->tiles, chunk, g->queue->items) {
+      const int64_t first = shard(s->batch, tile, s->tiles);
+      run_tile(g, first, shard(s->batch, tile + 1, s->tiles) - first, memory);
+      add_to(partial, memory, sums_size);
     }
   }
 }
 
 static void merge_task(const void *data, int64_t task, int64_t tasks) {
   const TiledGroup *g = data;
-  const float *sums = g->partials;
-  for (int64_t i = 0; i < g->s->sums; sums += round_up(g->s->sum_sizes[i++], LINE)) {
-    const int64_t first = shard(g->s->sum_sizes[i], task, tasks), end = shard(g->s->sum_sizes[i], task + 1, tasks);
-    copy(g->call->out[i] + first, sums + first, end - first);
+  for (int64_t i = 0; i < g->s->sums; i++) {
+    const int64_t first = shard(g->s->sizes[i], task, tasks), count = shard(g->s->sizes[i], task + 1, tasks) - first;
+    const float *sums = g->partials + g->offsets[i] + first;
+    copy(g->call->out[i] + first, sums, count);
     for (int64_t chunk = 1; chunk < g->queue->items; chunk++)
-      add_to(g->call->out[i] + first, sums + chunk * g->sums_size + first, end - first);
+      add_to(g->call->out[i] + first, sums + chunk * g->offsets[g->s->sums], count);
   }
 }
 
 void run_batch_tiles(Call *call) {
   const Params *s = (const Params *)call->params;
+  const int64_t rows = ceil_div(s->batch, s->tiles); /* some tiles may have one fewer */
+  int64_t offsets[s->sums + s->buffers + 1];
+  offsets[0] = 0;
+  for (int64_t i = 0; i < s->sums + s->buffers; i++)
+    offsets[i + 1] = offsets[i] + round_up(s->sizes[i] * (i < s->sums ? s->tiles > 1 : rows), LINE);
   WorkQueue queue = {s->sums ? min(s->tiles, CHUNKS_PER_TASK * call->threads) : s->tiles};
-  TiledGroup g = {call, s, &queue};
-  for (int64_t i = 0; i < s->sums; i++) g.sums_size += round_up(s->sum_sizes[i], LINE);
-  g.task_size = padded_stride(s->locals + ceil_div(run_tile(&g, 0, NULL, NULL), sizeof(float)));
-  const int64_t tasks = min(call->threads, queue.items), partials = padded_stride(queue.items * g.sums_size);
+  TiledGroup g = {call, s, &queue, offsets};
+  const size_t scratch = max(run_tile(&g, 0, rows, NULL), s->batch % s->tiles ? run_tile(&g, 0, rows - 1, NULL) : 0);
+  g.task_size = padded_stride(offsets[s->sums + s->buffers] + ceil_div(scratch, sizeof(float)));
+  const int64_t tasks = min(call->threads, queue.items), partials = padded_stride(queue.items * offsets[s->sums]);
   if (!(g.partials = get_scratch(call, 0, partials + tasks * g.task_size).floats)) return;
   g.memory = g.partials + partials;
+  if (s->tiles == 1) {
+    run_tile(&g, 0, rows, g.memory);
+    return;
+  }
   call->parallel(call, tile_task, &g, tasks);
-  call->parallel(call, merge_task, &g, task_count(call, queue.items * g.sums_size / 4));
+  call->parallel(call, merge_task, &g, task_count(call, queue.items * offsets[s->sums] / 4));
 }
