@@ -10,7 +10,7 @@ from fei.errors import BadArgument, suggest
 T = TypeVar("T", bound=Callable[..., Any])
 
 
-class _UnknownKeyword(BadArgument, TypeError):
+class UnknownKeyword(BadArgument, TypeError):
     """It is also the TypeError that Python itself raises."""
 
 
@@ -36,6 +36,6 @@ def _wrap(function: Callable[..., Any], title: str) -> Callable[..., Any]:
             if wrong is None or any(x.kind is x.VAR_KEYWORD for x in parameters):
                 raise
             message = f"{title}() got an unexpected keyword argument {wrong!r}. {suggest(wrong, names)}"
-            raise _UnknownKeyword(message) from None
+            raise UnknownKeyword(message) from None
 
     return call

@@ -26,6 +26,7 @@ from fei.train.run.history import History
 _LARGE_MODEL = 5_000_000  # loaded parameters, from which a dry run would delay the start by seconds
 
 
+@suggests_keywords
 @dataclass
 class Experiment:
     """A module and the arguments of its `fit_dataset`, as `load_config` returns them.
@@ -51,7 +52,6 @@ class Experiment:
         keys = ("optimizer", "epochs", "metrics", "callbacks", "accumulate", "cache_bytes")
         return {key: getattr(self, key) for key in keys}
 
-    @suggests_keywords
     def run(self, run_dir: PathLike | None = None, *, resume: bool = False, progress: bool = True) -> History:
         """Train the module.
 
