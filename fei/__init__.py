@@ -17,6 +17,7 @@ _HOMES = {
     **dict.fromkeys(["Kind", "Parameter"], "runtime.parameter"),
     **dict.fromkeys(["draw", "summary"], "viz"),
     "load_pretrained": "formats.from_pretrained",
+    "lora": "formats.lora",
     "register_family": "zoo.pretrained",
     "History": "train.run.history",
     "Module": "train.module",
@@ -28,6 +29,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from fei.config import load_config
     from fei.formats.from_pretrained import load_pretrained
+    from fei.formats.lora import lora
     from fei.runtime.executor import Executor, bind
     from fei.runtime.functional import evaluate, value_and_grad
     from fei.runtime.parameter import Kind, Parameter
@@ -76,6 +78,7 @@ __all__ = [
     "load_mxnet",
     "load_onnx",
     "load_pretrained",
+    "lora",
     "metrics",
     "optim",
     "parallel",
