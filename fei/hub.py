@@ -91,7 +91,7 @@ class Repository:
 
 def token_limit(config: Mapping[str, Any]) -> int | None:
     """The most tokens that a text model has positions for, by its config.json. RoBERTa's start after its pad id."""
-    positions: int | None = config.get("max_position_embeddings")
+    positions: int | None = config.get("max_position_embeddings", config.get("n_positions"))
     is_roberta = config.get("model_type") in ("roberta", "xlm-roberta")
     return positions and positions - (config.get("pad_token_id", 1) + 1) * is_roberta
 

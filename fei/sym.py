@@ -85,6 +85,7 @@ from fei.ops.nn.pooling import (
 from fei.ops.nn.random import dropout, normal, uniform
 from fei.ops.nn.resize import resize
 from fei.ops.nn.rnn import gru, lstm, rnn
+from fei.ops.nn.rotary import rotary_embedding
 from fei.ops.tensor.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
 from fei.ops.tensor.cumulative import cumsum, prod
 from fei.ops.tensor.einsum import einsum
@@ -226,6 +227,7 @@ __all__ = [
     "rms_norm",
     "rnn",
     "roll",
+    "rotary_embedding",
     "round",
     "scope",
     "selu",

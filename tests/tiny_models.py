@@ -20,7 +20,22 @@ _TEXT = {"vocab_size": len(WORDS), "max_position_embeddings": 16, "hidden_size":
 _TEXT |= {"num_hidden_layers": 2, "num_attention_heads": 2}
 _VIT = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
 _CLASSES = {"id2label": {"0": "a", "1": "b", "2": "c"}}
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # a language model's first ids. Then come the bytes.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_LANGUAGE = {"vocab_size": 259, "bos_token_id": 1, "eos_token_id": 2}
+_LLAMA = _LANGUAGE | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_LLAMA |= {"num_key_value_heads": 2, "max_position_embeddings": 256, "rope_theta": 100, "tie_word_embeddings": True}
 CONFIGS = {
+    "llama": _LLAMA | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
+    "qwen2": _LLAMA | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]},
+    "qwen3": _LLAMA
+    | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "head_dim": 16, "tie_word_embeddings": False},
+    "gpt2": _LANGUAGE
+    | {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_positions": 256, "n_embd": 32, "n_layer": 2}
+    | {"n_head": 4},
     "bert": _TEXT | {"model_type": "bert", "pad_token_id": 0},
     "roberta": _TEXT | _CLASSES | {"model_type": "roberta", "pad_token_id": 1, "type_vocab_size": 1},
     "distilbert": _CLASSES
@@ -179,12 +194,79 @@ def timm(w, pixel_values):
     return {"pooled": x.mean((2, 3)), "logits": w.dense(x.mean((2, 3)), "fc", 3)}
 
 
+def causal_attention(q, k, v, mask):
+    """On (batch, time, heads, width). A query that sees no key gives zeros."""
+    k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[3] ** 0.5) * np.tri(q.shape[1]) * mask[:, None, None]
+    weights = scores / np.maximum(scores.sum(-1, keepdims=True), 1e-300)
+    return np.einsum("bhqk,bkhd->bqhd", weights, v).reshape(*q.shape[:2], -1)
+
+
+def llama(w, input_ids, attention_mask, width=8, qkv_bias=False, qk_norm=False, tied=True, frequencies=None):
+    def linear(x, name, units):
+        return x @ w(f"{name}.weight", units, x.shape[-1]).T
+
+    def norm(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w(f"{name}.weight", x.shape[-1])
+
+    def project(x, name, heads, rotated=True):
+        y = (w.dense if qkv_bias else linear)(x, f"{name}_proj", heads * width).reshape(*x.shape[:2], heads, width)
+        if not rotated:
+            return y
+        y = norm(y, f"{name}_norm") if qk_norm else y
+        speeds = 100 ** (-np.arange(0, width, 2) / width) if frequencies is None else frequencies
+        turned = (y[..., : width // 2] + 1j * y[..., width // 2 :]) * np.exp(
+            1j * np.arange(x.shape[1])[:, None, None] * speeds
+        )
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    table = w("model.embed_tokens.weight", 259, 32)
+    x = table[input_ids]
+    for layer in ("model.layers.0", "model.layers.1"):
+        y, name = norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn"
+        q, k, v = project(y, f"{name}.q", 4), project(y, f"{name}.k", 2), project(y, f"{name}.v", 2, rotated=False)
+        x = x + linear(causal_attention(q, k, v, attention_mask), f"{name}.o_proj", 32)
+        y = norm(x, f"{layer}.post_attention_layernorm")
+        gate, up = linear(y, f"{layer}.mlp.gate_proj", 64), linear(y, f"{layer}.mlp.up_proj", 64)
+        x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down_proj", 32)
+    x = norm(x, "model.norm")
+    return {"logits": x @ table.T if tied else linear(x, "lm_head", 259), "last_hidden_state": x}
+
+
+def qwen2(w, input_ids, attention_mask):
+    return llama(w, input_ids, attention_mask, qkv_bias=True)
+
+
+def qwen3(w, input_ids, attention_mask):
+    return llama(w, input_ids, attention_mask, width=16, qk_norm=True, tied=False)
+
+
+def gpt2(w, input_ids, attention_mask, base="transformer."):
+    def dense(x, name, units):
+        return x @ w(f"{name}.weight", x.shape[-1], units) + w(f"{name}.bias", units)
+
+    table = w(f"{base}wte.weight", 259, 32)
+    x = table[input_ids] + w(f"{base}wpe.weight", 256, 32)[: input_ids.shape[1]]
+    for layer in (f"{base}h.0", f"{base}h.1"):
+        qkv = dense(w.norm(x, f"{layer}.ln_1", 1e-5), f"{layer}.attn.c_attn", 96).reshape(*x.shape[:2], 12, 8)
+        x = x + dense(causal_attention(*np.split(qkv, 3, 2), attention_mask), f"{layer}.attn.c_proj", 32)
+        y = dense(w.norm(x, f"{layer}.ln_2", 1e-5), f"{layer}.mlp.c_fc", 128)
+        y = y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))) / 2
+        x = x + dense(y, f"{layer}.mlp.c_proj", 32)
+    x = w.norm(x, f"{base}ln_f", 1e-5)
+    return {"logits": x @ table.T, "last_hidden_state": x}
+
+
+LANGUAGE_MODELS = {formula.__name__: formula for formula in (llama, qwen2, qwen3, gpt2)}
 FORMULAS = {formula.__name__: formula for formula in (bert, roberta, distilbert, vit, dinov2, resnet, timm)}
 
 
 def batch_for(family):
     """Inputs for a family. Its texts have different lengths."""
     rng = np.random.default_rng(0)
+    if family in LANGUAGE_MODELS:  # whole, padded on the right, and padded on the left
+        mask = np.array([[1] * 6, [1] * 2 + [0] * 4, [0] * 2 + [1] * 4])
+        return {"input_ids": mask * rng.integers(3, 259, mask.shape), "attention_mask": mask}
     if "bert" not in family:
         return {"pixel_values": rng.normal(size=(3, 3, 8, 8))}
     mask = (np.arange(6) < np.array([[6], [2], [4]])).astype(int)
@@ -196,14 +278,31 @@ def batch_for(family):
 def write(family, folder, **settings):
     """Save a checkpoint, with a tokenizer or an image processor, and return its `Weights`."""
     folder.mkdir(parents=True, exist_ok=True)
-    FORMULAS[family](weights := Weights(), **batch_for(family))
+    (FORMULAS | LANGUAGE_MODELS)[family](weights := Weights(), **batch_for(family))
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIGS[family] | settings))
     if "bert" in family:
         write_tokenizer(folder / "tokenizer.json")
+    elif family in LANGUAGE_MODELS:
+        write_chat_tokenizer(folder)
     elif family != "timm":
         (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
     return weights
+
+
+def write_chat_tokenizer(folder):
+    """A token for each byte, and ChatML's template."""
+    import tokenizers
+
+    tokens = SPECIAL_TOKENS + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = dict(zip(("pad_token", "bos_token", "eos_token"), SPECIAL_TOKENS, strict=True))
+    settings |= {"chat_template": CHAT_TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def write_tokenizer(path):

@@ -33,7 +33,7 @@ _NOT_IMPLEMENTED = {
 # Heads for other tasks, and buffers, which a checkpoint may hold beside the model that fei builds.
 _SPARE = re.compile(
     r"^(cls|lm_head|vocab_\w+|qa_outputs|(pre_)?classifier|decoder)\.|(^|\.)(pooler\.|mask_token$|position_ids$|"
-    r"token_type_ids$|num_batches_tracked$)"
+    r"token_type_ids$|num_batches_tracked$|attn\.(masked_)?bias$|rotary_emb\.inv_freq$)"
 )
 
 
@@ -146,7 +146,11 @@ def _build(family: str, config: Mapping[str, Any], tensors: Mapping[str, Array])
             raise ModelFileError(f"its config.json lacks {key}")
     for key, value in settings.items():
         counts = value if isinstance(value, list | tuple) else [value]
-        if key.endswith(("layers", "depths")) and sum(x for x in counts if isinstance(x, int)) > len(tensors):
+        if (
+            key != "max_window_layers"
+            and key.endswith(("layers", "n_layer", "depths"))
+            and sum(x for x in counts if isinstance(x, int)) > len(tensors)
+        ):
             raise ModelFileError(
                 f"its config.json has {key} = {value!r:.80}, but there are only {len(tensors)} tensors"
             )

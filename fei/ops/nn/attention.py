@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from fei.errors import ShapeError
-from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, lift
+from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, lift, require
 from fei.graph.symbolic_dim import differ
 from fei.graph.tracer import tracer
 from fei.graph.types import BOOL, Shape, TensorType, agree, static_shape
 from fei.graph.validation import check_int, check_number
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape, transpose
-from fei.ops.base.size import length, lengths
+from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.base.variables import check_parameters, layer
 from fei.ops.math.logic import where
 from fei.ops.math.matmul import Gemm
@@ -27,9 +27,27 @@ def swap_heads(x: Symbol) -> Symbol:
     return transpose(x, (0, 2, 1, 3))
 
 
+def _regroup(x: Symbol, heads: DimSize, time: DimSize) -> Symbol:
+    return reshape(x, (length(x, 0), heads, time, length(x, 3)))
+
+
+def _grouped(x: Symbol, shared: Symbol) -> Symbol:
+    """(batch, heads, queries, n), with the queries that share a head of keys or values one after another."""
+    if not differ(x.shape[1], shared.shape[2]):
+        return x
+    return _regroup(x, length(shared, 2), length(x, 1) // length(shared, 2) * length(x, 2))
+
+
+def _product(x: Symbol, shared: Symbol, transposed: bool = False) -> Symbol:
+    """x (batch, heads, queries, n) times each head's keys or values, or their transpose, which are not repeated."""
+    y = _grouped(x, shared) @ (transpose(shared, (0, 2, 3, 1)) if transposed else swap_heads(shared))
+    return _regroup(y, length(x, 1), length(x, 2))
+
+
 class AttentionBase(Op):
     """Base class for the fused attention primitives. q, k and v are (batch, time, heads, width).
 
+    k and v may have fewer heads, each of which serves a run of q's.
     The weights are softmax(where(mask, scale q kᵀ, fill) + bias). A scalar mask or bias means that there is none.
     Without a `fill`, masked keys get zero weight, even if all of a query's keys are masked.
     """
@@ -49,7 +67,7 @@ class AttentionBase(Op):
         return mask & causal_mask if mask.ndim else causal_mask
 
     def scores(self, q: Symbol, k: Symbol, mask: Symbol, bias: Symbol) -> Symbol:
-        scores = swap_heads(q) @ transpose(k, (0, 2, 3, 1)) * self.scale
+        scores = _product(swap_heads(q), k, transposed=True) * self.scale
         if (allowed := self.allowed(q, k, mask)) is not None:
             # Not -inf, which would give NaN for a fully masked query.
             scores = where(allowed, scores, np.finfo(q.dtype).min if self.fill is None else self.fill)
@@ -64,7 +82,7 @@ class AttentionBase(Op):
 
 def _scores_vjp(weights: Symbol, v: Symbol, cotangent: Symbol) -> Symbol:
     """The cotangent of the scores, from that of the output: the VJP of softmax(scores) @ v."""
-    dweights = Gemm(transpose_b=True)(swap_heads(cotangent), swap_heads(v))
+    dweights = _product(swap_heads(cotangent), v, transposed=True)
     return weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
 
 
@@ -83,7 +101,7 @@ class FusedAttention(AttentionBase):
 
     def expand(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol) -> tuple[Symbol, ...]:
         weights = self.weights(q, k, mask, bias)
-        return swap_heads(weights @ swap_heads(v)), self.scores(q, k, mask, bias).max(-1), weights.max(-1)
+        return swap_heads(_product(weights, v)), self.scores(q, k, mask, bias).max(-1), weights.max(-1)
 
     def gradient(
         self, cotangents: Sequence[Symbol | None], outputs: Sequence[Symbol], *inputs: Symbol
@@ -115,8 +133,8 @@ class AttentionGrad(AttentionBase):
         dscores = _scores_vjp(weights, v, cotangent)
         if (allowed := self.allowed(q, k, mask)) is not None:
             dscores = where(allowed, dscores, 0)
-        dq, dk = dscores @ swap_heads(k), Gemm(transpose_a=True)(dscores, swap_heads(q))
-        dv = Gemm(transpose_a=True)(weights, swap_heads(cotangent))
+        dq, dk = _product(dscores, k), Gemm(transpose_a=True)(_grouped(dscores, k), _grouped(swap_heads(q), k))
+        dv = Gemm(transpose_a=True)(_grouped(weights, v), _grouped(swap_heads(cotangent), v))
         return swap_heads(dq) * self.scale, swap_heads(dk) * self.scale, swap_heads(dv)
 
 
@@ -125,6 +143,7 @@ class Attention(Op, kind="attention"):
     causal: bool = False
     dropout: float = 0
     pretrained: bool = False  # as for `Dropout`
+    kv_heads: int | None = None
     operands, promoted = "float", slice(3)
 
     def expand(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol | None = None) -> Symbol:
@@ -132,27 +151,34 @@ class Attention(Op, kind="attention"):
         (width,) = static_shape(q.shape[2:])
         allowed = True if mask is None else _broadcastable_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
         fused = FusedAttention((width // self.heads) ** -0.5, self.causal)
-        q_heads, k_heads, v_heads = map(self.split_heads, (q, k, v))
+        q_heads, k_heads, v_heads = split_heads(q, self.heads), *(split_heads(x, self.shared_heads) for x in (k, v))
         if self.dropout and tracer().trains_layer:  # the fused kernel never forms the weights, so it cannot drop any
             weights = fused.weights(q_heads, k_heads, lift(allowed), lift(0))
-            y = swap_heads(Dropout(self.dropout)(weights) @ swap_heads(v_heads))
+            y = swap_heads(_product(Dropout(self.dropout)(weights), v_heads))
         else:
             y = fused(q_heads, k_heads, v_heads, allowed, 0)
-        return reshape(y, (*lengths(q)[:2], length(v, 2)))
+        return reshape(y, (*lengths(q)[:2], self.heads * length(v_heads, 3)))
+
+    @property
+    def shared_heads(self) -> int:
+        return self.kv_heads or self.heads
 
     def check_shapes(self, q: Symbol, k: Symbol, v: Symbol) -> None:
         if not q.ndim == k.ndim == v.ndim == 3:
             raise ShapeError("queries, keys and values must each be (batch, time, features)")
-        if differ(q.shape[0], k.shape[0]) or differ(q.shape[2], k.shape[2]):
-            raise ShapeError("the queries and the keys must have the same batch and features")
+        if differ(q.shape[0], k.shape[0]) or differ(q.shape[2] * self.shared_heads, k.shape[2] * self.heads):
+            each = " for each head" if self.kv_heads else ""
+            raise ShapeError(f"the queries and the keys must have the same batch and features{each}")
         if not agree(k.shape[:2], v.shape[:2]):
             raise ShapeError("the keys and the values must have the same batch and time")
-        for width in static_shape((q.shape[2], v.shape[2])):
-            if width % self.heads:
-                raise ShapeError(f"{self.heads} heads must divide its {width} features")
+        for width, heads in zip(static_shape((q.shape[2], v.shape[2])), (self.heads, self.shared_heads), strict=True):
+            if width % heads:
+                raise ShapeError(f"{heads} heads must divide its {width} features")
 
-    def split_heads(self, x: Symbol) -> Symbol:
-        return reshape(x, (*lengths(x)[:2], self.heads, length(x, 2) // self.heads))
+
+def split_heads(x: Symbol, heads: int) -> Symbol:
+    """Reshape (batch, time, features) to (batch, time, heads, width)."""
+    return reshape(x, (*lengths(x)[:2], heads, length(x, 2) // heads))
 
 
 def _broadcastable_mask(mask: Symbol, scores: Shape) -> Symbol:
@@ -213,6 +239,7 @@ def attention(
     v: Operand,
     heads: int,
     *,
+    kv_heads: int | None = None,
     causal: bool = False,
     mask: Operand | None = None,
     dropout: float = 0,
@@ -225,6 +252,8 @@ def attention(
         k: The keys, (batch, keys, features).
         v: The values, (batch, keys, value features).
         heads: The number of heads. It must divide both feature counts, and `width` is features / heads.
+        kv_heads: For grouped-query attention, the smaller number of heads in k and v. Each serves heads / kv_heads
+            consecutive heads of q. k then has kv_heads * width features, and the result heads / kv_heads times v's.
         causal: Whether query i attends only to the keys 0 to i.
         mask: True, or 1, where a query may attend. Its shape is (batch, keys), (batch, queries, keys) or (batch, heads,
             queries, keys), with 1 for any dimension that is broadcast.
@@ -238,7 +267,11 @@ def attention(
         >>> sym.attention(q, memory, memory, heads=4).shape
         (2, 5, 16)
     """
-    op = Attention(check_int(heads, "heads", 1), bool(causal), check_number(dropout, "dropout", 0, 1))
+    heads = check_int(heads, "heads", 1)
+    shared = heads if kv_heads is None else check_int(kv_heads, "kv_heads", 1)
+    require(heads % shared == 0, f"kv_heads must divide heads, but they are {shared} and {heads}.")
+    require(check_number(dropout, "dropout", 0, 1) < 1, "dropout must be below 1, or nothing would be left.")
+    op = Attention(heads, bool(causal), dropout, kv_heads=None if shared == heads else shared)
     return op(q, k, v, *([] if mask is None else [mask]), name=name)
 
 

@@ -1,13 +1,22 @@
 """Transformer text encoders: BERT, RoBERTa, XLM-R and DistilBERT."""
 
 import functools
-import json
 from collections.abc import Sequence
 from typing import Literal
 
 from fei import sym
 from fei.graph.core import Symbol
-from fei.zoo.pretrained.family import ACTIVATIONS, Activation, Keys, base_scope, class_count, dropout, register_family
+from fei.zoo.pretrained.family import (
+    ACTIVATIONS,
+    Activation,
+    Keys,
+    base_scope,
+    class_count,
+    dropout,
+    register_family,
+    token_input,
+    without_padding_gradient,
+)
 
 
 @register_family("bert")
@@ -40,8 +49,8 @@ def bert(
     """BERT (Devlin et al., 2019). RoBERTa (Liu et al., 2019) and XLM-R differ in their positions and classifier."""
     is_roberta = model_type != "bert"
     pad = int(is_roberta) if pad_token_id == "default" else pad_token_id
-    ids, mask = _token_input("input_ids"), _token_input("attention_mask")
-    types = _token_input("token_type_ids") if type_vocab_size > 1 else sym.constant(0)
+    ids, mask = token_input("input_ids"), token_input("attention_mask")
+    types = token_input("token_type_ids") if type_vocab_size > 1 else sym.constant(0)
     scope = functools.partial(base_scope, keys, "roberta" if is_roberta else "bert")
     norm = functools.partial(sym.layer_norm, eps=layer_norm_eps, name="LayerNorm")
 
@@ -106,7 +115,7 @@ def distilbert(
     num_labels: int = 2,
 ) -> dict[str, Symbol]:
     """DistilBERT (Sanh et al., 2019): BERT without token types or a pooler."""
-    ids, mask = _token_input("input_ids"), _token_input("attention_mask")
+    ids, mask = token_input("input_ids"), token_input("attention_mask")
     norm = functools.partial(sym.layer_norm, eps=1e-12)
     with base_scope(keys, "distilbert"):
         with sym.scope("embeddings"):
@@ -137,18 +146,12 @@ def distilbert(
     return outputs
 
 
-def _token_input(name: str) -> Symbol:
-    return sym.variable(name, shape=(None, None), dtype="int64", attrs={"__axes__": json.dumps(["batch", "sequence"])})
-
-
 def _positions(ids: Symbol) -> Symbol:
     return sym.arange(sym.size(ids, 1))
 
 
 def _embedding(ids: Symbol, count: int, width: int, pad: int | None, name: str) -> Symbol:
-    """An embedding whose row for padding gets no gradient, as with PyTorch's `padding_idx`."""
-    x = sym.embedding(ids, count, width, name=name)
-    return x if pad is None else sym.where(sym.expand_dims(ids == pad, -1), sym.stop_gradient(x), x)
+    return without_padding_gradient(sym.embedding(ids, count, width, name=name), ids, pad)
 
 
 def _encoder_outputs(x: Symbol, mask: Symbol) -> dict[str, Symbol]:

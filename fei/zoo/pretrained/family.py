@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -53,6 +54,42 @@ def base_scope(keys: Keys, prefix: str) -> contextlib.AbstractContextManager[Non
 def dropout(x: Symbol, rate: float) -> Symbol:
     """Dropout, with no node for a rate of 0."""
     return sym.dropout(x, rate) if rate else x
+
+
+def token_input(name: str) -> Symbol:
+    """An input of integers, (batch, sequence)."""
+    return sym.variable(name, shape=(None, None), dtype="int64", attrs={"__axes__": json.dumps(["batch", "sequence"])})
+
+
+def without_padding_gradient(embedded: Symbol, ids: Symbol, pad: int | None) -> Symbol:
+    """An embedding's output, through which the row for padding gets no gradient, as with PyTorch's `padding_idx`."""
+    return (
+        embedded if pad is None else sym.where(sym.expand_dims(ids == pad, -1), sym.stop_gradient(embedded), embedded)
+    )
+
+
+def blocks(block: Callable[[Symbol], Symbol], x: Symbol, name: str, count: int) -> Symbol:
+    """Apply `block` `count` times, each with its own parameters, in the scopes `name`.0, `name`.1 and so on."""
+    for index in range(count):
+        with sym.scope(f"{name}.{index}"):
+            x = block(x)
+    return x
+
+
+def language_inputs() -> tuple[Symbol, Symbol, Symbol]:
+    """A language model's ids, mask and positions. The positions are one node, which generation replaces."""
+    ids = token_input("input_ids")
+    return ids, token_input("attention_mask"), sym.arange(sym.size(ids, 1), name="position_ids")
+
+
+def language_outputs(keys: Keys, x: Symbol, vocab_size: int, tied: Symbol | None) -> dict[str, Symbol]:
+    """A language model's outputs. `tied` is the embedding's table, if the output layer shares it."""
+    x = sym.identity(x, name="last_hidden_state")
+    has_no_head = "score.weight" in keys or not any(key.startswith(("model.", "transformer.")) for key in keys)
+    if tied is None and has_no_head and "lm_head.weight" not in keys:
+        return {"last_hidden_state": x}
+    logits = sym.fully_connected(x, vocab_size, weight=tied, bias=False, name="lm_head")
+    return {"logits": sym.identity(logits, name="logits"), "last_hidden_state": x}
 
 
 def mark_dropout(outputs: Mapping[str, Symbol]) -> dict[str, Symbol]:

@@ -13,7 +13,9 @@ from fei.ops.nn.attention import AttentionGrad, FusedAttention
 
 
 @kernel_for(FusedAttention, AttentionGrad)
-def _attention(op: FusedAttention | AttentionGrad, *inputs: Symbol) -> Selection:
+def _attention(op: FusedAttention | AttentionGrad, *inputs: Symbol) -> Selection | None:
+    if inputs[0].shape[2] != inputs[1].shape[2]:
+        return None
     q, _, v, mask, bias = [x.shape for x in inputs[:5]]
     (batch, queries, heads, width), (_, keys, _, value_width) = q, v
     float_bits = np.array([op.scale, -math.inf if op.fill is None else op.fill], np.float32).view(np.int32).tolist()
