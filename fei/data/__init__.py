@@ -7,6 +7,7 @@ from fei.data.combinators import concatenate, prefetch, zip
 from fei.data.dataset import SOURCES, Dataset
 from fei.data.inference_inputs import for_prediction
 from fei.data.io.idx import read_idx
+from fei.data.sources.chats import chats
 from fei.data.sources.cifar import cifar10
 from fei.data.sources.digits import digits
 from fei.data.sources.image_folder import image_folder
@@ -36,6 +37,7 @@ __all__ = [
     "RecordFile",
     "Transform",
     "buckets",
+    "chats",
     "cifar10",
     "color_jitter",
     "concatenate",

@@ -7,6 +7,7 @@ import numpy as np
 
 from fei.data import tables
 from fei.data.batch import Batch
+from fei.data.chat_format import predicts_tokens
 from fei.data.dataset import Dataset, Preprocessing, normalized
 from fei.data.io.image import SUFFIXES
 from fei.data.sources.cifar import CifarFile
@@ -18,7 +19,7 @@ from fei.data.sources.recordio import ImageRecords, RecordFile
 from fei.data.sources.text import prompts
 from fei.data.sources.texts import TextDataset, texts
 from fei.data.transforms import TRANSFORMS
-from fei.errors import DataError
+from fei.errors import BadArgument, DataError
 from fei.keywords import suggests_keywords
 
 _KINDS = {
@@ -54,6 +55,8 @@ def for_prediction(preprocessing: Preprocessing | None, path: str | Path, batch_
 def _read(preprocessing: Preprocessing, path: Path) -> Dataset:
     if not path.exists():
         raise DataError(f"there is no file or folder {path}.")
+    if predicts_tokens(preprocessing):
+        raise BadArgument("a language model writes text, one token at a time. Use fei.generate, or `fei generate`.")
     source = preprocessing.get("source")
     kind = "image" if path.is_dir() else _KINDS.get(path.suffix.lower())
     if kind == "arrays":

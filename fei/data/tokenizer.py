@@ -17,7 +17,7 @@ from fei.data.batch import Indices
 from fei.data.dataset import Preprocessing
 from fei.errors import BadArgument, ModelFileError
 from fei.graph.validation import check_int
-from fei.hub import Repository, token_limit
+from fei.hub import Repository, read_json, token_limit
 
 _FILE = "tokenizer.json"
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -30,7 +30,8 @@ def describe_tokenizer(source: Any, max_length: int | None) -> Preprocessing:
 
     `source` is a pretrained net, a Hugging Face name, a folder or a tokenizer.json.
     """
-    file, config, settings = _find_files(source)
+    files = TokenizerFiles(source)
+    file, config, settings = files.path, files.config, files.json("tokenizer_config.json") if files.config else {}
     try:
         content = file.read_text("utf-8-sig")
         tokenizer = _parse(content)
@@ -71,27 +72,41 @@ def with_max_length(preprocessing: Preprocessing, max_length: int | None) -> Pre
     return preprocessing | {"max_length": length}
 
 
-def _find_files(source: Any) -> tuple[Path, dict[str, Any], dict[str, Any]]:
-    """The tokenizer.json, and the content of config.json and tokenizer_config.json where they exist."""
-    repository, file = getattr(source, "repository", None), None
-    if repository is None:
-        if not isinstance(source, str | os.PathLike):
-            raise BadArgument(
-                "tokenizer takes a net from load_pretrained, a Hugging Face name, a folder or a tokenizer.json, "
-                f"not {type(source).__name__}."
+class TokenizerFiles:
+    """A tokenizer.json, at `path`, and the model's other files. `config` is its config.json, or empty."""
+
+    def __init__(self, source: Any) -> None:
+        repository, file = getattr(source, "repository", None), None
+        if repository is None:
+            if not isinstance(source, str | os.PathLike):
+                raise BadArgument(
+                    "tokenizer takes a net from load_pretrained, a Hugging Face name, a folder or a tokenizer.json, "
+                    f"not {type(source).__name__}."
+                )
+            path = Path(source).expanduser()
+            if path.is_dir() or path.is_file() or path.suffix == ".json":
+                file = path / _FILE if path.is_dir() else path
+            if file is None or (file.is_file() and file.with_name("config.json").is_file()):
+                repository = Repository(source if file is None else file.parent)
+        self.name = repository.name if repository else str(source)
+        if (file := file or (repository.file(_FILE) if repository else None)) is None or not file.is_file():
+            raise ModelFileError(
+                f"found no {_FILE} for {self.name}. Give tokenizer= the name or folder of a text model with the same "
+                f"vocabulary, or a {_FILE}. transformers' AutoTokenizer can save one."
             )
-        path = Path(source).expanduser()
-        if path.is_dir() or path.is_file() or path.suffix == ".json":
-            file = path / _FILE if path.is_dir() else path
-            if file.is_file() and not file.with_name("config.json").is_file():
-                return file, {}, {}
-        repository = Repository(source if file is None else file.parent) if not file or file.is_file() else None
-    if repository is None or (file := file or repository.file(_FILE)) is None:
-        raise ModelFileError(
-            f"found no {_FILE} for {repository.name if repository else source}. Give tokenizer= the name or folder of "
-            f"a text model with the same vocabulary, or a {_FILE}. transformers' AutoTokenizer can save one."
-        )
-    return file, repository.json("config.json") or {}, repository.json("tokenizer_config.json") or {}
+        self.path: Path = file
+        self._repository: Repository | None = repository
+        self.config = self.json("config.json")
+
+    def file(self, name: str) -> Path | None:
+        """The local path of one file, or None if there is none."""
+        if self._repository:
+            return self._repository.file(name)
+        return path if (path := self.path.with_name(name)).is_file() else None
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, which is empty if there is no such file."""
+        return read_json(path, self.name) if (path := self.file(name)) else {}
 
 
 def _marks_second_text(tokenizer: Any) -> bool:

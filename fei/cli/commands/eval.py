@@ -13,6 +13,8 @@ from fei.cli.options import Best, TableOptions, Trained, table_options
 from fei.cli.terminal import echo, echo_pairs, note, pluralize
 from fei.config import load_data
 from fei.config.experiment import CONFIG
+from fei.data.chat_format import predicts_tokens
+from fei.data.sources.texts import TextDataset
 from fei.errors import BadArgument, DataError, FeiError
 from fei.metrics import Metric
 from fei.train.module import Module
@@ -47,6 +49,8 @@ def evaluate(
         raise BadArgument(f"{trained} has no {CONFIG} that names its data. Add a labelled FILE to score it on.")
 
     scores = module.score(dataset, metrics, make_binding=input_renamer(module))
+    if predicts_tokens(module.preprocessing):
+        scores.setdefault("perplexity", math.exp(scores["loss"]) if not scores["loss"] > 700 else math.inf)
     if as_json:
         print(json.dumps({name: score if math.isfinite(score) else None for name, score in scores.items()}))
     else:
@@ -59,6 +63,8 @@ def _read_labelled(preprocessing: dict[str, Any], file: Path, options: dict[str,
     if not file.exists():
         raise DataError(f"there is no file or folder {file}.")
     trained_on = preprocessing.get("source")
+    if predicts_tokens(preprocessing):  # one row at a time fits wherever training did
+        return data.SOURCES.find(str(trained_on))(file, like=preprocessing, **{"batch_size": 1, **options}).in_order()
     source = "image_folder" if file.is_dir() else _SOURCE_BY_SUFFIX.get(file.suffix.lower(), trained_on)
     both_images = "size" in preprocessing and source in ("image_folder", "recordio")
     # Any other combination would skip the saved preprocessing, or renumber the classes.
@@ -75,7 +81,8 @@ def _read_labelled(preprocessing: dict[str, Any], file: Path, options: dict[str,
     elif options:
         raise BadArgument("KEY=VALUE options are for a model that was trained on a CSV file or on texts.")
     if source == "texts":
-        return with_transforms(data.texts(file, like=preprocessing, **options).in_small_batches(), preprocessing)
+        rows = data.texts(file, like=preprocessing, **options)
+        return with_transforms(rows.in_small_batches() if isinstance(rows, TextDataset) else rows, preprocessing)
     if source == "image_folder" and "classes" not in preprocessing:  # a folder's name is then its class id
         preprocessing = preprocessing | {"classes": [str(number) for number in range(1000)]}
     return with_transforms(data.SOURCES.find(source)(file, like=preprocessing or None, **options), preprocessing)
@@ -88,4 +95,4 @@ def _metrics(module: Module, config: Path | None) -> list[Metric]:
             return list(load_data(config, like=module.preprocessing)[2])
         except FeiError as error:
             note(f"Using the usual metrics, since the run's config cannot be loaded: {error.message}")
-    return usual_metrics(module)
+    return [] if predicts_tokens(module.preprocessing) else usual_metrics(module)

@@ -9,7 +9,10 @@ from fei import data
 from fei.cli.model_loading import find_checkpoint, input_renamer, with_transforms
 from fei.cli.options import Best, TableOptions, Trained, check_output_path, table_options
 from fei.cli.prediction_csv import Columns, prediction_columns, write_csv
-from fei.cli.terminal import echo, pluralize
+from fei.cli.terminal import command, echo, pluralize
+from fei.data.chat_format import predicts_tokens
+from fei.data.next_tokens import NextTokenDataset
+from fei.data.sources.texts import TextDataset
 from fei.errors import BadArgument
 from fei.train.module import Module
 
@@ -39,6 +42,10 @@ def predict(
         raise BadArgument(f"predictions are written as CSV, not as {out.suffix}. Give -o {out.with_suffix('.csv')}.")
     checkpoint, out = find_checkpoint(trained, best), None if out == Path("-") else out
     module = Module.load(checkpoint)
+    if predicts_tokens(module.preprocessing):
+        raise BadArgument(
+            f"{trained} is a language model, which writes text. Try: {command('generate', trained, 'PROMPT')}"
+        )
     dataset, columns = _read(module.preprocessing or {}, file, table_options(options), keep or [])
     if out is not None:
         images = [file / name for name in dataset.row_names or ()]
@@ -63,7 +70,9 @@ def _read(
     if options.get("missing") == "drop" or options.get("drop_unlabelled"):
         raise BadArgument("every row gets a prediction, so none can be dropped. Give missing=mean or a number.")
     options = {"like": preprocessing, "ignore": preprocessing["label"], "batch_size": _BATCH_SIZE, **options}
-    table = data.csv(file, **options) if source == "csv" else data.texts(file, **options).in_small_batches()
+    table = data.csv(file, **options) if source == "csv" else data.texts(file, **options)
+    assert not isinstance(table, NextTokenDataset)
+    table = table.in_small_batches() if isinstance(table, TextDataset) else table
     positions = [table.table.find(name) for name in keep]
     kept = [(table.table.header[position], table.table.cells[:, position].tolist()) for position in positions]
     if taken := [name for name, _ in kept if name == "prediction"]:

@@ -13,6 +13,7 @@ from fei.cli.options import Config, Overrides
 from fei.cli.terminal import command, echo, note
 from fei.config import Experiment, load_config
 from fei.config.experiment import CONFIG
+from fei.data.chat_format import predicts_tokens
 from fei.errors import BadArgument
 from fei.filesystem import write_text
 from fei.formats.checkpoint import LATEST
@@ -61,7 +62,10 @@ def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path
             note(f"To go on: {command('train', config, *overrides, '--out', folder, '--resume')}")
         raise
     echo(f"{folder} holds the model after epoch {len(history)}, and {METRICS}")
-    echo(f"Next: {command('predict', folder, 'FILE', '-o', 'predictions.csv')}")
+    if predicts_tokens(experiment.train.preprocessing):
+        echo(f"Next: {command('generate', folder, 'PROMPT')}")
+    else:
+        echo(f"Next: {command('predict', folder, 'FILE', '-o', 'predictions.csv')}")
 
 
 def _latest_folder(config: Path) -> Path | None:

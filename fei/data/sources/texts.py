@@ -7,7 +7,9 @@ from typing import Any, Literal, Self
 from numpy.typing import NDArray
 
 from fei.data.batch import Visit
+from fei.data.chat_format import ChatFormat, describe_language_model, is_language_model, predicts_tokens
 from fei.data.dataset import SOURCES, Batch, Dataset, Indices, Preprocessing
+from fei.data.next_tokens import NextTokenDataset
 from fei.data.sources.common import Like, preprocessing_of
 from fei.data.tables import json_lines
 from fei.data.tables.csv_parser import parse_csv
@@ -46,13 +48,14 @@ def texts(
     batch_size: int = 32,
     shuffle: bool = False,
     seed: int = 0,
-) -> "TextDataset":
+) -> "TextDataset | NextTokenDataset":
     """A dataset of tokenized texts from a CSV or JSON Lines file. docs/pretrained.md has the details.
 
     Args:
         path: The file. It is read as JSON Lines if its name ends in .jsonl, .ndjson or .json.
         text: The column of texts, or two columns for pairs.
-        label: The label column, or several that hold numbers or flags of 0 and 1.
+        label: The label column, or several that hold numbers or flags of 0 and 1. With none, a language model
+            learns the text itself.
         tokenizer: A net from `load_pretrained`, a Hugging Face name, a folder or a tokenizer.json.
         max_length: The most tokens in a row, with the special ones. By default, the model's own limit.
         task: "classification", "regression" or "multilabel". By default, the labels decide.
@@ -66,7 +69,8 @@ def texts(
     Returns:
         A dataset of "input_ids", "attention_mask" and, if the model takes them, "token_type_ids": int64
         (N, the batch's longest row). "label" is int64 class ids (N,), float32 (N, label columns) for
-        regression, or float32 (N, classes) of 0 and 1 for several labels.
+        regression, or float32 (N, classes) of 0 and 1 for several labels. For a language model with no label,
+        it is the next token's id, and -1 after the end token.
 
     Example:
         >>> import pathlib, tokenizers
@@ -113,6 +117,10 @@ def texts(
     if len({*positions, *labels}) < len(positions + labels):
         raise BadArgument(f"a column is named twice in text={text_columns} and label={label_columns}.")
 
+    if not labels and (predicts_tokens(saved) if saved else is_language_model(tokenizer)):
+        fitted = with_max_length(saved, max_length) if saved else describe_language_model(tokenizer, max_length)
+        return _plain_text(table, positions, fitted).rebatch(batch_size, shuffle=shuffle, seed=seed)
+
     markers = saved.get("missing_values") if missing_values is None else missing_markers(missing_values)
     options = CellOptions(missing, markers, None, decimal, merge_spellings, drop_unlabelled)
     if not saved:
@@ -128,6 +136,17 @@ def texts(
         fitted = with_max_length(saved, max_length)
     table, targets = read_labels(fitted, table, labels, options) if labels else (table, None)
     return TextDataset(table, positions, targets, fitted).rebatch(batch_size, shuffle=shuffle, seed=seed)
+
+
+def _plain_text(table: Table, columns: list[int], fitted: Preprocessing) -> NextTokenDataset:
+    """Each text with the end token, all of which a language model learns."""
+    if len(columns) > 1:
+        raise BadArgument("a language model learns one column of text. For prompts and completions, use chats.")
+    _check_texts(table, columns)
+    fitted = fitted | {"source": "texts", "text": [table.header[columns[0]]], "label": []}
+    chat_format = ChatFormat(fitted)
+    rows = (chat_format.completion("", cell) for cell in table.cells[:, columns[0]])
+    return NextTokenDataset(table.origin, zip(table.lines, rows, strict=True), fitted)
 
 
 def _has_labels(table: Table, labels: Sequence[Column], ignore: Sequence[Column]) -> bool:

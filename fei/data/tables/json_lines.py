@@ -18,9 +18,13 @@ class Nested(str):
     """A cell that held a JSON list or object, as JSON text."""
 
 
+class Number(str):
+    """A JSON number, as it was written."""
+
+
 def read_objects(path: Path, encoding: str | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each object with its line number. Numbers stay text, as they were written."""
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, strict=False)
+    decoder = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number, strict=False)
     # `splitlines` would also split at U+2028, which a JSON string may hold.
     for number, line in enumerate(read_text(path, encoding, "JSON Lines").split("\n"), 1):
         if not line.strip():
@@ -47,10 +51,14 @@ def parse_json_lines(path: Path, encoding: str | None = None) -> Table:
     return Table(str(path), header, cells, np.array(list(objects)))
 
 
+def valid_text(text: str) -> str:
+    """The text with U+FFFD for half a surrogate pair, which is left where a text was cut inside an emoji."""
+    return str(text) if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def _cell(value: object) -> str:
     if isinstance(value, str):
-        # Half of a surrogate pair is left where a text was cut inside an emoji. It becomes U+FFFD.
-        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return valid_text(value)
     if isinstance(value, list | dict):
         return Nested(json.dumps(value))
     return "" if value is None else json.dumps(value)
