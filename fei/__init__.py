@@ -16,6 +16,7 @@ _HOMES = {
     **dict.fromkeys(["evaluate", "value_and_grad"], "runtime.functional"),
     **dict.fromkeys(["Kind", "Parameter"], "runtime.parameter"),
     **dict.fromkeys(["draw", "summary"], "viz"),
+    "generate": "generation.generate",
     "load_pretrained": "formats.from_pretrained",
     "lora": "formats.lora",
     "register_family": "zoo.pretrained",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from fei.config import load_config
     from fei.formats.from_pretrained import load_pretrained
     from fei.formats.lora import lora
+    from fei.generation.generate import generate
     from fei.runtime.executor import Executor, bind
     from fei.runtime.functional import evaluate, value_and_grad
     from fei.runtime.parameter import Kind, Parameter
@@ -73,6 +75,7 @@ __all__ = [
     "errors",
     "evaluate",
     "extend",
+    "generate",
     "init",
     "load_config",
     "load_mxnet",

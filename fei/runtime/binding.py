@@ -84,6 +84,7 @@ class Binding:
         self._steps = StepCache(
             {name: self.inputs.shapes.get(name) or graph.declared_shape(name) for name in self.inputs.names}
         )
+        self.always_run_time_sizes = False  # even on plain ONNX, which otherwise has a step for each shape
         # A user's own operator may read any size as a number.
         self._has_custom_ops = any(not type(node.op).__module__.startswith("fei.") for node in graph.nodes)
 
@@ -198,7 +199,7 @@ class Binding:
 
         with self.lock:
             step = self._steps.repeated(purpose, arrays) or self._steps.get(
-                purpose, arrays, trace, finish, static=self._has_custom_ops or not takes_run_time_sizes(self.device)
+                purpose, arrays, trace, finish, static=self._needs_static_shapes()
             )
             if step.is_random:
                 self._key.write(self.rng_key(mode, self.rng_steps[mode] if rng_step is None else rng_step))
@@ -210,6 +211,14 @@ class Binding:
             if passed and rng_step is None and step.is_random:
                 self.rng_steps[mode] += 1
         return outputs, passed
+
+    def _needs_static_shapes(self) -> bool:
+        return self._has_custom_ops or not (self.always_run_time_sizes or takes_run_time_sizes(self.device))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The parameters' shapes."""
+        return {name: static_shape(param.buffer.type.shape) for name, param in self.parameters.items()}
 
     @property
     def latest_step(self) -> CompiledStep:

@@ -25,6 +25,7 @@ from fei.runtime.tied_weights import tie_weights
 from fei.train import batches, checkpointing
 from fei.train.batches import MakeBinding, epoch_batches, inference_batches, prepare_batch
 from fei.train.export import files, graphs
+from fei.train.export.past import predictions_with_past
 from fei.train.feature_cache import CACHE_BYTES
 from fei.train.fit_loop import CallbacksLike, FitLoop, train_on
 from fei.train.run.history import History
@@ -400,7 +401,13 @@ class Module(ModuleState):
         self.set_params(checkpointing.matching_params(self, checkpointing.read(path), path, ignore))
 
     def export_onnx(
-        self, path: PathLike, *, data: Shapes | None = None, external_data: bool | None = None, raw: bool = False
+        self,
+        path: PathLike,
+        *,
+        data: Shapes | None = None,
+        external_data: bool | None = None,
+        raw: bool = False,
+        past: bool = False,
     ) -> None:
         """Writes the predictions as standard ONNX, with no labels, loss or dropout.
 
@@ -410,6 +417,8 @@ class Module(ModuleState):
             external_data: Whether the weights go to `<path>.data`. By default they do above 1 GiB.
             raw: Whether the file also prepares images as in training, and gives `label` and `probabilities`, or
                 `prediction`. For texts, tokenizer.json is written beside it. It follows `preprocessing`.
+            past: For a language model, whether the file takes `position_ids` and `past_key_values.*`, and also gives
+                `present.*`, for generation. tokenizer.json is written beside it.
 
         Example:
             >>> import onnx
@@ -419,8 +428,11 @@ class Module(ModuleState):
             >>> [output.name for output in onnx.load("model.onnx").graph.output]
             ['y']
         """
+        if past and (raw or data):
+            raise BadArgument("past cannot be combined with raw or data.", location=user_line())
         with self.binding.lock:
-            files.write_model(path, onnx_writer.build(graphs.predictions(self, data)), self, raw, external_data)
+            graph = predictions_with_past(self) if past else graphs.predictions(self, data)
+            files.write_model(path, onnx_writer.build(graph), self, raw, external_data, past)
 
     def export_gradients(
         self, path: PathLike, wrt: Patterns | None = None, *, train: bool = False, data: Shapes | None = None

@@ -1,6 +1,7 @@
 """`fei export`: writes a trained model as standard ONNX, or its pretrained part as safetensors."""
 
 import enum
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,9 +18,13 @@ from fei.formats import onnx_writer
 from fei.formats.from_pretrained.load import load_pretrained, origin_of
 from fei.formats.from_pretrained.save import HEAD, save_pretrained
 from fei.graph.types import PartialShape
+from fei.passes.kv_cache import find_language_model
 from fei.train.export import files, graphs
+from fei.train.export.past import predictions_with_past
 from fei.train.export.raw import front_end_for
 from fei.train.module import Module
+
+_LAYER = re.compile(r"(?:(?<=^past_key_values\.)|(?<=^present\.))\d+")
 
 
 class Format(enum.StrEnum):
@@ -62,15 +67,17 @@ def export(
     if raw:  # what these refuse is refused before any slow work
         front_end_for(module.preprocessing)
         tokenizer = files.tokenizer_for(file, module)
-    network = onnx_writer.build(graphs.predictions(module, given))
+    if past := not (raw or int8 or given) and find_language_model(module.outputs, module.binding.shapes) is not None:
+        tokenizer = files.tokenizer_for(file, module, past)
+    network = onnx_writer.build(predictions_with_past(module) if past else graphs.predictions(module, given))
     report = []
     if int8:
         report = export_int8(file, network, module, config, raw, external_data or None)
     else:
-        files.write_model(file, network, module, raw, external_data or None)
+        files.write_model(file, network, module, raw, external_data or None, past)
     echo(f"wrote {out}" + (f" and {file.with_name(files.TOKENIZER)}" if tokenizer else ""))
     if out.is_file():
-        echo_pairs(_usage(out, module.preprocessing or {}, raw) + report)
+        echo_pairs(_usage(out, {} if past else module.preprocessing or {}, raw) + report)
 
 
 def _convert(trained: Path, shapes: Sequence[str]) -> tuple[Module, dict[str, PartialShape]]:
@@ -119,10 +126,11 @@ def _usage(file: Path, preprocessing: Mapping[str, Any], raw: bool) -> list[tupl
 
     graph = onnx.load(file, "protobuf", load_external_data=False).graph
     pairs = [
-        (kind, f"{value.name}: {shape(value.type.tensor_type.shape.dim)}")
+        (kind, f"{_LAYER.sub('N', value.name)}: {shape(value.type.tensor_type.shape.dim)}")
         for kind, values in (("input", graph.input), ("output", graph.output))
         for value in values
     ]
+    pairs = list(dict.fromkeys(pairs))  # one line stands for all layers' keys or values
     if "classes" in preprocessing and "vocabulary" not in preprocessing:
         pairs.append(("classes", format_names([str(name) for name in preprocessing["classes"]])))
     if preprocessing.keys() & {"size", "tokenizer"} and not raw:

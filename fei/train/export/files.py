@@ -1,23 +1,26 @@
-"""Writes a module's exported network, and for a raw export of texts the tokenizer that goes with it."""
+"""Writes a module's exported network, and for a text model the tokenizer that goes with it."""
 
 import hashlib
 from pathlib import Path
 
-from fei.data.tokenizer import tokenizer_json
+from fei.data.tokenizer import load_tokenizer, tokenizer_json
 from fei.errors import BadArgument
 from fei.filesystem import PathLike, cannot_write, write_text
 from fei.formats.onnx_writer import OnnxModel, write
 from fei.train.export.raw import with_preparation
+from fei.train.language_model import text_settings
 from fei.train.state import ModuleState
 
 TOKENIZER = "tokenizer.json"
 _DIGEST = "fei.tokenizer_sha256"  # the metadata key by which a model names its tokenizer.json
 
 
-def write_model(path: PathLike, network: OnnxModel, module: ModuleState, raw: bool, external_data: bool | None) -> None:
+def write_model(
+    path: PathLike, network: OnnxModel, module: ModuleState, raw: bool, external_data: bool | None, past: bool = False
+) -> None:
     """Write the network, or with `raw` the network between its preparation and its answers."""
     file, model = Path(path).expanduser(), with_preparation(network, module) if raw else network
-    text = tokenizer_for(file, module) if raw else None
+    text = tokenizer_for(file, module, past) if raw or past else None
     if text is not None:
         model.proto.metadata_props.add(key=_DIGEST, value=hashlib.sha256(text.encode()).hexdigest())
     write(file, model, external_data)
@@ -25,15 +28,18 @@ def write_model(path: PathLike, network: OnnxModel, module: ModuleState, raw: bo
         write_text(file.with_name(TOKENIZER), text)
 
 
-def tokenizer_for(file: Path, module: ModuleState) -> str | None:
-    """The tokenizer.json to write beside a raw export, if it needs one.
+def tokenizer_for(file: Path, module: ModuleState, past: bool = False) -> str | None:
+    """The tokenizer.json to write beside a raw export, if it needs one, or beside an export with a `past`.
 
     A different one may be replaced only if it was written for the model that `file` holds now, and for no other.
     """
-    if not module.preprocessing or module.preprocessing.get("source") != "texts":
+    if past:
+        text = str(load_tokenizer(text_settings(module)).to_str())  # which leaves a prompt whole
+    elif module.preprocessing and module.preprocessing.get("source") == "texts":
+        text = tokenizer_json(module.preprocessing)
+    else:
         return None
-    text, beside = tokenizer_json(module.preprocessing), file.with_name(TOKENIZER)
-    if beside == file:
+    if (beside := file.with_name(TOKENIZER)) == file:
         raise BadArgument(f"the tokenizer goes to {beside}. Give the model another name.")
     try:
         old = beside.read_bytes() if beside.exists() else None

@@ -48,7 +48,7 @@ def predictions(module: ModuleState, data: Shapes | None) -> ExportGraph:
     def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
         keep = keep_primitives if differentiates else _keep_layers
         step = trace_for_export(module.binding, symbols, shapes, keep, batch_axes=source.batch_axes)
-        exported = _to_exported(module, step, {name: step[symbol] for name, symbol in module.outputs.items()})
+        exported = to_exported(module, step, {name: step[symbol] for name, symbol in module.outputs.items()})
         return _with_source_signature(module, exported, source)
 
     return with_dynamic_axes(module.binding, symbols, data, build)
@@ -89,7 +89,7 @@ def with_gradients(module: ModuleState, wrt: Patterns | None, train: bool, data:
                 seeds = {outputs["loss"]: filled_like(outputs["loss"], 1)}
             outputs |= {f"grad/{name}": grad for name, grad in zip(names, gradients(seeds, xs), strict=True)}
         state = {name: binding.parameters[name].buffer for name in names if name in binding.parameters}
-        return _to_exported(module, step, outputs, state, {f"head/{name}": dy for name, dy in cotangents.items()})
+        return to_exported(module, step, outputs, state, {f"head/{name}": dy for name, dy in cotangents.items()})
 
     return with_dynamic_axes(binding, symbols, data, build)
 
@@ -119,12 +119,12 @@ def training_step(module: ModuleState, optimizer: Optimizer, data: Shapes | None
             updates = step.program.updates
             state = {name: buffer for name, buffer in state.items() if step.read(buffer) in updates or name == "lr"}
             outputs |= {f"next/{name}": updates[step.read(x)] for name, x in state.items() if name != "lr"}
-        return _to_exported(module, step, outputs, state)
+        return to_exported(module, step, outputs, state)
 
     return with_dynamic_axes(binding, module.steps.symbols, data, build)
 
 
-def _to_exported(
+def to_exported(
     module: ModuleState,
     step: StepBuilder,
     outputs: Mapping[str, Symbol],
