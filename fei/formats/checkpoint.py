@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import stat
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +13,11 @@ import numpy as np
 
 from fei.errors import CheckpointError
 from fei.filesystem import PathLike, cannot_write, replacing
+from fei.formats.base_weights import checksum
 from fei.graph.types import Array
 
 FORMAT = "fei-checkpoint"
-VERSION = 1
+VERSIONS = ("1", "2")
 LATEST = "last.fei"  # the file that is used when a folder is given
 
 
@@ -51,13 +51,16 @@ def write(path: PathLike, contents: Contents) -> None:
     file = locate(path)
     # safetensors writes the raw buffer, which would scramble a non-contiguous array.
     arrays = {name: np.asarray(array, order="C") for name, array in contents.arrays.items()}
-    checksums = {name: _checksum(array) for name, array in arrays.items()}
+    checksums = {name: checksum(array) for name, array in arrays.items()}
     try:
         text = json.dumps(contents.document | {"checksums": checksums}, default=plain_number)
     except (TypeError, ValueError) as error:
         advice = "Scores and a callback's memory must be numbers, text, lists and dicts."
         raise CheckpointError(f"cannot save {file}: {error}. {advice}") from None
-    header = {"format": FORMAT, "version": str(VERSION), "document": text, "sha256": _digest(text)}
+    # Only a file that leaves out a base's weights needs a reader of version 2.
+    modules = contents.document.get("modules", {"": contents.document})
+    version = "2" if any("bases" in document for document in modules.values()) else "1"
+    header = {"format": FORMAT, "version": version, "document": text, "sha256": _digest(text)}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -99,7 +102,7 @@ def read(path: PathLike) -> Contents:
         raise CheckpointError(f"{file} is not a whole checkpoint. It may have been cut short ({error}).") from None
     checksums = document.pop("checksums")
     for name in sorted(checksums.keys() | arrays.keys()):
-        if name not in arrays or checksums.get(name) != _checksum(arrays[name]):
+        if name not in arrays or checksums.get(name) != checksum(arrays[name]):
             raise CheckpointError(f"{file} is damaged: {name!r} does not match its checksum.")
     return Contents(document, arrays)
 
@@ -107,7 +110,7 @@ def read(path: PathLike) -> Contents:
 def _document(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
     if header.get("format") != FORMAT:
         raise CheckpointError(f"{file} is a safetensors file, but not a fei checkpoint.")
-    if header.get("version") != str(VERSION):
+    if header.get("version") not in VERSIONS:
         raise CheckpointError(f"{file} has format version {header.get('version')!r:.20}, and needs a newer fei.")
     if header.get("sha256") != _digest(header.get("document", "")):
         raise CheckpointError(f"{file} is damaged: its settings do not match their checksum.")
@@ -122,7 +125,3 @@ def _document(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _checksum(array: Array) -> str:
-    return f"{array.dtype.name}{list(array.shape)} {zlib.crc32(array.reshape(-1).view(np.uint8).data):08x}"

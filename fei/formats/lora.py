@@ -87,7 +87,7 @@ def lora(net: NetT, rank: int = 8, alpha: float = 16, targets: str | Iterable[st
     for node in graph.nodes:
         op, name, label = node.op, graph.names[node], node.label
         if isinstance(op, Variable) and name not in net.inputs and name not in net.labels:
-            op = dataclasses.replace(op, trainable=False)
+            op = dataclasses.replace(net.base.mark(name, op) if net.base else op, trainable=False)
         if layer := adapted.get(node):
             label = Label(op.kind, name=f"{layer.name}.base_layer", automatic=True)
         copy = Node(op, [new[x] for x in node.inputs], label=label, location=node.location)

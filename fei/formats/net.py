@@ -1,7 +1,8 @@
 """`Net`, the result of importing a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fei.formats.base_weights import Base
 from fei.graph.core import Group, Symbol
 from fei.graph.types import Array, PartialShape
 
@@ -16,6 +17,7 @@ class Net:
         params: The file's arrays by variable name, to pass as `Module(params=...)`.
         loss: The scalar loss that MXNet's loss heads define, if there are any.
         labels: The names of the label inputs.
+        base: The files that it was loaded from, which a checkpoint can name in place of their frozen weights.
 
     Example:
         >>> fei.Net(sym.group({"y": sym.variable("x") * 2}), {"x": (None, 4)}, {})
@@ -27,6 +29,7 @@ class Net:
     params: dict[str, Array]
     loss: Symbol | None = None
     labels: tuple[str, ...] = ()
+    base: Base | None = field(default=None, kw_only=True, compare=False)
 
     def __repr__(self) -> str:
         return f"<Net from {self.inputs} to {list(self.outputs)}, with {len(self.params)} arrays>"

@@ -2,40 +2,70 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+import json
+import weakref
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from fei import optim
+from fei.backend.buffers import Buffer
 from fei.errors import CheckpointError
 from fei.filesystem import PathLike
 from fei.formats import checkpoint
+from fei.formats.base_loading import load_base
+from fei.formats.base_weights import BASE, checksum
 from fei.formats.checkpoint import Contents
+from fei.graph.graph import Graph
 from fei.graph.serialize import from_json, to_json
 from fei.graph.types import Array
 from fei.name_patterns import match
 from fei.runtime.name_patterns import Patterns, as_list
+from fei.runtime.parameter import Kind
 from fei.train.state import ModuleState
+
+_CHECKSUMS: weakref.WeakKeyDictionary[Buffer, tuple[int, str]] = weakref.WeakKeyDictionary()  # with the version hashed
 
 
 def capture(module: ModuleState) -> Contents:
     """Returns the graph, parameters, optimizer state and RNG state.
 
-    The arrays are views of the module's buffers, so hold its lock until they are written.
+    Frozen weights that are still their base model's are only named. The arrays are views of the module's buffers, so
+    hold its lock until they are written.
     """
     graph = {f"output/{name}": symbol for name, symbol in module.outputs.items()}
     graph |= {} if module.loss is None else {"loss": module.loss}
-    contents = _state(module)
+    bases = bases_of(module)
+    contents = _state(module, without={name for base in bases for name in base["checksums"]})
+    contents.document |= {"bases": bases} if bases else {}
     contents.arrays["graph"] = np.frombuffer(to_json(graph).encode(), np.uint8)
     return contents
 
 
+def bases_of(module: ModuleState) -> list[dict[str, Any]]:
+    """The `source` of each base model, with the `checksums` of the frozen parameters that still have its values."""
+    binding, bases = module.binding, dict[str, dict[str, Any]]()
+    for name, param in binding.parameters.items():
+        if param.kind is Kind.FIXED and (text := binding.graph.variable(name).attrs.get(BASE)):
+            source, original = json.loads(text)
+            if _checksum_of(param.buffer) == original:
+                bases.setdefault(str(source), {"source": source, "checksums": {}})["checksums"][name] = original
+    return list(bases.values())
+
+
+def _checksum_of(buffer: Buffer) -> str:
+    if _CHECKSUMS.get(buffer, (None,))[0] != buffer.version:
+        _CHECKSUMS[buffer] = buffer.version, checksum(buffer.view())
+    return _CHECKSUMS[buffer][1]
+
+
 @contextlib.contextmanager
 def rollback_on_error(module: ModuleState) -> Iterator[None]:
-    """Snapshots a module's state, and restores it if the block raises."""
+    """Snapshots what a training step can change, and restores it if the block raises."""
     with module.binding.lock:
-        before, optimizer = copy.deepcopy(_state(module)), module.optimizer
+        frozen = {name for name, param in module.binding.parameters.items() if param.kind is Kind.FIXED}
+        before, optimizer = copy.deepcopy(_state(module, without=frozen)), module.optimizer
         try:
             yield
         except Exception:
@@ -44,10 +74,12 @@ def rollback_on_error(module: ModuleState) -> Iterator[None]:
             raise
 
 
-def _state(module: ModuleState) -> Contents:
+def _state(module: ModuleState, without: Container[str]) -> Contents:
     binding, updater, inputs = module.binding, module.updater, module.binding.inputs
     contents = Contents()
-    contents.add("param", {name: param.buffer.view() for name, param in binding.parameters.items()})
+    contents.add(
+        "param", {name: param.buffer.view() for name, param in binding.parameters.items() if name not in without}
+    )
     contents.add("slot", {f"{slot}/{name}": buffer.view() for (name, slot), buffer in updater.slots.items()})
     if module.steps.gradient_state == "summing":
         contents.add("gradient", {name: param.gradient_buffer.view() for name, param in binding.trained.items()})
@@ -80,22 +112,43 @@ def read(path: PathLike) -> Contents:
     return contents
 
 
-def arguments(contents: Contents) -> dict[str, Any]:
-    """Returns the constructor arguments of the saved module."""
+def arguments(contents: Contents, moved_to: PathLike | None = None) -> dict[str, Any]:
+    """Returns the constructor arguments of the saved module. `moved_to` is where its base model is now."""
     graph, saved = dict(from_json(contents.arrays["graph"].tobytes())), contents.document
+    params = contents.group("param")
+    for base in saved.get("bases", ()):
+        net = load_base(base["source"], base["checksums"], moved_to)
+        params = {name: net.params[name] for name in base["checksums"]} | params
+        assert net.base is not None
+        if net.base.source != base["source"]:  # later checkpoints name the new place
+            variables = Graph(graph.values())
+            for name, value in base["checksums"].items():
+                variables.variable(name).attrs[BASE] = json.dumps([net.base.source, value])
     return {
         "loss": graph.pop("loss", None),
         "outputs": {name.removeprefix("output/"): symbol for name, symbol in graph.items()},
-        "params": contents.group("param"),
+        "params": params,
         "seed": saved["random"]["seed"],
         **{key: saved[key] for key in ("data", "labels", "fixed", "freeze_statistics")},
     }
 
 
 def matching_params(module: ModuleState, contents: Contents, source: object, ignore: Patterns = ()) -> dict[str, Array]:
-    """Returns the saved parameters, or raises one error that lists every difference from the module's."""
-    saved, parameters = contents.group("param"), module.binding.parameters
-    ignored = {name for pattern in as_list(ignore) for name in match(pattern, {**parameters, **saved}, "ignore")}
+    """Returns the saved parameters, or raises one error that lists every difference from the module's.
+
+    A base model's weights are left out where the module already has them, so resuming does not read the base again.
+    """
+    saved, parameters, bases = contents.group("param"), module.binding.parameters, contents.document.get("bases", ())
+    names = dict.fromkeys([*parameters, *saved, *(name for base in bases for name in base["checksums"])])
+    ignored = {name for pattern in as_list(ignore) for name in match(pattern, names, "ignore")}
+    for base in bases:
+        checksums = {name: value for name, value in base["checksums"].items() if name not in ignored}
+        ignored |= {
+            x for x in checksums.keys() & parameters.keys() if _checksum_of(parameters[x].buffer) == checksums[x]
+        }
+        if needed := {name: value for name, value in checksums.items() if name not in ignored}:
+            values = load_base(base["source"], needed).params
+            saved |= {name: values[name] for name in needed}
     saved = {name: value for name, value in saved.items() if name not in ignored}
     shapes = {name: param.buffer.type.shape for name, param in parameters.items() if name not in ignored}
     problems = {

@@ -345,7 +345,13 @@ class Module(ModuleState):
     @_constructor
     @suggests_keywords
     def load(
-        cls, path: PathLike, *, context: Contexts = "cpu", threads: int | None = None, cuda_graphs: bool = False
+        cls,
+        path: PathLike,
+        *,
+        context: Contexts = "cpu",
+        threads: int | None = None,
+        cuda_graphs: bool = False,
+        base: PathLike | None = None,
     ) -> Self:
         """Creates a module from a checkpoint. To fill an existing module, use `restore` or `load_params`.
 
@@ -354,6 +360,7 @@ class Module(ModuleState):
             context: The device or devices, as in the constructor.
             threads: The number of CPU threads.
             cuda_graphs: Whether to replay each step on a GPU as one launch.
+            base: Where the base model is now, for a checkpoint that names one which has moved.
 
         Example:
             >>> fei.Module(sym.variable("x") * 2, data={"x": (None,)}).save("model.fei")
@@ -361,7 +368,8 @@ class Module(ModuleState):
             array([6.], dtype=float32)
         """
         contents = checkpointing.read(path)
-        module = cls(**checkpointing.arguments(contents), context=context, threads=threads, cuda_graphs=cuda_graphs)
+        arguments = checkpointing.arguments(contents, base)
+        module = cls(**arguments, context=context, threads=threads, cuda_graphs=cuda_graphs)
         checkpointing.restore(module, contents, {})
         return module
 

@@ -273,7 +273,7 @@ def _restore_all(modules: Mapping[str, Module], contents: Contents, file: Path) 
             checkpointing.restore(module, parts[name], params[name])
     except BaseException:  # such as Ctrl-C, or no memory for the optimizer state
         for name, module in modules.items():
-            checkpointing.restore(module, before[name], before[name].group("param"))
+            checkpointing.restore(module, before[name], checkpointing.matching_params(module, before[name], file))
         raise
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from fei.errors import BadArgument, ModelFileError
 from fei.filesystem import PathLike
+from fei.formats.base_weights import Base, checksum
 from fei.formats.from_onnx import node  # noqa: F401 (registers the operator that saved graphs need)
 from fei.formats.git_lfs import check_not_lfs_pointer
 from fei.formats.net import Net
@@ -56,9 +58,13 @@ def load_onnx(
         raise BadArgument(f"load_onnx takes a path or a ModelProto, not {path!r:.80}.", location=user_line())
     file = None if isinstance(path, onnx.ModelProto) else Path(path).expanduser()
     source = str(file or "the ONNX model")
+    trainable, constants = (
+        list(x) if isinstance(x, Iterable) and not isinstance(x, str) else x for x in (trainable, constants)
+    )
     try:
         model = _parse(Path(path).expanduser()) if not isinstance(path, onnx.ModelProto) else path
-        return build_net(model, file, trainable, constants)
+        net = build_net(model, file, trainable, constants)
+        return net if file is None else _with_base(net, file, {"trainable": trainable, "constants": constants})
     except ModelFileError as error:
         reason = error.message
     except OSError as error:
@@ -66,6 +72,12 @@ def load_onnx(
     except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:
         raise ModelFileError(f"cannot load {source}: it is damaged ({error!s:.200}).") from error
     raise ModelFileError(f"cannot load {source}: {reason.rstrip('.')}.")
+
+
+def _with_base(net: Net, file: Path, options: dict[str, object]) -> Net:
+    checksums = {name: checksum(array) for name, array in net.params.items()}  # now, since the arrays can be written to
+    source = {"format": "onnx", "name": str(file.resolve()), "options": options}
+    return dataclasses.replace(net, base=Base(source, checksums.get))
 
 
 def _parse(file: Path) -> onnx.ModelProto:
