@@ -1,15 +1,16 @@
-"""Reads a checkpoint's safetensors files through memory maps."""
+"""Reads a checkpoint's safetensors files through memory maps, and writes one a tensor at a time."""
 
 import json
 import math
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from fei.errors import ModelFileError
-from fei.filesystem import MappedFile
+from fei.filesystem import MappedFile, release_pages, replacing
 from fei.formats.git_lfs import check_not_lfs_pointer
-from fei.graph.types import Array
+from fei.graph.types import FLOAT32, Array
 from fei.hub import Repository
 
 WEIGHTS = "model.safetensors"
@@ -39,6 +40,31 @@ def read_tensors(repository: Repository) -> dict[str, Array]:
             raise ModelFileError(f"its shard {name!r:.200} is missing. Download the model again")
         tensors |= _read_file(file)
     return tensors
+
+
+def write_tensors(
+    file: Path, like: Mapping[str, Array], read: Callable[[str], Array], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write the tensors that `like` gives the shapes and dtypes of, with floats as float32.
+
+    safetensors' own writer takes all the arrays at once. This one holds only the latest that `read` gave.
+    """
+    codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+    dtypes = {name: x.dtype if x.dtype.kind in "iub" else FLOAT32 for name, x in like.items()}
+    names = sorted(like, key=lambda name: -dtypes[name].itemsize)  # which keeps every tensor aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    end = 0
+    for name in names:
+        start, end = end, end + math.prod(like[name].shape) * dtypes[name].itemsize
+        header[name] = {"dtype": codes[dtypes[name]], "shape": like[name].shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(file) as draft, draft.open("wb") as output:
+        output.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            array = read(name)
+            output.write(np.ascontiguousarray(array, dtypes[name]).data)
+            release_pages(array)
 
 
 def _read_file(path: Path) -> dict[str, Array]:

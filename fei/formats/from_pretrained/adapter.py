@@ -1,0 +1,54 @@
+"""Writes LoRA adapters in the form that peft loads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fei.filesystem import write_text
+from fei.formats.from_pretrained.load import PretrainedNet
+from fei.formats.from_pretrained.save import Saved, save_head, split_params
+from fei.formats.from_pretrained.tensors import read_tensors, write_tensors
+from fei.formats.lora import Adapter
+from fei.graph.types import Array
+
+_LANGUAGE_SCOPES = {"gpt2": "transformer.", "llama": "model.", "qwen2": "model.", "qwen3": "model."}
+_BASE_SCOPES = ("bert.", "roberta.", "distilbert.", "vit.", "dinov2.", "resnet.", "transformer.", "model.")
+
+
+def save_adapter(
+    folder: Path,
+    base: PretrainedNet,
+    params: Mapping[str, Array],
+    adapters: Sequence[Adapter],
+    classes: Sequence[str] = (),
+) -> Saved:
+    """Write the adapters and their config, and the `params` that are no part of the base to `HEAD`.
+
+    Layers are named as in transformers' model for the base's task if the tuned model keeps the base's own head, and
+    otherwise as in its bare `AutoModel`.
+    """
+    parts = split_params(base, read_tensors(base.repository), params, adapters)
+    scope = _LANGUAGE_SCOPES.get(base.config.get("model_type", "")) if parts.keeps_classifier else None
+
+    def in_transformers(name: str) -> str:
+        if not parts.keeps_classifier:
+            return name.partition(".")[2] if name.startswith(_BASE_SCOPES) else name
+        # The first GPT-2 checkpoints have no scope, and transformers adds it.
+        return scope + name if scope and not name.startswith((scope, "lm_head")) else name
+
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if scope else None,
+        "base_model_name_or_path": base.repository.name,
+        "revision": None if base.repository.is_local else base.repository.revision,
+        "r": adapters[0].rank,
+        "lora_alpha": adapters[0].alpha,
+        "target_modules": [in_transformers(adapter.layer) for adapter in adapters],
+        "fan_in_fan_out": adapters[0].is_transposed,
+        "inference_mode": True,
+    }
+    tensors = {f"base_model.model.{in_transformers(name)}": params[name] for x in adapters for name in x.names}
+    save_head(folder, {name: params[name] for name in parts.head}, classes)
+    write_tensors(folder / "adapter_model.safetensors", tensors, tensors.__getitem__)
+    write_text(folder / "adapter_config.json", json.dumps(config, indent=2) + "\n")
+    return Saved(parts.head, [], [])
