@@ -1,4 +1,4 @@
-"""`fei export`: writes a trained model as standard ONNX, or its pretrained part as safetensors."""
+"""`fei export`: writes a trained model as standard ONNX, or its pretrained part or LoRA adapter as safetensors."""
 
 import enum
 import re
@@ -15,10 +15,13 @@ from fei.cli.terminal import echo, echo_pairs, format_names
 from fei.config.model.model_files import is_foreign, load_model_file
 from fei.errors import BadArgument, ModelFileError, UnknownShape
 from fei.formats import onnx_writer
+from fei.formats.from_pretrained.adapter import save_adapter
 from fei.formats.from_pretrained.load import load_pretrained, origin_of
 from fei.formats.from_pretrained.save import HEAD, save_pretrained
+from fei.formats.lora import adapters_of
 from fei.graph.types import PartialShape
 from fei.passes.kv_cache import find_language_model
+from fei.train import checkpointing
 from fei.train.export import files, graphs
 from fei.train.export.past import predictions_with_past
 from fei.train.export.raw import front_end_for
@@ -30,29 +33,30 @@ _LAYER = re.compile(r"(?:(?<=^past_key_values\.)|(?<=^present\.))\d+")
 class Format(enum.StrEnum):
     onnx = "onnx"
     safetensors = "safetensors"
+    adapter = "adapter"
 
 
 def export(
     trained: Trained,
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", metavar="PATH", help="The file or folder to write: model.onnx, or model."),
+        typer.Option("--out", "-o", metavar="PATH", help="The file or folder to write: model.onnx, model or adapter."),
     ] = None,
     best: Best = False,
     raw: Annotated[bool, typer.Option("--raw", help="Put the preparation, softmax and class names inside.")] = False,
     int8: Annotated[bool, typer.Option("--int8", help="Quantize, and compare the size and the scores.")] = False,
     format: Annotated[
-        Format, typer.Option(help="safetensors writes the tuned pretrained model, as transformers loads it.")
+        Format, typer.Option(help="safetensors is the tuned model for transformers, and adapter its LoRA for peft.")
     ] = Format.onnx,
     shapes: Shapes = None,
     external_data: Annotated[bool, typer.Option("--external-data", help="Put the weights in FILE.data.")] = False,
 ) -> None:
-    """Write a trained model as standard ONNX, or as safetensors."""
+    """Write a trained model as standard ONNX, as safetensors, or as a LoRA adapter."""
     if format is not Format.onnx:
         options = {"--raw": raw, "--int8": int8, "--input": shapes, "--external-data": external_data}
         for option in filter(options.get, options):
             raise BadArgument(f"{option} is for ONNX files, not for --format {format}.")
-        _export_pretrained(trained, best, out or Path("model"))
+        _export_pretrained(trained, best, out or Path("adapter" if format is Format.adapter else "model"), format)
         return
 
     out, config = out or Path("model.onnx"), None
@@ -95,7 +99,7 @@ def _convert(trained: Path, shapes: Sequence[str]) -> tuple[Module, dict[str, Pa
     return module, given
 
 
-def _export_pretrained(trained: Path, best: bool, folder: Path) -> None:
+def _export_pretrained(trained: Path, best: bool, folder: Path, format: Format) -> None:
     """Write the tuned pretrained part in its published form, and say what differs from the base's files."""
     module = None if is_foreign(trained) else Module.load(find_checkpoint(trained, best))
     if module is None or (origin := origin_of(module.outputs.values())) is None:
@@ -105,8 +109,22 @@ def _export_pretrained(trained: Path, best: bool, folder: Path) -> None:
         )
     if folder.exists() and not folder.is_dir():
         raise BadArgument(f"{folder} is a file. Give -o the name of a folder.")
-    base, classes = load_pretrained(origin[0], revision=origin[1]), (module.preprocessing or {}).get("classes") or ()
-    saved = save_pretrained(folder, base, module.get_params(), [str(name) for name in classes])
+    adapters, bases = adapters_of(module.binding.graph), checkpointing.bases_of(module)
+    if format is Format.adapter and not adapters:
+        raise BadArgument(f"{trained} was trained without LoRA, so it has no adapter. Use --format safetensors.")
+    name, revision, weights = *origin, "float32"
+    for source in (x["source"] for x in bases if x["source"]["format"] == "pretrained"):  # which follows a move
+        name, revision, weights = source["name"], source["options"]["revision"], source["options"]["weights"]
+    base, params = load_pretrained(name, revision=revision), module.get_params()
+    classes = [str(label) for label in (module.preprocessing or {}).get("classes") or ()]
+    if format is Format.adapter:
+        saved = save_adapter(folder, base, params, adapters, classes, {key for x in bases for key in x["checksums"]})
+        note = "On the original weights the adapter gives other numbers. --format safetensors gives the trained ones."
+    else:
+        saved = save_pretrained(folder, base, params, classes, adapters)
+        note = (
+            "The files hold those dequantized weights in float32" + ", with the adapter merged" * bool(adapters) + "."
+        )
     echo(f"wrote {folder}")
     remarks = [
         ("head", saved.head, f"not part of the model, and saved in {HEAD}"),
@@ -114,7 +132,17 @@ def _export_pretrained(trained: Path, best: bool, folder: Path) -> None:
         ("added", saved.added, "an identity layer, since transformers expects a pooler and the base has none"),
     ]
     pairs = [(title, f"{format_names(names, 4)}: {text}") for title, names, text in remarks if names]
-    echo_pairs([("base", origin[0]), *pairs])
+    if adapters:
+        pairs.insert(
+            0,
+            (
+                "adapter" if format is Format.adapter else "merged",
+                f"LoRA of rank {adapters[0].rank} on {len(adapters)} layers",
+            ),
+        )
+    if weights in ("int8", "int4"):
+        pairs.append(("note", f"The base was quantized to {weights} for training. {note}"))
+    echo_pairs([("base", name), *pairs])
 
 
 def _usage(file: Path, preprocessing: Mapping[str, Any], raw: bool) -> list[tuple[str, str]]:

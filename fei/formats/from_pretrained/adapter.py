@@ -1,12 +1,15 @@
 """Writes LoRA adapters in the form that peft loads."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from fei.errors import BadArgument
 from fei.filesystem import write_text
 from fei.formats.from_pretrained.load import PretrainedNet
-from fei.formats.from_pretrained.save import Saved, save_head, split_params
+from fei.formats.from_pretrained.save import Saved, save_head, split_params, task_heads
 from fei.formats.from_pretrained.tensors import read_tensors, write_tensors
 from fei.formats.lora import Adapter
 from fei.graph.types import Array
@@ -21,13 +24,22 @@ def save_adapter(
     params: Mapping[str, Array],
     adapters: Sequence[Adapter],
     classes: Sequence[str] = (),
+    unchanged: Container[str] = (),
 ) -> Saved:
     """Write the adapters and their config, and the `params` that are no part of the base to `HEAD`.
 
     Layers are named as in transformers' model for the base's task if the tuned model keeps the base's own head, and
-    otherwise as in its bare `AutoModel`.
+    otherwise as in its bare `AutoModel`. `unchanged` names the `params` that are known to be the base's.
     """
-    parts = split_params(base, read_tensors(base.repository), params, adapters)
+    original = read_tensors(base.repository)
+    parts, base_head = split_params(base, original, params, adapters), task_heads(base, original)
+    changed = [x for x in parts.tuned if x not in unchanged and not np.array_equal(params[x], base.params[x])]
+    for name in (name for name in changed if name not in base_head):
+        raise BadArgument(
+            f"{name} is no longer the base model's, so the adapter alone would not give this model. "
+            "Use --format safetensors, which writes all the weights."
+        )
+    head = parts.head + changed
     scope = _LANGUAGE_SCOPES.get(base.config.get("model_type", "")) if parts.keeps_classifier else None
 
     def in_transformers(name: str) -> str:
@@ -48,7 +60,7 @@ def save_adapter(
         "inference_mode": True,
     }
     tensors = {f"base_model.model.{in_transformers(name)}": params[name] for x in adapters for name in x.names}
-    save_head(folder, {name: params[name] for name in parts.head}, classes)
+    save_head(folder, {name: params[name] for name in head}, classes)
     write_tensors(folder / "adapter_model.safetensors", tensors, tensors.__getitem__)
     write_text(folder / "adapter_config.json", json.dumps(config, indent=2) + "\n")
-    return Saved(parts.head, [], [])
+    return Saved(head, [], [])

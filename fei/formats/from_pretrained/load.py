@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from fei.errors import BadArgument, FeiError, ModelFileError, suggest, warn
 from fei.filesystem import PathLike
+from fei.formats.base_weights import Base, checksum
 from fei.formats.from_pretrained.image_settings import ImageSettings, image_settings
 from fei.formats.from_pretrained.tensors import read_tensors
 from fei.formats.net import Net
@@ -96,7 +97,9 @@ def load_pretrained(
         tensors = read_tensors(repository)
         origin = json.dumps({"name": repository.name, "revision": repository.revision})
         outputs, inputs = _with_checkpoint_names(mark_dropout(_build(family, config, tensors)), tensors, origin)
-        net = PretrainedNet(outputs, inputs, _match(outputs, inputs, tensors), repository=repository, config=config)
+        params = _match(outputs, inputs, tensors)
+        base = _base(repository, weights, params)
+        net = PretrainedNet(outputs, inputs, params, base=base, repository=repository, config=config)
     except FeiError as error:
         raise ModelFileError(f"cannot load {name}: {error.message.rstrip('.')}.") from None
     if unused := [key for key in tensors if key not in net.params and not _SPARE.search(key)]:
@@ -118,6 +121,13 @@ def origin_of(symbols: Iterable[Symbol]) -> tuple[str, str | None] | None:
             origin = json.loads(text)
             return origin["name"], origin["revision"]
     return None
+
+
+def _base(repository: Repository, weights: str, params: Mapping[str, Array]) -> Base:
+    """The record of the model's files. A tensor is hashed only when something asks."""
+    options, loaded = {"revision": repository.revision, "weights": weights}, dict(params)
+    source = {"format": "pretrained", "name": repository.name, "options": options}
+    return Base(source, lambda name: checksum(loaded[name]) if name in loaded else None)
 
 
 def _family_of(config: Mapping[str, Any]) -> str:

@@ -53,7 +53,7 @@ def split_params(
     if not tuned:
         raise ModelFileError(f"{base.repository.name} no longer has the tensors that this model was tuned from.")
     keeps_classifier = "logits" in base.outputs and len(tuned) == len(base.params)
-    dropped = [] if keeps_classifier else _task_heads(base, original)
+    dropped = [] if keeps_classifier else task_heads(base, original)
     tuned = [name for name in tuned if name not in dropped]
     placed = {*tuned, *(name for adapter in adapters for name in adapter.names)}
     return Parts(tuned, [name for name in params if name not in placed], dropped, keeps_classifier)
@@ -95,7 +95,7 @@ def save_pretrained(
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     copied = {name: file.read_bytes() for name in _COPIED if (file := repository.file(name))}
 
-    save_head(folder, {name: params[name] for name in head}, classes)
+    save_head(folder, {name: read(name) if name in merged else params[name] for name in head}, classes)
     write_tensors(folder / WEIGHTS, tensors, read)
     write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
     for name, content in copied.items():
@@ -115,7 +115,7 @@ def save_head(folder: Path, head: Mapping[str, Array], classes: Sequence[str]) -
         write_tensors(folder / HEAD, head, head.__getitem__, {"classes": json.dumps(list(classes))} if classes else {})
 
 
-def _task_heads(base: PretrainedNet, tensors: Mapping[str, Array]) -> list[str]:
+def task_heads(base: PretrainedNet, tensors: Mapping[str, Array]) -> list[str]:
     """The tensors of the base's classifier and other heads, which were trained for the features before tuning."""
     backbone = Group({name: x for name, x in base.outputs.items() if name != "logits"} or base.outputs)
     shared = {*backbone.list_arguments(), *backbone.list_auxiliary_states()}
