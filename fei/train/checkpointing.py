@@ -28,15 +28,15 @@ from fei.train.state import ModuleState
 _CHECKSUMS: weakref.WeakKeyDictionary[Buffer, tuple[int, str]] = weakref.WeakKeyDictionary()  # with the version hashed
 
 
-def capture(module: ModuleState) -> Contents:
+def capture(module: ModuleState, whole: bool = False) -> Contents:
     """Returns the graph, parameters, optimizer state and RNG state.
 
-    Frozen weights that are still their base model's are only named. The arrays are views of the module's buffers, so
-    hold its lock until they are written.
+    Frozen weights that are still their base model's are only named, unless `whole`. The arrays are views of the
+    module's buffers, so hold its lock until they are written.
     """
     graph = {f"output/{name}": symbol for name, symbol in module.outputs.items()}
     graph |= {} if module.loss is None else {"loss": module.loss}
-    bases = bases_of(module)
+    bases = [] if whole else bases_of(module)
     contents = _state(module, without={name for base in bases for name in base["checksums"]})
     contents.document |= {"bases": bases} if bases else {}
     contents.arrays["graph"] = np.frombuffer(to_json(graph).encode(), np.uint8)

@@ -103,7 +103,7 @@ def profile(module: Module, batch: Any, optimizer: Optimizer | None = None, *, s
     device, optimizer = module.binding.device, optimizer or module.optimizer or SGD(0)
     require(device.gpu is None, "profile times the kernels of the CPU. For a GPU, use NVIDIA's Nsight Systems.")
     with module.binding.lock:
-        copy = Module(**checkpointing.arguments(checkpointing.capture(module)))
+        copy = Module(**checkpointing.arguments(checkpointing.capture(module, whole=True)))
     with tempfile.TemporaryDirectory() as folder:
         copy.binding.device = dataclasses.replace(device, profile_folder=folder)
         for _ in range(check_int(steps, "steps", 1) + 1):

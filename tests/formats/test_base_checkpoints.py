@@ -116,11 +116,11 @@ def test_a_base_that_moved_or_changed(base, tmp_path, monkeypatch):
 
 def test_a_session(base, tmp_path):
     first, second = tuned(base), tuned(base)
-    with fei.Session({"model": first}, tmp_path / "run") as session:
+    with fei.Session(tmp_path / "run", {"model": first}) as session:
         first.train_step(BATCH, fei.optim.Adam(0.01))
         session.save()
-    assert stored(tmp_path / "run/last.fei")[0] == "2"
-    with fei.Session({"model": second}, tmp_path / "run"):
+    assert stored(tmp_path / "run/session.fei")[0] == "2"
+    with fei.Session(tmp_path / "run", {"model": second}, resume=True):
         assert_same(first, second)
 
 
