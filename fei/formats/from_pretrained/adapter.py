@@ -1,6 +1,7 @@
 """Writes LoRA adapters in the form that peft loads."""
 
 import json
+import re
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +17,16 @@ from fei.graph.types import Array
 
 _LANGUAGE_SCOPES = {"gpt2": "transformer.", "llama": "model.", "qwen2": "model.", "qwen3": "model."}
 _BASE_SCOPES = ("bert.", "roberta.", "distilbert.", "vit.", "dinov2.", "resnet.", "transformer.", "model.")
+# transformers 5 renames some layers of these models as it loads them. An adapter has both names, for any version.
+_ATTENTION_RENAMES = {
+    r"attention\.(q|k|v)(uery|ey|alue)$": r"\1_proj",
+    r"attention\.output\.dense$": "attention.o_proj",
+}
+_RENAMES = {
+    "vit": _ATTENTION_RENAMES
+    | {r"encoder\.layer\.": "layers.", r"intermediate\.dense$": "mlp.fc1", r"output\.dense$": "mlp.fc2"},
+    "dinov2": _ATTENTION_RENAMES | {"weights_out$": "down_proj"},
+}
 
 
 def save_adapter(
@@ -40,7 +51,8 @@ def save_adapter(
             "Use --format safetensors, which writes all the weights."
         )
     head = parts.head + changed
-    scope = _LANGUAGE_SCOPES.get(base.config.get("model_type", "")) if parts.keeps_classifier else None
+    family = base.config.get("model_type", "")
+    scope = _LANGUAGE_SCOPES.get(family) if parts.keeps_classifier else None
 
     def in_transformers(name: str) -> str:
         if not parts.keeps_classifier:
@@ -48,6 +60,14 @@ def save_adapter(
         # The first GPT-2 checkpoints have no scope, and transformers adds it.
         return scope + name if scope and not name.startswith((scope, "lm_head")) else name
 
+    layers: dict[str, Adapter] = {}
+    for adapter in adapters:
+        if adapter.layer.endswith(".weights_in"):
+            raise BadArgument(f"transformers splits {adapter.layer} in two. Use --format safetensors.")
+        name = renamed = in_transformers(adapter.layer)
+        for old, new in _RENAMES.get(family, {}).items():
+            renamed = re.sub(old, new, renamed)
+        layers[name] = layers[renamed] = adapter
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if scope else None,
@@ -55,11 +75,15 @@ def save_adapter(
         "revision": None if base.repository.is_local else base.repository.revision,
         "r": adapters[0].rank,
         "lora_alpha": adapters[0].alpha,
-        "target_modules": [in_transformers(adapter.layer) for adapter in adapters],
+        "target_modules": list(layers),
         "fan_in_fan_out": adapters[0].is_transposed,
         "inference_mode": True,
     }
-    tensors = {f"base_model.model.{in_transformers(name)}": params[name] for x in adapters for name in x.names}
+    tensors = {
+        f"base_model.model.{layer}{name.removeprefix(x.layer)}": params[name]
+        for layer, x in layers.items()
+        for name in x.names
+    }
     save_head(folder, {name: params[name] for name in head}, classes)
     write_tensors(folder / "adapter_model.safetensors", tensors, tensors.__getitem__)
     write_text(folder / "adapter_config.json", json.dumps(config, indent=2) + "\n")

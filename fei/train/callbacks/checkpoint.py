@@ -11,6 +11,7 @@ from fei.filesystem import duplicate
 from fei.formats.checkpoint import LATEST
 from fei.graph.core import require
 from fei.graph.validation import check_int
+from fei.runtime.parameter import Kind
 from fei.train.callbacks.base import CALLBACKS, MonitoredCallback
 from fei.train.run.context import Run
 from fei.train.run.history import RECENT_EPOCHS
@@ -86,5 +87,5 @@ class Checkpoint(MonitoredCallback):
 
 
 def _non_finite_params(run: Run) -> list[str]:
-    parameters = run.module.binding.parameters
+    parameters = {name: x for name, x in run.module.binding.parameters.items() if x.kind is not Kind.FIXED}
     return [name for name, param in parameters.items() if not np.isfinite(param.buffer.view()).all()]

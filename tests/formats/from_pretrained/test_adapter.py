@@ -87,3 +87,12 @@ def test_export_follows_a_base_that_moved(tmp_path, monkeypatch):
     monkeypatch.setenv("FEI_BASE_MODEL", str((tmp_path / "base").rename(tmp_path / "moved")))
     export(tmp_path / "m.fei", format=Format.adapter)
     assert str(tmp_path / "moved") in (tmp_path / "adapter/adapter_config.json").read_text()
+
+
+def test_a_vit_adapter_has_the_names_of_transformers_4_and_5(tmp_path):
+    tuned("vit", tmp_path, ["*.0.*.key", "*.1.output.dense"])
+    export(tmp_path / "m.fei", format=Format.adapter)
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["target_modules"] == [
+        *("vit.encoder.layer.0.attention.attention.key", "vit.layers.0.attention.k_proj"),
+        *("vit.encoder.layer.1.output.dense", "vit.layers.1.mlp.fc2"),
+    ]
