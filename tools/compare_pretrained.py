@@ -24,6 +24,10 @@ _TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_atten
 _DISTIL = {"vocab_size": 50, "dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24}
 _VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 _RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [2, 1]}
+_LLAMA = _TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
+_LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_GPT2 = {"vocab_size": 50, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16}
 TINY: list[tuple[str, dict[str, Any]]] = [
     ("BertModel", _TEXT),
     ("BertForSequenceClassification", _TEXT | {"num_labels": 3, "hidden_act": "gelu_new"}),
@@ -37,6 +41,15 @@ TINY: list[tuple[str, dict[str, Any]]] = [
     ("Dinov2ForImageClassification", _VIT | {"mlp_ratio": 2}),
     ("ResNetModel", _RESNET | {"layer_type": "basic", "hidden_act": "silu", "downsample_in_first_stage": True}),
     ("ResNetForImageClassification", _RESNET | {"downsample_in_bottleneck": True}),
+    ("GPT2LMHeadModel", _GPT2),
+    ("GPT2LMHeadModel", _GPT2 | {"tie_word_embeddings": False, "n_inner": 24, "activation_function": "relu"}),
+    ("GPT2Model", _GPT2 | {"tie_word_embeddings": False}),
+    ("LlamaForCausalLM", _LLAMA | {"tie_word_embeddings": True, "pad_token_id": 7}),
+    ("LlamaForCausalLM", _LLAMA | {"head_dim": 16, "rope_parameters": _LLAMA3}),
+    ("LlamaForCausalLM", _LLAMA | {"rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 3.0}}),
+    ("LlamaModel", _LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+    ("Qwen2ForCausalLM", _LLAMA | {"tie_word_embeddings": True}),
+    ("Qwen3ForCausalLM", _LLAMA | {"head_dim": 8, "attention_bias": True}),
 ]
 
 
@@ -55,7 +68,9 @@ def make_batch(net: Any) -> dict[str, np.ndarray]:
     if shape := net.inputs.get("pixel_values"):
         return {"pixel_values": rng.normal(size=(2, *(size or 32 for size in shape[1:]))).astype("float32")}
     mask = np.arange(9) < np.array([[9], [4], [6]])
-    ids = np.where(mask, rng.integers(5, net.config["vocab_size"], mask.shape), net.config["pad_token_id"])
+    if "pooled" not in net.outputs:  # a language model's rows may also be padded on the left
+        mask[2] = mask[2, ::-1]
+    ids = np.where(mask, rng.integers(5, net.config["vocab_size"], mask.shape), net.config.get("pad_token_id") or 0)
     batch = {"input_ids": ids, "attention_mask": mask * 1, "token_type_ids": mask * (np.arange(9) > 2) * 1}
     return {name: batch[name] for name in net.inputs}
 
@@ -95,17 +110,20 @@ def compare(name: str | Path) -> list[float]:
     kind = getattr(transformers, net.config["architectures"][0]) if "logits" in net.outputs else transformers.AutoModel
     executor, batch = fei.bind(net.outputs, data=net.inputs, params=net.params), make_batch(net)
     outputs, rng = executor.forward(batch), np.random.default_rng(1)
-    cotangents = {key: rng.normal(size=array.shape).astype("float32") for key, array in outputs.items()}
+    # A language model's padding may have no token to attend to, where transformers' result is arbitrary.
+    counted = np.ones(1, "float32") if "pooled" in outputs else batch["attention_mask"][..., None].astype("float32")
+    outputs = {key: array * counted for key, array in outputs.items()}
+    cotangents = {key: rng.normal(size=array.shape).astype("float32") * counted for key, array in outputs.items()}
     gradients = executor.backward(cotangents)
 
     def reference(dtype: torch.dtype) -> tuple[Arrays, Arrays]:
         model = kind.from_pretrained(name, attn_implementation="eager", dtype=dtype).eval()
         results = reference_outputs(model, batch)
-        assert results.keys() == outputs.keys()
+        assert results.keys() | {"pooled"} == outputs.keys() | {"pooled"}
         sum((results[key] * torch.from_numpy(array)).sum() for key, array in cotangents.items()).backward()
         saved = reference_gradients(model)
         by_our_names = {key: saved.get(key, saved.get(key.partition(".")[2])) for key in gradients}
-        return {key: result.detach().numpy() for key, result in results.items()}, by_our_names
+        return {key: results[key].detach().numpy() * counted for key in outputs}, by_our_names
 
     expected, wanted = reference(torch.float32)
     # The keys' biases have no effect, so their gradients are only rounding.

@@ -35,6 +35,7 @@ KERNEL_FILES = {
     "all_finite.c": ("finite_probe",),
     "attention/attention.c": ("attention_forward", "attention_backward"),
     "attention/cached.c": ("cached_attention",),
+    "attention/rotary.c": ("rotate",),
     "conv/conv.c": ("conv_forward", "conv_input_grad", "conv_weight_grad"),
     "conv/depthwise.c": ("depthwise_forward", "depthwise_input_grad", "depthwise_weight_grad"),
     "conv/pool.c": ("pool_max", "pool_max_grad", "pool_sum", "pool_sum_grad"),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fei.errors import ShapeError
-from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, lift, require
+from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, require
 from fei.graph.symbolic_dim import differ
 from fei.graph.tracer import tracer
 from fei.graph.types import BOOL, Shape, TensorType, agree, static_shape
@@ -18,7 +18,7 @@ from fei.ops.math.logic import where
 from fei.ops.math.matmul import Gemm
 from fei.ops.nn.activation import softmax
 from fei.ops.nn.linear import XAVIER
-from fei.ops.nn.random import Dropout
+from fei.ops.nn.random import HashUniform, layer_salt
 from fei.ops.tensor.creation import Iota
 
 
@@ -56,6 +56,8 @@ class AttentionBase(Op):
     causal: bool = False  # query i cannot attend to the keys after i. Not combined with `fill`.
     fill: float | None = None
     nan_to_zero: bool = False  # replace NaN weights by 0
+    dropout: float = 0  # of the weights. The RNG key is then the last input.
+    salt: int = 0
 
     def is_primitive(self, *inputs: Symbol) -> bool:
         return False  # summaries and drawings see the matmuls; only a step's tracer keeps it fused
@@ -79,11 +81,16 @@ class AttentionBase(Op):
             weights = where(allowed, weights, 0)
         return where(weights == weights, weights, 0) if self.nan_to_zero else weights
 
+    def dropped(self, x: Symbol, *key: Symbol) -> Symbol:
+        """Dropout on the weights or on their cotangent, with the random numbers that the kernels draw."""
+        if not self.dropout:
+            return x
+        return where(HashUniform(self.salt)(*key, *lengths(x)) >= self.dropout, x * (1 / (1 - self.dropout)), 0)
 
-def _scores_vjp(weights: Symbol, v: Symbol, cotangent: Symbol) -> Symbol:
-    """The cotangent of the scores, from that of the output: the VJP of softmax(scores) @ v."""
-    dweights = _product(swap_heads(cotangent), v, transposed=True)
-    return weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
+    def scores_vjp(self, weights: Symbol, v: Symbol, cotangent: Symbol, *key: Symbol) -> Symbol:
+        """The cotangent of the scores, from that of the output: the VJP of dropout(softmax(scores)) @ v."""
+        dweights = self.dropped(_product(swap_heads(cotangent), v, transposed=True), *key)
+        return weights * (dweights - (dweights * weights).sum(-1, keepdims=True))
 
 
 class FusedAttention(AttentionBase):
@@ -95,30 +102,33 @@ class FusedAttention(AttentionBase):
 
     output_count = 3
 
-    def infer(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol) -> tuple[TensorType, ...]:
+    def infer(
+        self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol, *key: Symbol
+    ) -> tuple[TensorType, ...]:
         row_max = TensorType((q.shape[0], q.shape[2], q.shape[1]), q.dtype)
         return TensorType((*q.shape[:3], v.shape[3]), q.dtype), row_max, row_max
 
-    def expand(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol) -> tuple[Symbol, ...]:
+    def expand(self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol, *key: Symbol) -> tuple[Symbol, ...]:
         weights = self.weights(q, k, mask, bias)
-        return swap_heads(_product(weights, v)), self.scores(q, k, mask, bias).max(-1), weights.max(-1)
+        y = swap_heads(_product(self.dropped(weights, *key), v))
+        return y, self.scores(q, k, mask, bias).max(-1), weights.max(-1)
 
     def gradient(
         self, cotangents: Sequence[Symbol | None], outputs: Sequence[Symbol], *inputs: Symbol
     ) -> list[Symbol | None]:
-        (q, k, v, mask, bias), cotangent = inputs, cotangents[0]
+        (q, k, v, mask, bias, *key), cotangent = inputs, cotangents[0]
         if cotangent is None:
             return []
         # Dead code unless the bias is trained, which is rare.
-        dbias = _scores_vjp(self.weights(q, k, mask, bias), v, cotangent) if bias.ndim else None
-        return [*AttentionGrad(**vars(self)).apply(*inputs, cotangent, *outputs), None, dbias]
+        dbias = self.scores_vjp(self.weights(q, k, mask, bias), v, cotangent, *key) if bias.ndim else None
+        return [*AttentionGrad(**vars(self)).apply(*inputs[:5], cotangent, *outputs, *key), None, dbias]
 
 
 class AttentionGrad(AttentionBase):
     """The backward pass (VJP) of `FusedAttention`. Returns dq, dk and dv.
 
-    The inputs are those of `FusedAttention`, the cotangent of its output, and its three outputs. Those outputs only
-    save work in a kernel. The decomposition does not use them, so higher derivatives are complete.
+    The inputs are the five of `FusedAttention`, the cotangent of its output, its three outputs, and any RNG key. Those
+    outputs only save work in a kernel. The decomposition does not use them, so higher derivatives are complete.
     """
 
     output_count = 3
@@ -127,14 +137,14 @@ class AttentionGrad(AttentionBase):
         return tuple(TensorType(x.shape, x.dtype) for x in inputs[:3])
 
     def expand(
-        self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol, cotangent: Symbol, *outputs: Symbol
+        self, q: Symbol, k: Symbol, v: Symbol, mask: Symbol, bias: Symbol, cotangent: Symbol, *others: Symbol
     ) -> tuple[Symbol, ...]:
-        weights = self.weights(q, k, mask, bias)
-        dscores = _scores_vjp(weights, v, cotangent)
+        weights, key = self.weights(q, k, mask, bias), others[3:]
+        dscores = self.scores_vjp(weights, v, cotangent, *key)
         if (allowed := self.allowed(q, k, mask)) is not None:
             dscores = where(allowed, dscores, 0)
         dq, dk = _product(dscores, k), Gemm(transpose_a=True)(_grouped(dscores, k), _grouped(swap_heads(q), k))
-        dv = Gemm(transpose_a=True)(_grouped(weights, v), _grouped(swap_heads(cotangent), v))
+        dv = Gemm(transpose_a=True)(_grouped(self.dropped(weights, *key), v), _grouped(swap_heads(cotangent), v))
         return swap_heads(dq) * self.scale, swap_heads(dk) * self.scale, swap_heads(dv)
 
 
@@ -150,13 +160,10 @@ class Attention(Op, kind="attention"):
         self.check_shapes(q, k, v)
         (width,) = static_shape(q.shape[2:])
         allowed = True if mask is None else _broadcastable_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
-        fused = FusedAttention((width // self.heads) ** -0.5, self.causal)
+        rate, salt = (self.dropout, layer_salt()) if self.dropout and tracer().trains_layer else (0, 0)
+        fused = FusedAttention((width // self.heads) ** -0.5, self.causal, dropout=rate, salt=salt)
         q_heads, k_heads, v_heads = split_heads(q, self.heads), *(split_heads(x, self.shared_heads) for x in (k, v))
-        if self.dropout and tracer().trains_layer:  # the fused kernel never forms the weights, so it cannot drop any
-            weights = fused.weights(q_heads, k_heads, lift(allowed), lift(0))
-            y = swap_heads(_product(Dropout(self.dropout)(weights), v_heads))
-        else:
-            y = fused(q_heads, k_heads, v_heads, allowed, 0)
+        y = fused(q_heads, k_heads, v_heads, allowed, 0, *([tracer().key] if rate else []))
         return reshape(y, (*lengths(q)[:2], self.heads * length(v_heads, 3)))
 
     @property

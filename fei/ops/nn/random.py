@@ -57,8 +57,12 @@ class HashUniform(Op):
 
 def hash_uniform(shape: Sequence[DimSize], stream: int = 0) -> Symbol:
     """Uniform random numbers, salted with the current layer's name. Each `stream` is an independent draw."""
-    context = tracer()
-    return HashUniform(zlib.crc32(f"{stream} {context.layer}".encode(errors="surrogatepass")))(context.key, *shape)
+    return HashUniform(layer_salt(stream))(tracer().key, *shape)
+
+
+def layer_salt(stream: int = 0) -> int:
+    """The salt of the current layer's random numbers."""
+    return zlib.crc32(f"{stream} {tracer().layer}".encode(errors="surrogatepass"))
 
 
 class RandomUniform(Op, kind="uniform"):

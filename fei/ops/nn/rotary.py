@@ -7,6 +7,7 @@ import numpy as np
 
 from fei.errors import ShapeError
 from fei.graph.core import ConstantOp, Op, Operand, Symbol, function, require
+from fei.graph.symbolic_dim import exceeds
 from fei.graph.types import FLOAT64, INT64, TensorType, agree, static_shape
 from fei.graph.validation import check_int, check_number
 from fei.ops.base.elementwise import cast
@@ -28,6 +29,11 @@ class Rotate(Op):
     operands = "float"
 
     def infer(self, x: Symbol, cosines: Symbol, sines: Symbol) -> TensorType:
+        expected = (1 if cosines.shape[:1] == (1,) else x.shape[0], x.shape[1], None)
+        if not (agree(cosines.shape, expected) and agree(sines.shape, cosines.shape)):
+            raise ShapeError("it needs one position for each token")
+        if exceeds(2 * cosines.shape[2], x.shape[3]):
+            raise ShapeError(f"it rotates {2 * cosines.shape[2]} features, but a head has only {x.shape[3]}")
         return TensorType(x.shape, x.dtype)
 
     def pairs(self, x: Symbol, count: int) -> tuple[Symbol, Symbol]:

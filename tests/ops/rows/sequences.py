@@ -73,6 +73,25 @@ def attention(name, allowed, keys=5, **settings):
     )
 
 
+def grouped(q, k, v):
+    k, v = (x.reshape(2, 5, 2, -1).repeat(3, 2).reshape(2, 5, -1) for x in (k, v))
+    return attend(q, k, v, 6, np.tri(5) * PADDING[:, None, None])
+
+
+def rotary(name, positions, head, speeds, **settings):
+    def reference(x):
+        heads, pairs = x.reshape(2, 5, 3, head).copy(), np.arange(len(speeds))
+        a, b = (2 * pairs, 2 * pairs + 1) if settings.get("interleaved") else (pairs, pairs + len(speeds))
+        turned = (heads[..., a] + 1j * heads[..., b]) * np.exp(1j * positions[..., None, None] * speeds)
+        heads[..., a], heads[..., b] = turned.real, turned.imag
+        return heads.reshape(x.shape)
+
+    def build(x):
+        return sym.rotary_embedding(x, positions, 3, **settings)
+
+    return Row(f"rotary_embedding {name}", build, reference, [normal(2, 5, 3 * head)])
+
+
 def multi_head(x, source, wq, wk, wv, wo, bq, bk, bv, bo):
     return attend(x @ wq.T + bq, source @ wk.T + bk, source @ wv.T + bv, 3) @ wo.T + bo
 
@@ -92,6 +111,16 @@ ROWS = [
     attention("causal", np.tri(5), causal=True),
     attention("causal with padding", np.tri(5) * PADDING[:, None, None], causal=True, mask=PADDING),
     attention("with a mask for each pair", PAIRS[:, None], keys=19, mask=PAIRS),
+    Row(
+        "attention with grouped queries",
+        lambda q, k, v: sym.attention(q, k, v, 6, kv_heads=2, causal=True, mask=PADDING),
+        grouped,
+        [normal(2, 5, 18), normal(2, 5, 6), normal(2, 5, 4)],
+    ),
+    rotary("in halves, far into a text", np.arange(5) + 8000, 36, 10000 ** -(np.arange(18) / 18)),
+    rotary("interleaved", PADDING.cumsum(1), 22, 50 ** -(np.arange(11) / 11), base=50, interleaved=True),
+    rotary("of part of a head", PADDING.cumsum(1) - 2, 7, np.array([1, 0.01]), width=4),
+    rotary("with given frequencies", np.arange(5), 7, np.array([0.3, 2]), frequencies=[0.3, 2], interleaved=True),
     Row(
         "attention as a layer",
         lambda x, source: sym.multi_head_attention(x, 3, source=source, name="a"),

@@ -1,35 +1,50 @@
-"""Flash attention, forward and backward: the dispatch rule for `csrc/attention/`."""
+"""Flash attention, forward and backward, and rotary embedding: the dispatch rules for `csrc/attention/`."""
 
 import math
 from functools import partial
 
 import numpy as np
 
-from fei.backend.cpu.kernel import Kernel, Sizes, contiguous, floats
+from fei.backend.cpu.kernel import Extent, Kernel, Sizes, check_fits, contiguous, float_kernel, floats
 from fei.backend.cpu.registry import Selection, kernel_for
 from fei.graph.core import Symbol
 from fei.graph.symbolic_dim import Dim
 from fei.ops.nn.attention import AttentionGrad, FusedAttention
+from fei.ops.nn.rotary import Rotate
 
 
 @kernel_for(FusedAttention, AttentionGrad)
-def _attention(op: FusedAttention | AttentionGrad, *inputs: Symbol) -> Selection | None:
-    if inputs[0].shape[2] != inputs[1].shape[2]:
-        return None
+def _attention(op: FusedAttention | AttentionGrad, *inputs: Symbol) -> Selection:
     q, _, v, mask, bias = [x.shape for x in inputs[:5]]
-    (batch, queries, heads, width), (_, keys, _, value_width) = q, v
-    float_bits = np.array([op.scale, -math.inf if op.fill is None else op.fill], np.float32).view(np.int32).tolist()
+    (batch, queries, heads, width), (_, keys, kv_heads, value_width) = q, v
+    check_fits(heads // kv_heads * kv_heads == heads, f"{kv_heads} heads of keys do not divide {heads} of queries")
+    float_bits = _bits(op.scale, -math.inf if op.fill is None else op.fill)
     flags = (op.causal, op.fill is None and bool(mask), op.nan_to_zero)
-    sizes = (batch, heads, queries, keys, width, value_width)
-    params = (*sizes, *float_bits, *flags, *_score_mod(mask), *_score_mod(bias))
-    qkv = (q, (batch, keys, heads, width), (batch, keys, heads, value_width))
+    dropout = (op.dropout > 0, op.salt, *_bits(op.dropout, 1 / (1 - op.dropout)))
+    sizes = (batch, heads, kv_heads, queries, keys, width, value_width)
+    params = (*sizes, *float_bits, *flags, *_score_mod(mask), *_score_mod(bias), *dropout)
+    qkv = (q, (batch, keys, kv_heads, width), (batch, keys, kv_heads, value_width))
     results = ((batch, queries, heads, value_width), (batch, heads, queries), (batch, heads, queries))
     scores = (batch, heads, queries, keys)
     extents = floats(*qkv, _extent(mask, scores), _extent(bias, scores))
+    key = (Extent(2, np.dtype("uint32")),) if op.dropout else ()
     if isinstance(op, FusedAttention):
-        return Selection(partial(Kernel, "attention_forward", params, results, inputs=extents), inputs)
+        return Selection(partial(Kernel, "attention_forward", params, results, inputs=extents + key), inputs)
     extents += floats(results[0], *results)
-    return Selection(partial(Kernel, "attention_backward", params, qkv, inputs=extents), inputs)
+    return Selection(partial(Kernel, "attention_backward", params, qkv, inputs=extents + key), inputs)
+
+
+@kernel_for(Rotate)
+def _rotate(op: Rotate, x: Symbol, cosines: Symbol, sines: Symbol) -> Selection:
+    (batch, time, heads, width), (tables, _, pairs) = x.shape, cosines.shape
+    params = (batch * time, tables * time, heads, width, pairs, op.interleaved, op.inverse)
+    shapes = [x.shape, (tables, time, pairs), (tables, time, pairs)]
+    return Selection(partial(float_kernel, "rotate", params, shapes, x.shape), (x, cosines, sines))
+
+
+def _bits(*values: float) -> list[int]:
+    """Floats as integer parameters."""
+    return [int(bits) for bits in np.array(values, np.float32).view(np.int32)]
 
 
 def _score_mod(shape: Sizes) -> list[Dim]:

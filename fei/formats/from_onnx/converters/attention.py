@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from fei.errors import ShapeError
 from fei.formats.from_onnx.converters.registry import Unconverted, converts
 from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
+from fei.graph.symbolic_dim import exceeds
 from fei.graph.types import BOOL, static_shape
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
@@ -13,9 +15,10 @@ from fei.ops.base.size import DimSize, length, lengths
 from fei.ops.math.hyperbolic import tanh
 from fei.ops.math.logic import where
 from fei.ops.nn.activation import softmax
+from fei.ops.nn.rotary import Rotate
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take
-from fei.ops.tensor.manipulation import repeat, stack, swapaxes
+from fei.ops.tensor.manipulation import repeat, swapaxes
 from fei.ops.tensor.padding import pad
 from fei.ops.tensor.slicing import concatenate, slice_axis
 
@@ -79,16 +82,16 @@ def _full_length(mask: Symbol, keys: DimSize) -> Symbol:
     return pad(mask, [*[(0, 0)] * (mask.ndim - 1), (0, missing)], constant_values=mask.dtype != BOOL and -math.inf)
 
 
+def rotated(x: Symbol, tables: Sequence[Symbol], pairs: DimSize, interleaved: int | None) -> Symbol:
+    """Rotate (batch, time, heads, width) by the first `pairs` cosines and sines of each token."""
+    if any(table.ndim != 3 or exceeds(pairs, table.shape[2]) for table in tables if isinstance(pairs, int)):
+        raise ShapeError(f"it needs {pairs} cosines and sines for each token")
+    return Rotate(bool(interleaved))(x, *(slice_axis(table, 2, 0, pairs) for table in tables))
+
+
 @converts("RotaryEmbedding")
 def _rotary_embedding(node: NodeDef, x: Symbol, cos: Symbol, sin: Symbol, ids: Symbol | None = None) -> Symbol:
-    heads = split_heads(x, node.get("num_heads")) if x.ndim == 3 else x
-    width = length(heads, 3)
-    half = (node.get("rotary_embedding_dim") or width) // 2
-    tables = (table if ids is None else take(table, ids, 0) for table in (cos, sin))
-    cos, sin = (reshape(slice_axis(t, 2, 0, half), (length(t, 0), 1, length(t, 1), half)) for t in tables)
-    interleaved = node.get("interleaved")
-    a, b = (slice_axis(heads, 3, i, half, 2) if interleaved else slice_axis(heads, 3, i * half, half) for i in (0, 1))
-    turned = stack([a * cos - b * sin, a * sin + b * cos], 4 if interleaved else 3)
-    parts = [reshape(turned, (*lengths(heads)[:3], 2 * half)), slice_axis(heads, 3, 2 * half, width - 2 * half)]
-    y = concatenate([part for part in parts if part.shape[3] != 0], 3)
-    return merge_heads(y) if x.ndim == 3 else y
+    heads = swapaxes(split_heads(x, node.get("num_heads")) if x.ndim == 3 else x, 1, 2)
+    pairs = (node.get("rotary_embedding_dim") or length(heads, 3)) // 2
+    y = rotated(heads, [t if ids is None else take(t, ids, 0) for t in (cos, sin)], pairs, node.get("interleaved"))
+    return reshape(y, lengths(x)) if x.ndim == 3 else swapaxes(y, 1, 2)

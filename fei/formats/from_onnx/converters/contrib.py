@@ -1,23 +1,19 @@
 """The fused operators that ONNX Runtime's optimizer writes into transformer files."""
 
-from fei.formats.from_onnx.converters.attention import merge_heads, split_heads
 from fei.formats.from_onnx.converters.matmul import scaled, swapped
 from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted, converts
 from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
-from fei.graph.types import static_shape
 from fei.ops.base.elementwise import cast
-from fei.ops.base.reshape import filled_like, reshape
-from fei.ops.base.size import length, lengths
+from fei.ops.base.reshape import filled_like
+from fei.ops.base.size import length
 from fei.ops.math.arithmetic import clip
 from fei.ops.math.exponential import sqrt
-from fei.ops.math.logic import where
-from fei.ops.nn.activation import gelu, sigmoid, softmax
+from fei.ops.nn.activation import gelu, sigmoid
 from fei.ops.nn.normalization import LayerNorm, RMSNorm, Standardize
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take
 from fei.ops.tensor.manipulation import moveaxis
-from fei.ops.tensor.slicing import split_axis
 
 _EPSILON = 1e-12
 _ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Elu", "Softplus", "Softsign")
@@ -102,23 +98,3 @@ def _embed_layer_norm(
         total += take(segments, segment_ids, 0)
     counts = cast((filled_like(ids, 0) if mask is None else mask) == 1, "int64").sum(1)
     return LayerNorm(-1, node.get("epsilon", _EPSILON))(total, gamma, beta), cast(counts, "int32"), total
-
-
-@converts("com.microsoft.Attention")
-def _attention(node: NodeDef, x: Symbol, weight: Symbol, *rest: Symbol | None) -> Symbol:
-    bias, mask, past, score_bias = [*rest, *[None] * 4][:4]
-    if past is not None or len(node.outputs) > 1 or node.get("do_rotary") or node.get("past_present_share_buffer"):
-        raise Unconverted("a cache, or rotary embeddings")
-    widths = node.get("qkv_hidden_sizes") or [length(weight, 1) // 3] * 3
-    q, k, v = (split_heads(part, node.get("num_heads")) for part in split_axis(_plus(x @ weight, bias), 2, widths))
-    (width,), keys = static_shape(q.shape[3:]), Iota()(length(x, 1))
-    scores = _plus(q @ swapped(k) * float(node.get("scale") or width**-0.5), score_bias)
-    if mask is not None:
-        if mask.ndim > 3 or (mask.ndim == 1 and mask.shape[0] in (2 * x.shape[0], 3 * x.shape[0] + 2)):
-            raise Unconverted("this kind of mask")
-        allowed = keys < reshape(mask, (-1, 1)) if mask.ndim == 1 else mask > 0
-        allowed = reshape(allowed, (length(allowed, 0), *[1] * (4 - allowed.ndim), *lengths(allowed)[1:]))
-        scores = where(allowed, scores, scores + node.get("mask_filter_value", -10000.0))
-    if node.get("unidirectional"):
-        scores = where(keys <= reshape(keys, (-1, 1)), scores, float("-inf"))
-    return merge_heads(softmax(scores) @ v)

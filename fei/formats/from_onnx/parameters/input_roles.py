@@ -45,6 +45,8 @@ SETTINGS: dict[str, slice] = _table(
 UNTRAINED: dict[str, slice] = _table(
     {
         "QuantizeLinear DequantizeLinear RotaryEmbedding": slice(1, None),
+        "com.microsoft.RotaryEmbedding": slice(1, None),
+        "com.microsoft.GroupQueryAttention": slice(5, 10),
         "QLinearConv QLinearMatMul Shape Size Equal Less Greater LessOrEqual GreaterOrEqual": slice(None),
         "SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss": slice(2, None),
     }

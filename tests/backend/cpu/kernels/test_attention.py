@@ -28,6 +28,8 @@ def fused(settings, inputs, dy, threads=1):
 def expected(settings, inputs, dy):
     op, (mask, bias) = FusedAttention(**settings), inputs[3:]
     q, k, v, dy = (x.astype(float).swapaxes(1, 2) for x in (*inputs[:3], dy))
+    group = q.shape[1] // k.shape[1]
+    k, v = k.repeat(group, 1), v.repeat(group, 1)
     allowed = mask & (np.tri(q.shape[2], k.shape[2], dtype=bool) | (not op.causal))
     scores = np.where(allowed, q @ k.mT * op.scale, LOWEST if op.fill is None else op.fill) + bias
     weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -36,7 +38,8 @@ def expected(settings, inputs, dy):
     weights = np.where(np.isnan(weights) & op.nan_to_zero, 0, weights)
     dscores = dy @ v.mT
     dscores = np.where(allowed, weights * (dscores - (dscores * weights).sum(-1, keepdims=True)), 0) * op.scale
-    return [x.swapaxes(1, 2) for x in (weights @ v, dscores @ k, dscores.mT @ q, weights.mT @ dy)]
+    dk, dv = (x.reshape(len(x), -1, group, *x.shape[2:]).sum(2) for x in (dscores.mT @ q, weights.mT @ dy))
+    return [x.swapaxes(1, 2) for x in (weights @ v, dscores @ k, dk, dv)]
 
 
 def tensors(rng, batch, heads, queries, keys, width, value_width):
@@ -64,6 +67,21 @@ def test_random_shapes_masks_and_threads():
             bias = np.where(rng.random(shapes[1]) < 0.3, rng.choice([LOWEST, -np.inf]), rng.normal(size=shapes[1]))
             settings |= {"fill": rng.choice([-np.inf, -3.0]), "nan_to_zero": True}
         inputs, threads = [*inputs, mask, bias.astype("float32")], int(rng.choice([1, 2, 3, 7, 16]))
+        assert_close(fused(settings, inputs, dy, threads), expected(settings, inputs, dy))
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("lengths", [[1], [2, 33, 130]], ids=["decoding", "blocks"])
+def test_grouped_queries(lengths):
+    rng = np.random.default_rng(5)
+    for trial in range(30):
+        (batch, shared, group), queries = rng.integers(1, 4, 3), rng.choice(lengths)
+        keys, (width, value_width) = rng.choice([1, 7, 32, 33, 211, 700]), rng.choice([3, 16, 20, 64, 67, 128], 2)
+        q, k, v, dy = tensors(rng, batch, shared * group, queries, keys, width, value_width)
+        filled = np.arange(keys) < rng.integers(0, keys + 1, (batch, 1, 1, 1))
+        mask = [NO_MASK, filled, rng.random(keys) < 0.1][trial % 3]
+        settings = {"scale": width**-0.5, "causal": queries > 1 and trial % 2 == 0}
+        inputs, threads = [q, k[:, :, :shared], v[:, :, :shared], mask, NO_BIAS], int(rng.choice([1, 2, 3, 7]))
         assert_close(fused(settings, inputs, dy, threads), expected(settings, inputs, dy))
 
 

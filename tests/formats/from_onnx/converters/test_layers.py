@@ -46,6 +46,21 @@ def resize(scales=None, sizes=None, opset=19, coordinates="half_pixel", image=("
     return case("Resize", opset, image, None, *amounts, coordinate_transformation_mode=coordinates, **attributes)
 
 
+def grouped(time, past, last, total, *extras, packed=False, **attributes):
+    """GroupQueryAttention with 4 heads on 2, for a row for each of `last`."""
+    batch = len(last)
+    qkv = [(batch, time, 128), None, None] if packed else [(batch, time, 64), (batch, time, 32), (batch, time, 32)]
+    cache, counts = [(batch, 2, past, 16) if past else None] * 2, [ints(*last, dtype="i4"), np.array(total, "i4")]
+    if past and total == time:  # a first prompt overwrites the cache, which thus has no gradient to check
+        cache = [np.ones(shape, np.float32) for shape in cache]
+    attributes |= {"num_heads": 4, "kv_num_heads": 2}
+    return case("com.microsoft.GroupQueryAttention", 17, *qkv, *cache, *counts, *extras, outputs=3, **attributes)
+
+
+def multi_head(*inputs, **attributes):
+    return case("com.microsoft.MultiHeadAttention", 17, *inputs, num_heads=2, **attributes)
+
+
 IMAGE, TEXT, GRID = ("?2", 4, "?7", "?6"), ("?2", "?3", 8), ("?2", 3, 4, 2)
 COUNTS, STATE, IDS = ints(4, 0, 2, dtype=np.int32), (2, 3, 3), np.array([[2, 0, 1], [1, 1, 3]])
 SOME_KEYS = np.array([[1, 0, 1], [1, 1, 0]], np.int32)
@@ -156,6 +171,22 @@ CASES = [
         num_heads=2,
         unidirectional=1,
     ),
+    multi_head(TEXT, ("?2", "?5", 8), ("?2", "?5", 6), scale=0.3),
+    multi_head((2, 3, 8), (2, 3, 8), (2, 3, 6), (22,), SOME_KEYS, (1, 2, 3, 3), mask_filter_value=-2.0),
+    multi_head((2, 3, 8), (2, 3, 8), (2, 3, 8), None, ints(2, 3, dtype="i4"), unidirectional=1),
+    multi_head(TEXT, TEXT, TEXT, None, None, None, *[("?2", 2, "?4", 4)] * 2, unidirectional=1, outputs=3),
+    multi_head((2, 1, 8), (2, 2, 5, 4), (2, 2, 5, 4), (24,)),
+    case("com.microsoft.RotaryEmbedding", 17, (2, 3, 12), IDS, (4, 2), (4, 2)),
+    case("com.microsoft.RotaryEmbedding", 17, ("?2", 2, "?3", 4), ints(2), (9, 2), (9, 2), interleaved=1),
+    case("com.microsoft.RotaryEmbedding", 17, (2, 3, 12), IDS, (4, 2), (4, 2), num_heads=2, rotary_embedding_dim=4),
+    grouped(4, 0, [3, 3], 4, scale=0.4),
+    grouped(4, 0, [3, 1], 4, (9, 8), (9, 8), do_rotary=1, packed=True),  # a prompt that is padded on the right
+    grouped(5, 0, [4], 5, local_window_size=2),
+    grouped(1, 5, [5, 2], 6, (9, 8), (9, 8), do_rotary=1, rotary_interleaved=1),  # rows of different lengths
+    grouped(3, 4, [6], 7, (9, 8), (9, 8), do_rotary=1, local_window_size=3),
+    grouped(1, 8, [4, 2], 5, packed=True),  # a cache with room to spare
+    grouped(3, 8, [2, 2], 3),
+    grouped(1, 5, [5, 5], 6, (9, 8), (9, 8), np.array([[1], [7]]), (2, 1, 1, 6), do_rotary=1),
 ]
 every_case = pytest.mark.parametrize("given", CASES, ids=[f"{given.op_type}-{i}" for i, given in enumerate(CASES)])
 

@@ -5,11 +5,11 @@
 /* Loads dy and the saved statistics. Here `row_sum` holds dot(dy, y), the mean gradient of a query's weights. */
 static void load_output_grads(const Attention *a, Work *w, Panel all) {
   const Params *s = &a->s;
-  const int64_t at = offset(w, a->value, s->queries, w->query), width = s->value_width;
-  w->q = maybe_pack(a->key, a->q + offset(w, a->key, s->queries, w->query), w->queries, w->q_copy);
-  w->dy = maybe_pack(a->value, a->dy + at, w->queries, w->dy_copy);
-  transpose_matrix(w->dy_t, BLOCK, w->dy, a->value.read[1], w->queries, width);
-  transpose_matrix(w->y_t, BLOCK, a->y + at, a->value.stride, w->queries, width);
+  const int64_t at = offset(w, a->output, s->queries, w->query), width = s->value_width;
+  w->q = maybe_pack(a->query, a->q + offset(w, a->query, s->queries, w->query), w->queries, w->q_copy);
+  w->dy = maybe_pack(a->output, a->dy + at, w->queries, w->dy_copy);
+  transpose_matrix(w->dy_t, BLOCK, w->dy, a->output.read[1], w->queries, width);
+  transpose_matrix(w->y_t, BLOCK, a->y + at, a->output.stride, w->queries, width);
   copy(w->row_max, a->row_maxes + row_offset(s, w), w->queries);
   copy(w->rescale, a->rescales + row_offset(s, w), w->queries);
   FOR_LANES(i, all) {
@@ -23,12 +23,14 @@ static void load_output_grads(const Attention *a, Work *w, Panel all) {
 static void softmax_backward(const Attention *a, const Work *w, int64_t keys, Panel panel) {
   float *const weights = w->weights, *const dscores = w->dscores;
   const float *const mask = a->s.mask.present ? w->mask : NULL, scale = as_float(a->s.scale);
+  const bool drops = a->s.dropout.present;
   FOR_LANES(i, panel) {
     const vec shift = shift_for(load(w->row_max + i)), rescale = load(w->rescale + i), mean = load(w->row_sum + i);
-    for (int64_t at = i; at < keys * BLOCK; at += BLOCK) {
+    for (int64_t key = 0, at = i; key < keys; key++, at += BLOCK) {
+      const vec factor = drops ? dropout_factor(a, w, i, key) : splat(1);
       const vec weight = without_nan(vexp_of_small(load(weights + at) - shift)) * rescale;
-      const vec dscore = (load(dscores + at) - mean) * scale * weight;
-      store(weights + at, weight);
+      const vec dscore = (load(dscores + at) * factor - mean) * scale * weight;
+      store(weights + at, weight * factor);
       store(dscores + at, mask ? blend(load(mask + at) > 0, dscore, splat(0)) : dscore);
     }
   }
@@ -53,7 +55,7 @@ static void accumulate_kv_grad(const Attention *a, const Work *w, Layout layout,
   }
 }
 
-/* A shard that starts in the middle of a head uses partial sums for it. Others accumulate directly in the outputs. */
+/* A shard that starts in the middle of a run uses partial sums for it. Others accumulate directly in the outputs. */
 static KvGrad kv_grad(const Attention *a, const Work *w, bool is_value, int64_t owner, bool partial) {
   const Layout layout = is_value ? a->value : a->key;
   if (!partial) return (KvGrad){a->out[1 + is_value] + offset(w, layout, a->s.keys, 0), layout.strided};
@@ -70,14 +72,15 @@ static KvGrad cleared(KvGrad sums, int64_t rows, int64_t width) {
 static void backward_shard(const Attention *a, Work w, int64_t owner) {
   const Params *s = &a->s;
   const float *const tensors[] = {a->q, a->dy, a->y, a->out[0], a->k, a->v, a->out[1], a->out[2]};
-  const Layout *const layouts[] = {&a->key, &a->value, &a->value, &a->key, &a->key, &a->value, &a->key, &a->value};
+  const Layout *const layouts[] = {&a->query, &a->output, &a->output, &a->query,
+                                   &a->key,   &a->value,  &a->key,    &a->value};
   KvGrad dk = {0}, dv = {0};
   FOR_SHARD(item, item_count(a), owner, a->shards) {
     load_output_grads(a, &w, load_queries(a, &w, item));
     plan_next(a, &w, item, tensors, layouts, 4, 8);
-    if (!dk.first || item % a->blocks == 0) {
-      dk = cleared(kv_grad(a, &w, false, owner, item % a->blocks), s->keys, s->width);
-      dv = cleared(kv_grad(a, &w, true, owner, item % a->blocks), s->keys, s->value_width);
+    if (!dk.first || item % a->run == 0) {
+      dk = cleared(kv_grad(a, &w, false, owner, item % a->run), s->keys, s->width);
+      dv = cleared(kv_grad(a, &w, true, owner, item % a->run), s->keys, s->value_width);
     }
     defer_masked_keys(a, &w);
     while (next_key_block(a, &w)) {
@@ -90,12 +93,12 @@ static void backward_shard(const Attention *a, Work w, int64_t owner) {
         gemm_scores(a, &w, a->value, w.dscores, w.v, w.dy_t, keys, panel);
         softmax_backward(a, &w, keys, panel);
         gemm_accumulate(a, &w, a->key, w.dq_t, w.k, w.dscores, keys, panel);
-        accumulate_kv_grad(a, &w, a->key, dk, w.dscores, w.q, seen, keys, panel.first);
-        accumulate_kv_grad(a, &w, a->value, dv, w.weights, w.dy, seen, keys, panel.first);
+        accumulate_kv_grad(a, &w, a->query, dk, w.dscores, w.q, seen, keys, panel.first);
+        accumulate_kv_grad(a, &w, a->output, dv, w.weights, w.dy, seen, keys, panel.first);
       }
     }
-    float *dq = a->out[0] + offset(&w, a->key, s->queries, w.query);
-    transpose_matrix(dq, a->key.stride, w.dq_t, BLOCK, s->width, w.queries);
+    float *dq = a->out[0] + offset(&w, a->query, s->queries, w.query);
+    transpose_matrix(dq, a->query.stride, w.dq_t, BLOCK, s->width, w.queries);
   }
 }
 
@@ -111,7 +114,7 @@ static void merge_task(const void *data, int64_t task, int64_t tasks) {
   for (int64_t owner = 1; owner < a->shards; owner++) {
     const int64_t item = shard(item_count(a), owner, a->shards);
     const Work w = {.batch = item / a->blocks / a->s.heads, .head = item / a->blocks % a->s.heads};
-    for (int is_value = 0; item % a->blocks && is_value < 2; is_value++) {
+    for (int is_value = 0; item % a->run && is_value < 2; is_value++) {
       const KvGrad to = kv_grad(a, &w, is_value, owner, false), from = kv_grad(a, &w, is_value, owner, true);
       const int64_t width = is_value ? a->value.width : a->key.width;
       FOR_SHARD(key, a->s.keys, task, tasks)

@@ -19,15 +19,21 @@ typedef struct {
 } ScoreMod;
 
 typedef struct {
-  int64_t batch, heads, queries, keys, width, value_width;
+  int64_t present, salt, rate, scale; /* the last two are the bits of floats */
+} Dropout;
+
+typedef struct {
+  int64_t batch, heads, kv_heads, queries, keys, width, value_width;
   int64_t scale, fill; /* the bits of floats */
   int64_t causal, empty_to_zero, nan_to_zero;
   ScoreMod mask, bias;
+  Dropout dropout;
 } Params;
 
-/* The row layout of queries and keys, or of values and outputs. */
+/* The row layout of the queries, keys, values or outputs. */
 typedef struct {
   int64_t width, stride;           /* of a head, and between time steps */
+  int64_t group;                   /* how many heads of queries share a head */
   const int64_t *packed, *strided; /* the multiples of the padded width, and of the stride */
   const int64_t *read;             /* the one of these two that the GEMMs use */
 } Layout;
@@ -36,10 +42,12 @@ typedef struct {
   Params s;
   const float *q, *k, *v, *mask, *bias, *dy, *y, *row_maxes, *rescales;
   float *const *out;
-  Layout key, value;
+  const uint32_t *random_key;
+  Layout query, key, value, output;
   const int64_t *ones, *rows;           /* the multiples of 1, and of BLOCK */
   int64_t *ends;                        /* for each block of queries: where its masked keys start, or UNKNOWN */
   int64_t block, blocks, tasks, shards; /* a shard is a run of items for one task */
+  int64_t run;                          /* how many items in a row share a head of keys and values */
   WorkQueue *queue;                     /* of shards */
   float *scratch, *partials;
   int64_t scratch_size, partial_size;
@@ -67,7 +75,7 @@ INLINE vec shift_for(vec row_max) { return (vec)((ivec)row_max & (row_max != -IN
 INLINE int64_t item_count(const Attention *a) { return a->s.batch * a->s.heads * a->blocks; }
 
 INLINE int64_t offset(const Work *w, Layout layout, int64_t times, int64_t time) {
-  return (w->batch * times + time) * layout.stride + w->head * layout.width;
+  return (w->batch * times + time) * layout.stride + w->head / layout.group * layout.width;
 }
 
 INLINE int64_t row_offset(const Params *s, const Work *w) {
@@ -123,7 +131,7 @@ static void plan_next(const Attention *a, const Work *w, int64_t item, const flo
   locate_item(a, &next, item + 1);
   for (int i = 0; i < PREFETCHES; i++) {
     w->prefetch[i] = (Prefetch){0};
-    if (!enabled || i >= count || (i >= by_query && (item + 1) % a->blocks)) continue;
+    if (!enabled || i >= count || (i >= by_query && (item + 1) % a->run)) continue;
     const Layout layout = *layouts[i];
     const int64_t height = i < by_query ? next.queries : keys;
     const int64_t at = i < by_query ? offset(&next, layout, s->queries, next.query) : offset(&next, layout, s->keys, 0);
@@ -146,8 +154,8 @@ static Panel load_queries(const Attention *a, Work *w, int64_t item) {
   locate_item(a, w, item);
   w->end = key_count(a, w);
   const Panel all = {0, w->queries, padded(w->queries)};
-  const float *q = a->q + offset(w, a->key, a->s.queries, w->query);
-  transpose_matrix(w->q_t, BLOCK, q, a->key.stride, w->queries, a->key.width);
+  const float *q = a->q + offset(w, a->query, a->s.queries, w->query);
+  transpose_matrix(w->q_t, BLOCK, q, a->query.stride, w->queries, a->key.width);
   FOR_LANES(i, all) store(w->rescale + i, splat(as_float(a->s.scale)));
   scale_columns(w->q_t, a->key.width, all, w->rescale);
   return all;
@@ -216,14 +224,23 @@ static void compute_scores(const Attention *a, const Work *w, int64_t keys, Pane
   }
 }
 
+/* Dropout's factor, 0 or 1 / (1 - rate), for one of the block's keys and the queries from `query` on. */
+INLINE vec dropout_factor(const Attention *a, const Work *w, int64_t query, int64_t key) {
+  const Params *s = &a->s;
+  const uint32_t first = (row_offset(s, w) + query) * s->keys + w->key + key;
+  const uvec counter = (uvec)lane_index() * (uint32_t)s->keys + first, salt = (uvec){0} + (uint32_t)s->dropout.salt;
+  const ivec kept = hash_uniform(counter, a->random_key, salt) >= as_float(s->dropout.rate);
+  return blend(kept, splat(as_float(s->dropout.scale)), splat(0));
+}
+
 /* Rows are read in place, unless they end in a partial vector or there are enough queries to justify packing. Fewer
    suffice where a stride that is a multiple of 256 causes cache set conflicts. */
-static Layout new_layout(const Attention *a, int64_t width, int64_t *tables, int64_t length) {
-  int64_t *const packed = tables, *const strided = tables + length, stride = a->s.heads * width;
+static Layout new_layout(const Attention *a, int64_t heads, int64_t width, int64_t *tables, int64_t length) {
+  int64_t *const packed = tables, *const strided = tables + length, stride = heads * width;
   fill_offsets(packed, length, padded(width));
   fill_offsets(strided, length, stride);
   const bool copied = width % LANES || a->s.queries > (stride % 256 ? BLOCK : 2 * LANES);
-  return (Layout){width, stride, packed, strided, copied ? packed : strided};
+  return (Layout){width, stride, a->s.heads / heads, packed, strided, copied ? packed : strided};
 }
 
 static bool prepare(Attention *a, Call *call, bool backward) {
@@ -236,18 +253,24 @@ static bool prepare(Attention *a, Call *call, bool backward) {
   a->blocks = ceil_div(s->queries, a->block);
   a->tasks = min(a->tasks, heads * a->blocks);
   a->scratch_size = padded_stride(BLOCK * (3 + 4 * (BLOCK + widths)));
-  /* In the backward pass a head's blocks share accumulators, so a shard that starts mid-head needs partial sums. */
-  a->shards = !backward ? item_count(a) : heads >= 4 * a->tasks ? heads : a->tasks;
-  a->partial_size = backward && a->blocks > 1 && heads % a->shards ? padded_stride(s->keys * widths) : 0;
+  /* In the backward pass a run's items share accumulators, so a shard that starts mid-run needs partial sums. */
+  const int64_t runs = s->batch * s->kv_heads;
+  a->run = item_count(a) / runs;
+  a->shards = !backward ? item_count(a) : runs >= 4 * a->tasks ? runs : a->tasks;
+  a->partial_size = backward && a->run > 1 && runs % a->shards ? padded_stride(s->keys * widths) : 0;
 
   const int64_t length = max(BLOCK, max(s->width, s->value_width));
-  const Scratch scratch = get_scratch(call, 6 * length + item_count(a), a->tasks * (a->scratch_size + a->partial_size));
+  const int64_t floats = a->tasks * (a->scratch_size + a->partial_size);
+  const Scratch scratch = get_scratch(call, 10 * length + item_count(a), floats);
   if (!scratch.floats) return false;
   fill_offsets(scratch.tables, length, 1), a->ones = scratch.tables;
   fill_offsets(scratch.tables + length, length, BLOCK), a->rows = scratch.tables + length;
-  a->key = new_layout(a, s->width, scratch.tables + 2 * length, length);
-  a->value = new_layout(a, s->value_width, scratch.tables + 4 * length, length);
-  a->ends = scratch.tables + 6 * length;
+  a->key = new_layout(a, s->kv_heads, s->width, scratch.tables + 2 * length, length);
+  a->value = new_layout(a, s->kv_heads, s->value_width, scratch.tables + 4 * length, length);
+  a->query = new_layout(a, s->heads, s->width, scratch.tables + 6 * length, length);
+  a->output = new_layout(a, s->heads, s->value_width, scratch.tables + 8 * length, length);
+  if (s->dropout.present) a->random_key = call->in[backward ? 9 : 5];
+  a->ends = scratch.tables + 10 * length;
   for (int64_t i = 0; i < item_count(a); i++) a->ends[i] = UNKNOWN;
   a->scratch = scratch.floats, a->partials = scratch.floats + a->tasks * a->scratch_size;
   return true;

@@ -1,6 +1,7 @@
 /* Flash attention's forward pass: blockwise scores and online softmax. It saves only each query's maximum and 1 /
    sum. */
 #pragma once
+#include "attention/decode.h"
 #include "attention/mask_skipping.h"
 
 /* Replaces scores by exp(score - running maximum), and computes the correction factor for the earlier sums. A NaN goes
@@ -22,11 +23,18 @@ static void online_softmax(const Work *w, int64_t keys, Panel panel) {
   }
 }
 
+static void drop_weights(const Attention *a, const Work *w, int64_t keys, Panel panel) {
+  FOR_LANES(i, panel) {
+    float *at = w->weights + i;
+    for (int64_t key = 0; key < keys; key++, at += BLOCK) store(at, load(at) * dropout_factor(a, w, i, key));
+  }
+}
+
 static void forward_task(const void *data, int64_t task, int64_t tasks) {
   const Attention *a = data;
   const Params *s = &a->s;
   const float *const tensors[] = {a->q, a->out[0], a->k, a->v};
-  const Layout *const layouts[] = {&a->key, &a->value, &a->key, &a->value};
+  const Layout *const layouts[] = {&a->query, &a->output, &a->key, &a->value};
   Work w = new_work(a, task, (Prefetch[PREFETCHES]){0});
   FOR_QUEUE(item, a->queue, task, tasks) {
     const Panel all = load_queries(a, &w, item);
@@ -40,6 +48,7 @@ static void forward_task(const void *data, int64_t task, int64_t tasks) {
         if (!keys) continue;
         compute_scores(a, &w, keys, panel);
         online_softmax(&w, keys, panel);
+        if (s->dropout.present) drop_weights(a, &w, keys, panel);
         if (w.key) scale_columns(w.y_t, s->value_width, panel, w.rescale);
         gemm_accumulate(a, &w, a->value, w.y_t, w.v, w.weights, keys, panel);
       }
@@ -50,14 +59,18 @@ static void forward_task(const void *data, int64_t task, int64_t tasks) {
       store(w.rescale + i, blend(zero, splat(0), 1.0f / row_sum));
     }
     scale_columns(w.y_t, s->value_width, all, w.rescale);
-    float *y = a->out[0] + offset(&w, a->value, s->queries, w.query);
-    transpose_matrix(y, a->value.stride, w.y_t, BLOCK, s->value_width, w.queries);
+    float *y = a->out[0] + offset(&w, a->output, s->queries, w.query);
+    transpose_matrix(y, a->output.stride, w.y_t, BLOCK, s->value_width, w.queries);
     copy(a->out[1] + row_offset(s, &w), w.row_max, w.queries);
     copy(a->out[2] + row_offset(s, &w), w.rescale, w.queries);
   }
 }
 
 void attention_forward(Call *call) {
+  if (is_decoding((const Params *)call->params)) {
+    decode(call);
+    return;
+  }
   Attention a;
   if (!prepare(&a, call, false)) return;
   a.queue = &(WorkQueue){a.shards};

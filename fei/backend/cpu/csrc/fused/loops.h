@@ -1,6 +1,7 @@
 /* Building blocks of generated kernels. Each kernel processes one tile of rows and columns, in whole SIMD vectors.
    loops.c does the tiling. */
 #pragma once
+#include "simd/math.h"
 #include "simd/vector.h"
 
 enum { MAX_OPERANDS = 40 };
@@ -32,13 +33,9 @@ INLINE vec mask_lanes(const Tile *tile, vec v, float rest) { return blend(lane_i
 INLINE vec mask_to_float(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
 INLINE vec scalar(const Tile *tile, int64_t i) { return (vec)((uvec){0} + (uint32_t)tile->scalars[i]); }
 
-/* The counter-based RNG of HashUniform in ops/nn/random.py. The operand is the key, and its offsets are the
-   counters. */
+/* Uniform random numbers. The operand is the key, and its offsets are the counters. */
 INLINE vec read_random(Operand x, int64_t r, int64_t i, vec salt) {
   const uint32_t *key = (const uint32_t *)x.base;
   uvec h = (uvec)lane_index() * (uint32_t)x.column + (uint32_t)(x.at + r * x.row + i * x.column);
-  h = h * 0x9E3779B1u + (key[0] ^ (uvec)salt);
-  h = (h ^ h >> 16) * 0x7FEB352Du ^ (key[1] ^ (uvec)salt);
-  h = (h ^ h >> 15) * 0x846CA68Bu;
-  return __builtin_convertvector((ivec)(h >> 8), vec) * 0x1p-24f;
+  return hash_uniform(h, key, (uvec)salt);
 }

@@ -118,3 +118,11 @@ INLINE vec sine(vec x, int quarter_turns) {
 
 INLINE vec vsin(vec x) { return sine(x, 0); }
 INLINE vec vcos(vec x) { return sine(x, 1); }
+
+/* The counter-based RNG of HashUniform in ops/nn/random.py. */
+INLINE vec hash_uniform(uvec counter, const uint32_t key[2], uvec salt) {
+  uvec h = counter * 0x9E3779B1u + (key[0] ^ salt);
+  h = (h ^ h >> 16) * 0x7FEB352Du ^ (key[1] ^ salt);
+  h = (h ^ h >> 15) * 0x846CA68Bu;
+  return __builtin_convertvector((ivec)(h >> 8), vec) * 0x1p-24f;
+}
