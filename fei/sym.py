@@ -108,6 +108,7 @@ from fei.ops.tensor.padding import pad, tril, triu
 from fei.ops.tensor.slicing import concatenate
 from fei.ops.tensor.sorting import argmax, argmin, top_k
 from fei.passes.grad_ops import custom_gradient, grad
+from fei.passes.recompute import recompute
 
 __all__ = [
     "Group",
@@ -220,6 +221,7 @@ __all__ = [
     "prelu",
     "prod",
     "reciprocal",
+    "recompute",
     "relu",
     "repeat",
     "reshape",

@@ -65,7 +65,7 @@ def schema(*, built_in_only: bool = False) -> Schema:
     )
     block = _object(layers=_list("layer"), arguments=_NAMES, inputs=_NAMES, outputs=_NAMES)
     from_file = _object(path=_TEXT, cut=_TEXT, trainable=_NAMES, constants=_NAMES)
-    from_pretrained = _object(pretrained=_TEXT, cut=_TEXT, revision=_TEXT, weights=_TEXT)
+    from_pretrained = _object(pretrained=_TEXT, cut=_TEXT, recompute={"type": "boolean"}, revision=_TEXT, weights=_TEXT)
     model = _object(
         inputs=_NAMES,
         labels=_NAMES,

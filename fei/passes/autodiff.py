@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fei.errors import NoGradient, ShapeError
-from fei.graph.core import Node, Symbol, walk
+from fei.graph.core import Node, Op, Symbol, walk
 from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import BOOL, agree
 from fei.graph.variable import IdentityBarrier
@@ -12,6 +12,7 @@ from fei.ops.base.reshape import filled_like
 from fei.ops.base.size import Size
 from fei.ops.math.arithmetic import Ceil, Floor, FloorDivide, Round, Sign
 from fei.ops.math.reduction import sum_to
+from fei.passes.recompute import RegionOutput, Replayer
 
 # Their gradient is zero by definition, so none is lost in them.
 _ZERO_GRADIENT = (StopGradient, Size, Floor, Ceil, Round, Sign, FloorDivide)
@@ -36,14 +37,16 @@ def gradients(cotangents: Mapping[Symbol, Symbol], wrt: Sequence[Symbol]) -> lis
 
     for output, cotangent in cotangents.items():
         accumulate(output, cotangent)
-    context = tracer()
+    context, forward = tracer(), Replayer(nodes)
     caller, context.phase = (context.origin, context.phase), "backward"
     for node in reversed(nodes):
         output_cotangents = [accumulated.get(output) for output in node.outputs]
         if all(cotangent is None for cotangent in output_cotangents) or not any(x in active for x in node.inputs):
             continue
+        if isinstance(node.op, RegionOutput):
+            forward.replay(node, accumulated[node.outputs[0]])
         context.origin = node.origin
-        for x, gradient in zip(node.inputs, _vjp(node, output_cotangents, active), strict=False):
+        for x, gradient in zip(node.inputs, _vjp(node, output_cotangents, active, forward), strict=False):
             if gradient is not None:
                 accumulate(x, _unbroadcast(gradient, x, node) if x in active else gradient)
     context.origin, context.phase = caller
@@ -93,27 +96,32 @@ def _converts(node: Node, source: Node) -> bool:
     return isinstance(node.op, Cast) and node.origin is not source.origin
 
 
-def _vjp(node: Node, cotangents: list[Symbol | None], active: set[Symbol]) -> Sequence[Symbol | None]:
+def _vjp(
+    node: Node, cotangents: list[Symbol | None], active: set[Symbol], forward: Replayer
+) -> Sequence[Symbol | None]:
     """The cotangents of one node's inputs."""
+    inputs, outputs = forward.values(node.inputs), tuple(forward.values(node.outputs))
     if not node.op.has("gradient"):
         if node.op.has("expand"):
-            return _vjp_of_expansion(node, cotangents, active)
+            return _vjp_of_expansion(node.op, inputs, cotangents, [x in active for x in node.inputs])
         raise _no_gradient(node, "has no gradient rule")
     if len(node.outputs) == 1:
-        return as_tuple(node.op.gradient(cotangents[0], node.outputs[0], *node.inputs))
-    return as_tuple(node.op.gradient(cotangents, node.outputs, *node.inputs))
+        return as_tuple(node.op.gradient(cotangents[0], outputs[0], *inputs))
+    return as_tuple(node.op.gradient(cotangents, outputs, *inputs))
 
 
-def _vjp_of_expansion(node: Node, cotangents: list[Symbol | None], active: set[Symbol]) -> list[Symbol | None]:
+def _vjp_of_expansion(
+    op: Op, inputs: Sequence[Symbol], cotangents: Sequence[Symbol | None], is_active: Sequence[bool]
+) -> list[Symbol | None]:
     """Differentiate an operator through its decomposition. The barriers keep f(x, x) from counting x twice."""
-    marks = {i: IdentityBarrier()(x) for i, x in enumerate(node.inputs) if x in active}
+    marks = {i: IdentityBarrier()(x) for i, x in enumerate(inputs) if is_active[i]}
     seeds: dict[Symbol, Symbol] = {}
-    outputs = as_tuple(node.op.expand(*(marks.get(i, x) for i, x in enumerate(node.inputs))))
+    outputs = as_tuple(op.expand(*(marks.get(i, x) for i, x in enumerate(inputs))))
     for output, cotangent in zip(outputs, cotangents, strict=True):
         if cotangent is not None:
             seeds[output] = seeds[output] + cotangent if output in seeds else cotangent
     found = dict(zip(marks, gradients(seeds, list(marks.values())), strict=True))
-    return [found.get(i) for i in range(len(node.inputs))]
+    return [found.get(i) for i in range(len(inputs))]
 
 
 def _unbroadcast(gradient: Symbol, x: Symbol, node: Node) -> Symbol:

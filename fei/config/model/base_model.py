@@ -12,7 +12,7 @@ from fei.formats.net import Net
 from fei.graph.core import Group
 
 _FILE_OPTIONS = ("trainable", "constants")
-_PRETRAINED_OPTIONS = ("revision", "weights")
+_PRETRAINED_OPTIONS = ("recompute", "revision", "weights")
 
 
 class BaseModel:
@@ -68,7 +68,9 @@ class BaseModel:
 
     def _load_pretrained(self, entry: ConfigEntry) -> Net:
         options: dict[str, Any] = {
-            key: self.section[key].as_str(key) for key in _PRETRAINED_OPTIONS if key in self.section
+            key: (option.as_bool if key == "recompute" else option.as_str)(key)
+            for key, option in self.section.items()
+            if key in _PRETRAINED_OPTIONS
         }
         with entry.locate_errors():
             net = load_pretrained(entry.as_name_or_path("pretrained"), **options)

@@ -21,8 +21,9 @@ from fei.graph.types import FLOAT32, Array, PartialShape
 from fei.graph.variable import Variable
 from fei.hub import Repository, token_limit
 from fei.keywords import suggests_keywords
+from fei.passes.recompute import RegionOutput
 from fei.zoo.pretrained import FAMILIES
-from fei.zoo.pretrained.family import mark_dropout
+from fei.zoo.pretrained.family import mark_dropout, recomputing
 
 _ORIGIN = "__pretrained__"  # an attribute of each input, so that a saved graph knows the model that it came from
 _PYTORCH_SLOTS = {"gamma": "weight", "beta": "bias"}
@@ -67,7 +68,7 @@ class PretrainedNet(Net):
 
 @suggests_keywords
 def load_pretrained(
-    name: PathLike, *, weights: Literal["float32"] = "float32", revision: str | None = None
+    name: PathLike, *, weights: Literal["float32"] = "float32", recompute: bool = False, revision: str | None = None
 ) -> PretrainedNet:
     """A published model as symbols and arrays, ready to be cut, extended and trained.
 
@@ -76,6 +77,7 @@ def load_pretrained(
     Args:
         name: A name on the Hugging Face Hub, or a folder.
         weights: The dtype that the parameters are held in.
+        recompute: Keep only each block's input for the backward pass, as `sym.recompute` does.
         revision: A branch, tag or commit of a Hub name.
 
     Returns:
@@ -96,7 +98,11 @@ def load_pretrained(
         family = _family_of(config)
         tensors = read_tensors(repository)
         origin = json.dumps({"name": repository.name, "revision": repository.revision})
-        outputs, inputs = _with_checkpoint_names(mark_dropout(_build(family, config, tensors)), tensors, origin)
+        with recomputing(recompute):
+            built = mark_dropout(_build(family, config, tensors))
+        if recompute and not any(isinstance(node.op, RegionOutput) for node in Graph(built.values()).nodes):
+            warn(f"recompute=True has no effect on {name}: its family's function does not use sym.recompute.")
+        outputs, inputs = _with_checkpoint_names(built, tensors, origin)
         params = _match(outputs, inputs, tensors)
         base = _base(repository, weights, params)
         net = PretrainedNet(outputs, inputs, params, base=base, repository=repository, config=config)

@@ -11,6 +11,8 @@ from fei.zoo.pretrained.family import (
     Activation,
     Keys,
     base_scope,
+    block_input,
+    block_output,
     class_count,
     dropout,
     register_family,
@@ -69,6 +71,7 @@ def bert(
             )
             x = dropout(norm(x), hidden_dropout_prob)
         for layer in range(num_hidden_layers):
+            x = block_input(x)
             with sym.scope("encoder"), sym.scope(f"layer.{layer}"):
                 with sym.scope("attention"):
                     q, k, v = (
@@ -80,6 +83,7 @@ def bert(
                 x = output(
                     ACTIVATIONS[hidden_act](sym.fully_connected(x, intermediate_size, name="intermediate.dense")), x
                 )
+            x = block_output(x)
 
     outputs, classes = _encoder_outputs(x, mask), class_count(id2label, num_labels)
     x, rate = outputs["last_hidden_state"], hidden_dropout_prob if classifier_dropout is None else classifier_dropout
@@ -124,6 +128,7 @@ def distilbert(
             x += sym.embedding(_positions(ids), max_position_embeddings, dim, weight=table, name="position_embeddings")
             x = sym.dropout(norm(x, name="LayerNorm"), dropout)
         for layer in range(n_layers):
+            x = block_input(x)
             with sym.scope("transformer"), sym.scope(f"layer.{layer}"):
                 with sym.scope("attention"):
                     q, k, v = (sym.fully_connected(x, dim, name=f"{part}_lin") for part in "qkv")
@@ -134,6 +139,7 @@ def distilbert(
                     y = ACTIVATIONS[activation](sym.fully_connected(x, hidden_dim, name="lin1"))
                     y = sym.dropout(sym.fully_connected(y, dim, name="lin2"), dropout)
                 x = norm(x + y, name="output_layer_norm")
+            x = block_output(x)
 
     outputs = _encoder_outputs(x, mask)
     if "classifier.weight" in keys and not _is_for("MultipleChoice", architectures):

@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from fei import sym
 from fei.graph.core import Node, Symbol, walk
 from fei.ops.nn.attention import Attention
 from fei.ops.nn.random import Dropout
+from fei.passes.recompute import RegionInput, RegionOutput
 from fei.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +30,7 @@ ACTIVATIONS: dict[Activation, Callable[[Symbol], Symbol]] = {
     "silu": sym.silu,
     "swish": sym.silu,
 }
+_recomputes = ContextVar("recomputes", default=False)
 
 
 def register_family(model_type: str) -> Callable[[F], F]:
@@ -68,11 +71,31 @@ def without_padding_gradient(embedded: Symbol, ids: Symbol, pad: int | None) -> 
     )
 
 
+@contextlib.contextmanager
+def recomputing(enabled: bool) -> Iterator[None]:
+    """Make each block that is built inside a region of `sym.recompute`."""
+    token = _recomputes.set(enabled)
+    try:
+        yield
+    finally:
+        _recomputes.reset(token)
+
+
+def block_input(x: Symbol) -> Symbol:
+    """Mark where a block starts, for `recomputing`."""
+    return RegionInput()(x) if _recomputes.get() else x
+
+
+def block_output(x: Symbol) -> Symbol:
+    """Mark where a block ends."""
+    return RegionOutput()(x) if _recomputes.get() else x
+
+
 def blocks(block: Callable[[Symbol], Symbol], x: Symbol, name: str, count: int) -> Symbol:
     """Apply `block` `count` times, each with its own parameters, in the scopes `name`.0, `name`.1 and so on."""
     for index in range(count):
         with sym.scope(f"{name}.{index}"):
-            x = block(x)
+            x = block_output(block(block_input(x)))
     return x
 
 

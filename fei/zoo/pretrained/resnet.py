@@ -6,7 +6,16 @@ from typing import Any, Literal
 from fei import sym
 from fei.errors import BadArgument, suggest
 from fei.graph.core import Symbol
-from fei.zoo.pretrained.family import ACTIVATIONS, Activation, Keys, base_scope, class_count, register_family
+from fei.zoo.pretrained.family import (
+    ACTIVATIONS,
+    Activation,
+    Keys,
+    base_scope,
+    block_input,
+    block_output,
+    class_count,
+    register_family,
+)
 
 # timm's architectures: the blocks in each stage, and for bottlenecks the number of groups and each one's width.
 _TIMM: dict[str, tuple[tuple[int, ...], tuple[int, int] | None]] = {
@@ -51,6 +60,7 @@ def resnet(
             x = sym.max_pool(ACTIVATIONS[hidden_act](conv(x, channels, 7, "embedder", 2)), 3, stride=2, pad=1)
         for stage, (filters, depth) in enumerate(zip(hidden_sizes, depths, strict=True)):
             for block in range(depth):
+                x = block_input(x)
                 stride = 2 if block == 0 and (stage or downsample_in_first_stage) else 1
                 with sym.scope("encoder"), sym.scope(f"stages.{stage}"), sym.scope(f"layers.{block}"):
                     if layer_type == "basic":
@@ -61,6 +71,7 @@ def resnet(
                         y = conv(sym.relu(conv(y, filters // 4, 3, "layer.1", second)), filters, 1, "layer.2")
                     shortcut = x if (channels, stride) == (filters, 1) else conv(x, filters, 1, "shortcut", stride)
                     x, channels = ACTIVATIONS[hidden_act](y + shortcut), filters
+                x = block_output(x)
     return _outputs(keys, x, "classifier.1", class_count(id2label, num_labels))
 
 
@@ -84,6 +95,7 @@ def timm_resnet(
     x = sym.max_pool(sym.relu(_conv_norm(x, channels, 7, "conv1", "bn1", 2)), 3, stride=2, pad=1)
     for stage, depth in enumerate(depths):
         for block in range(depth):
+            x = block_input(x)
             filters, stride = (256 if bottleneck else 64) << stage, 2 if stage and block == 0 else 1
             with sym.scope(f"layer{stage + 1}"), sym.scope(str(block)):
                 if bottleneck is None:
@@ -98,6 +110,7 @@ def timm_resnet(
                 if (channels, stride) != (filters, 1):
                     x = _conv_norm(x, filters, 1, "downsample.0", "downsample.1", stride)
                 x, channels = sym.relu(y + x), filters
+            x = block_output(x)
     return _outputs(keys, x, "fc", num_classes)
 
 

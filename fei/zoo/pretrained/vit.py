@@ -4,7 +4,17 @@ import functools
 
 from fei import sym
 from fei.graph.core import Symbol
-from fei.zoo.pretrained.family import ACTIVATIONS, Activation, Keys, base_scope, class_count, dropout, register_family
+from fei.zoo.pretrained.family import (
+    ACTIVATIONS,
+    Activation,
+    Keys,
+    base_scope,
+    block_input,
+    block_output,
+    class_count,
+    dropout,
+    register_family,
+)
 
 
 @register_family("vit")
@@ -34,11 +44,13 @@ def vit(
         with sym.scope("embeddings"):
             x = dropout(_embed(pixels, hidden_size, image_size, patch_size, interpolates=False), hidden_dropout_prob)
         for layer in range(num_hidden_layers):
+            x = block_input(x)
             with sym.scope("encoder"), sym.scope(f"layer.{layer}"):
                 x += dropout(attend(norm(x, name="layernorm_before")), hidden_dropout_prob)
                 y = sym.fully_connected(norm(x, name="layernorm_after"), intermediate_size, name="intermediate.dense")
                 y = sym.fully_connected(ACTIVATIONS[hidden_act](y), hidden_size, name="output.dense")
                 x += dropout(y, hidden_dropout_prob)
+            x = block_output(x)
         x = norm(x, name="layernorm")
     return _image_outputs(keys, x[:, 0], class_count(id2label, num_labels))
 
@@ -86,12 +98,14 @@ def dinov2(
         with sym.scope("embeddings"):
             x = dropout(_embed(pixels, hidden_size, image_size, patch_size, interpolates=True), hidden_dropout_prob)
         for layer in range(num_hidden_layers):
+            x = block_input(x)
             with sym.scope("encoder"), sym.scope(f"layer.{layer}"):
                 x += branch(dropout(attend(norm(x, name="norm1")), hidden_dropout_prob), "layer_scale1")
                 y = norm(x, name="norm2")
                 with sym.scope("mlp"):
                     y = mlp(y)
                 x += branch(y, "layer_scale2")
+            x = block_output(x)
         x = norm(x, name="layernorm")
     # Its classifier reads the mean of the patches beside the class token.
     pooled = sym.concatenate([x[:, 0], x[:, 1:].mean(1)], 1) if "classifier.weight" in keys else x[:, 0]

@@ -29,6 +29,7 @@ from fei.ops.math.reduction import ReduceMax, ReduceSum
 from fei.ops.nn.activation import Relu
 from fei.ops.nn.random import HashUniform
 from fei.ops.tensor.slicing import Slice, SplitAxis
+from fei.passes.recompute import ReplayBarrier
 
 _VIEWS = (Reshape, Transpose, BroadcastTo, Slice, SplitAxis)
 _MAX_OPS = 60  # per expression, which bounds the compile time
@@ -123,6 +124,9 @@ class Fuser:
                     self._values[x] = value
                     if self._should_store(x, value):
                         self.tensor(x)
+        elif isinstance(node.op, ReplayBarrier) and is_fusible(x := node.inputs[0]):
+            self._set_stored(node.outputs[0], Load(self.tensor(x), contiguous(x.shape)))
+            self.scheduler.finish_all()  # an open loop would keep the previous region's activations alive
         elif selection := select_kernel(node.op, node.inputs):
             call = PendingCall(selection.make, list(map(self._operand, selection.inputs)), node, selection.tiling)
             if selection.has_epilogue:
