@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fei.formats.from_onnx.node import OnnxNode
 from fei.graph.core import ConstantOp, Node, Symbol
 from fei.graph.graph import Graph
-from fei.graph.variable import Variable
+from fei.graph.variable import LAYER, Variable
 
 _TRANSPOSES = ("Transpose", "transpose")
 _KEEP_LAYOUT = ("DequantizeLinear", "QuantizeLinear", "Cast", "Identity", "cast", "identity")
@@ -115,13 +115,14 @@ def _as_linear(
             if [_kind(user) for user in consumers[y.node]] != [expected]:
                 return None
             y = consumers[y.node][0].outputs[0]
-        source = x.node.inputs[0].node if _kind(x.node) == "Identity" else x.node
-        if _kind(source) not in ("DynamicQuantizeLinear", "QuantizeLinear"):
+        if _kind(x.node) not in ("DynamicQuantizeLinear", "QuantizeLinear"):
             return None
-        x = source.inputs[0]
+        x = x.node.inputs[0]
     if isinstance(node.op, OnnxNode):
         operands = [other.node for user in [node, *consumers[y.node]] for other in user.inputs]
-        name = _onnx_name(weight, graph.names[node], [graph.names[other] for other in operands])
+        name = source.op.text_settings().get(LAYER) or _onnx_name(
+            weight, graph.names[node], [graph.names[other] for other in operands]
+        )
     else:
         name = graph.names[node].partition("#")[0]
     units, inputs = shape[::-1] if is_transposed else shape

@@ -13,6 +13,7 @@ from fei.graph.types import DType, PartialShape, TensorType, as_dtype, as_shape
 
 # The attribute of an imported copy of another weight: that weight's name and whether it is transposed, as JSON.
 TIED = "__tied__"
+LAYER = "__layer__"  # the attribute of an imported weight whose file says which layer it belonged to
 
 
 class Variable(Op, kind="variable", eq=False):

@@ -26,12 +26,12 @@ def layers_of(net):
     return [x.removesuffix(".lora_A.weight") for x in net.outputs.list_arguments() if x.endswith(".lora_A.weight")]
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "vit"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "vit", "llama"])
 def test_outputs_and_gradients_are_those_of_the_merged_model(family, tmp_path):
     base, batch = load(family, tmp_path), tiny_models.batch_for(family)
     net = fei.lora(base, rank=2, alpha=3)
     assert type(net) is type(base)
-    assert len(layers_of(net)) == 8 and all("attention" in layer for layer in layers_of(net))
+    assert len(layers_of(net)) == 8 and all("att" in layer for layer in layers_of(net))
 
     def gradients(net, params):
         y = next(iter(net.outputs.values()))
@@ -89,6 +89,8 @@ def onnx_net(nodes, arrays, shape=("batch", 16)):
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)
     y = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
     nodes = [helper.make_node(op, a.split(), b.split(), **(rest[0] if rest else {})) for op, a, b, *rest in nodes]
+    for node in (node for node in nodes if node.name):
+        helper.set_metadata_props(node, {"pkg.torch.onnx.name_scopes": node.name})
     used = {name for node in nodes for name in node.input}
     stored = [numpy_helper.from_array(value, name) for name, value in arrays.items() if name in used]
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
@@ -105,6 +107,7 @@ FORMS = {
         ("MatMul", "x onnx::MatMul_7", "/a/q_proj/MatMul_output_0"),
         ("Identity", "/a/q_proj/MatMul_output_0", "y"),
     ],
+    "scopes": [("MatMul", "x val_3", "y", {"name": "['', 'a', 'a.q_proj', 'linear']"})],
     "bias": [("MatMul", "x val_3", "t"), ("Add", "t a.q_proj.bias", "y")],
     "gemm": [("Gemm", "x a.q_proj.weight a.q_proj.bias", "y", {"transB": 1})],
     "transpose": [("Transpose", "a.q_proj.weight", "w"), ("MatMul", "x w", "y")],

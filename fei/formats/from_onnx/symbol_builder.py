@@ -1,6 +1,7 @@
 """Builds the symbols of a model: a variable or constant for each array, and an `OnnxNode` for each node."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 import onnx
@@ -16,7 +17,7 @@ from fei.formats.net import Net
 from fei.graph.core import ConstantOp, Group, Node, Op, Symbol
 from fei.graph.naming import Label
 from fei.graph.types import FLOAT32, FLOAT64, Array, PartialShape
-from fei.graph.variable import TIED, Variable
+from fei.graph.variable import LAYER, TIED, Variable
 from fei.init import Function
 from fei.ops.base.elementwise import Cast, Identity
 
@@ -34,7 +35,7 @@ def make_net(
 ) -> Net:
     """Build the `Net` for `body`. `decisions` says what each array becomes."""
     read = {*body.outputs, *(name for node in body.nodes for name in node.reads)}
-    builder = _SymbolBuilder(source, describe(model, body), ties)
+    builder = _SymbolBuilder(source, describe(model, body), ties, _layer_names(model))
     wide = {*body.outputs, *(name for node in body.nodes if not _casts_to_single(node) for name in node.reads)}
     inputs = {x.name: builder.add_input(x, x.name in wide) for x in model.graph.input if x.name in body.inputs}
     widths = [arrays[name].dtype for name, decision in decisions.items() if decision.kind is not ArrayKind.CONSTANT]
@@ -52,8 +53,8 @@ def make_net(
 class _SymbolBuilder:
     """Collects the symbols and parameter arrays of a model, by tensor name."""
 
-    def __init__(self, source: str, declared: Signature, ties: Ties) -> None:
-        self.ties = ties
+    def __init__(self, source: str, declared: Signature, ties: Ties, layers: Mapping[str, str]) -> None:
+        self.ties, self.layers = ties, layers
         self.source, self.declared, self.record = source, declared, declared.to_json()
         self.axes = dict.fromkeys(declared.open_inputs, OPEN) | declared.batch_axes
         self.recorded = 0
@@ -93,6 +94,8 @@ class _SymbolBuilder:
         attrs = {"__shape__": str(array.shape), "__dtype__": self.params[name].dtype.name}
         if kind is ArrayKind.BIAS:
             attrs["__wd_mult__"] = "0"
+        if name in self.layers:
+            attrs[LAYER] = self.layers[name]
         if name in self.ties:
             attrs[TIED] = json.dumps(self.ties[name])
         initializer = Function(lambda shape, rng: array) if is_default else None
@@ -141,6 +144,17 @@ class _SymbolBuilder:
     def _add(self, op: Op, inputs: list[Symbol], name: str | None, where: str = "", note: str = "") -> Sequence[Symbol]:
         label = Label(op.title, name=name, automatic=name is None, note=note)
         return Node(op, inputs, label=label, location=f"{self.source}, {where}" if where else self.source).outputs
+
+
+def _layer_names(model: onnx.ModelProto) -> dict[str, str]:
+    """For each operand of a MatMul, the PyTorch module that `torch.export` recorded, which renames transposed weights."""
+    names = {}
+    for node in (node for node in model.graph.node if node.op_type == "MatMul"):
+        notes = {entry.key: entry.value for entry in node.metadata_props}
+        scopes = re.findall("'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))  # the last is the node's own
+        if len(scopes) > 1 and scopes[-2]:
+            names[node.input[-1]] = scopes[-2]
+    return names
 
 
 def _casts_to_single(node: NodeDef) -> bool:
