@@ -147,7 +147,7 @@ class _SymbolBuilder:
 
 
 def _layer_names(model: onnx.ModelProto) -> dict[str, str]:
-    """For each operand of a MatMul, the PyTorch module that `torch.export` recorded, which renames transposed weights."""
+    """The PyTorch module of each MatMul's weight, from the metadata of an exporter that renames such weights."""
     names = {}
     for node in (node for node in model.graph.node if node.op_type == "MatMul"):
         notes = {entry.key: entry.value for entry in node.metadata_props}
