@@ -1,8 +1,14 @@
+"""Attention over a key-value cache, against NumPy at double precision."""
+
 import numpy as np
 import pytest
 
-import fei
+from fei.backend.cpu import lowering  # noqa: F401 (registers the kernels)
+from fei.backend.cpu.registry import select_kernel
+from fei.graph.tracer import Tracer
+from fei.graph.types import TensorType
 from fei.ops.nn.cached_attention import CachedAttention
+from tests.backend.cpu.kernel_runner import run
 
 
 def expected(q, k, v, keys, values, used, heads):
@@ -20,7 +26,7 @@ def expected(q, k, v, keys, values, used, heads):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_shapes(seed, path):
+def test_random_shapes(seed, every_width):
     rng = np.random.default_rng(seed)
     batch, kv_heads, group = rng.integers(1, [3, 4, 7]).tolist()
     tokens, used, spare = (int(rng.choice(sizes)) for sizes in ([1, 2, 7, 33], [0, 1, 5, 130], [1, 9]))
@@ -29,8 +35,7 @@ def test_random_shapes(seed, path):
     shapes += [(batch, kv_heads, used + spare, size) for size in (width, value_width)]
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
     arrays[3][:, :, used:] = arrays[4][:, :, used:] = np.nan
-    names = ["q", "k", "v", "keys", "values"]
-    y = CachedAttention(kv_heads * group)(*map(fei.sym.variable, names), fei.sym.variable("used", dtype="int64"))
-    batch = dict(zip(names, arrays, strict=True)) | {"used": np.array(used)}
-    actual = fei.Module(y, data={name: x.shape for name, x in batch.items()}).predict_batch(batch)["output"]
+    inputs = [*arrays, np.array(used)]
+    symbols = [Tracer().input("x", TensorType(x.shape, x.dtype)) for x in inputs]
+    (actual,) = run(select_kernel(CachedAttention(kv_heads * group), symbols).make(), *inputs, threads=1 + seed % 3)
     np.testing.assert_allclose(actual, expected(*arrays, used, kv_heads * group), atol=1e-5)
