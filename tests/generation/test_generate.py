@@ -93,7 +93,10 @@ def test_sampling_follows_the_seed(llama):
 
 def test_it_sees_training_and_does_not_disturb_it(path, tmp_path):
     tiny_models.write("gpt2", tmp_path)  # which has dropout
-    net, ids = fei.lora(fei.load_pretrained(tmp_path)), np.random.default_rng(0).integers(3, 259, (1, 21))
+    net, ids = (
+        fei.lora(fei.load_pretrained(tmp_path, recompute=True)),
+        np.random.default_rng(0).integers(3, 259, (1, 21)),
+    )
     logits, inputs = net.outputs["logits"], {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
     modules = [fei.Module(logits, loss, data=net.inputs, labels=["label"], params=net.params) for _ in range(2)]
@@ -120,6 +123,8 @@ def test_the_steps_go_with_the_module(tmp_path):
     ("prompt", "options", "message"),
     [
         ("", {}, "the prompt is empty"),
+        ("a\udcff", {}, "UTF-8|Unicode"),
+        (None, {}, "messages must be a list"),
         (["Hi"], {}, 'message 1 must have a "role"'),
         ("a", {"max_tokens": -1}, "max_tokens"),
         ("a", {"temperature": -1}, "temperature"),

@@ -1,6 +1,6 @@
 """`fei generate`: streams a language model's answer."""
 
-import unicodedata
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +15,8 @@ from fei.generation.sampling import Sampler
 from fei.graph.validation import check_int
 from fei.terminal_text import printable
 from fei.train.module import Module
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # the last ones reorder text
 
 
 def generate(
@@ -53,5 +55,5 @@ def _load(model: Path, weights: str | None, best: bool) -> Module:
 
 
 def _harmless(text: str) -> str:
-    """Escape the control characters, but not tabs, nor the joiners and spaces that ordinary text holds."""
-    return "".join(printable(char) if unicodedata.category(char) == "Cc" and char != "\t" else char for char in text)
+    """Escape the control characters. `printable` alone would also escape the tabs and joiners of ordinary text."""
+    return _CONTROL.sub(lambda match: printable(match[0]), text)

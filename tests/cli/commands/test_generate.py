@@ -59,9 +59,9 @@ def test_a_pretrained_model_takes_the_template_if_it_has_one(cli, monkeypatch):
 
 
 def test_control_characters_are_escaped(cli, monkeypatch):
-    ids = Tokenizer.from_file("base/tokenizer.json").encode("\x1b[2J\r\x9b\ta\n👩‍🚀").ids
+    ids = Tokenizer.from_file("base/tokenizer.json").encode("\x1b[2J\r\x9b\u202e\ta\n👩‍🚀").ids
     monkeypatch.setattr(Generator, "tokens", lambda *_: iter(ids))
-    assert cli("generate", "base", "Hi").out == "\\x1b[2J\\r\\x9b\ta\n👩‍🚀\n"
+    assert cli("generate", "base", "Hi").out == "\\x1b[2J\\r\\x9b\\u202e\ta\n👩‍🚀\n"
 
 
 def test_a_model_of_another_kind_is_refused(cli):
