@@ -1,5 +1,7 @@
 """`fei.generate`: the loop from a prompt to text."""
 
+import json
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from fei.train.language_model import language_model_of, text_settings
 from fei.train.module import Module
 
 Prompt = str | Sequence[Mapping[str, Any]]
+_SURROGATE = re.compile("[\ud800-\udfff]")  # what Python makes of such a byte in a command's argument
 
 
 class Generator:
@@ -37,6 +40,8 @@ class Generator:
 
     def text(self, prompt: Prompt, max_tokens: int, sample: Sampler) -> Iterator[str]:
         """The new text, in pieces."""
+        if _SURROGATE.search(json.dumps(prompt, ensure_ascii=False, skipkeys=True, default=str)):
+            raise BadArgument("the prompt holds bytes that are not valid UTF-8.", location=user_line())
         ids = self.format.prompt_ids(prompt)
         if not ids:
             raise BadArgument("the prompt is empty. Give some text to continue.", location=user_line())

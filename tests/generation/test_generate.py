@@ -123,7 +123,7 @@ def test_the_steps_go_with_the_module(tmp_path):
     ("prompt", "options", "message"),
     [
         ("", {}, "the prompt is empty"),
-        ("a\udcff", {}, "UTF-8|Unicode"),
+        ("a\udcff", {}, "not valid UTF-8"),
         (None, {}, "messages must be a list"),
         (["Hi"], {}, 'message 1 must have a "role"'),
         ("a", {"max_tokens": -1}, "max_tokens"),
