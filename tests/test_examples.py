@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fei
+from tests import tiny_models
 
 
 @pytest.fixture
@@ -38,3 +39,17 @@ def test_characters(example):
     module = characters.train(epochs=25)
     for start in ("the old heron h", "my cat waits u"):
         assert characters.complete(module, start) in characters.SENTENCES
+
+
+def test_tune_chat_model(example, tmp_path, monkeypatch):
+    tiny_models.write("llama", tmp_path / "llama")
+    tune, losses, fit = example("tune_chat_model"), [], fei.Module.fit_dataset
+
+    def scored_fit(module, chats, **options):
+        losses.append(module.score(chats)["loss"])
+        fit(module, chats, **options)
+        losses.append(module.score(chats)["loss"])
+
+    monkeypatch.setattr(fei.Module, "fit_dataset", scored_fit)
+    before, after = tune.main(str(tmp_path / "llama"), lr=0.02)
+    assert losses[1] < 0.8 * losses[0] and len(after) == 4 and before != after

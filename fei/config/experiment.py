@@ -186,3 +186,10 @@ def load_data(path: PathLike, overrides: Iterable[str] = (), like: Any = None) -
     assert plan.data is not None and plan.training is not None
     model = plan.model()
     return Data(*plan.data.for_model(list(model.data), model.labels), plan.training.metrics)
+
+
+def data_of(module: Module, config: Path) -> Data:
+    """The datasets and metrics in the config of a module that is already loaded. No model is built."""
+    plan, inputs = Plan(config, (), like=module.preprocessing), module.binding.inputs
+    assert plan.data is not None and plan.training is not None
+    return Data(*plan.data.for_model(list(inputs.data), list(inputs.labels)), plan.training.metrics)

@@ -65,11 +65,12 @@ def schema(*, built_in_only: bool = False) -> Schema:
     )
     block = _object(layers=_list("layer"), arguments=_NAMES, inputs=_NAMES, outputs=_NAMES)
     from_file = _object(path=_TEXT, cut=_TEXT, trainable=_NAMES, constants=_NAMES)
-    from_pretrained = _object(pretrained=_TEXT, cut=_TEXT, recompute={"type": "boolean"}, revision=_TEXT, weights=_TEXT)
+    from_pretrained = _object(pretrained=_TEXT, cut=_TEXT, revision=_TEXT, weights=_TEXT, recompute=_BOOL)
     model = _object(
         inputs=_NAMES,
         labels=_NAMES,
         **{"from": {"anyOf": [_TEXT, from_file, from_pretrained]}},
+        lora=_object(rank=_INT, alpha={"type": "number"}, targets=_NAMES),
         blocks={"type": "object", "additionalProperties": {"anyOf": [block, _list("layer")]}},
         layers=_list("layer"),
         outputs=_NAMES,

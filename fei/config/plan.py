@@ -52,7 +52,7 @@ class Plan:
         self.section = self.entry.as_section("model", [], KEYS)
         self.training = TrainSection(sections["train"]) if "train" in sections else None
         seed, task = self.training.seed if self.training else 0, infer_task(self.section.get("loss"))
-        self.base = BaseModel(self.section.get("from"))
+        self.base = BaseModel(self.section.get("from"), self.section.get("lora"))
         saved = model_of_run(run, self.entry, self.base) if run else None
         self.saved: Model | None = saved[0] if saved else None
         like = like or (saved[1] if saved else None)

@@ -23,8 +23,8 @@ _LANGUAGE_FAMILIES = ("gpt2", "llama", "qwen2", "qwen3")
 
 
 def is_language_model(source: Any) -> bool:
-    """Whether a net, a Hugging Face name, a folder or a tokenizer.json is that of a language model."""
-    config = getattr(source, "config", None) or TokenizerFiles(source).config
+    """Whether a config.json's content, a net, a name, a folder or a tokenizer.json is that of a language model."""
+    config = source if isinstance(source, Mapping) else getattr(source, "config", None) or TokenizerFiles(source).config
     is_causal = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
     return is_causal or config.get("model_type") in _LANGUAGE_FAMILIES
 

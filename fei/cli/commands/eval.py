@@ -11,8 +11,7 @@ from fei import data
 from fei.cli.model_loading import find_checkpoint, input_renamer, run_config, usual_metrics, with_transforms
 from fei.cli.options import Best, TableOptions, Trained, table_options
 from fei.cli.terminal import echo, echo_pairs, note, pluralize
-from fei.config import load_data
-from fei.config.experiment import CONFIG
+from fei.config.experiment import CONFIG, data_of
 from fei.data.chat_format import predicts_tokens
 from fei.data.sources.texts import TextDataset
 from fei.errors import BadArgument, DataError, FeiError
@@ -41,7 +40,7 @@ def evaluate(
         dataset, source = _read_labelled(module.preprocessing or {}, file, table_options(options)), str(file)
         metrics = _metrics(module, config)
     elif config is not None:
-        train, val, metrics = load_data(config, like=module.preprocessing)
+        train, val, metrics = data_of(module, config)
         dataset, source = (train.in_order(), "the training data") if val is None else (val, "the validation data")
         if val is None:
             note("The run has no validation data, and scores on the training data flatter a model.")
@@ -92,7 +91,7 @@ def _metrics(module: Module, config: Path | None) -> list[Metric]:
     """The metrics in the run's config, or else defaults that suit the loss."""
     if config is not None:
         try:
-            return list(load_data(config, like=module.preprocessing)[2])
+            return list(data_of(module, config)[2])
         except FeiError as error:
             note(f"Using the usual metrics, since the run's config cannot be loaded: {error.message}")
     return [] if predicts_tokens(module.preprocessing) else usual_metrics(module)

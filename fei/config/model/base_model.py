@@ -8,17 +8,18 @@ from typing import Any
 from fei.config.model.model_files import load_model_file
 from fei.config.syntax.entry import ConfigEntry
 from fei.formats.from_pretrained import load_pretrained
+from fei.formats.lora import lora
 from fei.formats.net import Net
 from fei.graph.core import Group
 
 _FILE_OPTIONS = ("trainable", "constants")
-_PRETRAINED_OPTIONS = ("recompute", "revision", "weights")
+_PRETRAINED_OPTIONS = ("revision", "weights", "recompute")
 
 
 class BaseModel:
-    """The validated `model.from`, which may be absent. `net` is loaded once, when first asked for."""
+    """The validated `model.from` and `model.lora`, which may be absent. `net` is loaded once, when first asked for."""
 
-    def __init__(self, entry: ConfigEntry | None) -> None:
+    def __init__(self, entry: ConfigEntry | None, adapters: ConfigEntry | None = None) -> None:
         self.entry, self.section = entry, dict[str, ConfigEntry]()
         if entry is not None and not isinstance(entry.value, dict):
             self.section = {"path": entry}
@@ -32,10 +33,20 @@ class BaseModel:
                 raise entry.error("model.from needs the key 'path' for a file, or 'pretrained' for a published model.")
         self.cut = self.section.get("cut")
         self.is_pretrained = "pretrained" in self.section
+        self._adapters, self._lora_options = adapters, {} if adapters is None else _lora_options(adapters)
+        if adapters is not None and entry is None:
+            raise adapters.error("model.lora adapts a trained model. Name one in model.from.")
 
     @functools.cached_property
     def net(self) -> Net:
-        """The model, or an empty one."""
+        """The model with any adapters, or an empty one."""
+        net = self._load()
+        if self._adapters is None:
+            return net
+        with self._adapters.locate_errors():
+            return lora(net, **self._lora_options)
+
+    def _load(self) -> Net:
         if self.is_pretrained:
             return self._load_pretrained(self.section["pretrained"])
         if (path := self.section.get("path")) is None:
@@ -68,7 +79,7 @@ class BaseModel:
 
     def _load_pretrained(self, entry: ConfigEntry) -> Net:
         options: dict[str, Any] = {
-            key: (option.as_bool if key == "recompute" else option.as_str)(key)
+            key: option.as_bool(key) if key == "recompute" else option.as_str(key)
             for key, option in self.section.items()
             if key in _PRETRAINED_OPTIONS
         }
@@ -76,3 +87,11 @@ class BaseModel:
             net = load_pretrained(entry.as_name_or_path("pretrained"), **options)
         self.pin(net.repository.name, net.repository.revision)
         return net
+
+
+def _lora_options(entry: ConfigEntry) -> dict[str, Any]:
+    section = entry.as_section("model.lora", [], ["rank", "alpha", "targets"])
+    options: dict[str, Any] = {key: option.unquoted() for key, option in section.items()}
+    if "targets" in section:
+        options["targets"] = [item.as_str("a name in targets") for item in section["targets"].as_items()]
+    return options

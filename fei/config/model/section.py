@@ -12,6 +12,7 @@ from fei.config.model.blocks import BlockLibrary, Count
 from fei.config.model.layers import LayerScope
 from fei.config.model.losses import build_loss, loss_layer_names
 from fei.config.syntax.entry import ConfigEntry
+from fei.data.chat_format import is_language_model
 from fei.errors import ConfigError
 from fei.graph.core import Group, Node, Symbol
 from fei.graph.graph import Graph
@@ -26,7 +27,7 @@ from fei.runtime.name_patterns import select
 
 MAX_PARAMETERS = 20_000_000_000
 KEYS = (
-    *("inputs", "labels", "from", "blocks", "layers", "outputs", "loss"),
+    *("inputs", "labels", "from", "lora", "blocks", "layers", "outputs", "loss"),
     *("initializers", "default_initializer", "fixed", "lr_mult", "freeze_statistics", "classes_without_data"),
 )
 
@@ -125,6 +126,9 @@ def _build(
         section["blocks"].as_mapping("model.blocks") if "blocks" in section else {}, count, data | labels
     )
     ends = dict(pretrained.outputs)
+    is_language = ignore_label is not None or is_language_model(getattr(pretrained, "config", {}))
+    if is_language and "logits" in ends:
+        ends = {"logits": ends["logits"]}
     if cut is not None:
         ends = {cut.as_str("cut"): LayerScope(library, given, []).tensor(cut)}
     layers = LayerScope(library, given, list(ends.values()) or [given[name] for name in data])

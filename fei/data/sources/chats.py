@@ -62,6 +62,10 @@ def chats(
         raise BadArgument(f"like takes a dataset from chats, or its preprocessing, not {like!r:.80}.")
     if tokenizer is None and not saved:
         raise BadArgument("chats needs tokenizer=: a pretrained language model, or its name or folder.")
+    if not saved and "pooled" in getattr(tokenizer, "outputs", ()):
+        raise BadArgument(
+            "chats are for a language model, such as HuggingFaceTB/SmolLM2-135M-Instruct, not an encoder."
+        )
     fitted = with_max_length(saved, max_length) if saved else describe_language_model(tokenizer, max_length)
     fitted, path = fitted | {"source": "chats"}, Path(path).expanduser()
     dataset = NextTokenDataset(path, _rows(path, encoding, ChatFormat(fitted)), fitted)

@@ -21,6 +21,7 @@ from fei.graph.types import public_shape
 from fei.hub import read_json
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE_MODEL = "timm/resnet18.a1_in1k"
 
 _TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}

@@ -1,4 +1,4 @@
-"""`fei init`: writes a starter config for a table, texts or an image folder."""
+"""`fei init`: writes a starter config for a table, texts, chats or an image folder."""
 
 import enum
 import os
@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from fei import data
-from fei.cli.commands.init import fine_tuning, templates, text_columns
-from fei.cli.commands.init.backbone import IMAGE_MODEL, TEXT_MODEL
-from fei.cli.commands.init.column_inference import infer_csv_arguments
+from fei.cli.commands.init import fine_tuning, language, templates, text_columns
+from fei.cli.commands.init.backbone import IMAGE_MODEL, LANGUAGE_MODEL, TEXT_MODEL
+from fei.cli.commands.init.column_inference import InferredArguments, infer_csv_arguments
 from fei.cli.commands.init.user_data import Findings, image_splits, read_images, read_labels, relative
 from fei.cli.options import TableOptions, check_output_path, destination, table_options
 from fei.cli.terminal import command, echo, echo_pairs, format_names, pluralize
@@ -85,8 +85,20 @@ def init(
     words = [path, *(options or ()), *(word for name in label or () for word in ("--label", name))]
     words += [*(word for name in text or () for word in ("--text", name)), *(("--task", chosen) if task else ())]
     for_texts = command("init", *words, "--from", TEXT_MODEL)
+    is_labelled = bool(label or chosen)
+    has_chats = not (is_labelled or text) and language.holds_chats(path, given.get("encoding"))
     if base is not None and path.is_dir():
         config, findings = fine_tuning.for_images(path, out, base, freeze)
+    elif base is not None and (has_chats or (not is_labelled and language.names_language_model(base))):
+        if freeze is not None:
+            raise BadArgument("--freeze and --no-freeze are for a new head. A language model is tuned with LoRA.")
+        if has_chats and given.keys() - {"encoding"}:
+            raise BadArgument(f"{path} holds chats, so the only KEY=VALUE option is encoding.")
+        inferred = InferredArguments(given) if has_chats else text_columns.infer_plain_text(path, text or [], given)
+        config, findings = language.for_language_model(path, out, base, inferred)
+    elif has_chats:
+        for_chats = command("init", *words, "--from", LANGUAGE_MODEL)
+        raise BadArgument(f"{path} holds chats, which need a language model to tune, as in: {for_chats}")
     elif base is not None:
         inferred = text_columns.infer_text_arguments(path, text or [], label or [], chosen, given)
         config, findings = fine_tuning.for_texts(path, out, base, freeze, inferred)

@@ -31,12 +31,7 @@ def infer_text_arguments(
     texts, labels = _find(table, text), _find(table, label)
     inferred, words = InferredArguments({}), [_mean_words(column) for column in cells]
     ranked = sorted((index for index in usable if index not in labels), key=lambda index: -words[index])
-    if not text:
-        named = [index for index in ranked if name_key(table.header[index]) in _TEXT_NAMES and words[index]]
-        texts = (named or [index for index in ranked if words[index] >= 2])[:1]
-        if not texts:
-            found = f"none of its columns holds sentences: {format_names(table.header)}"
-            raise DataError(f"--from needs text in {path}, but {found}. Name one with --text, or leave out --from.")
+    texts = texts or [_guess_text(table, ranked, words)]
     if not (others := [index for index in usable if index not in texts]):
         raise table.header_error(f"a text and a label need two columns, but there is only {table.header}.")
     reasons = {}
@@ -59,6 +54,28 @@ def infer_text_arguments(
     if inferred.arguments["task"] != "multilabel" or len(labels) > 1:  # in a list, a gap means none of the classes
         columns.handle_missing(inferred, [], [min(row) for row in zip(*(cells[i] for i in labels), strict=True)])
     return inferred
+
+
+def infer_plain_text(path: Path, text: Sequence[str], options: dict[str, Any]) -> InferredArguments:
+    """Infer the arguments of `fei.data.texts` for a language model, which needs no label."""
+    table, cells, usable = _read(path, text, options)
+    words = [_mean_words(column) for column in cells]
+    texts = _find(table, text) or [_guess_text(table, sorted(usable, key=lambda index: -words[index]), words)]
+    names, inferred = [columns.column_key(table, position) for position in texts], InferredArguments({})
+    reason = "The model learns to continue it. To classify it instead, give --label."
+    if not text and len(usable) > 1:
+        reason = f"A guess. Choose another with --text. {reason}"
+    inferred.choose("text", names[0] if len(names) == 1 else names, reason)
+    inferred.arguments |= {key: options[key] for key in options if key != "ignore"}
+    return inferred
+
+
+def _guess_text(table: Table, ranked: list[int], words: list[float]) -> int:
+    named = [index for index in ranked if name_key(table.header[index]) in _TEXT_NAMES and words[index]]
+    if not (texts := named or [index for index in ranked if words[index] >= 2]):
+        found = f"none of its columns holds sentences: {format_names(table.header)}"
+        raise DataError(f"--from needs text in {table.origin}, but {found}. Name one with --text, or leave out --from.")
+    return texts[0]
 
 
 def find_sentences(path: Path, label: Sequence[str], options: dict[str, Any]) -> tuple[str | None, bool]:

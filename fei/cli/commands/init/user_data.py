@@ -31,7 +31,7 @@ def read_images(train: Path) -> data.Dataset:
     """A folder of images that has enough of them, in two classes or more."""
     dataset = data.image_folder(train)
     classes = (dataset.preprocessing or {})["classes"]
-    _check_sample_count(train, dataset.rows)
+    check_sample_count(train, dataset.rows)
     if len(classes) < 2:
         raise DataError(f"{train} has only the class {classes[0]!r}. Put each class's images in a subfolder.")
     return dataset
@@ -41,14 +41,15 @@ def read_labels(path: Path, dataset: data.Dataset) -> NDArray[np.float64]:
     """All labels of a table that has enough rows, and labels that differ."""
     batches = dataset.rebatch(4096).batches()
     labels = np.concatenate([batch["label"] for batch in batches if isinstance(batch, dict)], dtype=np.float64)
-    _check_sample_count(path, dataset.rows)
+    check_sample_count(path, dataset.rows)
     if (labels == labels[0]).all():
         name = (dataset.preprocessing or {})["label"][0]
         raise DataError(f"{name!r} has one value in all of {path}. Choose another column with --label.")
     return labels
 
 
-def _check_sample_count(path: Path, rows: int) -> None:
+def check_sample_count(path: Path, rows: int) -> None:
+    """Refuse data with too few rows to split."""
     if rows < _MIN_SAMPLES:
         count = pluralize(rows, "example")
         raise DataError(f"{path} has {count}. Training and validation need {_MIN_SAMPLES} or more.")
