@@ -48,7 +48,7 @@ def test_a_config_trains_as_python_does_and_resumes_exactly(cli):
     np.testing.assert_equal(adapters(saved), adapters(module))
 
     (batch,) = chats.in_order().rebatch(10).batches()
-    logits = module.predict_batch({name: batch[name] for name in net.inputs})
+    logits = module.predict_batch({name: batch[name] for name in net.inputs})["logits"]
     counted = batch["label"] != -1
     logits, labels = np.asarray(logits, np.float64)[counted], batch["label"][counted]
     expected = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(labels)), labels])
