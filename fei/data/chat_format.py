@@ -128,20 +128,25 @@ class ChatFormat:
         text, mark = self._render(messages, tools), _MARK
         while mark in text:
             mark += _MARK[::-1]
-        skeleton = self._render([x | {"content": f"{mark}{i}{mark}"} for i, x in enumerate(messages)], tools).split(
-            mark
-        )
-        spans = []
+        marked = [message | {"content": f"{mark}{index}{mark}"} for index, message in enumerate(messages)]
+        skeleton = self._render(marked, tools).split(mark)  # the template's own text, with a number for each message
+        places = {number: 2 * order + 1 for order, number in enumerate(skeleton[1::2])}
+        pieces, spans = _filled(skeleton, messages, text), []
         for index, message in enumerate(messages):
-            if message["role"] == "assistant" and index >= first:
-                around = self._render([*messages[:index], message | {"content": mark}, *messages[index + 1 :]], tools)
-                span = None
-                if around.count(mark) == 1 and str(index) in skeleton[1::2]:
-                    place = 2 * skeleton[1::2].index(str(index))
-                    span = self._turn(text, around.split(mark), skeleton[place], skeleton[place + 2])
-                if span is None:
-                    raise BadArgument(f"cannot tell where the model's chat template puts message {index + 1}.")
-                spans.append(span)
+            if message["role"] != "assistant" or index < first:
+                continue
+            place, span = places.get(str(index), 0), None
+            if pieces:  # which saves rendering a long conversation once for each turn
+                around = ["".join(pieces[:place]), "".join(pieces[place + 1 :])]
+            else:
+                around = self._render(
+                    [*messages[:index], message | {"content": mark}, *messages[index + 1 :]], tools
+                ).split(mark)
+            if place and len(around) == 2:
+                span = self._turn(text, around, skeleton[place - 1], skeleton[place + 1])
+            if span is None:
+                raise BadArgument(f"cannot tell where the model's chat template puts message {index + 1}.")
+            spans.append(span)
         return self._marked(text, spans)
 
     def _turn(self, text: str, around: list[str], opening: str, closing: str) -> tuple[int, int] | None:
@@ -204,3 +209,13 @@ class ChatFormat:
     def _end_pattern(self) -> re.Pattern[str]:
         tokens = filter(None, map(self.tokenizer.id_to_token, self.end_ids))
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+
+def _filled(skeleton: list[str], messages: list[Message], text: str) -> list[str] | None:
+    """The skeleton with each message's content in place of its number, if that is the text, trimmed or not."""
+    for clean in (str, str.strip):
+        contents = {str(index): clean(message["content"]) for index, message in enumerate(messages)}
+        pieces = [contents.get(piece, "") if place % 2 else piece for place, piece in enumerate(skeleton)]
+        if "".join(pieces) == text:
+            return pieces
+    return None
