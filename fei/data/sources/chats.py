@@ -46,11 +46,11 @@ def chats(
 
     Example:
         >>> import pathlib, tokenizers
-        >>> words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0, "ping": 1, "pong": 2}))
+        >>> words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0, "a": 1, "b": 2}))
         >>> words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         >>> words.save("tokenizer.json")
         >>> _ = pathlib.Path("tokenizer_config.json").write_text('{"eos_token": "<end>"}')
-        >>> _ = pathlib.Path("chats.jsonl").write_text('{"prompt": "ping ping", "completion": " pong"}')
+        >>> _ = pathlib.Path("chats.jsonl").write_text('{"prompt": "a a", "completion": " b"}')
         >>> batch = next(fei.data.chats("chats.jsonl", tokenizer="tokenizer.json").batches())
         >>> batch["input_ids"].tolist(), batch["label"].tolist()
         ([[1, 1, 2, 0]], [[-1, 2, 0, -1]])
