@@ -10,7 +10,7 @@ from public_api import signature
 from fei import sym
 
 TOPICS = {  # each topic's modules, by their last name
-    "Graphs and gradients": "core naming serialize variables grad_ops size",
+    "Graphs and gradients": "core naming serialize variables grad_ops recompute size",
     "Layers": "linear convolution pooling resize normalization embedding rnn attention rotary",
     "Activations": "activation",
     "Losses": "losses",

@@ -1,5 +1,6 @@
 """Shape inference: traces the user's graph, and solves for the shapes of its variables on the way."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from fei.errors import FeiError, GraphError, ShapeError, UnknownShape
@@ -29,7 +30,11 @@ def trace(
     like a variable, in place of everything upstream.
     """
     fed = {node for node in graph.nodes if node.inputs and graph.names[node] in shapes}
-    solver = _Solver(graph, walk(outputs, fed), tracer, dtypes or {}, supply or tracer.input)
+    results = dict.fromkeys(outputs)
+    nodes = walk(results, fed)
+    readers = Counter([*results, *(x for node in nodes for x in node.inputs)])
+    tracer.shared = {x for x, count in readers.items() if count > 1}
+    solver = _Solver(graph, nodes, tracer, dtypes or {}, supply or tracer.input)
     with tracer.active():
         solver.solve(shapes, optional)
     return solver.traced

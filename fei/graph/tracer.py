@@ -67,6 +67,7 @@ class Tracer:
         self.checks: list[Check] = []
         self.updates: dict[Symbol, Symbol] = {}  # the next value of each running statistic
         self.frozen: set[Node] = set()  # the layers that run in inference mode even in training
+        self.shared: set[Symbol] = set()  # the user's symbols that are read more than once, or also returned
         self.has_gradients = False
         self.origin: Node | None = None  # the user's node that is being traced
         self.layer = ""  # and its name

@@ -176,7 +176,7 @@ class FitLoop:
             fed, cached or rank_batches(inputs, run.world, batches, self.make_binding, "the validation data")
         ):
             if arrays:
-                scorer.add(arrays, outputs := module.step_runner.score(arrays))
+                scorer.add(arrays, outputs := module.step_runner.score(arrays, with_outputs=bool(scorer.metrics)))
                 if not cause and not math.isfinite(outputs[module.objective]):
                     cause = module.steps.cause(arrays, train=False)
         scores = run.combined(scorer).scores()

@@ -265,7 +265,7 @@ class Module(ModuleState):
         items = inference_batches(dataset, self.steps.score_splitter, make_binding)
         for batch in epoch_batches(items, 0, "the data to score"):
             arrays = prepare_batch(self.binding.inputs, batch, make_binding)
-            scorer.add(arrays, self.step_runner.score(arrays))
+            scorer.add(arrays, self.step_runner.score(arrays, bool(scorer.metrics) or self.objective is None))
         return scorer.scores()
 
     def fit_dataset(

@@ -43,6 +43,7 @@ KERNEL_FILES = {
     "fused/loops.c": ("run_fused_loop",),
     "gather_scatter.c": ("gather_rows", "scatter_rows"),
     "gemm/matmul.c": ("matmul", "matmul_swapped"),
+    "linear_loss.c": ("linear_cross_entropy", "linear_cross_entropy_weight_grad"),
     "rnn.c": ("rnn_forward", "rnn_backward"),
     "transpose.c": ("transpose",),
     "winograd/winograd3.c": ("winograd3_forward", "winograd3_input_grad", "winograd3_weight_grad"),

@@ -15,7 +15,17 @@ from fei.backend.cpu.fusion.inplace_updates import barrier, update_loops
 from fei.backend.cpu.fusion.op_table import C_TEMPLATES
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, TiledGroup, Work, eliminate_dead_loops
 from fei.backend.cpu.kernel import Kernel, describe_call, make_node
-from fei.backend.cpu.kernels import all_finite, attention, cached_attention, conv, gather_scatter, matmul, pool, rnn  # noqa: F401
+from fei.backend.cpu.kernels import (  # noqa: F401
+    all_finite,
+    attention,
+    cached_attention,
+    conv,
+    gather_scatter,
+    linear_loss,
+    matmul,
+    pool,
+    rnn,
+)
 from fei.backend.cpu.operand_checks import check_operands, expected_bytes
 from fei.backend.cpu.passes.channels_last import channels_last
 from fei.backend.cpu.passes.fold_conv_scale import fold_scales

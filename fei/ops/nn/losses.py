@@ -10,7 +10,7 @@ from typing import ClassVar
 from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function, require
 from fei.graph.tracer import tracer
-from fei.graph.types import Shape, agree
+from fei.graph.types import INT64, Shape, agree
 from fei.graph.validation import check_int, check_number
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import reshape
@@ -19,7 +19,9 @@ from fei.ops.math.arithmetic import floor
 from fei.ops.math.exponential import log
 from fei.ops.math.logic import where
 from fei.ops.nn.activation import log_softmax, softplus
+from fei.ops.nn.linear_loss import output_layer
 from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.gather_scatter import take
 
 # Probabilities that were mixed or normalized in float32 can land this far outside [0, 1].
 _TOLERANCE = 1e-6
@@ -168,7 +170,14 @@ class SoftmaxCrossEntropy(WeightedLoss, kind="softmax_cross_entropy"):
         nll = _weighted(-log_softmax(logits), classes)
 
         if agree(strip_trailing_ones(labels.shape), strip_trailing_ones(logits.shape[:-1])):
-            target, sample_weights = self.one_hot(reshape(labels, shape), logits, sample_weights)
+            ids, is_class, sample_weights = self.class_ids(reshape(labels, shape), logits, sample_weights)
+            if not self.smoothing and (layer := output_layer(logits)):
+                if classes is not None:
+                    sample_weights = _weighted(take(classes, cast(where(is_class, ids, 0), INT64), 0), sample_weights)
+                counts = is_class if self.ignore_label is None else is_class & (ids != self.ignore_label)
+                losses = layer.cross_entropy(where(counts, ids, -1))
+                return _weighted_mean(_weighted(losses, sample_weights).sum(), shape, sample_weights)
+            target = ids == cast(Iota()(length(logits, -1)), ids.dtype)
             # Select with `where`: multiplying by a one-hot would turn a logit of -inf into NaN.
             losses = where(target, nll, 0)
         elif agree(labels.shape, logits.shape):
@@ -190,15 +199,17 @@ class SoftmaxCrossEntropy(WeightedLoss, kind="softmax_cross_entropy"):
             sample_weights = _weighted((cast(target, logits.dtype) * classes).sum(-1, keepdims=True), sample_weights)
         return _weighted_mean(total, shape, sample_weights)
 
-    def one_hot(self, labels: Symbol, logits: Symbol, sample_weights: Symbol | None) -> tuple[Symbol, Symbol | None]:
-        """The labels as a boolean one-hot, and the sample weights with 0 for ignored labels."""
+    def class_ids(
+        self, labels: Symbol, logits: Symbol, sample_weights: Symbol | None
+    ) -> tuple[Symbol, Symbol, Symbol | None]:
+        """The labels as floats, whether each is a class, and the sample weights with 0 for ignored labels."""
         ids, classes = cast(stop_gradient(labels), logits.dtype), length(logits, -1)
         if self.ignore_label is not None:
             sample_weights = _weighted(cast(ids != self.ignore_label, logits.dtype), sample_weights)
         is_class = (ids >= 0) & (ids < classes) & (floor(ids) == ids)
         message = f"the label {{}} is not a class id: the logits have the classes 0 to {logits.shape[-1] - 1}"
         _check_labels(is_class, sample_weights, labels, message)
-        return ids == cast(Iota()(classes), ids.dtype), sample_weights
+        return ids, is_class, sample_weights
 
 
 class SigmoidCrossEntropy(WeightedLoss, kind="sigmoid_cross_entropy"):

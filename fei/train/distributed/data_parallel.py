@@ -98,9 +98,11 @@ class DataParallel:
         """Computes the outputs in inference mode. Other ranks take no part."""
         return self._forward(arrays, with_loss=False) if len(self.devices) > 1 else self.steps.predict(arrays)
 
-    def score(self, arrays: Arrays) -> StepOutputs:
+    def score(self, arrays: Arrays, with_outputs: bool = True) -> StepOutputs:
         """Computes the outputs and the loss in inference mode. Other ranks take no part."""
-        return self._forward(arrays, with_loss=True) if len(self.devices) > 1 else self.steps.score(arrays)
+        return (
+            self._forward(arrays, with_loss=True) if len(self.devices) > 1 else self.steps.score(arrays, with_outputs)
+        )
 
     def group_totals(self, batches: Sequence[Arrays]) -> list[float]:
         """Returns the counts and sums of the loss's terms over the next batches, which are to make one update."""

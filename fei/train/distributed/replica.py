@@ -138,7 +138,8 @@ class Replica:
                     step.store(self.bucket.buffers[name], cast(change * (factors[-2] * factors[-1]), old.dtype))
 
         inputs = {**arrays, _SCALES: scales}
-        return self._run(("gradients", with_outputs), self.original.symbols, inputs, build, "train")
+        symbols = self.original.symbols if with_outputs else self.original.loss_symbols
+        return self._run(("gradients", with_outputs), symbols, inputs, build, "train")
 
     def cause(self, arrays: Arrays) -> str:
         """Runs `CompiledSteps.cause` on the shard that just failed, with the same random numbers."""

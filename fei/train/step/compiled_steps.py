@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fei.errors import NoGradient
-from fei.graph.core import Symbol
+from fei.graph.core import Node, Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.ops.base.reshape import filled_like
@@ -38,6 +38,9 @@ class CompiledSteps:
         self.predict_splitter = BatchSplitter(binding, [*outputs.values()], None, concatenates=True)
         self.score_splitter = BatchSplitter(binding, [*outputs.values()], loss, concatenates=False)
         self.symbols = self.score_splitter.symbols  # the outputs and the loss
+        # What a step that returns no outputs traces. It leaves out logits, which can then be computed in blocks.
+        inside = set[Node]() if loss is None else set(walk(loss.node.inputs))
+        self.loss_symbols = [x for x in self.symbols if x.node not in inside]
         # "summing" after forward_backward, "applied" after an update, and "missing" before either.
         self.gradient_state: Literal["missing", "summing", "applied"] = "missing"
         self.deferred_cause = ""  # why the stored gradients are not finite, for `update` to report
@@ -51,15 +54,18 @@ class CompiledSteps:
         """Computes the outputs in inference mode."""
         return self.binding.run("predict", self.outputs.values(), arrays, self.build_outputs)[0]
 
-    def score(self, arrays: Arrays) -> StepOutputs:
-        """Computes the outputs and the loss in inference mode."""
+    def score(self, arrays: Arrays, with_outputs: bool = True) -> StepOutputs:
+        """Computes the loss, and optionally the outputs, in inference mode."""
 
         def build(step: StepBuilder) -> None:
-            self.build_outputs(step)
+            if with_outputs:
+                self.build_outputs(step)
             if self.objective:
                 self.objective.build(step, self.binding)
 
-        return self.binding.run("score", self.symbols, arrays, build)[0]
+        return self.binding.run(
+            ("score", with_outputs), self.symbols if with_outputs else self.loss_symbols, arrays, build
+        )[0]
 
     def peek(self, arrays: Arrays, symbols: Mapping[str, Symbol]) -> StepOutputs:
         """Computes intermediate values with the next training step's random numbers. No state changes."""
@@ -77,6 +83,7 @@ class CompiledSteps:
         With `accumulate`, the gradients are added to the stored ones. A non-finite result raises `Diverged`.
         """
         binding, objective = self.binding, self.objective or self.require_loss()
+        symbols = self.symbols if with_outputs else self.loss_symbols
 
         def build(step: StepBuilder) -> None:
             if with_outputs:
@@ -97,7 +104,7 @@ class CompiledSteps:
         def run(rule: Hashable) -> StepOutputs:
             if not accumulate:
                 self.gradient_state, self.deferred_cause = "missing", ""  # until the step succeeds
-            outputs, passed = binding.run((rule, accumulate, with_outputs), self.symbols, arrays, build, train=True)
+            outputs, passed = binding.run((rule, accumulate, with_outputs), symbols, arrays, build, train=True)
             if not passed and accumulate and np.isfinite(outputs[objective]):
                 # The step skipped the accumulation. Add the bad gradients anyway, so that `update` raises.
                 earlier = {name: param.gradient_buffer.read() for name, param in binding.trained.items()}
