@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+import numpy as np
+
 from fei.errors import BadArgument, FeiError, ModelFileError, suggest, warn
 from fei.filesystem import PathLike
 from fei.formats.base_weights import Base, checksum
@@ -84,7 +86,8 @@ def load_pretrained(
         A `Net` whose parameters have the checkpoint's names and layouts. A text encoder takes `input_ids`,
         `attention_mask` and any `token_type_ids`, each (batch, tokens), and gives `last_hidden_state` and its masked
         mean `pooled`. An image model takes `pixel_values` (batch, channels, height, width), and gives `pooled`.
-        Either also gives `logits` if the checkpoint has a classifier.
+        Either also gives `logits` if the checkpoint has a classifier. A language model takes `input_ids` and
+        `attention_mask`, and gives `logits` (batch, tokens, vocabulary) and `last_hidden_state`.
 
     Example:
         net = fei.load_pretrained("sentence-transformers/all-MiniLM-L6-v2")
@@ -97,6 +100,9 @@ def load_pretrained(
     try:
         family = _family_of(config)
         tensors = read_tensors(repository)
+        if config.get("tie_word_embeddings", family == "gpt2") and _has_own_output_layer(tensors):
+            warn(f"{name} ties its output layer to its embedding, but their tensors differ, so both are kept.")
+            config = config | {"tie_word_embeddings": False}
         origin = json.dumps({"name": repository.name, "revision": repository.revision})
         with recomputing(recompute):
             built = mark_dropout(_build(family, config, tensors))
@@ -147,6 +153,15 @@ def _family_of(config: Mapping[str, Any]) -> str:
         if config.get(key) and key not in inspect.signature(FAMILIES[family]).parameters:
             raise ModelFileError(f"its config.json has {key}: {reason}")
     return family
+
+
+def _has_own_output_layer(tensors: Mapping[str, Array]) -> bool:
+    """Whether a language model stores an output layer that differs from its embedding."""
+    table = next((tensors[key] for key in tensors if key.endswith(("embed_tokens.weight", "wte.weight"))), None)
+    if table is None or "lm_head.weight" not in tensors:
+        return False
+    head = tensors["lm_head.weight"]
+    return head.shape != table.shape or not all(map(np.array_equal, np.atleast_2d(head), np.atleast_2d(table)))
 
 
 def _build(family: str, config: Mapping[str, Any], tensors: Mapping[str, Array]) -> dict[str, Symbol]:
