@@ -60,6 +60,7 @@ from fei.ops.nn.activation import (
     silu,
     softmax,
     softplus,
+    swiglu,
 )
 from fei.ops.nn.attention import attention, multi_head_attention
 from fei.ops.nn.convolution import conv_transpose, convolution
@@ -254,6 +255,7 @@ __all__ = [
     "subtract",
     "sum",
     "swapaxes",
+    "swiglu",
     "take",
     "take_along_axis",
     "tan",

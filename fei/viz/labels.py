@@ -17,7 +17,7 @@ _FAMILIES = {
     "sequence": r".*attention|lstm|gru|rnn",
     "normalization": r".+norm|.*normalization|lrn|dropout",
     "pooling": r".*pool(ing)?|resize|upsampl.*",
-    "activation": r".*elu|.*sigmoid|tanh|.*softmax|softplus|softsign|silu|.*swish|mish|clip|(softmax)?activation",
+    "activation": r".*elu|.*sigmoid|tanh|.*softmax|soft(plus|sign)|silu|swiglu|.*swish|mish|clip|(softmax)?activation",
     "shape": r"reshape|flatten|transpose|concat.*|split|(un)?stack|(un)?squeeze|expand.*|slice.*|index|pad|tile"
     r"|swapax.s|moveaxis|broadcastto|identity|cast|gather|take|size|shape",
 }

@@ -103,6 +103,25 @@ class Silu(OnnxActivation, kind="silu"):
         return cotangent * (gate * (1 + clip(x, -800, 800) * (1 - gate)))  # clamped as in Gelu
 
 
+class SwiGlu(Elementwise, kind="swiglu"):
+    """silu(gate) * x as one primitive, so that the backward pass keeps neither the sigmoid nor the SiLU."""
+
+    arity = 2
+
+    def can_emit(self, *inputs: Symbol) -> bool:
+        return False
+
+    def evaluate(self, *arrays: Array) -> None:
+        return None
+
+    def expand(self, gate: Symbol, x: Symbol) -> Symbol:
+        return Silu()(gate) * x
+
+    def gradient(self, cotangent: Symbol, y: Symbol, gate: Symbol, x: Symbol) -> list[Symbol]:
+        activated = Silu()(gate)
+        return [Silu().gradient(cotangent * x, activated, gate), cotangent * activated]
+
+
 class SoftmaxBase(ShapePreserving):
     """Base class for softmax and log-softmax along one axis."""
 
@@ -255,6 +274,17 @@ def silu(x: Operand, *, name: str | None = None) -> Symbol:
         array([-0.269,  1.762])
     """
     return Silu()(x, name=name)
+
+
+@function
+def swiglu(gate: Operand, x: Operand, *, name: str | None = None) -> Symbol:
+    """The gated unit of Llama's feed-forward layers: silu(gate) * x, in less memory than the two operators take.
+
+    Example:
+        >>> fei.evaluate(sym.swiglu)(np.array([-1.0, 2.0]), np.array([1.0, 2.0])).round(3)
+        array([-0.269,  3.523])
+    """
+    return SwiGlu()(gate, x, name=name)
 
 
 @function

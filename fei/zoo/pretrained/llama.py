@@ -91,8 +91,9 @@ def llama(
         x += y
         y = norm(x, name="post_attention_layernorm")
         with sym.scope("mlp"):
-            gate = ACTIVATIONS[hidden_act](sym.fully_connected(y, intermediate_size, bias=mlp_bias, name="gate_proj"))
-            y = gate * sym.fully_connected(y, intermediate_size, bias=mlp_bias, name="up_proj")
+            gate = sym.fully_connected(y, intermediate_size, bias=mlp_bias, name="gate_proj")
+            y = sym.fully_connected(y, intermediate_size, bias=mlp_bias, name="up_proj")
+            y = sym.swiglu(gate, y) if hidden_act == "silu" else ACTIVATIONS[hidden_act](gate) * y
             y = sym.fully_connected(y, hidden_size, bias=mlp_bias, name="down_proj")
         return x + y
 

@@ -25,6 +25,7 @@ ROWS = [
         lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
         [np.linspace(-4, 4, 17)],
     ),
+    Row("swiglu", sym.swiglu, lambda gate, x: gate / (1 + np.exp(-gate)) * x, [normal(3, 7), normal(7)]),
     Row("silu", sym.silu, lambda x: x / (1 + np.exp(-x)), [normal(3, 7)]),
     Row("leaky_relu", lambda x: sym.leaky_relu(x, 0.2), lambda x: np.maximum(x, 0.2 * x), [distinct(3, 7)]),
     Row(

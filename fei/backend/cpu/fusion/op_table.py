@@ -43,6 +43,7 @@ COSTLY: dict[type[Op], str] = {
     hyperbolic.Tanh: "vtanh({0})",
     special.Erf: "verf({0})",
     activation.Sigmoid: "vsigmoid({0})",
+    activation.SwiGlu: "vmax({0}, splat(-800)) * vsigmoid({0}) * {1}",
 }
 
 C_TEMPLATES = CHEAP | COSTLY
