@@ -1,6 +1,7 @@
 """Buffers that hold parameters and other state, on the host or on a GPU."""
 
 import abc
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -10,7 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fei.backend.ort import explained, runtime
-from fei.graph.types import Array, DType, TensorType, static_shape
+from fei.backend.packed_array import PackedArray
+from fei.errors import BadInitValue
+from fei.filesystem import release_pages
+from fei.graph.types import FLOAT32, Array, DType, TensorType, static_shape
 
 _CACHE_LINE = 64
 
@@ -33,6 +37,14 @@ class Buffer(abc.ABC):
     def read(self) -> Array:
         """A copy that the caller owns."""
         return self.view().copy()
+
+    def stored(self) -> Array | PackedArray:
+        """The contents in the form that they are held in, to bind elsewhere."""
+        return self.view()
+
+    def can_hold(self, values: Array) -> bool:
+        """Whether writing these values, of the buffer's type, would keep them exactly."""
+        return True
 
     def new_like(self, values: ArrayLike | None = None) -> "Buffer":
         """A new buffer of the same type, on the same device."""
@@ -67,6 +79,13 @@ class HostBuffer(Buffer):
             buffer = buffers[name] = cls((), dtype)
             buffer.type, buffer._array = types[name], vector[start : start + math.prod(shape)].reshape(shape)
         return vector, buffers
+
+    @classmethod
+    def adopting(cls, array: Array) -> "HostBuffer":
+        """A buffer whose memory is a contiguous array's own."""
+        buffer = cls((), array.dtype)
+        buffer.type, buffer._array = TensorType(array.shape, array.dtype), array
+        return buffer
 
     def view(self) -> Array:
         return self._array
@@ -103,6 +122,53 @@ class GpuBuffer(Buffer):
         self.version += 1
         if array.size:
             self.value.update_inplace(np.asarray(array, order="C"))
+
+
+class PackedBuffer(Buffer):
+    """A frozen float32 matrix that is held in a smaller form. Steps read its `parts`, as the inputs of `array.op`."""
+
+    def __init__(self, array: PackedArray, gpu: int | None) -> None:
+        self.type, self.gpu = TensorType(array.shape, FLOAT32), gpu
+        self.parts: list[Buffer]
+        if array.is_quantized and gpu is None:  # codes never change, so they need no copy
+            self.parts = [HostBuffer.adopting(part) for part in array.parts]
+        else:
+            self.parts = [_copied(part, gpu) for part in array.parts]
+        self.array = dataclasses.replace(array, parts=tuple(x.view() for x in self.parts)) if gpu is None else array
+
+    def view(self) -> Array:
+        return np.asarray(self.array)
+
+    def read(self) -> Array:
+        return self.view()
+
+    def stored(self) -> PackedArray:
+        return self.array
+
+    def can_hold(self, values: Array) -> bool:
+        with np.errstate(over="ignore"):
+            held = self.view() if self.array.is_quantized else values.astype(self.parts[0].type.dtype).astype(FLOAT32)
+        return np.array_equal(held, values, equal_nan=True)
+
+    def write(self, values: ArrayLike) -> None:
+        if not self.can_hold(np.asarray(values, FLOAT32)):
+            raise BadInitValue(f"a frozen weight that is stored as {self.array.op.storage} cannot hold its new values.")
+        if not self.array.is_quantized:
+            self.parts[0].write(np.asarray(values, FLOAT32))
+        self.version += 1
+
+
+def allocate_frozen(array: PackedArray, gpu: int | None) -> Buffer:
+    """A buffer that keeps a matrix as it is stored. For a GPU, half floats are widened."""
+    if gpu is None or array.is_quantized:
+        return PackedBuffer(array, gpu)
+    return allocate(array.shape, FLOAT32, array, gpu)
+
+
+def _copied(array: Array, gpu: int | None) -> Buffer:
+    buffer = allocate(array.shape, array.dtype, array, gpu)
+    release_pages(array)
+    return buffer
 
 
 def gpu_memory(shape: tuple[int, ...], dtype: DType, gpu: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fei.backend.packed_array import PackedArray
 from fei.graph.types import Array
 from fei.graph.variable import Variable
 
@@ -31,6 +32,9 @@ class Base(NamedTuple):
         return dataclasses.replace(variable, attrs=variable.attrs | {BASE: json.dumps([self.source, value])})
 
 
-def checksum(array: Array) -> str:
+def checksum(array: Array | PackedArray) -> str:
     """The dtype, the shape and the CRC-32 of the bytes."""
-    return f"{array.dtype.name}{list(array.shape)} {zlib.crc32(array.reshape(-1).view(np.uint8).data):08x}"
+    crc = 0
+    for piece in array.pieces() if isinstance(array, PackedArray) else [array]:
+        crc = zlib.crc32(piece.reshape(-1).view(np.uint8).data, crc)
+    return f"{array.dtype.name}{list(array.shape)} {crc:08x}"

@@ -17,6 +17,8 @@ from fei.graph.core import Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Array
+from fei.ops.math.dequantize import Dequantize
+from fei.ops.math.matmul import Gemm
 
 if TYPE_CHECKING:
     import onnx
@@ -82,8 +84,13 @@ def build(graph: ExportGraph) -> OnnxModel:
     emitter = Emitter([*leaves, *graph.outputs, *graph.layers], portable=True)
     emitter.names.update({symbol: name for name, symbol in leaves.items()})
     emitter.inputs.update(graph.inputs)
-    for node in walk(graph.outputs.values()):
-        emitter.emit(node)
+    nodes, read = walk(graph.outputs.values()), set(graph.outputs.values())
+    for node in nodes:
+        takes_codes = isinstance(node.op, Gemm) and node.op.exports_quantized(*node.inputs)
+        read.update(node.inputs[:1] if takes_codes else node.inputs)
+    for node in nodes:
+        if not isinstance(node.op, Dequantize) or node.outputs[0] in read:
+            emitter.emit(node)
 
     renamed: dict[str, str] = {}
     for name, symbol in graph.outputs.items():

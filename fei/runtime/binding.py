@@ -71,6 +71,7 @@ class Binding:
             params=params,
             initializers=initializers,
             default_initializer=default_initializer,
+            frozen={name for name in (self.fixed if trainable else names) if not graph.is_auxiliary(name)},
             seed=self.seed,
             gpu=device.gpu,
         )

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 
 from numpy.typing import ArrayLike
 
-from fei.backend.buffers import Buffer, allocate
+from fei.backend.buffers import Buffer, PackedBuffer, allocate, allocate_frozen
+from fei.backend.packed_array import PackedArray
 from fei.errors import BadArgument, BadInitValue, ShapeError, UnknownShape, suggest, warn
 from fei.filesystem import release_pages
 from fei.graph.core import Role
@@ -33,15 +34,23 @@ def create_buffers(
     params: Mapping[str, ArrayLike] | None,
     initializers: Mapping[str, InitializerLike] | None,
     default_initializer: InitializerLike | None,
+    frozen: Collection[str],
     seed: int,
     gpu: int | None,
 ) -> dict[str, Buffer]:
-    """A buffer for each variable that is not an input. Those in `shared` are taken as they are."""
+    """A buffer for each variable that is not an input. Those in `shared` are taken as they are.
+
+    A `frozen` one keeps the stored form of a packed array.
+    """
     for argument, table in (("params", params), ("initializers", initializers)):
         if table is not None and not isinstance(table, Mapping):
             raise BadArgument(f"{argument} must be a mapping by name, not {table!r:.80}.", location=user_line())
     names = dict.fromkeys(name for name in graph.variables if name not in inputs.names)
-    given = {name: as_values(value, name) for name, value in (params or {}).items() if name in names}
+    given = {
+        name: value if isinstance(value, PackedArray) else as_values(value, name)
+        for name, value in (params or {}).items()
+        if name in names
+    }
     if params and not given:
         first = next(iter(params))
         message = f"no name in params, such as {first!r}, is a parameter of the graph. {suggest(first, names)}"
@@ -76,7 +85,15 @@ def create_buffers(
         if name in shared:
             if shared[name].type.dtype != dtype:
                 raise ShapeError(f"{name} is {dtype} here, but the shared one is not.", location=location)
+            if isinstance(shared[name], PackedBuffer) and name not in frozen:
+                message = (
+                    f"{name} would train here, but the shared one is frozen and stored in a smaller type than "
+                    "float32. List it in `fixed`, or bind the module that trains it first and share that one."
+                )
+                raise BadArgument(message, location=user_line())
             buffers[name] = shared[name]
+        elif isinstance(packed := given.get(name), PackedArray) and name in frozen and dtype == packed.dtype:
+            buffers[name] = allocate_frozen(packed, gpu)
         elif name in given:
             buffers[name] = allocate(static_shape(shape), dtype, given[name], gpu)
             release_pages(given[name])  # so that a checkpoint is never resident twice

@@ -67,6 +67,12 @@ class Parameter:
                 f"{self.name} has the shape {self.buffer.type.shape}, but was given {array.shape}.",
                 location=user_line(),
             )
+        if not self.buffer.can_hold(array):
+            raise BadInitValue(
+                f"{self.name} is frozen and stored in a smaller type than float32, which cannot hold these values "
+                "exactly. Bind a new module, with the values in `params`.",
+                location=user_line(),
+            )
         return array
 
 

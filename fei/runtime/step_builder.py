@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fei.backend.buffers import Buffer
+from fei.backend.buffers import Buffer, PackedBuffer
 from fei.backend.cpu.step import CpuStep
 from fei.backend.device import Device
 from fei.backend.gpu.step import GpuStep
@@ -39,7 +39,11 @@ class StepBuilder:
 
     def read(self, buffer: Buffer, name: str = "state") -> Symbol:
         """The symbol for a buffer's value at the start of a run."""
-        if buffer not in self._symbols:
+        if buffer not in self._symbols and isinstance(buffer, PackedBuffer):
+            with self.tracer.active():
+                rows = buffer.array.op(*(self.read(part, name) for part in buffer.parts))
+                self._symbols[buffer] = rows.T if buffer.array.is_transposed else rows
+        elif buffer not in self._symbols:
             self._symbols[buffer] = self.tracer.input(name, buffer.type)
             self.state[self._symbols[buffer]] = buffer
         return self._symbols[buffer]

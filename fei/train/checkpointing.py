@@ -56,7 +56,7 @@ def bases_of(module: ModuleState) -> list[dict[str, Any]]:
 
 def _checksum_of(buffer: Buffer) -> str:
     if _CHECKSUMS.get(buffer, (None,))[0] != buffer.version:
-        _CHECKSUMS[buffer] = buffer.version, checksum(buffer.view())
+        _CHECKSUMS[buffer] = buffer.version, checksum(buffer.stored())
     return _CHECKSUMS[buffer][1]
 
 

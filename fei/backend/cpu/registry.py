@@ -7,6 +7,7 @@ from fei.backend.cpu.kernel import Kernel
 from fei.graph.core import Op, Symbol
 from fei.graph.symbolic_dim import Dim, is_known
 from fei.graph.types import FLOAT32, Shape
+from fei.ops.math.dequantize import Dequantize
 
 
 class TilingSpec(NamedTuple):
@@ -50,7 +51,9 @@ def kernel_for(*kinds: type[Op]) -> Callable[[Rule], Rule]:
 
 def select_kernel(op: Op, inputs: Sequence[Symbol]) -> Selection | None:
     """The kernel for an operator on float32 tensors, if there is one."""
-    if type(op) not in _RULES or inputs[0].dtype != FLOAT32 or not all(map(has_elements, inputs)):
+    if type(op) not in _RULES or not all(map(has_elements, inputs)):
+        return None
+    if inputs[0].dtype != FLOAT32 and not isinstance(op, Dequantize):
         return None
     return _RULES[type(op)](op, *inputs)
 

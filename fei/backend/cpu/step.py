@@ -25,6 +25,7 @@ from fei.graph.types import Array, is_static, static_shape
 
 # Copying an output of up to this many elements from a fixed buffer is cheaper than binding it at each run.
 _SMALL = 4096
+_BFLOAT16 = 16  # ONNX's code, since the runtime does not know this NumPy dtype
 
 
 class CpuStep(ThreadOwner):
@@ -151,7 +152,8 @@ class CpuStep(ThreadOwner):
 
 
 def _bind(bind: Any, name: str, array: Array) -> None:
-    bind(name, "cpu", 0, array.dtype, array.shape, array.__array_interface__["data"][0])
+    dtype = _BFLOAT16 if array.dtype.kind == "V" else array.dtype
+    bind(name, "cpu", 0, dtype, array.shape, array.__array_interface__["data"][0])
 
 
 def _input_binder(binding: Any) -> Callable[[str, Array], None]:

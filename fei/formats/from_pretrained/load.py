@@ -10,16 +10,18 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fei.backend.packed_array import PackedArray, as_stored
 from fei.errors import BadArgument, FeiError, ModelFileError, suggest, warn
 from fei.filesystem import PathLike
 from fei.formats.base_weights import Base, checksum
 from fei.formats.from_pretrained.image_settings import ImageSettings, image_settings
+from fei.formats.from_pretrained.quantized import quantized
 from fei.formats.from_pretrained.tensors import read_tensors
 from fei.formats.net import Net
 from fei.graph.core import Group, Node, Symbol
 from fei.graph.graph import Graph, as_outputs
 from fei.graph.naming import user_line
-from fei.graph.types import FLOAT32, Array, PartialShape
+from fei.graph.types import Array, PartialShape
 from fei.graph.variable import Variable
 from fei.hub import Repository, token_limit
 from fei.keywords import suggests_keywords
@@ -70,7 +72,11 @@ class PretrainedNet(Net):
 
 @suggests_keywords
 def load_pretrained(
-    name: PathLike, *, weights: Literal["float32"] = "float32", recompute: bool = False, revision: str | None = None
+    name: PathLike,
+    *,
+    weights: Literal["float32", "int8", "int4"] = "float32",
+    recompute: bool = False,
+    revision: str | None = None,
 ) -> PretrainedNet:
     """A published model as symbols and arrays, ready to be cut, extended and trained.
 
@@ -78,7 +84,8 @@ def load_pretrained(
 
     Args:
         name: A name on the Hugging Face Hub, or a folder.
-        weights: The dtype that the parameters are held in.
+        weights: With "int8" or "int4", the large matrices are quantized and frozen. With "float32" all can train, and
+            those that do not train stay in memory as the file stores them.
         recompute: Keep only each block's input for the backward pass, as `sym.recompute` does.
         revision: A branch, tag or commit of a Hub name.
 
@@ -93,8 +100,8 @@ def load_pretrained(
         net = fei.load_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         logits = sym.fully_connected(net.outputs["pooled"], 3, name="head")
     """
-    if weights != "float32":
-        raise BadArgument(f"weights must be 'float32', not {weights!r:.80}.", location=user_line())
+    if weights not in ("float32", "int8", "int4"):
+        raise BadArgument(f"weights must be 'float32', 'int8' or 'int4', not {weights!r:.80}.", location=user_line())
     repository = Repository(name, revision)
     config = repository.json("config.json") or {}
     try:
@@ -109,7 +116,11 @@ def load_pretrained(
         if recompute and not any(isinstance(node.op, RegionOutput) for node in Graph(built.values()).nodes):
             warn(f"recompute=True has no effect on {name}: its family's function does not use sym.recompute.")
         outputs, inputs = _with_checkpoint_names(built, tensors, origin)
-        params = _match(outputs, inputs, tensors)
+        used, packed = _match(outputs, inputs, tensors), dict[str, PackedArray]()
+        if weights != "float32":
+            outputs, packed = quantized(outputs, used, 8 if weights == "int8" else 4)
+        # To its users, a packed array is a float32 array.
+        params: dict[str, Any] = {key: packed[key] if key in packed else as_stored(x) for key, x in used.items()}
         base = _base(repository, weights, params)
         net = PretrainedNet(outputs, inputs, params, base=base, repository=repository, config=config)
     except FeiError as error:
@@ -209,7 +220,7 @@ def _with_checkpoint_names(
 
 
 def _match(outputs: Group, inputs: Mapping[str, PartialShape | None], tensors: Mapping[str, Array]) -> dict[str, Array]:
-    """The tensor for each parameter, in float32, checked against the shape that the config gives it."""
+    """The tensor for each parameter, checked against the shape that the config gives it."""
     shapes = outputs.infer_shape()
     expected = {name: shape for name, shape in (shapes.arguments | shapes.auxiliary).items() if name not in inputs}
     if missing := [name for name in expected if name not in tensors]:
@@ -225,4 +236,4 @@ def _match(outputs: Group, inputs: Mapping[str, PartialShape | None], tensors: M
             )
         if tensors[name].dtype.kind in "iub":
             raise ModelFileError(f"the tensor {name!r} is {tensors[name].dtype}, not floats. Use the original model")
-    return {name: tensors[name].astype(FLOAT32, copy=False) for name in expected}
+    return {name: tensors[name] for name in expected}

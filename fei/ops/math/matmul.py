@@ -10,6 +10,7 @@ from fei.graph.symbolic_dim import differ
 from fei.graph.types import Array, TensorType, broadcast_shapes
 from fei.ops.base.reshape import Transpose, reshape
 from fei.ops.base.size import length, lengths, product
+from fei.ops.math.dequantize import STORAGES, Dequantize
 
 
 def _swap_last_two(axes: Sequence[Any], swap: bool = True) -> tuple[Any, ...]:
@@ -39,7 +40,21 @@ class Gemm(Op):
             return Gemm(self.transpose_a, not self.transpose_b)(a, b.node.inputs[0])
         return None
 
+    def exports_quantized(self, a: Symbol, b: Symbol) -> bool:
+        """Whether ONNX Runtime's MatMulNBits can take b as it is stored. No standard form runs without widening it."""
+        op = b.node.op
+        if not isinstance(op, Dequantize) or b.ndim != 2 or self.transpose_a or not self.transpose_b or a is b:
+            return False
+        bits = {"uint4": 4, "uint8": 8}.get(op.storage, 0)
+        has_whole_blocks = b.node.inputs[0].shape[1] == op.blocks * op.block * bits // 8
+        return has_whole_blocks and op.row_block == 1 and op.block in (16, 32, 64, 128, 256)
+
     def emit(self, onnx: Emitter, a: Symbol, b: Symbol) -> str:
+        if onnx.portable and self.exports_quantized(a, b) and isinstance(op := b.node.op, Dequantize):
+            codes, *settings = b.node.inputs
+            sizes = {"K": op.width, "N": b.shape[0], "bits": STORAGES[op.storage].bits, "block_size": op.block}
+            blocks = onnx.node("Reshape", codes, [0, op.blocks, -1])
+            return onnx.node("MatMulNBits", a, blocks, *settings, domain="com.microsoft", **sizes)
         if a.ndim == b.ndim == 2 and a.dtype.kind == "f":
             return onnx.node("Gemm", a, b, transA=int(self.transpose_a), transB=int(self.transpose_b))
         operands = ((a, self.transpose_a), (b, self.transpose_b))

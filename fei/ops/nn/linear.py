@@ -6,6 +6,7 @@ from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Shape
 from fei.graph.validation import check_int
 from fei.ops.base.variables import check_parameters, layer
+from fei.ops.math.dequantize import Dequantize
 
 XAVIER = '["xavier", {}]'
 BIAS = Slot("bias", Role.BIAS)
@@ -27,7 +28,7 @@ class FullyConnected(Op, kind="fully_connected"):
         return y if bias is None else y + bias
 
     def can_emit(self, *inputs: Symbol) -> bool:
-        return inputs[0].ndim == 2
+        return inputs[0].ndim == 2 and not isinstance(inputs[1].node.op, Dequantize)
 
     def emit(self, onnx: Emitter, *inputs: Symbol) -> str:
         return onnx.node("Gemm", *inputs, transB=1)

@@ -14,6 +14,7 @@ from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import Rearrangement, broadcast_to, filled_like, reshape
 from fei.ops.base.size import DimSize, dim_of, length, lengths, product
+from fei.ops.math.dequantize import Dequantize
 from fei.ops.math.logic import where
 
 INDICES = Slot("indices", Role.INDEX)
@@ -29,6 +30,11 @@ class GatherRows(Rearrangement):
 
     def evaluate(self, x: Array, ids: Array) -> Any:
         return None if ids.dtype == object else x.take(ids, self.axis)
+
+    def simplify(self, x: Symbol, ids: Symbol) -> Symbol | None:
+        if isinstance(op := x.node.op, Dequantize) and op.row_block == 1 and self.axis < x.ndim - 1:
+            return op(*(self(part, ids) for part in x.node.inputs))  # widens only the rows that are taken
+        return None
 
     def emit(self, onnx: Emitter, x: Symbol, ids: Symbol) -> str:
         return onnx.node("Gather", x, ids, axis=self.axis)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fei.backend.buffers import PackedBuffer
 from fei.errors import Diverged
 from fei.filesystem import duplicate
 from fei.formats.checkpoint import LATEST
@@ -88,4 +89,5 @@ class Checkpoint(MonitoredCallback):
 
 def _non_finite_params(run: Run) -> list[str]:
     parameters = {name: x for name, x in run.module.binding.parameters.items() if x.kind is not Kind.FIXED}
-    return [name for name, param in parameters.items() if not np.isfinite(param.buffer.view()).all()]
+    buffers = {name: x.buffer for name, x in parameters.items() if not isinstance(x.buffer, PackedBuffer)}  # frozen
+    return [name for name, buffer in buffers.items() if not np.isfinite(buffer.view()).all()]

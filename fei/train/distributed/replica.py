@@ -56,7 +56,7 @@ class Replica:
             original.symbols,
             data={name: source.inputs.shapes.get(name) for name in source.inputs.data},
             labels={name: source.inputs.shapes.get(name) for name in source.inputs.labels},
-            params=None if self._shares_memory else {name: x.buffer.view() for name, x in source.parameters.items()},
+            params=None if self._shares_memory else {name: x.buffer.stored() for name, x in source.parameters.items()},
             fixed=source.fixed,
             freeze_statistics=source.freeze_statistics,
             share=source if self._shares_memory else None,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fei.backend.buffers import Buffer
+from fei.backend.buffers import Buffer, PackedBuffer
 from fei.errors import NoGradient
 from fei.formats.from_onnx.node import signature_of
 from fei.formats.from_onnx.signature import Signature
@@ -77,6 +77,9 @@ def with_gradients(module: ModuleState, wrt: Patterns | None, train: bool, data:
         xs = [step[binding.graph.variables[name].outputs[0]] for name in names]
         for name in (name for name, x in zip(names, xs, strict=True) if x.dtype.kind != "f"):
             raise NoGradient(f"{name} holds whole numbers, so it has no gradient.", location=user_line())
+        for name in (name for name in names if name in binding.parameters):
+            if isinstance(binding.parameters[name].buffer, PackedBuffer):
+                raise NoGradient(f"{name} is frozen in a smaller type, so it has no gradient.", location=user_line())
         with step.tracer.active():
             if module.loss is None:
                 floats = {name: y for name, y in outputs.items() if y.dtype.kind == "f"}
@@ -143,9 +146,15 @@ def to_exported(
     variables = {name: graph.variables[name].outputs[0] for name in binding.inputs.names}
     inputs = {name: step[x] for name, x in variables.items() if x in step.traced} | dict(more_inputs or {})
     buffers = {name: param.buffer for name, param in binding.parameters.items()} | dict(state)
+    untrainable = [name for name in binding.parameters if not graph.variable(name).trainable]
+    for name, buffer in list(buffers.items()):
+        if isinstance(buffer, PackedBuffer):
+            parts = dict(zip((name, f"{name}_scales", f"{name}_zero_points"), buffer.parts, strict=False))
+            buffers |= parts
+            untrainable += list(parts)[1:]
     metadata = {
         "fei.preprocessing": {key: value for key, value in (module.preprocessing or {}).items() if key != "tokenizer"},
-        "fei.untrainable": [name for name in binding.parameters if not graph.variable(name).trainable],
+        "fei.untrainable": untrainable,
     }
     inherited = {key: text for key, text in signature_of(graph.nodes).metadata.items() if key != "fei.untrainable"}
     return ExportGraph(

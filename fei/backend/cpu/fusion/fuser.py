@@ -24,6 +24,7 @@ from fei.ops.base.elementwise import Cast
 from fei.ops.base.reshape import BroadcastTo, Reshape, Transpose
 from fei.ops.base.size import dim_of
 from fei.ops.math.arithmetic import Add
+from fei.ops.math.dequantize import Dequantize
 from fei.ops.math.logic import Comparison, Greater, Where
 from fei.ops.math.reduction import ReduceMax, ReduceSum
 from fei.ops.nn.activation import Relu
@@ -64,6 +65,7 @@ class Fuser:
         self.scheduler = Scheduler()
         self._values: dict[Symbol, Expression] = {}
         self._pending: dict[Symbol, PendingCall] = {}
+        self._packed: dict[Symbol, PendingCall] = {}  # widened only if a user cannot read the stored form
         self._recomputable: dict[Symbol, Pointwise] = {}  # for stored values that are as cheap to compute as to read
         self._fallback_results: set[Symbol] = set()
 
@@ -90,6 +92,8 @@ class Fuser:
         """A symbol as an expression over its own shape."""
         if x in self._pending:
             self._finish(x, self._pending.pop(x))
+        if x in self._packed:
+            self._set_stored(x, *self._call(self._packed.pop(x), [x]))
         if x not in self._values:
             if isinstance(x.node.op, ConstantOp) and x.node.op.value.size == 1:
                 self._set_stored(x, Immediate(int(x.node.op.value.astype(np.float32).view(np.uint32).item())))
@@ -129,7 +133,9 @@ class Fuser:
             self.scheduler.finish_all()  # an open loop would keep the previous region's activations alive
         elif selection := select_kernel(node.op, node.inputs):
             call = PendingCall(selection.make, list(map(self._operand, selection.inputs)), node, selection.tiling)
-            if selection.has_epilogue:
+            if isinstance(node.op, Dequantize):
+                self._packed[node.outputs[0]] = call
+            elif selection.has_epilogue:
                 self._defer_or_finish(node.outputs[0], call)
             else:
                 for x, load in zip(node.outputs, self._call(call, node.outputs), strict=True):

@@ -1,9 +1,11 @@
 """Batched GEMM: the dispatch rule and parameters for `csrc/gemm/matmul.c`."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 from fei.backend.cpu.kernel import Dims, Kernel, check_fits, contiguous, epilogue_params, float_kernel
+from fei.backend.cpu.kernels.dequantize import PackedOperand, packed_operand
 from fei.backend.cpu.registry import Selection, TilingSpec, kernel_for
 from fei.graph.core import Symbol
 from fei.graph.symbolic_dim import Dim, differ
@@ -13,6 +15,8 @@ from fei.ops.math.matmul import Gemm
 
 @kernel_for(Gemm)
 def _select(op: Gemm, a: Symbol, b: Symbol) -> Selection:
+    if b.ndim == 2 and (packed := packed_operand(b)):
+        return _select_packed(op, a, b, packed)
     tiling = None
     if b.ndim == 2 and not op.transpose_a:
         tiling = TilingSpec(a.shape[0], batched_inputs=1)
@@ -24,6 +28,17 @@ def _select(op: Gemm, a: Symbol, b: Symbol) -> Selection:
         return matmul(a_shape, b_shape, op.transpose_a, op.transpose_b, **epilogue)
 
     return Selection(make, (a, b), has_epilogue=True, tiling=tiling)
+
+
+def _select_packed(op: Gemm, a: Symbol, b: Symbol, packed: PackedOperand) -> Selection:
+    """A GEMM that widens b as it packs it. It takes no part in batch tiling, where each tile would do that again."""
+
+    def make(**epilogue: Any) -> Kernel:
+        plain = matmul(a.shape, b.shape, op.transpose_a, op.transpose_b, **epilogue)
+        inputs = (plain.inputs[0], *packed.extents, *plain.inputs[2:])
+        return replace(plain, function="matmul_packed", params=(*packed.params, *plain.params), inputs=inputs)
+
+    return Selection(make, (a, *packed.inputs), has_epilogue=True)
 
 
 def matmul(a: Dims, b: Dims, transpose_a: bool = False, transpose_b: bool = False, **epilogue: Any) -> Kernel:

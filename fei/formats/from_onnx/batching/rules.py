@@ -201,6 +201,11 @@ def _matmul(node: NodeDef, a: Value, b: Value) -> Results:
     return _broadcast(node, a, b, core=2) if min(a.ndim, b.ndim) >= 2 else None
 
 
+@_rule("com.microsoft.MatMulNBits")
+def _quantized_matmul(node: NodeDef, *inputs: Value | None) -> Results:
+    return _on_same_axis(node, inputs, [_first(inputs).ndim - 1]) if _shared(inputs) else None
+
+
 @_rule("Gemm")
 def _gemm(node: NodeDef, a: Value, b: Value, c: Value | None = None) -> Results:
     if node.get("transA") or a.ndim != 2:

@@ -7,13 +7,14 @@ import numpy as np
 from fei.formats.from_onnx.converters.passthrough import pass_through
 from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted, converts
 from fei.formats.from_onnx.ir import NodeDef
-from fei.graph.core import Symbol
-from fei.graph.types import FLOAT32, one_axis
+from fei.graph.core import Symbol, lift
+from fei.graph.types import FLOAT32, is_static, one_axis, static_shape
 from fei.ops.base.elementwise import StraightThrough, cast, stop_gradient
-from fei.ops.base.reshape import along, reshape
+from fei.ops.base.reshape import along, broadcast_to, reshape
 from fei.ops.base.size import length
 from fei.ops.math import arithmetic
 from fei.ops.math.arithmetic import clip
+from fei.ops.math.dequantize import Dequantize
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import gather_rows
 
@@ -59,10 +60,26 @@ def _saturated(steps: Symbol, low: Symbol | int, high: Symbol | int) -> Symbol:
 def _dequantize(node: NodeDef, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
     if node.get("output_dtype", 0) > 1 or scale.dtype.kind != "f":
         raise Unconverted("a result that is not float32")
+    is_stored = not x.node.inputs and x.value is None and x.ndim == 2 and is_static(x.shape) and 0 not in x.shape
+    if is_stored and x.dtype.name in ("int8", "uint8") and scale.dtype == FLOAT32:
+        return _stored_matrix(node, x, scale, cast(lift(0), x.dtype) if zero is None else zero)
     steps = cast(x, scale.dtype)
     if zero is not None:
         steps -= cast(_spread(node, zero, x), scale.dtype)
     return steps * _spread(node, scale, x)
+
+
+def _stored_matrix(node: NodeDef, x: Symbol, scale: Symbol, zero: Symbol) -> Symbol:
+    """A quantized weight, in the form that matrix products and gathers read without widening it whole."""
+    rows, width = static_shape(x.shape)
+    blocks = [1, width]
+    if scale.shape not in ((), (1,)):
+        axis = one_axis(node.get("axis", 1), 2)
+        blocks = [1, 1] if node.get("block_size") else [rows, width]
+        blocks[axis] = node.get("block_size") or 1
+    shape = (-(-rows // blocks[0]), -(-width // blocks[1]))
+    settings = (broadcast_to(y, shape) if y.shape in ((), (1,)) else reshape(y, shape) for y in (scale, zero))
+    return Dequantize(x.dtype.name, width, blocks[1], blocks[0])(x, *settings)
 
 
 @converts("DynamicQuantizeLinear")

@@ -22,7 +22,8 @@ SLOTS: dict[str, tuple[Slot | None, ...]] = _table(
         "BatchNormalization": BatchNorm.slots,
         "LayerNormalization InstanceNormalization GroupNormalization RMSNormalization": (None, GAMMA, BETA),
         "Gather": (_WEIGHT, _INDICES),
-        "GatherElements GatherND": (None, _INDICES),
+        "com.microsoft.MatMulNBits": (None, None, None, None, None, _BIAS),
+        "GatherElements GatherND com.microsoft.GatherBlockQuantized": (None, _INDICES),
         "SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss": (None, _TARGET),
     }
 )
@@ -47,6 +48,8 @@ UNTRAINED: dict[str, slice] = _table(
         "QuantizeLinear DequantizeLinear RotaryEmbedding": slice(1, None),
         "com.microsoft.RotaryEmbedding": slice(1, None),
         "com.microsoft.GroupQueryAttention": slice(5, 10),
+        "com.microsoft.MatMulNBits": slice(1, 5),
+        "com.microsoft.GatherBlockQuantized": slice(2, None),
         "QLinearConv QLinearMatMul Shape Size Equal Less Greater LessOrEqual GreaterOrEqual": slice(None),
         "SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss": slice(2, None),
     }

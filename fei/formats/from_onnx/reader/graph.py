@@ -16,6 +16,7 @@ from fei.graph.types import Array
 
 # Inlining can grow exponentially: each function may call the next one twice.
 _MAX_INLINED = 500_000
+_FOUR_BIT = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
 _MAX_DEPTH = 50
 _NOT_REAL: dict[int, str] = {
     TensorProto.STRING: "text",
@@ -50,6 +51,7 @@ class GraphReader:
         self.literals: set[str] = set()
         self.unreadable: dict[str, str] = {}
         self._low_precision: dict[str, int] = {}
+        self._four_bit: set[str] = set()
         self._functions = {(function.domain, function.name, function.overload): function for function in functions}
         self._sizes: dict[tuple[str, str, str], int | None] = {}
         self._constants: dict[int, tuple[AttributeProto, Any]] = {}
@@ -86,6 +88,8 @@ class GraphReader:
             while outputs and not outputs[-1]:
                 outputs.pop()
             attributes = self.attributes(proto.attribute, scope)
+            if op_type == "com.microsoft.GatherBlockQuantized" and self._four_bit.intersection(inputs[:1]):
+                attributes["has_4_bit_type"] = 1  # once read, it looks like packed uint8
             node = NodeDef(op_type, scope.opsets.get(domain, 0), inputs, outputs, attributes)
             codes = (attribute.t.data_type for attribute in proto.attribute)
             self._low_precision.update((node.name, code) for code in codes if code in LOW_PRECISION)
@@ -157,6 +161,7 @@ class GraphReader:
     def _note_low_precision(self, graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
         codes = {value.name: value.type.tensor_type.elem_type for value in graph.input}
         codes |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        self._four_bit.update(rename(name) for name, code in codes.items() if code in _FOUR_BIT)
         self._low_precision.update({rename(name): code for name, code in codes.items() if code in LOW_PRECISION})
 
     def _initializers(self, graph: onnx.GraphProto) -> dict[str, Array]:

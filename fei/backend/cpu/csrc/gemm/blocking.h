@@ -2,6 +2,7 @@
    cache, while the rows of a stream past it a few at a time. */
 #pragma once
 #include "gemm/microkernel.h"
+#include "gemm/packed_matrix.h"
 
 enum {
   ROW_UNIT = 24,             /* a multiple of every tile's height */
@@ -23,6 +24,9 @@ typedef struct {
   float *c, *packed_a, *packed_b;
   int64_t rows, columns, depth;
   const Bounds *bounds; /* or NULL */
+  /* If not NULL, this stands for b. The part then starts at these positions along its n and k. */
+  const PackedMatrix *packed;
+  int64_t first_column, first_k;
 } Part;
 
 /* Each step down a transposed matrix touches a new cache line, and long rows conflict in a few cache sets. Packing is
@@ -47,8 +51,27 @@ static int64_t block_depth(const Shape *f) {
   return min(f->rows, f->columns) < 32 ? 64 : 128;
 }
 
+/* Packs a panel of a b that is stored in a smaller type, widening it on the way. */
+static __attribute__((noinline)) void widen_panel(float *to, const Shape *f, const Part *part, int64_t k, int64_t depth,
+                                                  Panel panel) {
+  const int64_t column = part->first_column + panel.first;
+  k += part->first_k;
+  if (!f->transpose_b) return widen(to, panel.width, part->packed, k, depth, column, panel.columns);
+  _Alignas(vec) float rows[LANES * K_BLOCK];
+  for (int64_t j = 0; j < panel.columns; j += LANES) {
+    const int64_t count = min(LANES, panel.columns - j);
+    widen(rows, K_BLOCK, part->packed, column + j, count, k, depth);
+    transpose_matrix(to + j, panel.width, rows, K_BLOCK, count, depth);
+  }
+}
+
 /* Points `p` at a panel of b, packing it if needed. With `fresh` false, `packed` already holds it. */
 static void read_panel(Gemm *p, const Shape *f, const Part *part, int64_t k, Panel panel, float *packed, bool fresh) {
+  if (part->packed) {
+    if (fresh) widen_panel(packed, f, part, k, p->depth, panel);
+    p->b = packed, p->b_stride = panel.width, p->columns = panel.columns;
+    return;
+  }
   p->b = part->b + (f->transpose_b ? panel.first * f->depth + k : k * f->columns + panel.first);
   p->b_stride = f->columns, p->columns = panel.columns;
   if (!f->transpose_b && !worth_packing(f->columns, part->rows) && !reads_past(p, part->b_end)) return;
@@ -92,7 +115,7 @@ static void gemm_blocked(const Shape *f, const Part *part) {
   const bool narrow = part->columns <= 128 || streams_b(f), deep = part->depth >= 64;
   const bool large_c = f->rows * f->columns > 2 * CACHED;
   const bool fetches_a = f->rows * f->depth > CACHED && (f->transpose_a || f->depth > 64);
-  const bool fetches_b = f->depth * f->columns > CACHED && deep;
+  const bool fetches_b = !part->packed && f->depth * f->columns > CACHED && deep;
   const bool fetches_c = large_c && !deep && f->columns > 64 && panels_at_once == panels;
   Prefetch prefetch[2] = {0};
   Gemm p = {.a_rows = a_rows, .a_steps = a_steps, .c_rows = c_rows, .fetch_c = large_c && deep};

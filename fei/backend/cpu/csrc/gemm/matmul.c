@@ -1,9 +1,10 @@
 /* Batched GEMM with a bias and clamp epilogue. Partitions m, n and k (split-K) among threads, and picks the blocked,
-   small-n or small-m routine. */
+   small-n or small-m routine. The matrix b may be stored in a smaller type. */
 #include "gemm/blocking.h"
 #include "gemm/small_n.h"
 #include "runtime/work_stealing.h"
 #include "gemm/small_m.h"
+#include "gemm/packed_gemv.h"
 
 typedef struct {
   Shape form;
@@ -21,6 +22,7 @@ typedef struct {
 typedef struct {
   const Params *s;
   const float *a, *b, *bias;
+  const PackedMatrix *stored_b; /* or NULL */
   float *c;
   Grid grid;
   WorkQueue *queue;        /* of parts */
@@ -79,6 +81,12 @@ static Grid refine_grid(const Shape *f, Grid grid) {
 
 static bool is_small_m(const Shape *f) { return streams_b(f) && !f->transpose_a && f->rows <= GEMV_MAX_M; }
 
+/* Where a part starts along k. Packed codes widen fastest in whole vectors. */
+static int64_t depth_shard(const Matmul *m, int64_t index) {
+  const int64_t depth = m->s->form.depth, k = shard(depth, index, m->grid.depth);
+  return m->stored_b && k < depth ? k / LANES * LANES : k;
+}
+
 static void gemm_task(const void *data, int64_t task, int64_t tasks) {
   const Matmul *m = data;
   const Params *s = m->s;
@@ -90,26 +98,30 @@ static void gemm_task(const void *data, int64_t task, int64_t tasks) {
   FOR_QUEUE(item, m->queue, task, tasks) {
     int64_t batch = item / parts, deep = item % parts / (grid.rows * grid.columns);
     int64_t down = item / grid.columns % grid.rows, across = item % grid.columns;
-    int64_t row = shard(f->rows, down, grid.rows), k = shard(f->depth, deep, grid.depth);
+    int64_t row = shard(f->rows, down, grid.rows), k = depth_shard(m, deep);
     int64_t column = shard(vectors, across, grid.columns) * LANES;
     const float *a = m->a + strided_offset(batch, s->rank, sizes, sizes + s->rank);
     const float *b = m->b + strided_offset(batch, s->rank, sizes, sizes + 2 * s->rank);
     float *c = deep ? m->partial + (deep - 1) * s->batches * size : m->c;
     Part part = {
         .a = a + (f->transpose_a ? k * f->rows + row : row * f->depth + k),
-        .b = b + (f->transpose_b ? column * f->depth + k : k * f->columns + column),
-        .b_end = b + f->depth * f->columns,
+        .b = m->stored_b ? NULL : b + (f->transpose_b ? column * f->depth + k : k * f->columns + column),
+        .b_end = m->stored_b ? NULL : b + f->depth * f->columns,
+        .packed = m->stored_b,
+        .first_column = column,
+        .first_k = k,
         .bias = m->bias && !deep ? m->bias + column : NULL,
         .c = c + batch * size + row * f->columns + column,
         .packed_a = packed,
         .packed_b = packed + m->packed_a_size,
         .rows = shard(f->rows, down + 1, grid.rows) - row,
         .columns = min(shard(vectors, across + 1, grid.columns) * LANES, f->columns) - column,
-        .depth = shard(f->depth, deep + 1, grid.depth) - k,
+        .depth = depth_shard(m, deep + 1) - k,
         .bounds = bounds_if(&s->bounds, grid.depth == 1),
     };
     if (!part.rows || part.columns <= 0) continue;
-    if (is_small_n(f) && part.depth)
+    if (m->stored_b) (is_packed_gemv(f, &m->stored_b->layout) ? gemm_packed_gemv : gemm_blocked)(f, &part);
+    else if (is_small_n(f) && part.depth)
       gemm_small_n(&(DotGemm){part.a, part.b, part.bias, part.c, part.rows, part.columns, part.depth, f->depth,
                               f->columns, part.bounds});
     else if (is_small_m(f)) gemm_small_m(f, &part);
@@ -128,18 +140,20 @@ static void merge_task(const void *data, int64_t task, int64_t tasks) {
   }
 }
 
-static void run(Call *call, const float *a, const float *b) {
-  const Params *s = (const Params *)call->params;
+static void run(Call *call, const float *a, const float *b, const PackedMatrix *stored_b) {
+  const Params *s = (const Params *)(call->params + (stored_b ? sizeof(PackedLayout) / sizeof(int64_t) : 0));
   const Shape *f = &s->form;
   const int64_t size = s->batches * f->rows * f->columns;
   if (!size) return;
-  Matmul m = {.s = s, .a = a, .b = b, .bias = s->bias ? call->in[2] : NULL, .c = call->out[0]};
+  const float *bias = s->bias ? call->in[stored_b ? 4 : 2] : NULL;
+  Matmul m = {.s = s, .a = a, .b = b, .bias = bias, .stored_b = stored_b, .c = call->out[0]};
   int64_t tasks = task_count(call, s->batches * (f->rows + 8) * ceil_div(f->columns, LANES) * (f->depth + 4) / 2);
   /* Whole matrices balance well enough if there are many, or a multiple of the task count. */
   m.grid = choose_grid(f, s->batches >= 4 * tasks || s->batches % tasks == 0 ? 1 : tasks);
   if (tasks > 1 && s->batches < 4 * tasks) m.grid = refine_grid(f, m.grid);
   /* Split-K also reduces the rounding error of a very long sum, if the result is small enough to keep the parts. */
   m.grid.depth *= clamp(min(f->depth / 8192, 262144 / size) / m.grid.depth, 1, 256);
+  if (stored_b && is_packed_gemv(f, &stored_b->layout)) m.grid = (Grid){1, tasks > 1 ? 4 * tasks : 1, 1};
   m.queue = &(WorkQueue){s->batches * part_count(m.grid)};
   tasks = min(tasks, m.queue->items);
 
@@ -153,5 +167,11 @@ static void run(Call *call, const float *a, const float *b) {
   if (m.grid.depth > 1) call->parallel(call, merge_task, &m, task_count(call, m.grid.depth * size / 4));
 }
 
-void matmul(Call *call) { run(call, call->in[0], call->in[1]); }
-void matmul_swapped(Call *call) { run(call, call->in[1], call->in[0]); }
+void matmul(Call *call) { run(call, call->in[0], call->in[1], NULL); }
+void matmul_swapped(Call *call) { run(call, call->in[1], call->in[0], NULL); }
+
+/* The parameters start with the layout of b, which takes three inputs. */
+void matmul_packed(Call *call) {
+  const PackedMatrix b = packed_matrix((const PackedLayout *)call->params, call->in + 1);
+  run(call, call->in[0], call->in[1], &b);
+}

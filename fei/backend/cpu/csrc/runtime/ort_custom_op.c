@@ -109,7 +109,7 @@ static void parallel(Call *call, Task *task, const void *data, int64_t count) {
 }
 
 static Status input_bytes(void *context, int64_t index, size_t *bytes) {
-  static const int sizes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8}; /* by ONNX's number for the type */
+  static const int sizes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 8, 16, 2}; /* by ONNX's number for the type */
   void *value, *shape;
   unsigned type;
   TRY(API(GET_INPUT, void *, size_t, void **)(context, index, &value));
