@@ -13,7 +13,6 @@ from fei.ops.math.dequantize import STORAGES, Dequantize
 
 _CHUNK = 1 << 16  # elements at a time, which stay in the cache
 _BLOCKS = {4: 32, 8: 64}  # elements for each scale, by bits
-_RANGES = {4: (1.0, 0.92), 8: (1.0,)}  # the parts of a block's range to try, since clipping outliers can pay
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -134,31 +133,23 @@ def quantize(matrix: Array, bits: int, transpose: bool = False) -> PackedArray:
     release_pages(matrix)
     if bits == 4:
         zeros = np.pad(zeros, ((0, 0), (0, op.blocks % 2)))
-        zeros = zeros[:, ::2] | zeros[:, 1::2] << 4
+        zeros = (zeros[:, ::2] | zeros[:, 1::2] << 4).astype(np.uint8)
     return PackedArray(op, (codes, scales, zeros), transpose)
 
 
 def _round_columns(x: Array, bits: int) -> tuple[Array, Array, Array]:
-    """The codes, scales and zero points with the least squared error in each column, among a few ranges."""
+    """Codes, scales and zero points that span each column's range. The scales are then refitted by least squares."""
     top, low, high = 2**bits - 1, np.minimum(x.min(0), 0), np.maximum(x.max(0), 0)
     if not np.isfinite(high - low).all():
         raise ValueError("it has values that are not finite")
     unit = np.maximum((high - low) / top, np.finfo(FLOAT32).tiny)
     x /= unit
     zero = np.rint(-low / unit)
-    best, best_scale, best_fit = x, unit, None
-    for part in _RANGES[bits]:
-        steps = np.rint(x / part)
-        np.minimum(np.maximum(steps, -zero, out=steps), top - zero, out=steps)
-        product = (steps * x).sum(0)  # not a dot product, whose rounding differs among CPUs
-        scale = product / np.maximum((steps * steps).sum(0), 1)  # by least squares
-        fit = scale * product  # the squared error is a constant minus this
-        if best_fit is None:
-            best, best_scale, best_fit = steps, scale, fit
-        else:
-            best += (steps - best) * (fit > best_fit).astype(FLOAT32)
-            best_scale, best_fit = np.where(fit > best_fit, scale, best_scale), np.maximum(fit, best_fit)
-    return best + zero, best_scale * unit, zero
+    steps = np.rint(x)
+    np.minimum(steps, top - zero, out=steps)
+    # Plain sums, since the rounding of a dot product differs among CPUs, and checkpoints hash the result.
+    scale = (steps * x).sum(0) / np.maximum((steps * steps).sum(0), 1)
+    return steps + zero, scale * unit, zero
 
 
 def _unpack(codes: Array, bits: int) -> Array:

@@ -133,7 +133,11 @@ class _Solver:
         dims = (
             SymbolicDim(f"{name}[{axis}]" if axis else "N") if dim is None else dim for axis, dim in enumerate(shape)
         )
-        self.traced[node.outputs[0]] = self.supply(name, TensorType(tuple(dims), dtype))
+        typed = self.supply(name, TensorType(tuple(dims), dtype))
+        is_computed = bool(typed.node.inputs)  # as a packed weight is, which rewrites may look through
+        self.traced[node.outputs[0]] = (
+            IdentityBarrier()(typed) if is_computed and node.outputs[0] in self.watched else typed
+        )
 
     def advance(self, node: Node) -> bool:
         """Trace a node, if its inputs are known or follow from each other."""

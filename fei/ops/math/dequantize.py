@@ -82,7 +82,7 @@ class Dequantize(Op):
             shifts = np.arange(0, 8, bits, dtype=np.uint8)
             x = onnx.node("BitShift", onnx.node("Unsqueeze", x, [-1]), shifts, direction="RIGHT")
             x = onnx.node("BitwiseAnd", x, np.array(2**bits - 1, np.uint8))
-            x = onnx.node("Reshape", x, [*[0] * (codes.ndim - 1), codes.shape[-1] * len(shifts)])  # type: ignore[list-item]
+            x = onnx.node("Reshape", x, [*[0] * (codes.ndim - 1), codes.shape[-1] * len(shifts)])
         x = onnx.node("Cast", x, to=FLOAT32)
         return x if bits >= 8 and codes.shape[-1] == count else onnx.node("Slice", x, [0], [count], [-1])
 

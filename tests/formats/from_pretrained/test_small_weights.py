@@ -71,7 +71,8 @@ def test_only_frozen_weights_keep_their_stored_type(load):
     net = load("llama", "float32")
     assert net.params[TABLE].dtype == np.float32 and (net.params[TABLE] * 2)[0, 0] == 2 * net.params[TABLE][0, 0]
     assert not packed_names(bound(net))
-    assert packed_names(frozen := bound(net, fixed=TABLE)) == {TABLE}
+    frozen = bound(net, fixed=TABLE)
+    assert packed_names(frozen) == {TABLE}
     assert packed_names(bound(net, fixed=TABLE, share=frozen)) == {TABLE}
     with pytest.raises(BadArgument, match="would train here"):
         bound(net, share=frozen)

@@ -203,7 +203,7 @@ def _matmul(node: NodeDef, a: Value, b: Value) -> Results:
 
 @_rule("com.microsoft.MatMulNBits")
 def _quantized_matmul(node: NodeDef, *inputs: Value | None) -> Results:
-    return _on_same_axis(node, inputs, [_first(inputs).ndim - 1]) if _shared(inputs) else None
+    return _on_same_axis(node, inputs, [_first(inputs).ndim - 1]) if _shared(inputs[1:]) else None
 
 
 @_rule("Gemm")

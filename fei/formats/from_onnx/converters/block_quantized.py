@@ -25,7 +25,7 @@ def _packed_rows(codes: Symbol, scales: Symbol, zeros: Symbol | None, bits: int,
     values = op(codes, scales, broadcast_to(cast(lift(middle), np.dtype("uint8")), shape))
     if zeros is None:
         return values
-    shift = (2 ** (bits - 1) - reshape(zeros, scales.shape)) * scales  # fractional zero points
+    shift = (2 ** (bits - 1) - reshape(zeros, (*rows, op.blocks))) * scales  # fractional zero points
     return values + gather_rows(stop_gradient(shift), lift(np.arange(width) // block), len(rows))
 
 

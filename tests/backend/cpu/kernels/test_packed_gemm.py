@@ -63,7 +63,7 @@ def test_training_widens_no_whole_matrix_and_compiles_one_step(monkeypatch, rng)
     loss = (sym.fully_connected(hidden, 48, name="frozen") ** 2).mean()
     params = {"frozen.weight": quantize(rng.normal(size=(48, 64)), 4)}
     module = fei.Module(hidden, loss, data={"x": (None, 8)}, params=params, fixed="frozen.*")
-    for rows in (4, 9, 30):
+    for rows in (17, 30, 61):
         module.forward_backward({"x": rng.normal(size=(rows, 8))})
     (functions,) = ([kernel.function for kernel in step] for step in steps)
     assert functions.count("matmul_packed") == 2 and "dequantize" not in functions
