@@ -86,21 +86,26 @@ def usable_cores() -> int:
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
     """The CPU quota, in whole cores, of each of this process's cgroups and of their ancestors."""
-    lines = ["0::/", "1:cpu:/"]
+    for folder, is_v1 in cgroup_folders("cpu", root):
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_v1 else ["cpu.max"]
+        with contextlib.suppress(OSError, ValueError):  # v2 writes no quota as "max", and v1 as -1
+            quota, period = map(int, " ".join((folder / name).read_text("ascii") for name in files).split())
+            if quota > 0:
+                yield quota // period
+
+
+def cgroup_folders(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroups and of their ancestors, each with whether it is of version 1."""
+    lines = ["0::/", f"1:{controller}:/"]
     with contextlib.suppress(OSError):
         lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
     for _, controllers, group in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):  # v2 names none
+        if controllers and controller not in controllers.split(","):  # v2 names none
             continue
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         mount, parts = root / "sys/fs/cgroup" / controllers, Path(group).parts[1:]
-        mount = mount if _is_folder(mount) else mount.with_name("cpu")
+        mount = mount if _is_folder(mount) else mount.with_name(controller)
         # A container may mount its own group as the root, and still be told the host's path to it.
         while parts and not _is_folder(mount.joinpath(*parts)):
             parts = parts[1:]
         for depth in range(len(parts) + 1):
-            with contextlib.suppress(OSError, ValueError):  # v2 writes no quota as "max", and v1 as -1
-                texts = [mount.joinpath(*parts[:depth], name).read_text("ascii") for name in files]
-                quota, period = map(int, " ".join(texts).split())
-                if quota > 0:
-                    yield quota // period
+            yield mount.joinpath(*parts[:depth]), bool(controllers)

@@ -67,6 +67,7 @@ class Lowered:
     emitter: Emitter = field(default_factory=Emitter)
     types: dict[str, TensorType] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)  # the caller's shapes, where the graph's differ
+    sizes: dict[str, Dim] = field(default_factory=dict)  # the bytes of kernels' results, and of their nodes' scratch
     outputs: dict[Hashable, str] = field(default_factory=dict)
     updates: dict[Symbol, str] = field(default_factory=dict)
     guard: str | None = None

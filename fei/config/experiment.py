@@ -150,8 +150,12 @@ def read_model(path: PathLike, overrides: Iterable[str] = ()) -> Model:
 
 
 @suggests_keywords
-def check_config(path: PathLike, overrides: Iterable[str] = ()) -> tuple[Model, list[str]]:
-    """Validate a config without training or downloading. The arguments are those of `load_config`.
+def check_config(path: PathLike, overrides: Iterable[str] = (), *, memory: bool = False) -> tuple[Model, list[str]]:
+    """Validate a config without training or downloading.
+
+    Args:
+        path, overrides: As for `load_config`.
+        memory: Also compile the training step, and add a note with an estimate of the peak memory.
 
     Returns:
         The model, and notes on what could not be checked.
@@ -163,7 +167,10 @@ def check_config(path: PathLike, overrides: Iterable[str] = ()) -> tuple[Model, 
     model = plan.model(may_guess=True)
     if not plan.no_data_reason:
         model, train, val = plan.with_data(model)
-        plan.dry_run(plan.bind(model, training, "cpu"), training, train, val)
+        module = plan.bind(model, training, "cpu")
+        if memory and training.context in ("cpu", "auto"):
+            plan.notes += plan.memory_notes(module, training, train)
+        plan.dry_run(module, training, train, val)
     elif None not in model.data.values() or model.loss is None:
         plan.bind(model, training, "cpu")
     else:

@@ -18,7 +18,9 @@ from fei.data import Dataset
 from fei.errors import FeiError
 from fei.filesystem import PathLike
 from fei.graph.types import agree
+from fei.train.batches import prepare_batch
 from fei.train.module import Module
+from fei.train.step.memory_estimate import estimate_training, shortage
 
 SECTIONS = ("data", "model", "train")
 
@@ -118,6 +120,16 @@ class Plan:
         with training.section.get("metrics", self.entry).locate_errors():
             module.steps.scorer(training.metrics)
         return module
+
+    def memory_notes(self, module: Module, training: TrainSection, train: Dataset) -> list[str]:
+        """The peak memory of training on the largest batch, and what would help if it cannot fit."""
+        indices = max(train.batch_indices(), key=lambda rows: len(rows) * (train.width_of(rows) or 1))
+        try:
+            arrays = prepare_batch(module.binding.inputs, train.read(indices))
+            estimate = estimate_training(module.steps, arrays, training.optimizer, bool(training.metrics))
+        except FeiError:
+            return []  # the dry run, or training, reports it at its line
+        return [] if estimate is None else [shortage(module.steps, estimate) or f"training needs {estimate}."]
 
     def dry_run(self, module: Module, training: TrainSection, train: Dataset | None, val: Dataset | None) -> None:
         """Score one batch of each dataset, so that errors appear before the run folder is created."""

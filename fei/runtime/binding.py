@@ -1,10 +1,12 @@
 """A graph bound to its parameters, with a cache of compiled steps."""
 
+import contextlib
 import hashlib
 import struct
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +30,21 @@ from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Kind, Parameter
 from fei.runtime.step_builder import CompiledStep, StepBuilder
 from fei.runtime.step_cache import StepCache
+
+StepFinder: TypeAlias = Callable[[Mapping[str, Array]], CompiledStep]  # compiles a step, and sets it to a batch's sizes
+Inspector: TypeAlias = Callable[[Mapping[str, Array], StepFinder], None]
+
+_inspector: ContextVar[Inspector | None] = ContextVar("inspector", default=None)
+
+
+@contextlib.contextmanager
+def before_training_steps(inspect: Inspector) -> Iterator[None]:
+    """Call `inspect` with the batch of each training step inside, before the step runs."""
+    token = _inspector.set(inspect)
+    try:
+        yield
+    finally:
+        _inspector.reset(token)
 
 
 class Binding:
@@ -198,10 +215,15 @@ class Binding:
                 build(builder)
                 return builder.compile(self.device)
 
-        with self.lock:
-            step = self._steps.repeated(purpose, arrays) or self._steps.get(
-                purpose, arrays, trace, finish, static=self._needs_static_shapes()
+        def find(batch: Mapping[str, Array]) -> CompiledStep:
+            return self._steps.repeated(purpose, batch) or self._steps.get(
+                purpose, batch, trace, finish, static=self._needs_static_shapes()
             )
+
+        with self.lock:
+            if train and (inspect := _inspector.get()):
+                inspect(arrays, find)
+            step = find(arrays)
             if step.is_random:
                 self._key.write(self.rng_key(mode, self.rng_steps[mode] if rng_step is None else rng_step))
             outputs, passed = step.run(arrays)

@@ -98,6 +98,7 @@ class CompiledStep:
         self._assumed, self._state, self._device = ASSUMPTIONS.get(), builder.state, device
         self._checks = [] if self._assumed else builder.tracer.checks
         self.needs_static_checks = bool(self._assumed and builder.tracer.checks)
+        self.has_run_time_sizes = self._assumed is not None
         self.is_random = builder.tracer.key in self.step.reads
         self.types: object = None  # of the batch that it is set to
 

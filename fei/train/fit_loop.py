@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 import os
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fei.data.dataset import Dataset
 from fei.errors import BadArgument, BadInput, DataError, ShapeError
 from fei.filesystem import PathLike
 from fei.formats.checkpoint import LATEST
@@ -34,6 +36,7 @@ from fei.train.run.run_dir import METRICS, append_line, locked, prepare, write_l
 from fei.train.run.signals import DeferredSignals
 from fei.train.state import ModuleState, across_ranks
 from fei.train.step.divergence import diverged
+from fei.train.step.memory_estimate import checking_memory
 from fei.train.step.metric_totals import MetricsLike, Scorer
 
 CallbacksLike = Callback | str | Iterable[Callback | str]
@@ -139,12 +142,17 @@ class FitLoop:
             inputs, run.world, self.train, self.make_binding, "the training data", epoch, run.batch
         )
         bar = display.bar(f"epoch {run.epoch}/{run.epochs}", self.train, run.batch, run.scorer.running_scores)
+        widths = self.train.widths if isinstance(self.train, Dataset) else None
+        longest = None if widths is None else int(widths.max(initial=0))
+        first = checking_memory(module.steps, self.optimizer, longest)
+        checks = itertools.chain([first], itertools.repeat(contextlib.nullcontext()))
         with bar as advance, contextlib.closing(batches):
             for arrays in run.group.read_ahead(module, batches, self.accumulate):
                 run.inputs, run.updates = arrays, run.group.done + 1 >= run.group.size
                 for hook in before:
                     hook(run)
-                train_on(module, fed(run.inputs), self.optimizer, run.scorer, run.group)
+                with next(checks):
+                    train_on(module, fed(run.inputs), self.optimizer, run.scorer, run.group)
                 run.batch += 1
                 for hook in after:
                     hook(run)

@@ -64,6 +64,7 @@ class Kernel:
     source: str = ""
     driver: str = ""
     inputs: tuple[Extent, ...] = ()
+    scratch: Dim = 0  # floats, if they are enough to matter to an estimate of the step's memory
 
 
 @functools.lru_cache(4096)

@@ -123,6 +123,9 @@ class _GraphBuilder:
         results = [self.names[tensor] for tensor in outputs]
         sizes = [*map(expected_bytes, inputs), *[0] * (len(names) - len(inputs))]
         self.unlinked.append((len(self.onnx.nodes), kernel, names, results, name := f"Kernel_{results[0]}", sizes))
+        self.lowered.sizes |= {self.names[tensor]: 4 * tensor.size for tensor in outputs}
+        if kernel.scratch:
+            self.lowered.sizes[name] = 4 * kernel.scratch
         if origin:
             self.onnx.sources[name] = origin
         self.onnx.nodes.append(None)  # type: ignore[arg-type]

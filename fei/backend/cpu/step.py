@@ -14,6 +14,7 @@ import numpy as np
 from fei.backend import lower_onnx
 from fei.backend.buffers import Buffer, HostBuffer
 from fei.backend.device import Device
+from fei.backend.memory import Lifetimes
 from fei.backend.ort import failure, open_session, runtime, session_options
 from fei.backend.program import Lowered, Program
 from fei.errors import warn
@@ -48,6 +49,7 @@ class CpuStep(ThreadOwner):
         self.program, self._sources = (program, lowered.emitter.sources) if device.profile_folder else (Program(), {})
         self._buffers = [*state.values(), *stores.values()]  # the binding holds only their addresses
         self._calls = lowered.calls  # the session holds only their addresses
+        self._lifetimes = Lifetimes(lowered)
         self._positions = {name: i for i, name in enumerate(lowered.types)}
         self._feeds: list[tuple[str, str]] = []
         self._host_values: list[tuple[HostValue, Array]] = []
@@ -88,6 +90,10 @@ class CpuStep(ThreadOwner):
         self._calls.resize(sizes)
         for value, array in self._host_values:
             array[...] = value.compute(sizes)
+
+    def peak_bytes(self) -> int:
+        """The most memory that a run's tensors take at once, for the current sizes. Its inputs are left out."""
+        return self._lifetimes.peak(self._sizes)
 
     def _reserve(self, name: str, array: Array | None = None) -> Array:
         shape, dtype, _ = self._types[name]

@@ -11,12 +11,12 @@ from fei.errors import UnknownShape
 
 
 def check(config: Config, overrides: Overrides = None) -> None:
-    """Find a config's mistakes without training."""
+    """Find a config's mistakes, and estimate its peak memory, without training."""
     if is_pretrained(config):
         model, notes = open_model(config, overrides or ()), list[str]()
     else:
         check_not_data(config)
-        model, notes = check_config(config, overrides or ())
+        model, notes = check_config(config, overrides or (), memory=True)
     size, training = "", []
     with contextlib.suppress(UnknownShape):  # the notes say why
         table = viz.summary(**graph_arguments(model))

@@ -6,6 +6,7 @@ from fei.backend.cpu.kernel import Kernel, Param, entry, floats
 from fei.backend.cpu.kernels.matmul import matmul
 from fei.backend.cpu.registry import Selection, kernel_for, select_kernel
 from fei.graph.core import Symbol
+from fei.graph.symbolic_dim import computed
 from fei.graph.tracer import Tracer
 from fei.graph.types import TensorType
 from fei.ops.math.matmul import Gemm
@@ -26,8 +27,9 @@ def _forward(op: LinearCrossEntropy, x: Symbol, ids: Symbol, weight: Symbol, *bi
     params = (rows, classes, width, BLOCK_FLOATS, len(bias), *_nested(logits), *_nested(slopes))
     outputs = tuple(typed.shape for typed in op.infer(x, ids))
     extents = (*floats(x.shape, (rows,)), *logits.inputs[1:])
+    block = computed(min, rows * classes, BLOCK_FLOATS)
     inputs = (x, ids, *forward.inputs[1:], *bias)
-    return Selection(partial(Kernel, "linear_cross_entropy", params, outputs, inputs=extents), inputs)
+    return Selection(partial(Kernel, "linear_cross_entropy", params, outputs, inputs=extents, scratch=block), inputs)
 
 
 @kernel_for(LinearCrossEntropyWeightGrad)
