@@ -97,6 +97,8 @@ def find_frontier(module: ModuleState, frozen: list[Node], batch: Arrays) -> Fro
 
     cuts = {node for node in frozen if node in costly and node not in unfit and has_rows(node)}
     rest = {binding.graph.names[node]: node for node in walk(module.steps.symbols, cuts)}
+    if 4 * len(binding.fixed - rest.keys()) < len(binding.fixed & rest.keys()):
+        return Frontier({}, [])  # most frozen layers would still run, as under adapters, so memory would buy little
     features = {name: node.outputs[0] for name, node in rest.items() if node in cuts}
     return Frontier(features, [name for name in binding.inputs.names if name in rest or name in binding.inputs.labels])
 

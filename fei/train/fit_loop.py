@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import math
 import os
 import time
@@ -144,16 +143,15 @@ class FitLoop:
         bar = display.bar(f"epoch {run.epoch}/{run.epochs}", self.train, run.batch, run.scorer.running_scores)
         widths = self.train.widths if isinstance(self.train, Dataset) else None
         longest = None if widths is None else int(widths.max(initial=0))
-        first = checking_memory(module.steps, self.optimizer, longest)
-        checks = itertools.chain([first], itertools.repeat(contextlib.nullcontext()))
+        check: contextlib.AbstractContextManager[None] = checking_memory(module.steps, self.optimizer, longest)
         with bar as advance, contextlib.closing(batches):
             for arrays in run.group.read_ahead(module, batches, self.accumulate):
                 run.inputs, run.updates = arrays, run.group.done + 1 >= run.group.size
                 for hook in before:
                     hook(run)
-                with next(checks):
+                with check:
                     train_on(module, fed(run.inputs), self.optimizer, run.scorer, run.group)
-                run.batch += 1
+                run.batch, check = run.batch + 1, contextlib.nullcontext()
                 for hook in after:
                     hook(run)
                 advance()
