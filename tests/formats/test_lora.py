@@ -142,3 +142,18 @@ def test_attention_is_found_by_structure_where_names_say_nothing():
     nodes += [("MatMul", "p v", "m"), ("MatMul", "m w4", "o"), ("Add", "h o", "r"), ("MatMul", "r w5", "y")]
     arrays = {f"w{i}": RNG.normal(size=(16, 16)).astype("float32") for i in range(6)}
     assert layers_of(fei.lora(onnx_net(nodes, arrays, ("batch", 3, 16)))) == ["w1", "w2", "w3", "w4"]
+
+
+def test_adapters_lie_inside_the_recomputed_regions(tmp_path):
+    tiny_models.write("llama", tmp_path)
+    results = []
+    for recompute in (False, True):
+        net = fei.lora(fei.load_pretrained(tmp_path, recompute=recompute))
+        assert net.outputs["logits"].to_json().count('"op": "recompute_output"') == 2 * recompute
+        assert "position_ids" in net.outputs.get_internals()
+        module = fei.Module(net.outputs, sym.mean(sym.sin(net.outputs["logits"])), data=net.inputs, params=net.params)
+        randomize(module)
+        module.forward_backward(tiny_models.batch_for("llama"))
+        results.append(module.get_gradients())
+    for name, gradient in results[0].items():
+        np.testing.assert_allclose(results[1][name], gradient, atol=1e-7)
