@@ -36,14 +36,14 @@ def capture(module: ModuleState, whole: bool = False) -> Contents:
     """
     graph = {f"output/{name}": symbol for name, symbol in module.outputs.items()}
     graph |= {} if module.loss is None else {"loss": module.loss}
-    bases = [] if whole else bases_of(module)
+    bases = [] if whole else _bases_of(module)
     contents = _state(module, without={name for base in bases for name in base["checksums"]})
     contents.document |= {"bases": bases} if bases else {}
     contents.arrays["graph"] = np.frombuffer(to_json(graph).encode(), np.uint8)
     return contents
 
 
-def bases_of(module: ModuleState) -> list[dict[str, Any]]:
+def _bases_of(module: ModuleState) -> list[dict[str, Any]]:
     """The `source` of each base model, with the `checksums` of the frozen parameters that still have its values."""
     binding, bases = module.binding, dict[str, dict[str, Any]]()
     for name, param in binding.parameters.items():
@@ -120,10 +120,9 @@ def arguments(contents: Contents, moved_to: PathLike | None = None) -> dict[str,
         net = load_base(base["source"], base["checksums"], moved_to)
         params = {name: net.params[name] for name in base["checksums"]} | params
         assert net.base is not None
-        if net.base.source != base["source"]:  # later checkpoints name the new place
-            variables = Graph(graph.values())
-            for name, value in base["checksums"].items():
-                variables.variable(name).attrs[BASE] = json.dumps([net.base.source, value])
+        base["source"], variables = net.base.source, Graph(graph.values())  # later checkpoints name any new place
+        for name in base["checksums"]:
+            variables.variable(name).attrs[BASE] = json.dumps([net.base.source, net.base.checksum_of(name)])
     return {
         "loss": graph.pop("loss", None),
         "outputs": {name.removeprefix("output/"): symbol for name, symbol in graph.items()},

@@ -19,6 +19,7 @@ from fei.formats.from_pretrained.adapter import save_adapter
 from fei.formats.from_pretrained.load import load_pretrained, origin_of
 from fei.formats.from_pretrained.save import HEAD, save_pretrained
 from fei.formats.lora import adapters_of
+from fei.graph.graph import Graph
 from fei.graph.types import PartialShape
 from fei.passes.kv_cache import find_language_model
 from fei.train import checkpointing
@@ -101,22 +102,24 @@ def _convert(trained: Path, shapes: Sequence[str]) -> tuple[Module, dict[str, Pa
 
 def _export_pretrained(trained: Path, best: bool, folder: Path, format: Format) -> None:
     """Write the tuned pretrained part in its published form, and say what differs from the base's files."""
-    module = None if is_foreign(trained) else Module.load(find_checkpoint(trained, best))
-    if module is None or (origin := origin_of(module.outputs.values())) is None:
+    # No module is made, so the base's weights stay in their files until each is written.
+    contents = None if is_foreign(trained) else checkpointing.read(find_checkpoint(trained, best))
+    model = checkpointing.arguments(contents) if contents else {}
+    if contents is None or (origin := origin_of(model["outputs"].values())) is None:
         raise BadArgument(
             f"{trained} was not tuned from a Hugging Face model, so transformers could not load it. "
             "Leave out --format to export it as ONNX."
         )
     if folder.exists() and not folder.is_dir():
         raise BadArgument(f"{folder} is a file. Give -o the name of a folder.")
-    adapters, bases = adapters_of(module.binding.graph), checkpointing.bases_of(module)
+    adapters, bases = adapters_of(Graph(model["outputs"].values())), contents.document.get("bases", ())
     if format is Format.adapter and not adapters:
         raise BadArgument(f"{trained} was trained without LoRA, so it has no adapter. Use --format safetensors.")
     name, revision, weights = *origin, "float32"
     for source in (x["source"] for x in bases if x["source"]["format"] == "pretrained"):  # which follows a move
         name, revision, weights = source["name"], source["options"]["revision"], source["options"]["weights"]
-    base, params = load_pretrained(name, revision=revision), module.get_params()
-    classes = [str(label) for label in (module.preprocessing or {}).get("classes") or ()]
+    base, params = load_pretrained(name, revision=revision), model["params"]
+    classes = [str(label) for label in (contents.document["preprocessing"] or {}).get("classes") or ()]
     if format is Format.adapter:
         saved = save_adapter(folder, base, params, adapters, classes, {key for x in bases for key in x["checksums"]})
         note = "On the original weights the adapter gives other numbers. --format safetensors gives the trained ones."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fei.errors import BadArgument, ModelFileError
-from fei.filesystem import cannot_write, replacing, write_text
+from fei.filesystem import cannot_write, release_pages, replacing, write_text
 from fei.formats.from_pretrained.load import PretrainedNet
 from fei.formats.from_pretrained.tensors import WEIGHTS, read_tensors, write_tensors
 from fei.formats.lora import Adapter
@@ -87,7 +87,9 @@ def save_pretrained(
 
     def read(name: str) -> Array:
         if adapter := merged.get(name):
-            return params[adapter.weight] + adapter.delta(params)
+            weight: Array = params[adapter.weight] + adapter.delta(params)
+            release_pages(params[adapter.weight])
+            return weight
         return params[name] if name in tuned else tensors[name]
 
     if keeps_classifier and not head:
