@@ -19,12 +19,13 @@ _BLOCKS = {4: 32, 8: 64}  # elements for each scale, by bits
 class PackedArray(np.lib.mixins.NDArrayOperatorsMixin):
     """A read-only float32 matrix, held as the inputs `parts` of `op`. It is widened whenever NumPy asks for it.
 
-    If `is_transposed`, the stored rows are its columns.
+    If `is_transposed`, the stored rows are its columns. `origin` is the checksum of the matrix that was quantized.
     """
 
     op: Dequantize
     parts: tuple[Array, ...]
     is_transposed: bool = False
+    origin: str = ""
 
     dtype = FLOAT32
     ndim = 2

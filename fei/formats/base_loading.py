@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fei.errors import CheckpointError, FeiError
+from fei.errors import CheckpointError, FeiError, warn
 from fei.filesystem import PathLike
+from fei.formats.base_weights import FROM
 from fei.formats.from_onnx import load_onnx
 from fei.formats.from_pretrained import load_pretrained
 from fei.formats.net import Net
@@ -25,7 +26,13 @@ def load_base(source: Mapping[str, Any], checksums: Mapping[str, str], moved_to:
             problems.append(error.message)
             continue
         assert net.base is not None
-        if not (changed := [name for name, value in checksums.items() if net.base.checksum_of(name) != value]):
+        found = {name: net.base.checksum_of(name) or "" for name in checksums}
+        if not (changed := [x for x in found if found[x].split(FROM)[-1] != checksums[x].split(FROM)[-1]]):
+            if found != checksums:
+                warn(
+                    f"{place} is the checkpoint's base model, but this processor or version of fei quantizes it "
+                    "differently. Results will differ a little from those of the training run."
+                )
             return net
         problems.append(
             f"{place} has changed, or is another model: {len(changed)} of the {len(checksums)} weights differ, "

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fei.backend.packed_array import PackedArray
+from fei.filesystem import release_pages
 from fei.graph.types import Array
 from fei.graph.variable import Variable
 
 BASE = "__base__"  # the attribute of a frozen variable: its base's `source` and its own checksum, as JSON
+FROM = " from "
 
 
 class Base(NamedTuple):
@@ -33,8 +35,10 @@ class Base(NamedTuple):
 
 
 def checksum(array: Array | PackedArray) -> str:
-    """The dtype, the shape and the CRC-32 of the bytes."""
+    """The dtype, the shape and the CRC-32 of the bytes, followed for a quantized matrix by those of its origin."""
     crc = 0
     for piece in array.pieces() if isinstance(array, PackedArray) else [array]:
         crc = zlib.crc32(piece.reshape(-1).view(np.uint8).data, crc)
-    return f"{array.dtype.name}{list(array.shape)} {crc:08x}"
+    release_pages(array)
+    origin = array.origin if isinstance(array, PackedArray) else ""
+    return f"{array.dtype.name}{list(array.shape)} {crc:08x}" + f"{FROM}{origin}" * bool(origin)

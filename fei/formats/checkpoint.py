@@ -28,7 +28,7 @@ class Contents:
     document: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
 
-    def add(self, group: str, arrays: Mapping[str, Array]) -> None:
+    def add(self, group: str, arrays: Mapping[str, Any]) -> None:
         """Store arrays under the prefix `group`."""
         self.arrays.update({f"{group}/{name}": array for name, array in arrays.items()})
 

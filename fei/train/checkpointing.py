@@ -78,7 +78,7 @@ def _state(module: ModuleState, without: Container[str]) -> Contents:
     binding, updater, inputs = module.binding, module.updater, module.binding.inputs
     contents = Contents()
     contents.add(
-        "param", {name: param.buffer.view() for name, param in binding.parameters.items() if name not in without}
+        "param", {name: param.buffer.stored() for name, param in binding.parameters.items() if name not in without}
     )
     contents.add("slot", {f"{slot}/{name}": buffer.view() for (name, slot), buffer in updater.slots.items()})
     if module.steps.gradient_state == "summing":

@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import fei
 from fei import sym
+from fei.backend import packed_array
 from fei.errors import CheckpointError
 from fei.formats import checkpoint
 from tests import tiny_models
@@ -45,7 +46,7 @@ def assert_same(a, b):
     np.testing.assert_equal(a.get_params(), b.get_params())
 
 
-@pytest.mark.parametrize("weights", ["float32"])
+@pytest.mark.parametrize("weights", ["float32", "int4"])
 def test_only_the_adapter_is_stored_and_training_resumes_exactly(base, weights, tmp_path):
     def fit(folder, epochs):
         module, options = tuned(base, weights), {"run_dir": tmp_path / folder, "resume": True, "progress": False}
@@ -112,6 +113,30 @@ def test_a_base_that_moved_or_changed(base, tmp_path, monkeypatch):
         fei.Module.load(file)
     monkeypatch.setenv("FEI_BASE_MODEL", str(moved))
     assert_same(fei.Module.load(file), module)
+
+
+def test_quantized_weights_are_named_without_lora_too(base, tmp_path):
+    (module := module_of(fei.load_pretrained(base, weights="int8"))).save(tmp_path / "m.fei")
+    version, names = stored(tmp_path / "m.fei")
+    assert version == "2" and NORM in names and "model.embed_tokens.weight" not in names
+    assert_same(fei.Module.load(tmp_path / "m.fei"), module)
+
+
+def test_a_base_that_is_quantized_differently_opens_with_a_warning(base, tmp_path, monkeypatch):
+    tuned(base, "int8").save(tmp_path / "m.fei")
+    monkeypatch.setitem(packed_array._BLOCKS, 8, 16)
+    with pytest.warns(UserWarning, match="quantizes it differently"):
+        fei.Module.load(tmp_path / "m.fei").save(tmp_path / "again.fei")
+    assert stored(tmp_path / "again.fei") == ("2", set())
+
+
+def test_quantized_weights_are_never_widened(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(packed_array.PackedArray, "__array__", None)
+    module = tuned(base, "int4")
+    module.train_step(BATCH, fei.optim.Adam(), metrics=["accuracy"])
+    module.save(tmp_path / "m.fei")
+    module.restore(tmp_path / "m.fei")
+    assert fei.profile(fei.Module.load(tmp_path / "m.fei"), BATCH, steps=1).layers
 
 
 def test_a_session(base, tmp_path):

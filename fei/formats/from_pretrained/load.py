@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -122,6 +122,7 @@ def load_pretrained(
         # To its users, a packed array is a float32 array.
         params: dict[str, Any] = {key: packed[key] if key in packed else as_stored(x) for key, x in used.items()}
         base = _base(repository, weights, params)
+        outputs = _with_base_marked(outputs, base, packed) if packed else outputs
         net = PretrainedNet(outputs, inputs, params, base=base, repository=repository, config=config)
     except FeiError as error:
         raise ModelFileError(f"cannot load {name}: {error.message.rstrip('.')}.") from None
@@ -150,7 +151,16 @@ def _base(repository: Repository, weights: str, params: Mapping[str, Array]) -> 
     """The record of the model's files. A tensor is hashed only when something asks."""
     options, loaded = {"revision": repository.revision, "weights": weights}, dict(params)
     source = {"format": "pretrained", "name": repository.name, "options": options}
-    return Base(source, lambda name: checksum(loaded[name]) if name in loaded else None)
+    return Base(source, functools.cache(lambda name: checksum(loaded[name]) if name in loaded else None))
+
+
+def _with_base_marked(outputs: Group, base: Base, names: Container[str]) -> Group:
+    """The graph in which some variables record their base, so that checkpoints leave them out."""
+    graph, replaced = Graph(outputs.values()), {}
+    for name, node in graph.variables.items():
+        op = base.mark(name, graph.variable(name)) if name in names else node.op
+        replaced[name] = Node(op, (), label=node.label, location=node.location).outputs[0]
+    return outputs.substitute(replaced)
 
 
 def _family_of(config: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fei.backend.packed_array import PackedArray, quantize
 from fei.errors import ModelFileError
+from fei.formats.base_weights import checksum
 from fei.graph.core import Group, Node
 from fei.graph.graph import Graph
 from fei.graph.types import Array
@@ -31,9 +32,10 @@ def quantized(outputs: Group, tensors: Mapping[str, Array], bits: int) -> tuple[
     for name, nodes in users.items():
         is_sensitive = any(isinstance(node.op, Embedding) or node in ends for node in nodes)
         try:
-            packed[name] = quantize(tensors[name], 8 if is_sensitive else bits, isinstance(nodes[0].op, MatMul))
+            array = quantize(tensors[name], 8 if is_sensitive else bits, isinstance(nodes[0].op, MatMul))
         except ValueError as error:
             raise ModelFileError(f"the tensor {name!r} cannot be quantized, as {error}") from None
+        packed[name] = dataclasses.replace(array, origin=checksum(tensors[name]))
     replaced = {}
     for name, node in graph.variables.items():  # all are made again, which keeps them in their order
         op = dataclasses.replace(graph.variable(name), trainable=False) if name in packed else node.op

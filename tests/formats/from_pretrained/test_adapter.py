@@ -31,7 +31,7 @@ def tuned(family, folder, targets=None, weights="float32", head=False):
 
 @pytest.mark.parametrize(
     ("family", "targets", "weights"),
-    [("llama", None, "float32"), ("gpt2", None, "float32"), ("llama", "*", "float32"), ("gpt2", "*", "float32")],
+    [("llama", None, "float32"), ("gpt2", None, "float32"), ("llama", "*", "float32"), ("gpt2", "*", "int4")],
 )
 def test_the_merged_model_gives_the_tuned_logits(family, targets, weights, tmp_path, capsys):
     module, _ = tuned(family, tmp_path, targets, weights)
