@@ -11,7 +11,7 @@ from fei.formats.linear_layers import Linear, attention_projections, linear_laye
 from fei.formats.net import Net
 from fei.graph.core import Group, Node, Symbol, lift, require
 from fei.graph.graph import Graph
-from fei.graph.naming import Label, user_line
+from fei.graph.naming import Label, scope, user_line
 from fei.graph.types import Array
 from fei.graph.validation import check_int, check_number
 from fei.graph.variable import Variable
@@ -96,7 +96,8 @@ def lora(net: NetT, rank: int = 8, alpha: float = 16, targets: str | Iterable[st
             if layer.name not in factors:
                 factors[layer.name] = _factors(layer, rank, alpha)
             (a, b), low = factors[layer.name], new[layer.x]
-            low = FullyConnected(rank).apply(low, a, label=a.node.label)[0] * lift(alpha / rank)
+            with scope(layer.name):  # so that drawings keep the scaling inside its layer
+                low = FullyConnected(rank).apply(low, a, label=a.node.label)[0] * lift(alpha / rank)
             total = new[layer.y] + FullyConnected(layer.units).apply(low, b, label=b.node.label)[0]
             # The sum takes the layer's name, so that a cut at that name includes the adapter.
             new[layer.y] = Node(total.node.op, total.node.inputs, label=node.label, location=node.location).outputs[0]

@@ -5,7 +5,7 @@ from fei.formats.from_onnx.converters.attention import rotated
 from fei.formats.from_onnx.converters.registry import Unconverted, converts
 from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
-from fei.graph.symbolic_dim import exceeds
+from fei.graph.symbolic_dim import differ, exceeds
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, agree, static_shape
 from fei.ops.base.elementwise import cast
@@ -93,7 +93,7 @@ def _group_query_attention(node: NodeDef, q: Symbol, *rest: Symbol | None) -> tu
     time, last = length(q, 1), reshape(cast(last, INT64), (-1, 1))
     places, start = reshape(Iota()(time), (1, time)), where(reshape(total, ()) == time, 0, last + 1 - time)
     has_past = past_keys is not None and past_keys.shape[2] != 0
-    size = _cache_size(past_keys if has_past else None, time, total)
+    size = _cache_size(past_keys if has_past else None, k, total)
     tracer().check((start < 0) | (last < 0) | (last >= size), last, "seqlens_k holds {}, which does not fit the keys")
     places = places + start if has_past else places
     if node.get("do_rotary") and cos is not None and sin is not None:
@@ -111,11 +111,13 @@ def _group_query_attention(node: NodeDef, q: Symbol, *rest: Symbol | None) -> tu
     return _attend(node, [q, k, v], allowed, bias, causal=not has_past), swap_heads(k), swap_heads(v)
 
 
-def _cache_size(past: Symbol | None, time: DimSize, total: Symbol) -> DimSize:
-    """The length of the present keys. It grows by `time`, unless `total` is known to fit in the past's buffer."""
-    if past is not None and total.value is not None and not exceeds(total.value.item(), past.shape[2]):
-        return length(past, 2)
-    size = time if past is None else length(past, 2) + time
+def _cache_size(past: Symbol | None, new: Symbol, total: Symbol) -> DimSize:
+    """The length of the present keys. It grows by the new keys, unless `total` is known to fit in the past's buffer."""
+    if past is not None and total.value is not None:
+        needed, capacity = total.value.item(), past.shape[2]
+        if differ(needed, capacity + new.shape[1]) and not exceeds(needed, capacity):
+            return length(past, 2)
+    size = length(new, 1) if past is None else length(past, 2) + length(new, 1)
     message = "total_sequence_length is {}, but must be the number of past and new keys, or follow from shapes"
     tracer().check(total != size, total, message)
     return size
