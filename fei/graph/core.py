@@ -297,6 +297,8 @@ class TracerProtocol(Protocol):
 
     def constant(self, value: Array) -> Symbol: ...
 
+    def size(self, dim: SymbolicDim) -> Symbol: ...
+
 
 ACTIVE_TRACER: ContextVar[TracerProtocol | None] = ContextVar("tracer", default=None)
 
@@ -341,6 +343,7 @@ class Op:
     emits_float64: ClassVar[bool] = True
     evaluates_unknowns: ClassVar[bool] = False  # `evaluate` is also right for arrays of `SymbolicDim` lengths
     rearranges: ClassVar[bool] = False  # the output only holds elements of the first input
+    is_elementwise: ClassVar[bool] = False  # each output element depends only on the operands' elements there
     mergeable: ClassVar[bool] = True  # allows common subexpression elimination
 
     def __init_subclass__(cls, kind: str | None = None, eq: bool = True) -> None:
@@ -491,7 +494,7 @@ def lift(value: Operand | SymbolicDim) -> Symbol:
     if type(value) is int and (active := ACTIVE_TRACER.get()):  # a dimension size, of which rules make thousands
         return active.constant(_cached_int_array(value))
     if type(value) is SymbolicDim and (active := ACTIVE_TRACER.get()):
-        return active.constant(np.array(value, object))
+        return active.size(value)
     if isinstance(value, Group):
         message = f"expected one symbol, not a group. Choose one by name, as in outputs[{next(iter(value), '')!r}]."
         raise BadArgument(message, location=user_line())

@@ -8,10 +8,11 @@ import math
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
+T = TypeVar("T")
 Monomial: TypeAlias = tuple[str, ...]
 
 
@@ -97,7 +98,21 @@ Dim: TypeAlias = int | SymbolicDim
 
 
 class SizeValues(dict[Any, int]):
-    """The value of every dimension in one run, computed on demand from the input sizes that it starts with."""
+    """The value of every dimension in one run, computed on demand from the input sizes that it starts with.
+
+    `arrays` is the batch, for the sizes that depend on its values.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any] | None = None) -> None:
+        self.arrays = arrays or {}
+        self._results: dict[Hashable, Any] = {}
+
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """The result of `compute`, which is called once for each key."""
+        if key not in self._results:
+            self._results[key] = compute()
+        result: T = self._results[key]
+        return result
 
     def __missing__(self, key: Dim | RunTimeSize) -> int:
         if isinstance(key, SymbolicDim):
@@ -117,6 +132,7 @@ class Assumptions:
         self.replacements = replacements
         self.equal: dict[tuple[Dim, Dim], None] = {}
         self.nonnegative: set[Dim] = set()
+        self.reads_values = False  # whether some size depends on the batch's values, and not only on its shapes
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -94,16 +94,20 @@ class Tracer:
         return Node(Input(name, type), (), types=[type]).outputs[0]
 
     def constant(self, value: Array, weak: bool = False) -> Symbol:
-        """A constant symbol. Small equal constants are deduplicated. Its elements may be run-time sizes."""
-        if value.dtype == object:
-            if (hosted := host_values.from_dims(TensorType(value.shape, INT64, value))) is None:
-                raise ShapeError(f"the lengths in {value.tolist()} must be known in advance")
-            return self._host(hosted)
+        """A constant symbol. Small equal constants are deduplicated."""
         key = (value.dtype, value.shape, weak, value.tobytes() if value.size <= _FOLD_LIMIT else id(value))
         if key not in self._cse_cache:
             op = ConstantOp(value, weak)
             self._cse_cache[key] = Node(op, (), types=[op.infer()]).outputs
         return self._cse_cache[key][0]
+
+    def size(self, dim: SymbolicDim) -> Symbol:
+        """The scalar that holds a run-time size."""
+        if dim not in self._cse_cache:
+            if (hosted := host_values.from_dims(TensorType((), INT64, np.array(dim, object)))) is None:
+                raise ShapeError(f"the length {dim} must be known in advance")
+            self._cse_cache[dim] = (self._host(hosted),)
+        return self._cse_cache[dim][0]
 
     def check(self, bad: Symbol, values: Symbol, message: str) -> None:
         """Make a run fail, with nothing updated, if `bad` is true anywhere."""

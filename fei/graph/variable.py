@@ -87,7 +87,7 @@ class Input(Op, eq=False):
 class IdentityBarrier(Op):
     """An identity that is never merged, so that a gradient can be taken with respect to one use of a tensor."""
 
-    mergeable = False
+    mergeable, is_elementwise = False, True
 
     def infer(self, x: Symbol) -> TensorType:
         return TensorType(x.shape, x.dtype)

@@ -75,6 +75,7 @@ class Binding:
         self.inputs = Inputs(graph, data, labels)
         self.device: Device = device
         self.seed = check_int(seed, "seed", 0)
+        self.differentiated: set[str] = set()  # the inputs that get gradients
         self.replica = 0  # each replica has its own random numbers
         self.rng_steps = {"train": 0, "eval": 0}  # separate, so that predicting leaves training's random numbers alone
         names = dict.fromkeys(name for name in graph.variables if name not in self.inputs.names)
@@ -211,6 +212,7 @@ class Binding:
             return builder
 
         def finish(builder: StepBuilder) -> CompiledStep:
+            builder.skip_dead_rows(symbols, arrays.keys() - self.differentiated)
             with builder.tracer.active():
                 build(builder)
                 return builder.compile(self.device)

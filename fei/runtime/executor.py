@@ -42,6 +42,7 @@ class Executor:
         self._placeholders = {name: Placeholder(name) for name in binding.inputs.names}
         chosen = select(input_grads, self._placeholders, binding.graph, "input_grads")
         self._input_grads = [name for name in self._placeholders if name in chosen]
+        binding.differentiated = chosen
         binding.inputs.exact -= chosen  # only floats have gradients
         self._last: _ForwardPass | None = None
         variables = {**binding.parameters, **self._placeholders}

@@ -1,7 +1,7 @@
 """Builds a step's program and compiles it."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from fei.backend.gpu.step import GpuStep
 from fei.backend.program import Program
 from fei.errors import BadInput
 from fei.graph.core import Symbol
-from fei.graph.host_values import specialize_on
-from fei.graph.symbolic_dim import ASSUMPTIONS, SizeValues
+from fei.graph.symbolic_dim import ASSUMPTIONS, NeedsStaticSizes, SizeValues
 from fei.graph.tracer import Check
 from fei.graph.types import FLOAT32, Array, DType
+from fei.graph.variable import Input
 from fei.ops.base.elementwise import cast
 from fei.passes.patterns.fuse import PatternFuser
+from fei.passes.unpadding import unpad
 
 
 class StepBuilder:
@@ -71,9 +72,24 @@ class StepBuilder:
         """Add a scalar condition to the guard: if it is false, the run updates nothing."""
         self._conditions.append(condition)
 
+    def skip_dead_rows(self, symbols: Iterable[Symbol], feeds: Container[str]) -> None:
+        """Compute only the rows that `symbols` read, as the inputs named in `feeds` decide, before any gradient.
+
+        Any other symbol keeps its value, at the cost of computing its part of the graph in full.
+        """
+        if (assumed := ASSUMPTIONS.get()) is None:
+            return
+        fed = {x for x in self.traced.values() if isinstance(x.node.op, Input) and x.node.op.name in feeds}
+        roots = [*(self.traced[symbol] for symbol in symbols), *self.tracer.updates.values()]
+        if new := unpad(self.tracer, roots, fed - self.state.keys()):
+            assumed.reads_values = True
+            self.traced = {symbol: new.get(x, x) for symbol, x in self.traced.items()}
+            self.tracer.updates = {old: new.get(x, x) for old, x in self.tracer.updates.items()}
+
     def require_static_sizes(self) -> None:
         """Ask for a step that is compiled for this batch's shapes alone."""
-        specialize_on(self.traced.values())
+        if ASSUMPTIONS.get():
+            raise NeedsStaticSizes(frozenset())
 
     def compile(self, device: Device) -> "CompiledStep":
         """Combine the conditions into the guard, and compile the program for a device."""
@@ -101,6 +117,7 @@ class CompiledStep:
         self.has_run_time_sizes = self._assumed is not None
         self.is_random = builder.tracer.key in self.step.reads
         self.types: object = None  # of the batch that it is set to
+        self.reads_values = bool(self._assumed and self._assumed.reads_values)
 
     def resize(self, sizes: SizeValues) -> bool:
         """Set the run-time sizes. Returns False, and changes nothing, if the step is not valid for them."""

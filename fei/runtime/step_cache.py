@@ -52,24 +52,28 @@ class StepCache:
         self, purpose: Hashable, arrays: Mapping[str, Array], trace: Trace, finish: Finish, static: bool
     ) -> CompiledStep:
         """The step for a batch, set to its sizes. A missing one is built by `trace` and then `finish`."""
-        shapes, sizes = self._symbolic_shapes({} if static else arrays)
+        shapes, sizes = self._symbolic_shapes(arrays)
         while True:
-            if is_static := not input_sizes(dim for shape in shapes.values() for dim in shape):
-                shapes = {name: array.shape for name, array in arrays.items()}
-            key = (purpose, *shapes.values(), *(array.dtype for array in arrays.values()))
+            shapes = {name: array.shape for name, array in arrays.items()} if static else shapes
+            key = (purpose, static, *shapes.values(), *(array.dtype for array in arrays.values()))
             if (found := self._steps.get(key)) is None:
                 with _gc_paused():
-                    found = finish(trace(shapes)) if is_static else _build_symbolic(shapes, trace, finish)
+                    found = finish(trace(shapes)) if static else _build_symbolic(shapes, trace, finish)
                 self._add(key, found)
             self._steps.move_to_end(key)
-            if isinstance(found, CompiledStep) and found.resize(sizes):
-                found.types, self._latest[purpose] = [(x.shape, x.dtype) for x in arrays.values()], found
+            if isinstance(found, frozenset):
+                before = shapes
+                shapes = {
+                    name: tuple(sizes[dim] if input_sizes([dim]) & found else dim for dim in shape)
+                    for name, shape in shapes.items()
+                }
+                static = shapes == before
+            elif found.resize(sizes):
+                found.types = None if found.reads_values else [(x.shape, x.dtype) for x in arrays.values()]
+                self._latest[purpose] = found
                 return found
-            fixed = found if isinstance(found, frozenset) else input_sizes(dim for x in shapes.values() for dim in x)
-            shapes = {
-                name: tuple(sizes[dim] if input_sizes([dim]) & fixed else dim for dim in shape)
-                for name, shape in shapes.items()
-            }
+            else:
+                static = True
 
     @property
     def latest(self) -> CompiledStep:
@@ -113,7 +117,7 @@ class StepCache:
         ]
         are_sequences = max(inner, default=0) == 1
         dims: dict[tuple[int, int], Dim] = {}
-        sizes = SizeValues()
+        sizes = SizeValues(arrays)
         for axis, size in dict.fromkeys(pair for pairs in free.values() for pair in pairs):
             # Other models are tuned for each range of sizes: up to 4, 16, 64 and so on.
             typical = 4 ** -(-(size - 1).bit_length() // 2)
@@ -127,7 +131,7 @@ class StepCache:
 
 
 def _build_symbolic(shapes: Shapes, trace: Trace, finish: Finish) -> CompiledStep | frozenset[str]:
-    """A step with run-time sizes, or else the sizes that must be numbers.
+    """A step with run-time sizes, or else the sizes that must be numbers. With none named, all must.
 
     Where the trace shows that two sizes are equal, as a label's is to an output's, it is repeated with one name.
     """
@@ -146,7 +150,7 @@ def _build_symbolic(shapes: Shapes, trace: Trace, finish: Finish) -> CompiledSte
         raise
     except Exception:  # a rule that needs numbers, or a mistake, which the static trace reports with the real shapes
         pass
-    return input_sizes(dim for shape in shapes.values() for dim in shape)
+    return frozenset()
 
 
 def _replaced(dim: Dim) -> Dim:

@@ -158,7 +158,7 @@ class _GraphBuilder:
         return self.names[tensor]
 
     def _size(self, dim: Dim) -> int | Symbol:
-        return dim if isinstance(dim, int) else self.sizes.constant(np.array(dim, object))
+        return dim if isinstance(dim, int) else self.sizes.size(dim)
 
     def export(self, x: Symbol, tensor: Tensor | None) -> str:
         """Makes a value an output. A kernel's result needs no Reshape, as the caller's array has its shape."""

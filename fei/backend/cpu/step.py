@@ -52,13 +52,12 @@ class CpuStep(ThreadOwner):
         self._lifetimes = Lifetimes(lowered)
         self._positions = {name: i for i, name in enumerate(lowered.types)}
         self._feeds: list[tuple[str, str]] = []
-        self._host_values: list[tuple[HostValue, Array]] = []
+        self._host_values: dict[str, HostValue] = {}
         for name, symbol in lowered.emitter.inputs.items():
             if symbol in state:
                 self._bound_inputs[name] = state[symbol].view()
             elif isinstance(op := symbol.node.op, HostValue):
-                self._bound_inputs[name] = HostBuffer(static_shape(symbol.shape), symbol.dtype).view()
-                self._host_values.append((op, self._bound_inputs[name]))
+                self._host_values[name] = op
             else:
                 self._feeds.append((name, symbol.node.op.name))  # type: ignore[attr-defined]
         self.reads = set(lowered.emitter.inputs.values())
@@ -86,10 +85,14 @@ class CpuStep(ThreadOwner):
 
     def resize(self, sizes: SizeValues) -> None:
         """Sets the run-time sizes for the next runs."""
+        if self.is_inherited:
+            self._open()
         self._sizes = sizes
         self._calls.resize(sizes)
-        for value, array in self._host_values:
-            array[...] = value.compute(sizes)
+        for name, value in self._host_values.items():
+            self._bound_inputs[name] = np.asarray(value.compute(sizes), value.type.dtype, order="C")
+            self._feed(name, self._bound_inputs[name])
+        sizes.arrays = {}  # so that a cached step does not retain its batch
 
     def peak_bytes(self) -> int:
         """The most memory that a run's tensors take at once, for the current sizes. Its inputs are left out."""

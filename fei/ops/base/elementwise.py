@@ -25,6 +25,7 @@ class Elementwise(ShapePreserving):
     onnx: ClassVar[str]
     numpy: ClassVar[Callable[..., Any]]
     arity: ClassVar[int] = 1
+    is_elementwise = True
     operands = "float"
 
     def accepts(self, count: int) -> bool:
@@ -42,7 +43,7 @@ class Elementwise(ShapePreserving):
 
 class Cast(ShapePreserving, kind="cast"):
     dtype: str
-    rearranges = True
+    rearranges = is_elementwise = True
 
     def infer(self, x: Symbol) -> TensorType:
         dtype = as_dtype(self.dtype, "cast")
@@ -67,14 +68,14 @@ def _has_symbolic_dims(x: Symbol) -> bool:
 
 
 class Identity(ShapePreserving, kind="identity"):
-    rearranges = True
+    rearranges = is_elementwise = True
 
     def expand(self, x: Symbol) -> Symbol:
         return x
 
 
 class StopGradient(ShapePreserving, kind="stop_gradient"):
-    operands = "same"
+    operands, is_elementwise = "same", True
 
     def infer(self, x: Symbol) -> TensorType:
         return x.type

@@ -9,7 +9,7 @@ import numpy as np
 from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Symbol, function, lift
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.symbolic_dim import Dim, SymbolicDim
+from fei.graph.symbolic_dim import Dim, SymbolicDim, is_known
 from fei.graph.types import INT64, TensorType, one_axis
 from fei.graph.validation import check_int
 
@@ -37,7 +37,7 @@ def length(x: Symbol, axis: int) -> DimSize:
     Rules that use this instead of `x.shape` also work on the dynamic axes of an export.
     """
     dim = x.shape[axis]
-    return dim if isinstance(dim, int) else size(x, axis)
+    return dim if isinstance(dim, int) else lift(dim) if is_known(dim) else size(x, axis)
 
 
 def lengths(x: Symbol) -> list[DimSize]:

@@ -179,7 +179,7 @@ class Clip(ShapePreserving, kind="clip"):
 
     has_min: bool = True
     has_max: bool = True
-    operands = "number"
+    operands, is_elementwise = "number", True
 
     def accepts(self, count: int) -> bool:
         return count == 1 + self.has_min + self.has_max

@@ -55,6 +55,16 @@ class HashUniform(Op):
         return onnx.node("Reshape", onnx.node("Mul", x, np.array(2**-24, FLOAT32)), sizes, allowzero=1)
 
 
+class HashUniformRows(HashUniform):
+    """Some rows of a `HashUniform`, for a fused loop. After the key comes each row's number, as a float."""
+
+    def infer(self, key: Symbol, *inputs: Symbol) -> TensorType:
+        return super().infer(key, *inputs[1:])
+
+    def emit(self, onnx: Emitter, key: Symbol, *inputs: Symbol) -> str:
+        raise NotImplementedError
+
+
 def hash_uniform(shape: Sequence[DimSize], stream: int = 0) -> Symbol:
     """Uniform random numbers, salted with the current layer's name. Each `stream` is an independent draw."""
     return HashUniform(layer_salt(stream))(tracer().key, *shape)

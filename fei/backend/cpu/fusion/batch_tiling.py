@@ -5,6 +5,7 @@ group ends where the next kernel needs a reduction over the whole batch, such as
 """
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 
 from fei.backend.cpu.fusion.expr import Load, Tensor, is_cheap, offset_range
@@ -28,7 +29,7 @@ def tile_batch(work: Iterable[Work], threads: int) -> list[Work]:
     group = _OpenGroup(threads)
     for item in work:
         stage = _as_stage(item)
-        stage = stage if stage and _typical_counts(stage.batch, [stage], threads) else None
+        stage = stage if stage and _typical_counts(stage.batch, _typical_limit(stage, threads), threads) else None
         is_minor = not stage or nominal(_size(stage.tiled)) <= _MAX_TILE < group.largest
         if stage and group.can_add(stage):
             group.add(stage)
@@ -55,7 +56,7 @@ def _as_stage(work: Work) -> Stage | None:
     elif isinstance(work, FusedLoop) and work.shape:
         stage = Stage(work, work.shape[0], set(), set(), set())
         for load in work.loads:
-            if load.salt is not None or (load.strides[0] and not _is_per_sample(load, work.shape)):
+            if load.strides[0] and (load.salt is not None or not _is_per_sample(load, work.shape)):
                 return None
             (stage.tiled if load.strides[0] else stage.shared).add(load.tensor)
         for target, _, reducer in work.assignments.values():
@@ -87,11 +88,9 @@ def _tile_limit(batch: int, tiled: int, weights: int, has_sums: int, threads: in
     return limit
 
 
-def _limit(stages: Iterable[Stage], threads: int) -> Dim:
-    """The most tiles that suit all the stages."""
-    costs = dict.fromkeys((x.batch, _size(x.tiled), _size(x.shared) + _size(x.sums), int(bool(x.sums))) for x in stages)
-    limits = [computed(_tile_limit, *sizes, threads) for sizes in costs]
-    return computed(min, *limits) if len(limits) > 1 else limits[0]
+def _costs(stage: Stage) -> tuple[Dim, ...]:
+    """The leading arguments of `_tile_limit`."""
+    return stage.batch, _size(stage.tiled), _size(stage.shared) + _size(stage.sums), int(bool(stage.sums))
 
 
 def _balanced_counts(batch: int, limit: int, threads: int) -> Iterator[int]:
@@ -105,8 +104,12 @@ def _balanced_counts(batch: int, limit: int, threads: int) -> Iterator[int]:
             yield count
 
 
-def _typical_counts(batch: Dim, stages: Iterable[Stage], threads: int) -> list[int]:
-    return list(_balanced_counts(nominal(batch), nominal(_limit(stages, threads)), threads))
+def _typical_limit(stage: Stage, threads: int) -> int:
+    return _tile_limit(*map(nominal, _costs(stage)), threads)  # type: ignore[call-arg]
+
+
+def _typical_counts(batch: Dim, limit: int, threads: int) -> list[int]:
+    return list(_balanced_counts(nominal(batch), limit, threads))
 
 
 def _tile_count(batch: int, limit: int, largest: int, threads: int) -> int:
@@ -132,6 +135,7 @@ class _OpenGroup:
         self.threads = threads
         self.stages: list[Stage] = []
         self.batch: Dim = 0
+        self.limit = sys.maxsize  # the most tiles that suit every stage
         self.largest = 0  # the largest size of any stage's tiled operands
         self.tiled: set[Tensor] = set()
         self.shared: set[Tensor] = set()
@@ -142,16 +146,18 @@ class _OpenGroup:
         is_ready = self.written.isdisjoint(stage.shared) and self.sums.isdisjoint(stage.tiled)
         if not (is_ready and self.tiled & stage.tiled):
             return False
-        common = _typical_counts(_common_batch(self.batch, stage.batch), [*self.stages, stage], self.threads)
+        limit = _typical_limit(stage, self.threads)
+        common = _typical_counts(_common_batch(self.batch, stage.batch), min(limit, self.limit), self.threads)
         # Neither the group nor the stage may force the other into tiles that overflow the cache.
-        sides = ((self.largest, self.batch, self.stages), (nominal(_size(stage.tiled)), stage.batch, [stage]))
+        sides = ((self.largest, self.batch, self.limit), (nominal(_size(stage.tiled)), stage.batch, limit))
         return bool(common) and all(
-            common[-1] >= min(_typical_counts(batch, stages, self.threads)[-1], size / _MAX_TILE)
-            for size, batch, stages in sides
+            common[-1] >= min(_typical_counts(batch, most, self.threads)[-1], size / _MAX_TILE)
+            for size, batch, most in sides
         )
 
     def add(self, stage: Stage) -> None:
         self.batch = _common_batch(self.batch, stage.batch) if self.stages else stage.batch
+        self.limit = min(self.limit, _typical_limit(stage, self.threads))
         self.stages.append(stage)
         self.largest = max(self.largest, nominal(_size(stage.tiled)))
         self.tiled |= stage.tiled
@@ -160,10 +166,11 @@ class _OpenGroup:
         self.written.update(outputs_of(stage.work))
 
     def close(self, writers: Mapping[Tensor, FusedLoop]) -> list[Work]:
-        if len(self.stages) < 2 or self.largest < _MIN_TILE * _typical_counts(self.batch, self.stages, self.threads)[0]:
+        if len(self.stages) < 2 or self.largest < _MIN_TILE * _typical_counts(self.batch, self.limit, self.threads)[0]:
             return [stage.work for stage in self.stages]
         largest = max((_size(stage.tiled) for stage in self.stages), key=nominal)
-        tiles = computed(_tile_count, self.batch, _limit(self.stages, self.threads), largest, self.threads)
+        limits = [computed(_tile_limit, *costs, self.threads) for costs in dict.fromkeys(map(_costs, self.stages))]
+        tiles = computed(_tile_count, self.batch, computed(min, self.batch, *limits), largest, self.threads)
         stages, visited = [], self.written | self.shared
         for stage in self.stages:
             for tensor in inputs_of(stage.work):

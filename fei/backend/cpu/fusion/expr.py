@@ -29,7 +29,7 @@ class Tensor:
 
 
 class Load(NamedTuple):
-    """A strided load from a tensor. With a `salt`, the tensor is an RNG key, and the load yields its random numbers."""
+    """A strided load from a tensor. With a `salt`, the tensor is an RNG key, and the load yields its counters."""
 
     tensor: Tensor
     strides: Sizes

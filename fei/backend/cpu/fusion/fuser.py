@@ -11,7 +11,7 @@ import numpy as np
 from fei.backend.cpu.fusion import expr
 from fei.backend.cpu.fusion.epilogue import PendingCall
 from fei.backend.cpu.fusion.expr import Expression, Immediate, Load, Pointwise, Tensor, is_cheap, loads
-from fei.backend.cpu.fusion.op_table import C_TEMPLATES, COSTLY, FROM_STORED, TO_BOOL, TO_FLOAT
+from fei.backend.cpu.fusion.op_table import C_TEMPLATES, COSTLY, FROM_STORED, TO_BOOL, TO_FLOAT, UNIFORM
 from fei.backend.cpu.fusion.schedule import FallbackNode, KernelCall, Reducer, Scheduler
 from fei.backend.cpu.kernel import Sizes, contiguous
 from fei.backend.cpu.kernels.transpose import transpose
@@ -19,7 +19,7 @@ from fei.backend.cpu.registry import has_elements, select_kernel
 from fei.backend.program import Program
 from fei.graph.core import ConstantOp, Node, Symbol, walk
 from fei.graph.symbolic_dim import is_known, nominal
-from fei.graph.types import BOOL, FLOAT32
+from fei.graph.types import BOOL, FLOAT32, static_shape
 from fei.ops.base.elementwise import Cast
 from fei.ops.base.reshape import BroadcastTo, Reshape, Transpose
 from fei.ops.base.size import dim_of
@@ -28,11 +28,12 @@ from fei.ops.math.dequantize import Dequantize
 from fei.ops.math.logic import Comparison, Greater, Where
 from fei.ops.math.reduction import ReduceMax, ReduceSum
 from fei.ops.nn.activation import Relu
-from fei.ops.nn.random import HashUniform
+from fei.ops.nn.random import HashUniform, HashUniformRows
 from fei.ops.tensor.slicing import Slice, SplitAxis
 from fei.passes.recompute import ReplayBarrier
 
 _VIEWS = (Reshape, Transpose, BroadcastTo, Slice, SplitAxis)
+_ZERO = Immediate(0)
 _MAX_OPS = 60  # per expression, which bounds the compile time
 _MAX_LOADS = 10
 
@@ -180,8 +181,12 @@ class Fuser:
 
     def _express(self, node: Node) -> list[Expression]:
         op, x, shape = node.op, node.inputs[0], node.outputs[0].shape
+        if isinstance(op, HashUniformRows):
+            columns = Load(Tensor((2,), source=x), contiguous((1, *shape[1:])), salt=op.salt)
+            rows = Load(self.tensor(node.inputs[1]), (1, *[0] * (len(shape) - 1)))
+            return [Pointwise(UNIFORM, columns, rows, Immediate(*static_shape((math.prod(shape[1:]),))))]
         if isinstance(op, HashUniform):
-            return [Load(Tensor((2,), source=x), contiguous(shape), salt=op.salt)]
+            return [Pointwise(UNIFORM, Load(Tensor((2,), source=x), contiguous(shape), salt=op.salt), *[_ZERO] * 2)]
         if isinstance(op, Cast):
             return [_as_float(self.value(x)) if x.dtype == BOOL else Pointwise(TO_BOOL, self.value(x))]
         if type(op) in C_TEMPLATES:
@@ -189,7 +194,7 @@ class Fuser:
             if isinstance(op, Comparison) and x in self._recomputable and x.shape == shape:
                 # The mask of a ReLU after a norm. Recompute it, since the norm's gradient reads the same input.
                 arguments[0] = source = self._recomputable[x]
-                if isinstance(op, Greater) and arguments[1] == Immediate(0) and source.text == C_TEMPLATES[Relu]:
+                if isinstance(op, Greater) and arguments[1] == _ZERO and source.text == C_TEMPLATES[Relu]:
                     arguments[0] = source.arguments[0]
             return [Pointwise(C_TEMPLATES[type(op)], *arguments, costly=type(op) in COSTLY)]
         if isinstance(op, ReduceSum | ReduceMax):

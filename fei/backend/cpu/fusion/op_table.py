@@ -7,6 +7,7 @@ from fei.ops.nn import activation
 TO_FLOAT = "mask_to_float({0})"
 TO_BOOL = "{0} != 0"
 FROM_STORED = "{0} > 0"  # for a boolean in memory, which is 0.0 or 1.0
+UNIFORM = "uniform({0}, {1}, {2})"  # of a salted load, a row's number, and the bits of the rows' length
 
 # These are cheaper to recompute than to store and load.
 CHEAP: dict[type[Op], str] = {

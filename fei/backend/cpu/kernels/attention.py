@@ -9,29 +9,36 @@ from fei.backend.cpu.kernel import Extent, Kernel, Sizes, check_fits, contiguous
 from fei.backend.cpu.registry import Selection, kernel_for
 from fei.graph.core import Symbol
 from fei.graph.symbolic_dim import Dim
-from fei.ops.nn.attention import AttentionGrad, FusedAttention
+from fei.graph.types import INT64
+from fei.ops.base.size import dim_of
+from fei.ops.nn.attention import AttentionBase, AttentionGrad, FusedAttention
+from fei.ops.nn.packed_attention import PackedAttention, PackedAttentionGrad
 from fei.ops.nn.rotary import Rotate
 
 
-@kernel_for(FusedAttention, AttentionGrad)
-def _attention(op: FusedAttention | AttentionGrad, *inputs: Symbol) -> Selection:
+@kernel_for(FusedAttention, AttentionGrad, PackedAttention, PackedAttentionGrad)
+def _attention(op: AttentionBase, *inputs: Symbol) -> Selection:
     q, _, v, mask, bias = [x.shape for x in inputs[:5]]
     (batch, queries, heads, width), (_, keys, kv_heads, value_width) = q, v
+    key_rows, indices = (batch, keys), list[Extent]()
+    if is_packed := isinstance(op, PackedAttention | PackedAttentionGrad):
+        batch, queries, keys = inputs[-4].shape[0] - 1, dim_of(inputs[-2]), dim_of(inputs[-1])
+        key_rows, indices, inputs = (v[0], v[1]), [Extent(batch + 1, INT64)] * 2, inputs[:-2]
     check_fits(heads // kv_heads * kv_heads == heads, f"{kv_heads} heads of keys do not divide {heads} of queries")
     float_bits = _bits(op.scale, -math.inf if op.fill is None else op.fill)
-    flags = (op.causal, op.fill is None and bool(mask), op.nan_to_zero)
+    flags = (op.causal, op.fill is None and bool(mask), op.nan_to_zero, is_packed)
     dropout = (op.dropout > 0, op.salt, *_bits(op.dropout, 1 / (1 - op.dropout)))
     sizes = (batch, heads, kv_heads, queries, keys, width, value_width)
     params = (*sizes, *float_bits, *flags, *_score_mod(mask), *_score_mod(bias), *dropout)
-    qkv = (q, (batch, keys, kv_heads, width), (batch, keys, kv_heads, value_width))
-    results = ((batch, queries, heads, value_width), (batch, heads, queries), (batch, heads, queries))
+    qkv = (q, (*key_rows, kv_heads, width), (*key_rows, kv_heads, value_width))
+    results = ((*q[:3], value_width), (batch, heads, queries), (batch, heads, queries))
     scores = (batch, heads, queries, keys)
     extents = floats(*qkv, _extent(mask, scores), _extent(bias, scores))
-    key = (Extent(2, np.dtype("uint32")),) if op.dropout else ()
-    if isinstance(op, FusedAttention):
-        return Selection(partial(Kernel, "attention_forward", params, results, inputs=extents + key), inputs)
+    last = (*[Extent(2, np.dtype("uint32"))] * bool(op.dropout), *indices)
+    if isinstance(op, FusedAttention | PackedAttention):
+        return Selection(partial(Kernel, "attention_forward", params, results, inputs=extents + last), inputs)
     extents += floats(results[0], *results)
-    return Selection(partial(Kernel, "attention_backward", params, qkv, inputs=extents + key), inputs)
+    return Selection(partial(Kernel, "attention_backward", params, qkv, inputs=extents + last), inputs)
 
 
 @kernel_for(Rotate)

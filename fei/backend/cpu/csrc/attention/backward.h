@@ -5,8 +5,8 @@
 /* Loads dy and the saved statistics. Here `row_sum` holds dot(dy, y), the mean gradient of a query's weights. */
 static void load_output_grads(const Attention *a, Work *w, Panel all) {
   const Params *s = &a->s;
-  const int64_t at = offset(w, a->output, s->queries, w->query), width = s->value_width;
-  w->q = maybe_pack(a->query, a->q + offset(w, a->query, s->queries, w->query), w->queries, w->q_copy);
+  const int64_t at = offset(w, a->output, w->first_query, w->query), width = s->value_width;
+  w->q = maybe_pack(a->query, a->q + offset(w, a->query, w->first_query, w->query), w->queries, w->q_copy);
   w->dy = maybe_pack(a->output, a->dy + at, w->queries, w->dy_copy);
   transpose_matrix(w->dy_t, BLOCK, w->dy, a->output.read[1], w->queries, width);
   transpose_matrix(w->y_t, BLOCK, a->y + at, a->output.stride, w->queries, width);
@@ -58,7 +58,7 @@ static void accumulate_kv_grad(const Attention *a, const Work *w, Layout layout,
 /* A shard that starts in the middle of a run uses partial sums for it. Others accumulate directly in the outputs. */
 static KvGrad kv_grad(const Attention *a, const Work *w, bool is_value, int64_t owner, bool partial) {
   const Layout layout = is_value ? a->value : a->key;
-  if (!partial) return (KvGrad){a->out[1 + is_value] + offset(w, layout, a->s.keys, 0), layout.strided};
+  if (!partial) return (KvGrad){a->out[1 + is_value] + offset(w, layout, w->first_key, 0), layout.strided};
   return (KvGrad){a->partials + owner * a->partial_size + is_value * a->s.keys * padded(a->key.width), layout.packed};
 }
 
@@ -76,12 +76,14 @@ static void backward_shard(const Attention *a, Work w, int64_t owner) {
                                    &a->key,   &a->value,  &a->key,    &a->value};
   KvGrad dk = {0}, dv = {0};
   FOR_SHARD(item, item_count(a), owner, a->shards) {
-    load_output_grads(a, &w, load_queries(a, &w, item));
-    plan_next(a, &w, item, tensors, layouts, 4, 8);
+    locate_item(a, &w, item);
     if (!dk.first || item % a->run == 0) {
-      dk = cleared(kv_grad(a, &w, false, owner, item % a->run), s->keys, s->width);
-      dv = cleared(kv_grad(a, &w, true, owner, item % a->run), s->keys, s->value_width);
+      dk = cleared(kv_grad(a, &w, false, owner, item % a->run), w.sample_keys, s->width);
+      dv = cleared(kv_grad(a, &w, true, owner, item % a->run), w.sample_keys, s->value_width);
     }
+    if (!w.queries) continue;
+    load_output_grads(a, &w, load_queries(a, &w));
+    plan_next(a, &w, item, tensors, layouts, 4, 8);
     defer_masked_keys(a, &w);
     while (next_key_block(a, &w)) {
       /* In reverse order, since the keys that a panel is the first to see need all the later panels. */
@@ -97,7 +99,7 @@ static void backward_shard(const Attention *a, Work w, int64_t owner) {
         accumulate_kv_grad(a, &w, a->output, dv, w.weights, w.dy, seen, keys, panel.first);
       }
     }
-    float *dq = a->out[0] + offset(&w, a->query, s->queries, w.query);
+    float *dq = a->out[0] + offset(&w, a->query, w.first_query, w.query);
     transpose_matrix(dq, a->query.stride, w.dq_t, BLOCK, s->width, w.queries);
   }
 }
@@ -113,11 +115,12 @@ static void merge_task(const void *data, int64_t task, int64_t tasks) {
   const Attention *a = data;
   for (int64_t owner = 1; owner < a->shards; owner++) {
     const int64_t item = shard(item_count(a), owner, a->shards);
-    const Work w = {.batch = item / a->blocks / a->s.heads, .head = item / a->blocks % a->s.heads};
+    Work w;
+    locate_item(a, &w, item);
     for (int is_value = 0; item % a->run && is_value < 2; is_value++) {
       const KvGrad to = kv_grad(a, &w, is_value, owner, false), from = kv_grad(a, &w, is_value, owner, true);
       const int64_t width = is_value ? a->value.width : a->key.width;
-      FOR_SHARD(key, a->s.keys, task, tasks)
+      FOR_SHARD(key, w.sample_keys, task, tasks)
         add_to(to.first + key * to.rows[1], from.first + key * from.rows[1], width);
     }
   }

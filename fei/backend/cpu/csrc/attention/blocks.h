@@ -26,6 +26,7 @@ typedef struct {
   int64_t batch, heads, kv_heads, queries, keys, width, value_width;
   int64_t scale, fill; /* the bits of floats */
   int64_t causal, empty_to_zero, nan_to_zero;
+  int64_t packed; /* whether the last two inputs say where each sample's queries and keys start */
   ScoreMod mask, bias;
   Dropout dropout;
 } Params;
@@ -43,6 +44,7 @@ typedef struct {
   const float *q, *k, *v, *mask, *bias, *dy, *y, *row_maxes, *rescales;
   float *const *out;
   const uint32_t *random_key;
+  const int64_t *query_starts, *key_starts;
   Layout query, key, value, output;
   const int64_t *ones, *rows;           /* the multiples of 1, and of BLOCK */
   int64_t *ends;                        /* for each block of queries: where its masked keys start, or UNKNOWN */
@@ -56,6 +58,7 @@ typedef struct {
 /* A task's position and scratch memory. Names that end in _t are transposed, with a column per query. */
 typedef struct {
   int64_t batch, head, query, queries, key, keys;
+  int64_t first_query, first_key, sample_keys; /* the sample's rows in q, and in k and v */
   int64_t end;                            /* of the keys to process */
   float *weights, *dscores, *mask, *bias; /* blocks */
   float *row_max, *rescale, *row_sum;     /* one row each */
@@ -74,8 +77,8 @@ INLINE vec shift_for(vec row_max) { return (vec)((ivec)row_max & (row_max != -IN
 
 INLINE int64_t item_count(const Attention *a) { return a->s.batch * a->s.heads * a->blocks; }
 
-INLINE int64_t offset(const Work *w, Layout layout, int64_t times, int64_t time) {
-  return (w->batch * times + time) * layout.stride + w->head / layout.group * layout.width;
+INLINE int64_t offset(const Work *w, Layout layout, int64_t first, int64_t time) {
+  return (first + time) * layout.stride + w->head / layout.group * layout.width;
 }
 
 INLINE int64_t row_offset(const Params *s, const Work *w) {
@@ -110,12 +113,16 @@ static void scale_columns(float *x, int64_t rows, Panel panel, const float *resc
   }
 }
 
-/* An item is one block of one head's queries. Early and late blocks alternate, which evens out causal work. */
+/* An item is one block of one head's queries. Early and late blocks alternate, which evens out causal work. In a
+   packed batch, an item past its sample's end has no queries. */
 static void locate_item(const Attention *a, Work *w, int64_t item) {
   const int64_t turn = item % a->blocks;
   w->batch = item / a->blocks / a->s.heads, w->head = item / a->blocks % a->s.heads;
   w->query = (turn % 2 ? a->blocks - 1 - turn / 2 : turn / 2) * a->block;
-  w->queries = min(a->block, a->s.queries - w->query);
+  const int64_t *const q = a->query_starts, *const k = a->key_starts, sample = w->batch;
+  w->first_query = q ? q[sample] : sample * a->s.queries, w->first_key = k ? k[sample] : sample * a->s.keys;
+  w->sample_keys = k ? k[sample + 1] - k[sample] : a->s.keys;
+  w->queries = clamp((q ? q[sample + 1] - q[sample] : a->s.queries) - w->query, 0, a->block);
   w->key = w->keys = 0;
 }
 
@@ -124,17 +131,18 @@ static void locate_item(const Attention *a, Work *w, int64_t item) {
 static void plan_next(const Attention *a, const Work *w, int64_t item, const float *const tensors[],
                       const Layout *const layouts[], int by_query, int count) {
   const Params *s = &a->s;
-  const int64_t rows = s->batch * s->heads * max(s->queries, s->keys), keys = min(s->keys, BLOCK);
+  const int64_t rows = s->batch * s->heads * max(s->queries, s->keys), keys = min(w->sample_keys, BLOCK);
   const bool enabled = item + 1 < item_count(a) && rows * s->width > 32768;
   const int64_t tiles = max(1, panel_count(w->queries) * (keys + s->width) / (s->causal ? 16 : 10));
   Work next = {0};
-  locate_item(a, &next, item + 1);
+  if (enabled) locate_item(a, &next, item + 1);
   for (int i = 0; i < PREFETCHES; i++) {
     w->prefetch[i] = (Prefetch){0};
-    if (!enabled || i >= count || (i >= by_query && (item + 1) % a->run)) continue;
+    if (!next.queries || i >= count || (i >= by_query && (item + 1) % a->run)) continue;
     const Layout layout = *layouts[i];
-    const int64_t height = i < by_query ? next.queries : keys;
-    const int64_t at = i < by_query ? offset(&next, layout, s->queries, next.query) : offset(&next, layout, s->keys, 0);
+    const int64_t height = i < by_query ? next.queries : min(next.sample_keys, BLOCK);
+    const int64_t at = i < by_query ? offset(&next, layout, next.first_query, next.query)
+                                    : offset(&next, layout, next.first_key, 0);
     w->prefetch[i] = plan_prefetch(tensors[i] + at, height, layout.width, layout.stride, tiles);
   }
 }
@@ -147,14 +155,13 @@ static Prefetch *pending_prefetch(const Work *w) {
 
 /* How many keys come before those that `causal` hides from all the queries. */
 INLINE int64_t key_count(const Attention *a, const Work *w) {
-  return a->s.causal ? min(a->s.keys, w->query + w->queries) : a->s.keys;
+  return a->s.causal ? min(w->sample_keys, w->query + w->queries) : w->sample_keys;
 }
 
-static Panel load_queries(const Attention *a, Work *w, int64_t item) {
-  locate_item(a, w, item);
+static Panel load_queries(const Attention *a, Work *w) {
   w->end = key_count(a, w);
   const Panel all = {0, w->queries, padded(w->queries)};
-  const float *q = a->q + offset(w, a->query, a->s.queries, w->query);
+  const float *q = a->q + offset(w, a->query, w->first_query, w->query);
   transpose_matrix(w->q_t, BLOCK, q, a->query.stride, w->queries, a->key.width);
   FOR_LANES(i, all) store(w->rescale + i, splat(as_float(a->s.scale)));
   scale_columns(w->q_t, a->key.width, all, w->rescale);
@@ -176,8 +183,8 @@ static bool load_keys(const Attention *a, Work *w) {
   const Params *s = &a->s;
   if ((w->key += w->keys) == w->end) return false;
   w->keys = even_size(w->end - w->key, BLOCK);
-  w->k = maybe_pack(a->key, a->k + offset(w, a->key, s->keys, w->key), w->keys, w->k_copy);
-  w->v = maybe_pack(a->value, a->v + offset(w, a->value, s->keys, w->key), w->keys, w->v_copy);
+  w->k = maybe_pack(a->key, a->k + offset(w, a->key, w->first_key, w->key), w->keys, w->k_copy);
+  w->v = maybe_pack(a->value, a->v + offset(w, a->value, w->first_key, w->key), w->keys, w->v_copy);
   load_score_mod(w->mask, a->mask, &s->mask, w);
   load_score_mod(w->bias, a->bias, &s->bias, w);
   return true;
@@ -269,6 +276,7 @@ static bool prepare(Attention *a, Call *call, bool backward) {
   a->value = new_layout(a, s->kv_heads, s->value_width, scratch.tables + 4 * length, length);
   a->query = new_layout(a, s->heads, s->width, scratch.tables + 6 * length, length);
   a->output = new_layout(a, s->heads, s->value_width, scratch.tables + 8 * length, length);
+  if (s->packed) a->query_starts = call->in[call->inputs - 2], a->key_starts = call->in[call->inputs - 1];
   if (s->dropout.present) a->random_key = call->in[backward ? 9 : 5];
   a->ends = scratch.tables + 10 * length;
   for (int64_t i = 0; i < item_count(a); i++) a->ends[i] = UNKNOWN;

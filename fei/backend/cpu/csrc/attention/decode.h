@@ -20,7 +20,8 @@ typedef struct {
 
 INLINE bool is_decoding(const Params *s) {
   const bool hides = !s->mask.present || (s->empty_to_zero && !s->mask.head);
-  return s->queries == 1 && hides && !s->causal && !s->bias.present && !s->nan_to_zero && !s->dropout.present;
+  return s->queries == 1 && hides && !s->causal && !s->bias.present && !s->nan_to_zero && !s->dropout.present &&
+         !s->packed;
 }
 
 INLINE Partial *partial_at(const Decode *d, const Params *s, int64_t item, int64_t head) {

@@ -37,7 +37,9 @@ static void forward_task(const void *data, int64_t task, int64_t tasks) {
   const Layout *const layouts[] = {&a->query, &a->output, &a->key, &a->value};
   Work w = new_work(a, task, (Prefetch[PREFETCHES]){0});
   FOR_QUEUE(item, a->queue, task, tasks) {
-    const Panel all = load_queries(a, &w, item);
+    locate_item(a, &w, item);
+    if (!w.queries) continue;
+    const Panel all = load_queries(a, &w);
     plan_next(a, &w, item, tensors, layouts, 2, 4);
     FOR_LANES(i, all) store(w.row_max + i, splat(-INF)), store(w.row_sum + i, splat(0));
     defer_masked_keys(a, &w);
@@ -59,7 +61,7 @@ static void forward_task(const void *data, int64_t task, int64_t tasks) {
       store(w.rescale + i, blend(zero, splat(0), 1.0f / row_sum));
     }
     scale_columns(w.y_t, s->value_width, all, w.rescale);
-    float *y = a->out[0] + offset(&w, a->output, s->queries, w.query);
+    float *y = a->out[0] + offset(&w, a->output, w.first_query, w.query);
     transpose_matrix(y, a->output.stride, w.y_t, BLOCK, s->value_width, w.queries);
     copy(a->out[1] + row_offset(s, &w), w.row_max, w.queries);
     copy(a->out[2] + row_offset(s, &w), w.rescale, w.queries);

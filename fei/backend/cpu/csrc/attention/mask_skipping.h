@@ -66,10 +66,10 @@ static float magnitude(const float *x, int64_t stride, int64_t rows, int64_t col
    outweighs the mask, or if a zero weight would multiply a NaN or an infinity. */
 static bool can_skip_masked(const Attention *a, Work *w) {
   const Params *s = &a->s;
-  const float *const k = a->k + offset(w, a->key, s->keys, 0), *const v = a->v + offset(w, a->value, s->keys, 0);
+  const float *const k = a->k + offset(w, a->key, w->first_key, 0), *const v = a->v + offset(w, a->value, w->first_key, 0);
   if (w->measured != k) {
-    w->largest_k = magnitude(k, a->key.stride, s->keys, s->width);
-    w->largest_v = magnitude(v, a->value.stride, s->keys, s->value_width);
+    w->largest_k = magnitude(k, a->key.stride, w->sample_keys, s->width);
+    w->largest_v = magnitude(v, a->value.stride, w->sample_keys, s->value_width);
     w->measured = k;
   }
   const float highest = MASKED + magnitude(w->q_t, BLOCK, s->width, w->queries) * w->largest_k * s->width;

@@ -34,8 +34,17 @@ INLINE vec mask_to_float(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
 INLINE vec scalar(const Tile *tile, int64_t i) { return (vec)((uvec){0} + (uint32_t)tile->scalars[i]); }
 
 /* Uniform random numbers. The operand is the key, and its offsets are the counters. */
-INLINE vec read_random(Operand x, int64_t r, int64_t i, vec salt) {
-  const uint32_t *key = (const uint32_t *)x.base;
-  uvec h = (uvec)lane_index() * (uint32_t)x.column + (uint32_t)(x.at + r * x.row + i * x.column);
-  return hash_uniform(h, key, (uvec)salt);
+typedef struct {
+  uvec counter, salt;
+  const uint32_t *key;
+} Random;
+
+INLINE Random read_random(Operand x, int64_t r, int64_t i, vec salt) {
+  const uvec counter = (uvec)lane_index() * (uint32_t)x.column + (uint32_t)(x.at + r * x.row + i * x.column);
+  return (Random){counter, (uvec)salt, (const uint32_t *)x.base};
+}
+
+/* Packed rows count from the start of their original `row`. `length` holds an integer's bits. */
+INLINE vec uniform(Random x, vec row, vec length) {
+  return hash_uniform(x.counter + (uvec) __builtin_convertvector(row, ivec) * (uvec)length, x.key, x.salt);
 }
