@@ -1,4 +1,4 @@
-"""What other shapes cost: a new batch size, ten times the batch, and fifty sequence lengths."""
+"""What other shapes cost: a new batch size, ten times the batch, and many sequence lengths."""
 
 import multiprocessing
 import statistics
@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+import fei
 from bench.with_fei import build
 from bench.worker import peak_memory, seconds_of
 from bench.workloads import WORKLOADS, Array
@@ -43,9 +44,22 @@ def over_lengths(name: str, lengths: range) -> tuple[int, float]:
     return peak_memory(), max(times[1:], default=0)
 
 
+def new_shapes() -> float:
+    """How many times longer 30 new shapes take than the same steps repeated, on a 12-layer GPT of width 192."""
+    logits = fei.zoo.gpt(fei.sym.variable("data"), 96, context=128, width=192, heads=6, layers=12)
+    loss = fei.sym.softmax_cross_entropy(logits, fei.sym.variable("label"))
+    module, optimizer = fei.Module(logits, loss, data={"data": (None, None)}, labels=["label"]), fei.optim.AdamW()
+    ids = np.random.default_rng(0).integers(96, size=(8, 128))
+    steps = [partial(module.train_step, (x, x), optimizer) for x in (ids[: 2 + n % 7, : 16 + 2 * n] for n in range(31))]
+    steps.pop(0)()
+    new, repeated = np.sum([(seconds_of(step), seconds_of(step)) for step in steps], axis=0)
+    return float(new / repeated)
+
+
 def report() -> None:
     """Print the figures. Each comes from a new process, since peak memory never falls."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        print(f"30 new shapes take {pool.submit(new_shapes).result():.2f}× the time of the same steps repeated")
         for name in WORKLOADS:
             (memory, new), (large, _) = (pool.submit(scaled, name, times).result() for times in (1, 10))
             growth = f"{pool.submit(time_growth, name).result():.1f}× the time and {large / memory:.1f}× the memory"
