@@ -3,6 +3,7 @@ import json
 import weakref
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tokenizers
@@ -174,3 +175,25 @@ def test_an_export_continues_a_padded_batch_from_its_past(family, tmp_path):
         parts.append(logits)
     np.testing.assert_allclose(np.concatenate(parts, 1)[0], model.logits(ids[0]), atol=1e-4)
     np.testing.assert_allclose(np.concatenate(parts, 1)[1, 2:], model.logits(ids[1, 2:]), atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "weights"), [("llama", "int4"), ("gpt2", "int8")])
+def test_quantized_weights_generate_and_export_with_an_adapter(family, weights, path, tmp_path, monkeypatch):
+    monkeypatch.setattr("fei.formats.from_pretrained.quantized._SMALLEST", 1)
+    tiny_models.write(family, tmp_path / "base")
+    net, rng = fei.lora(fei.load_pretrained(tmp_path / "base", weights=weights)), np.random.default_rng(0)
+    module = fei.Module(net.outputs["logits"], data=net.inputs, params=net.params)
+    module.set_params({name: rng.normal(0, 0.1, x.shape) for name, x in module.get_params().items() if "lora" in name})
+    ids = rng.integers(3, 259, (1, 21))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    expected = module.predict(inputs)
+    assert_cache_gives(module, ids[0].tolist(), expected[0])
+
+    module.export_onnx(tmp_path / "model.onnx", past=True, external_data=True)
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(tmp_path / "model.onnx").graph.initializer}
+    assert {x.itemsize for name, x in stored.items() if name.endswith("_proj.weight")} == {1}
+    assert (tmp_path / "model.onnx.data").exists()
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    inputs |= {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in session.get_inputs()[3:]}
+    (logits,) = session.run(["logits"], inputs | {"position_ids": np.arange(21)[None]})
+    np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=1e-4)
