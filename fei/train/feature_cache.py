@@ -14,8 +14,10 @@ import numpy as np
 
 from fei.data import Dataset
 from fei.data.batch import Indices, Visit
+from fei.data.chat_format import predicts_tokens
 from fei.data.dataset import fingerprint
 from fei.errors import FeiError
+from fei.formats.lora import adapters_of
 from fei.graph.core import Node, Role, Symbol, walk
 from fei.graph.tracer import keep_primitives
 from fei.graph.types import Array, is_static
@@ -224,6 +226,9 @@ class FeatureCache:
         The batches are the same wherever a run starts, so a resumed run gets the same bits.
         """
         assert self.display
+        is_adapted = dataset.widths is not None and adapters_of(self.module.binding.graph)
+        if is_adapted or predicts_tokens(dataset.preprocessing):
+            return {}  # what trains reads every token, and batches differ in length
         ordered, inputs = dataset.rebatch(shuffle=False, drop_last=False), self.module.binding.inputs
         frontier = find_frontier(self.module, self._frozen, self._read(ordered, next(ordered.batch_indices())[:1]))
         if not frontier.features:

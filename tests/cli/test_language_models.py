@@ -41,7 +41,8 @@ def test_a_config_trains_as_python_does_and_resumes_exactly(cli):
     chats = fei.data.chats("chats.jsonl", tokenizer=net, shuffle=True)
     module.fit_dataset(chats, optimizer=fei.optim.Adam(0.01), epochs=2, progress=False)
 
-    assert "fei generate run" in cli("train", "chats.yaml", "train.epochs=1", "-o", "run").out
+    first = cli("train", "chats.yaml", "train.epochs=1", "-o", "run")
+    assert "fei generate run" in first.out and "features" not in first.out + first.err
     assert cli("train", "chats.yaml", "-o", "run", "--resume").code == 0
     saved = fei.Module.load("run")
     assert list(saved.outputs) == ["logits"] and len(adapters(saved)) == 8
