@@ -1,6 +1,8 @@
 """How much memory a lowered step needs, and how much the process has."""
 
 import contextlib
+import ctypes
+import gc
 import math
 import mmap
 from collections.abc import Iterator
@@ -48,6 +50,13 @@ class Lifetimes:
         size = np.array([sizes[dim] for dim in self._dims], float)[index]
         changes = np.bincount(np.concatenate([first, last + 1]), np.concatenate([size, -size]))
         return int(changes.cumsum().max(initial=0))
+
+
+def release_garbage() -> None:
+    """Return unreachable objects' memory to the system. A traced graph has cycles, and glibc keeps what is freed."""
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def resident_bytes() -> int | None:

@@ -12,7 +12,7 @@ from fei.backend.device import Device
 from fei.backend.gpu.step import GpuStep
 from fei.backend.program import Program
 from fei.errors import BadInput
-from fei.graph.core import Symbol
+from fei.graph.core import Symbol, walk
 from fei.graph.symbolic_dim import ASSUMPTIONS, NeedsStaticSizes, SizeValues
 from fei.graph.tracer import Check
 from fei.graph.types import FLOAT32, Array, DType
@@ -114,6 +114,7 @@ class CompiledStep:
         self._assumed, self._state, self._device = ASSUMPTIONS.get(), builder.state, device
         self._checks = [] if self._assumed else builder.tracer.checks
         self.needs_static_checks = bool(self._assumed and builder.tracer.checks)
+        self.node_count = len(walk(builder.program.roots()))
         self.has_run_time_sizes = self._assumed is not None
         self.is_random = builder.tracer.key in self.step.reads
         self.types: object = None  # of the batch that it is set to

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeAlias
 
+from fei.backend.memory import release_garbage
 from fei.errors import warn
 from fei.graph.symbolic_dim import (
     Assumptions,
@@ -27,6 +28,7 @@ MAX_STEPS = 64
 EXTRA = "\0"  # starts the name of an array that `build` itself declares, and whose shape follows from the others
 _NOMINAL_BATCH, _NOMINAL_LENGTH = 16, 64  # for sequences, where one step serves every size
 _MAX_TRACES = 4
+_LARGE_STEP = 2000  # traced nodes, from which compiling leaves megabytes behind
 
 Shapes: TypeAlias = dict[str, Shape]
 Trace: TypeAlias = Callable[[Shapes], StepBuilder]
@@ -60,6 +62,8 @@ class StepCache:
                 with _gc_paused():
                     found = finish(trace(shapes)) if static else _build_symbolic(shapes, trace, finish)
                 self._add(key, found)
+                if isinstance(found, CompiledStep) and found.node_count > _LARGE_STEP:
+                    release_garbage()  # before the step's tensors add to it
             self._steps.move_to_end(key)
             if isinstance(found, frozenset):
                 before = shapes
