@@ -12,6 +12,8 @@ from fei.errors import BackendError
 
 # Idle threads spin long enough to bridge the steps of a loop, and then release the cores.
 _SPIN_MICROSECONDS = 2000
+# A tensor cannot span the arena's regions, so many small ones waste memory. Pages cost nothing until they are used.
+_FIRST_REGION = 256 << 20
 
 
 @functools.cache
@@ -23,7 +25,7 @@ def runtime() -> Any:
     # One arena for all of fei's sessions, so that steps for many shapes take no more memory than the largest.
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with contextlib.suppress(Exception):  # the user has registered one already
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"initial_chunk_size_bytes": _FIRST_REGION}))
     return ort
 
 

@@ -103,11 +103,11 @@ def _estimate(steps: CompiledSteps, arrays: Arrays, find: StepFinder, optimizer:
 
 
 def _lengthened(steps: CompiledSteps, arrays: Arrays, length: int) -> Arrays:
-    """Stand-ins for a batch's arrays, with longer sequences."""
+    """Stand-ins for a batch's arrays, with longer sequences and no padding."""
     declared = steps.binding.inputs.shapes
     lengths = {x.shape[1] for name, x in arrays.items() if x.ndim > 1 and None in (declared.get(name) or ())[1:2]}
     return {
-        name: np.empty((len(x), length, *x.shape[2:]), x.dtype) if lengths.intersection(x.shape[1:2]) else x
+        name: np.ones((len(x), length, *x.shape[2:]), x.dtype) if lengths.intersection(x.shape[1:2]) else x
         for name, x in arrays.items()
     }
 
