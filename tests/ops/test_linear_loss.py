@@ -10,6 +10,7 @@ from fei.backend.cpu.kernels import linear_loss
 from fei.errors import BadInput
 from fei.graph.core import walk
 from fei.ops.nn.linear_loss import MIN_CLASSES, LinearCrossEntropy
+from tests import tiny_models
 
 CLASSES, WIDTH = MIN_CLASSES + 5, 11
 RNG = np.random.default_rng(0)
@@ -70,6 +71,29 @@ def test_the_loss_and_gradients_match_numpy_with_one_step_for_all_shapes(path, f
         for name, gradient in module.get_gradients().items():
             np.testing.assert_allclose(gradient, expected[name], rtol=1e-4, atol=2e-6, err_msg=name)
     assert fused == [True, True] * (path == "tuned")
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_a_quantized_tied_model_trains_alike_with_recomputation_and_the_fused_loss(
+    path, weights, tmp_path, monkeypatch
+):
+    tiny_models.write("llama", tmp_path)
+    ids = RNG.integers(3, 12, size=(3, 9))
+    batch = {"input_ids": ids, "attention_mask": np.ones_like(ids), "label": np.where(ids % 3, ids, -1)}
+
+    def gradients(recompute, min_classes):
+        monkeypatch.setattr("fei.ops.nn.linear_loss.MIN_CLASSES", min_classes)
+        net = fei.lora(fei.load_pretrained(tmp_path, weights=weights, recompute=recompute))
+        loss = sym.softmax_cross_entropy(net.outputs["logits"], sym.variable("label"), ignore_label=-1)
+        module = fei.Module(net.outputs["logits"], loss, data=net.inputs, labels=["label"], params=net.params)
+        for _ in range(2):
+            module.train_step(batch, fei.optim.SGD(0.1))
+        return module.get_gradients()
+
+    found = gradients(True, 2)
+    for name, expected in gradients(False, MIN_CLASSES).items():
+        assert expected.any()
+        np.testing.assert_allclose(found[name], expected, atol=1e-4 * abs(expected).max(), err_msg=name)
 
 
 def test_logits_that_a_metric_reads_are_computed_once(path, fused):

@@ -27,7 +27,8 @@ from fei.errors import BackendError, warn
 from fei.filesystem import cache_root, is_private
 
 SOURCES = Path(__file__).parent / "csrc"
-PRELUDE = '#include "runtime/kernel_abi.h"\n#include "simd/vector.h"\n#include "simd/math.h"\n'
+# With quotes, a file of the same name in the working directory would be compiled instead.
+PRELUDE = "#include <runtime/kernel_abi.h>\n#include <simd/vector.h>\n#include <simd/math.h>\n"
 FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pipe")
 CACHE_BYTES = 256 << 20
 # The hand-written kernels in each file. A file is compiled only when a model uses one of its kernels.
@@ -224,7 +225,7 @@ class _Compiler:
     def _compile(self, unit: list[str | Path], folder: Path) -> Path:
         """Compiles one hand-written file, or several generated functions, into a shared library."""
         first = unit[0]
-        text = f'#include "{first.relative_to(SOURCES)}"' if isinstance(first, Path) else PRELUDE
+        text = f"#include <{first.relative_to(SOURCES)}>" if isinstance(first, Path) else PRELUDE
         text += "\n".join(source for source in unit if isinstance(source, str))
         folder.mkdir(mode=0o700, exist_ok=True)  # a forked child removes it when it exits
         library = Path(tempfile.mkdtemp(dir=folder), "kernels.so")

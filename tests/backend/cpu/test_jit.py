@@ -284,3 +284,12 @@ def test_a_kernel_gets_many_inputs_of_any_type_scratch_and_threads():
     with pytest.raises(Exception, match=r"allocate|memory"):
         run(Kernel("test_call", (1 << 60,), shapes, source), *inputs)
     assert (ONE * np.float32(1e-30) * np.float32(1e-10)).view(np.int32) != 0, "the caller's denormals stay on"
+
+
+def test_files_in_the_working_directory_are_not_compiled_in_place_of_the_kernels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "simd").mkdir()
+    for name in ("all_finite.c", "simd/math.h"):
+        (tmp_path / name).write_text("#error a file of the user's")
+    for unit in ([jit.SOURCES / "all_finite.c"], ["void nothing(Call *call) {}"]):
+        assert jit._current_compiler()._compile(unit, tmp_path / "built").exists()

@@ -20,7 +20,7 @@ _INPUT_KINDS = ("input", "random", "update")
 _IDENTITIES = {"sum": "0", "max": "-__builtin_inff()"}
 _COMBINE = {"sum": "{0} + {1}", "max": "vmax({0}, {1})"}
 
-_TEMPLATE = """#include "fused/loops.h"
+_TEMPLATE = """#include <fused/loops.h>
 void NAME(const Tile *tile) {{
   const int64_t rows = tile->rows, columns = tile->columns;
   {setup}
