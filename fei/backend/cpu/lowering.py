@@ -13,6 +13,7 @@ from fei.backend.cpu.fusion.expr import Tensor
 from fei.backend.cpu.fusion.fuser import Fuser
 from fei.backend.cpu.fusion.inplace_updates import barrier, update_loops
 from fei.backend.cpu.fusion.op_table import C_TEMPLATES
+from fei.backend.cpu.fusion.rematerialize import rematerialize
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, TiledGroup, Work, eliminate_dead_loops
 from fei.backend.cpu.kernel import Kernel, describe_call, make_node
 from fei.backend.cpu.kernels import (  # noqa: F401
@@ -60,8 +61,9 @@ def lower(program: Program, threads: int, batch_tiling: bool = True) -> Lowered:
     graph = _GraphBuilder(threads)
     update_inputs = [load.tensor for loop in loops for load in loop.loads]
     wanted = [*filter(None, (*results.values(), guard)), *update_inputs]
-    work, needed = eliminate_dead_loops(fuser.scheduler.work, wanted)
-    graph.add_all(*eliminate_dead_loops(tile_batch(work, threads), wanted) if batch_tiling else (work, needed))
+    work, _ = eliminate_dead_loops(fuser.scheduler.work, wanted)
+    work = rematerialize(tile_batch(work, threads) if batch_tiling else work, wanted)
+    graph.add_all(*eliminate_dead_loops(work, wanted))
     lowered = graph.lowered
     lowered.outputs = {key: graph.export(x, results[x]) for key, x in program.outputs.items()}
     lowered.updates = {state: lowered.export(graph.as_symbol(x, results[x]), x.type) for state, x in copied.items()}
