@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,13 +75,24 @@ def _automatic() -> str:
 
 
 def usable_cores() -> int:
-    """The number of cores that this process may use. ONNX Runtime's own count ignores a container's limits."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of physical cores that this process may use, within its container's limits."""
+    cores = physical_cores(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     sharers = launcher.local_size()
     with contextlib.suppress(OSError, AttributeError):
         if os.sched_getaffinity(0) != os.sched_getaffinity(os.getppid()):
             sharers = 1  # the launcher has bound this process to its share already
     return max(1, min([cores // sharers, *(quota // launcher.local_size() for quota in cpu_quotas())]))
+
+
+def physical_cores(cpus: Iterable[int], root: Path = Path("/")) -> int:
+    """The number of cores that these logical CPUs belong to. A core's hyperthreads share its arithmetic units."""
+
+    def siblings(cpu: int) -> bytes | int:
+        with contextlib.suppress(OSError):
+            return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_bytes().strip() or cpu
+        return cpu
+
+    return len(set(map(siblings, cpus)))
 
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:

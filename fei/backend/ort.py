@@ -34,8 +34,8 @@ def quantization_tools() -> Any:
     return importlib.import_module(f"{runtime().__name__}.quantization")
 
 
-def session_options(threads: int, profile_folder: str | None = None) -> Any:
-    """Session options for a training step on any device."""
+def session_options(threads: int, profile_folder: str | None = None, spins: bool = True) -> Any:
+    """Session options for a training step on any device. Without `spins`, the session's idle threads sleep at once."""
     ort = runtime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -43,6 +43,7 @@ def session_options(threads: int, profile_folder: str | None = None) -> Any:
     options.enable_mem_pattern = False  # a pattern is one block for each session, which others cannot reuse
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     # The runtime's rewrites gain little on a training graph, take long on a deep one, and some give wrong results.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # This keeps the nodes in the order they were written, which frees each activation as early as it can be.

@@ -72,6 +72,7 @@ class Lowered:
     updates: dict[Symbol, str] = field(default_factory=dict)
     guard: str | None = None
     kernels: bytes | None = None  # the library that runs generated kernels, if the graph has any
+    has_heavy_nodes: bool = True  # whether any standard node would gain from threads of the session's own
     calls: CallTable = field(default_factory=CallTable)
 
     def export(self, value: Symbol | str, type: TensorType) -> str:

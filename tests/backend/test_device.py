@@ -30,8 +30,27 @@ def test_the_tightest_quota(tmp_path, groups, files, expected):
     assert min(device.cpu_quotas(tmp_path), default=None) == expected
 
 
+@pytest.mark.parametrize(
+    ("siblings", "allowed", "expected"),
+    [
+        (["0,2", "1,3", "0,2", "1,3"], range(4), 2),
+        (["0,2", "1,3", "0,2", "1,3"], [0, 1], 2),
+        (["0,2", "1,3", "0,2", "1,3"], [1, 3], 1),
+        (["0-1", "0-1", "2", "3"], range(4), 3),  # performance and efficiency cores
+        (["", ""], range(2), 2),
+        ([], range(4), 4),
+    ],
+)
+def test_hyperthreads_count_as_one_core(tmp_path, siblings, allowed, expected):
+    for cpu, text in enumerate(siblings):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(text + "\n")
+    assert device.physical_cores(allowed, tmp_path) == expected
+
+
 @pytest.mark.parametrize(("quotas", "expected"), [([], 16), ([32, 3], 3), ([0], 1)])
 def test_quotas_limit_the_threads(monkeypatch, quotas, expected):
     monkeypatch.setattr(device.os, "sched_getaffinity", lambda process: range(16), raising=False)
+    monkeypatch.setattr(device, "physical_cores", len)
     monkeypatch.setattr(device, "cpu_quotas", lambda: quotas)
     assert device.Device.named("cpu").threads == expected

@@ -29,7 +29,7 @@ from fei.filesystem import cache_root, is_private
 SOURCES = Path(__file__).parent / "csrc"
 # With quotes, a file of the same name in the working directory would be compiled instead.
 PRELUDE = "#include <runtime/kernel_abi.h>\n#include <simd/vector.h>\n#include <simd/math.h>\n"
-FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pipe")
+FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pipe", "-pthread")
 CACHE_BYTES = 256 << 20
 # The hand-written kernels in each file. A file is compiled only when a model uses one of its kernels.
 KERNEL_FILES = {

@@ -1,6 +1,7 @@
 """Lowering for the JIT C backend: a program becomes one ONNX graph of C kernels that updates its state in place."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,9 +35,15 @@ from fei.backend.cpu.registry import has_elements, select_kernel
 from fei.backend.program import CallTable, Lowered, Program
 from fei.errors import BackendError
 from fei.graph.core import ConstantOp, Node, Op, Symbol
-from fei.graph.symbolic_dim import Dim
+from fei.graph.symbolic_dim import Dim, is_known, nominal
 from fei.graph.tracer import Tracer, keep_onnx_ops
 from fei.graph.types import BOOL, FLOAT32, TensorType
+
+_HEAVY_SIZE = 1 << 15  # elements
+# Standard operators that only move data, or that the runtime runs on one thread anyway.
+_COPIES = frozenset(
+    ("Cast", "Concat", "Expand", "Gather", "Identity", "Pad", "Reshape", "Shape", "Slice", "Squeeze", "Unsqueeze")
+)
 
 
 class CompilerFailed(BackendError):
@@ -87,11 +94,19 @@ def _is_primitive(op: Op, inputs: Sequence[Symbol]) -> bool:
     return keep_onnx_ops(op, inputs) and not (op.has("expand") and inputs[0].dtype == FLOAT32)
 
 
+def _is_heavy(node: Node, op_types: Sequence[str]) -> bool:
+    """Whether a node that is left to ONNX Runtime, as these operators, does enough arithmetic to need threads."""
+    shapes = [x.shape for x in (*node.inputs, *node.outputs) if x.dtype.kind == "f" and all(map(is_known, x.shape))]
+    is_large = any(nominal(math.prod(shape)) >= _HEAVY_SIZE for shape in shapes)
+    if is_large and not _COPIES.issuperset(op_types): print("HEAVY", node.op, op_types, shapes)
+    return is_large and not _COPIES.issuperset(op_types)
+
+
 class _GraphBuilder:
     """Emits a schedule as ONNX nodes."""
 
     def __init__(self, threads: int) -> None:
-        self.lowered = Lowered(kernels=jit.runtime_path())
+        self.lowered = Lowered(kernels=jit.runtime_path(), has_heavy_nodes=False)
         self.onnx = self.lowered.emitter
         self.threads = threads
         self.sizes = Tracer()  # makes the inputs that hold run-time sizes
@@ -109,7 +124,9 @@ class _GraphBuilder:
             else:
                 for x, tensor in item.inputs.items():
                     self.as_symbol(x, tensor)
+                first = len(self.onnx.nodes)
                 self.onnx.emit(item.node)
+                self.lowered.has_heavy_nodes |= _is_heavy(item.node, [x.op_type for x in self.onnx.nodes[first:]])
 
     def add_loop(
         self, loop: FusedLoop, needed: set[Tensor] | None, guard: Tensor | None = None, after: Sequence[str] = ()

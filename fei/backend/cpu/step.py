@@ -43,6 +43,7 @@ class CpuStep(ThreadOwner):
         lowered = _lower(program, device)
         self._model, self._kernels = lowered.model().SerializeToString(), lowered.kernels
         self._device, self._shapes = device, lowered.shapes
+        self._threads = device.threads if lowered.has_heavy_nodes else 1  # kernels have their own pool
         self._bound_inputs: dict[str, Array] = {}
         self._bound_outputs: dict[str, Array] = {}
         # Only a profile needs the traced graph, which is large.
@@ -107,7 +108,7 @@ class CpuStep(ThreadOwner):
     def _open(self) -> None:
         """Creates a session and binds the fixed buffers. A forked child repeats this, to get its own threads."""
         with self.busy:
-            options = session_options(self._device.threads, self._device.profile_folder)
+            options = session_options(self._threads, self._device.profile_folder, spins=not self._calls.vector.size)
             if self._kernels:
                 options.register_custom_ops_library(self._kernels)
             self._session = open_session(self._model, options, "CPUExecutionProvider")

@@ -38,7 +38,7 @@ def make_session(kernel, inputs, threads):
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, 1)]
     model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = min(threads, 2)
+    options.intra_op_num_threads = 1
     options.register_custom_ops_library(jit.runtime_path())
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     session.call = call  # to keep it alive

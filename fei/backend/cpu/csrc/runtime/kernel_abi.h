@@ -14,6 +14,6 @@ struct Call {
   /* Allocates uninitialized, 64-byte aligned memory that lasts until the kernel returns. At most one request per call.
      On NULL the kernel must return. It must touch no tensor before this, so that callers can query its size. */
   void *(*scratch)(Call *call, size_t bytes);
-  /* Runs task(data, index, count) for each index below count on the runtime's threads, and waits. */
+  /* Runs task(data, index, count) for each index below count on the thread pool, and waits. */
   void (*parallel)(Call *call, Task *task, const void *data, int64_t count);
 };

@@ -5,13 +5,14 @@
 #include <stdlib.h>
 
 #include "runtime/kernel_abi.h"
+#include "runtime/thread_pool.h"
 
 enum { API_VERSION = 18, OP_VERSION = 17, FAIL = 1, VARIADIC = 2, DEFAULT_MEMORY = 0, ALIGNMENT = 64 };
 
 enum { /* slots in OrtApi */
   CREATE_STATUS = 0, CREATE_DOMAIN = 26, DOMAIN_ADD = 27, ADD_DOMAIN = 28, TENSOR_DATA = 51, GET_INT = 86,
   GET_INPUT = 90, GET_OUTPUT = 91, RELEASE_ALLOCATOR = 132, ELEMENT_TYPE = 60, ELEMENT_COUNT = 64, GET_SHAPE = 65,
-  RELEASE_SHAPE = 99, PARALLEL_FOR = 274, GET_ALLOCATOR = 278,
+  RELEASE_SHAPE = 99, GET_ALLOCATOR = 278,
 };
 
 typedef struct OrtStatus *Status;
@@ -32,25 +33,6 @@ static void **api;
 
 static Status out_of_memory(void) { return API(CREATE_STATUS, int, const char *)(FAIL, "a kernel ran out of memory"); }
 
-/* Arithmetic on denormals can be a hundred times slower, and decaying optimizer state is full of them. */
-#if defined(__x86_64__)
-enum { FLUSH_DENORMALS = 0x8040 };
-static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
-static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((uint32_t)mode); }
-#elif defined(__aarch64__)
-enum { FLUSH_DENORMALS = 1 << 24 };
-static uint64_t float_mode(void) {
-  uint64_t mode;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
-#else
-enum { FLUSH_DENORMALS = 0 };
-static uint64_t float_mode(void) { return 0; }
-static void set_float_mode(uint64_t mode) { (void)mode; }
-#endif
-
 /* One node of a graph, read once when its session is made. */
 typedef struct {
   int64_t address, inputs, outputs, threads;
@@ -69,12 +51,6 @@ typedef struct {
   Status status;
 } Run;
 
-typedef struct {
-  Task *task;
-  const void *data;
-  int64_t count;
-} Job;
-
 /* Scratch is not an output of the node, because the runtime keeps an output that nothing reads until the run ends. */
 static void *scratch(Call *call, size_t bytes) {
   Run *run = (Run *)call;
@@ -88,24 +64,8 @@ static void *scratch(Call *call, size_t bytes) {
   return (char *)run->memory + -(uintptr_t)run->memory % ALIGNMENT;
 }
 
-static void run_task(void *data, size_t index) {
-  const Job *job = data;
-  uint64_t mode = float_mode();
-  set_float_mode(mode | FLUSH_DENORMALS);
-  job->task(job->data, (int64_t)index, job->count);
-  set_float_mode(mode);
-}
-
 static void parallel(Call *call, Task *task, const void *data, int64_t count) {
-  Run *run = (Run *)call;
-  if (run->status || count < 1) return;
-  if (count == 1) {
-    task(data, 0, 1);
-    return;
-  }
-  Job job = {task, data, count};
-  run->status = API(PARALLEL_FOR, void *, void (*)(void *, size_t), size_t, size_t, void *)(
-      run->context, run_task, (size_t)count, 0, &job);
+  if (!((Run *)call)->status) run_region(task, data, count, call->threads);
 }
 
 static Status input_bytes(void *context, int64_t index, size_t *bytes) {
