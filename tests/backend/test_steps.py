@@ -52,6 +52,22 @@ def test_every_update_reads_the_old_state(write, path):
     np.testing.assert_array_equal(run_once(starts, write, guard=False), starts)
 
 
+def test_updates_of_any_sizes_are_each_made_once(path):
+    rng = np.random.default_rng(0)
+    shapes = [(700, 33), (1,), (3, 0), (100_003,), (900, 3), (5, 7, 11), *[(17,)] * 40, (40, 9000)]
+    starts = [rng.standard_normal(shape).astype("float32") for shape in shapes]
+    rows = [rng.standard_normal(shape[-1]).astype("float32") * (rng.random(shape[-1]) < 0.1) for shape in shapes]
+
+    def write(*state):
+        return [x + row for x, row in zip(state, rows, strict=True)]
+
+    np.testing.assert_equal(run_once(starts, write), write(*starts))
+
+
+def test_an_update_may_change_only_the_sign_of_zero(path):
+    assert np.signbit(run_once([np.zeros(100, "float32")], lambda x: [-x])).all()
+
+
 def test_both_paths_draw_the_same_random_numbers(monkeypatch):
     x = np.ones((3, 5, 40, 70), "float32")
     weight = np.eye(5).reshape(5, 5, 1, 1)
@@ -181,3 +197,14 @@ def test_a_cached_step_does_not_keep_the_data_alive(path, feeding):
     alive = weakref.ref(data)
     del data
     assert alive() is None
+
+
+def test_the_guard_sees_an_embedding_gradient_that_overflows_only_when_summed(path):
+    rows = sym.embedding(sym.variable("ids"), 1000, 4, weight=sym.variable("table", init=0))
+    loss = (rows * 3e38).sum()
+    module, optimizer = fei.Module(loss, loss, data={"ids": (2,)}), fei.optim.SGD(1e-38 * 4)
+    with pytest.raises(fei.errors.Diverged, match="gradient of table"):
+        module.train_step({"ids": [7, 7]}, optimizer)
+    assert not module.get_params()["table"].any()
+    module.train_step({"ids": [7, 999]}, optimizer)
+    assert np.flatnonzero(module.get_params()["table"][:, 0]).tolist() == [7, 999]

@@ -42,7 +42,7 @@ KERNEL_FILES = {
     "conv/pool.c": ("pool_max", "pool_max_grad", "pool_sum", "pool_sum_grad"),
     "dequantize.c": ("dequantize",),
     "fused/batch_tiling.c": ("run_batch_tiles",),
-    "fused/loops.c": ("run_fused_loop",),
+    "fused/loops.c": ("run_fused_loop", "run_updates"),
     "gather_scatter.c": ("gather_rows", "scatter_rows"),
     "gemm/matmul.c": ("matmul", "matmul_swapped", "matmul_packed"),
     "linear_loss.c": ("linear_cross_entropy", "linear_cross_entropy_weight_grad"),

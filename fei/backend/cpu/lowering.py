@@ -8,11 +8,11 @@ import numpy as np
 
 from fei.backend.cpu import jit
 from fei.backend.cpu.codegen.batch_tiling import generate_group
-from fei.backend.cpu.codegen.elementwise import BoundKernel, generate
+from fei.backend.cpu.codegen.elementwise import BoundKernel, generate, generate_updates
 from fei.backend.cpu.fusion.batch_tiling import tile_batch
 from fei.backend.cpu.fusion.expr import Tensor
 from fei.backend.cpu.fusion.fuser import Fuser
-from fei.backend.cpu.fusion.inplace_updates import barrier, update_loops
+from fei.backend.cpu.fusion.inplace_updates import update_loops
 from fei.backend.cpu.fusion.op_table import C_TEMPLATES
 from fei.backend.cpu.fusion.rematerialize import rematerialize
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, TiledGroup, Work, eliminate_dead_loops
@@ -75,10 +75,9 @@ def lower(program: Program, threads: int, batch_tiling: bool = True) -> Lowered:
     lowered.outputs = {key: graph.export(x, results[x]) for key, x in program.outputs.items()}
     lowered.updates = {state: lowered.export(graph.as_symbol(x, results[x]), x.type) for state, x in copied.items()}
     if loops:
-        # Every other node is an ancestor of one of these, so all reads of the old state precede the barrier.
-        guard = graph.add_loop(barrier(guard), None, after=[*lowered.types, *map(graph.name, update_inputs)])[0]
-        for loop in loops:
-            guard = graph.add_loop(loop, None, guard=guard)[0]
+        # Every other node is an ancestor of an output or of an input here, so all reads of the old state come first.
+        graph.add_kernel(updates := generate_updates(loops, guard), origin=None, after=list(lowered.types))
+        (guard,) = updates.outputs
     if guard is not None:
         lowered.guard = lowered.export(graph.name(guard), TensorType(guard.shape, FLOAT32))
     graph.link()
@@ -98,7 +97,6 @@ def _is_heavy(node: Node, op_types: Sequence[str]) -> bool:
     """Whether a node that is left to ONNX Runtime, as these operators, does enough arithmetic to need threads."""
     shapes = [x.shape for x in (*node.inputs, *node.outputs) if x.dtype.kind == "f" and all(map(is_known, x.shape))]
     is_large = any(nominal(math.prod(shape)) >= _HEAVY_SIZE for shape in shapes)
-    if is_large and not _COPIES.issuperset(op_types): print("HEAVY", node.op, op_types, shapes)
     return is_large and not _COPIES.issuperset(op_types)
 
 
@@ -116,7 +114,7 @@ class _GraphBuilder:
     def add_all(self, work: list[Work], needed: set[Tensor]) -> None:
         for item in work:
             if isinstance(item, FusedLoop):
-                self.add_loop(item, needed)
+                self.add_kernel(generate(item, needed), item.origin)
             elif isinstance(item, TiledGroup):
                 self.add_kernel(generate_group(item, needed), origin=None)
             elif isinstance(item, KernelCall):
@@ -127,13 +125,6 @@ class _GraphBuilder:
                 first = len(self.onnx.nodes)
                 self.onnx.emit(item.node)
                 self.lowered.has_heavy_nodes |= _is_heavy(item.node, [x.op_type for x in self.onnx.nodes[first:]])
-
-    def add_loop(
-        self, loop: FusedLoop, needed: set[Tensor] | None, guard: Tensor | None = None, after: Sequence[str] = ()
-    ) -> list[Tensor]:
-        call = generate(loop, loop.assignments if needed is None else needed, guard)
-        self.add_kernel(call, loop.origin, after)
-        return call.outputs
 
     def add_kernel(self, call: BoundKernel, origin: Node | None, after: Sequence[str] = ()) -> None:
         kernel, inputs, outputs = call

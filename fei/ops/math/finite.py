@@ -20,9 +20,17 @@ class FiniteProbe(Op):
         return functools.reduce(functools.partial(onnx.node, "Add"), totals)
 
 
+class Sparse(Op):
+    """An operator whose result may be mostly zeros, at places that are known without reading it."""
+
+    def nonzero_part(self, y: Symbol) -> Symbol:
+        """A tensor with every element of the result `y` that may not be 0."""
+        return y
+
+
 def all_finite(tensors: Iterable[Symbol]) -> Symbol:
     """Whether the float tensors contain no NaN and no infinity, as a boolean scalar."""
-    distinct = dict.fromkeys(tensors)
+    distinct = dict.fromkeys(x.node.op.nonzero_part(x) if isinstance(x.node.op, Sparse) else x for x in tensors)
     dtypes = dict.fromkeys(x.dtype for x in distinct)
     first, *others = (FiniteProbe()(*(x for x in distinct if x.dtype == dtype)) for dtype in dtypes)
     return sum(others, first) == 0

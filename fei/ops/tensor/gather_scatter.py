@@ -1,5 +1,6 @@
 """Gather and scatter-add, which are each other's VJPs, and `take` and `take_along_axis`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from fei.errors import BadInput, ShapeError
 from fei.graph.core import ConstantOp, Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.symbolic_dim import Dim, is_known
+from fei.graph.symbolic_dim import Dim, is_known, nominal
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, Array, TensorType, broadcast_shapes, one_axis
 from fei.graph.validation import check_int
@@ -15,6 +16,7 @@ from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import Rearrangement, broadcast_to, filled_like, reshape
 from fei.ops.base.size import DimSize, dim_of, length, lengths, product
 from fei.ops.math.dequantize import Dequantize
+from fei.ops.math.finite import Sparse
 from fei.ops.math.logic import where
 
 INDICES = Slot("indices", Role.INDEX)
@@ -43,7 +45,7 @@ class GatherRows(Rearrangement):
         return ScatterRows(self.axis)(cotangent, ids, length(x, self.axis))
 
 
-class ScatterRows(Op):
+class ScatterRows(Sparse):
     """Scatter-add of slices: `count` slices of zeros along an axis, with each slice of `values` added at its id."""
 
     axis: int
@@ -61,6 +63,12 @@ class ScatterRows(Op):
 
     def gradient(self, cotangent: Symbol, y: Symbol, values: Symbol, ids: Symbol, count: Symbol) -> Symbol:
         return GatherRows(self.axis)(cotangent, ids)
+
+    def nonzero_part(self, y: Symbol) -> Symbol:
+        ids = y.node.inputs[1]
+        sizes = (y.shape[self.axis], *ids.shape)
+        is_sparse = all(map(is_known, sizes)) and 0 < 4 * nominal(math.prod(sizes[1:])) < nominal(sizes[0])
+        return GatherRows(self.axis)(y, ids) if is_sparse else y
 
 
 class GatherElements(Rearrangement):

@@ -23,13 +23,22 @@ def _kernels(monkeypatch):
 def test_every_task_runs_once_with_several_callers_sleeping_workers_and_a_fork(tmp_path):
     source, program = Path(__file__).with_name("thread_pool_driver.c"), tmp_path / "driver"
     compiler, flags = (shlex.split(os.environ.get(name, "")) for name in ("CC", "FEI_CFLAGS"))
-    subprocess.run([*(compiler or ["cc"]), "-O2", *flags, "-pthread", f"-I{jit.SOURCES}", source, "-o", program], check=True)
+    subprocess.run(
+        [*(compiler or ["cc"]), "-O2", *flags, "-pthread", f"-I{jit.SOURCES}", source, "-o", program], check=True
+    )
     assert subprocess.run([program], env={}).returncode == 0
+
+
+def convolutions(x):
+    """It has no ReLU, whose gradient would jump where rounding changes a sign."""
+    for filters, size, options in ((16, 3, {}), (16, 3, {}), (16, 3, {"groups": 16, "stride": 2}), (32, 1, {})):
+        x = sym.tanh(sym.batch_norm(sym.convolution(x, filters, size, pad=size // 2, bias=False, **options)))
+    return sym.fully_connected(sym.global_avg_pool(x), 10)
 
 
 NETWORKS = {
     "mlp": (lambda x: zoo.mlp(x, hidden=[300, 200]), (61, 500), ()),
-    "resnet": (lambda x: zoo.resnet(x, 10, depth=8), (61, 3, 16, 16), ()),
+    "convolutions": (convolutions, (61, 3, 16, 16), ()),
     "gpt": (lambda x: zoo.gpt(x, 1000, context=32, width=64, heads=4, layers=1), (61, 32), (32,)),
 }
 
@@ -40,8 +49,7 @@ def make(name, threads):
     data = rng.integers(0, 900, shape) if label_shape else rng.normal(size=shape).astype("f")
     logits = network(sym.variable("data"))
     loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
-    spec = fei.Input((None, *shape[1:]), data.dtype)
-    module = fei.Module(logits, loss, data={"data": spec}, labels=["label"], threads=threads, seed=0)
+    module = fei.Module(logits, loss, data={"data": (None, *shape[1:])}, labels=["label"], threads=threads, seed=0)
     return module, {"data": data, "label": rng.integers(0, 10, (shape[0], *label_shape))}
 
 
@@ -58,7 +66,7 @@ def test_many_threads_give_the_results_of_one(name):
     expected = trained(name, 1)
     for threads in (8, 16, 64):
         for key, value in trained(name, threads).items():
-            np.testing.assert_allclose(value, expected[key], rtol=1e-4, atol=1e-5, err_msg=f"{key}, {threads} threads")
+            np.testing.assert_allclose(value, expected[key], rtol=1e-5, atol=1e-6, err_msg=f"{key}, {threads} threads")
 
 
 def test_steps_that_run_at_once_give_their_own_results_bit_for_bit():
@@ -81,8 +89,8 @@ def test_further_steps_and_modules_add_no_threads():
 
 @counts_threads
 def test_heavy_standard_nodes_get_threads():
-    x = sym.variable("data")
-    module = fei.Module(x @ x, data={"data": fei.Input((256, 256), "float64")}, threads=3)
+    x = sym.variable("data", dtype="float64")
+    module = fei.Module(x @ x, data={"data": (256, 256)}, threads=3)
     before = set(TASKS.iterdir())
     module.predict(np.eye(256))
     assert len(set(TASKS.iterdir()) - before) == 2

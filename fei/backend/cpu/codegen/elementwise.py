@@ -5,13 +5,14 @@ it is built from the templates in `op_table.py` and from counters.
 """
 
 import hashlib
+import itertools
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from fei.backend.cpu.fusion.expr import Expression, Immediate, Load, Pointwise, Tensor
 from fei.backend.cpu.fusion.schedule import MAX_OPERANDS, Assignment, FusedLoop
-from fei.backend.cpu.kernel import Kernel, Sizes, contiguous
+from fei.backend.cpu.kernel import Kernel, Sizes, contiguous, entry
 from fei.errors import BackendError
 from fei.graph.symbolic_dim import Dim
 
@@ -51,12 +52,12 @@ class BoundKernel(NamedTuple):
     outputs: list[Tensor]
 
 
-def generate(loop: FusedLoop, needed: Container[Tensor], guard: Tensor | None = None) -> BoundKernel:
+def generate(loop: FusedLoop, needed: Container[Tensor], slots: dict[Tensor, int] | None = None) -> BoundKernel:
     """The kernel for a fused loop, which stores only the results that are `needed`.
 
-    With a `guard`, the targets are inputs that it overwrites unless the guard is 0, and its one output is the guard.
+    With `slots`, it is a loop of `generate_updates`, and overwrites its targets. It adds its inputs to those slots.
     """
-    in_place = guard is not None
+    in_place, inputs = slots is not None, {} if slots is None else slots
     loaded = [load for load in loop.loads if in_place or load.tensor not in loop.assignments]
     stored = [store for store in loop.assignments.values() if in_place or store.target in needed]
     operands = [_Operand("input" if load.salt is None else "random", *load[:3]) for load in loaded]
@@ -75,17 +76,24 @@ def generate(loop: FusedLoop, needed: Container[Tensor], guard: Tensor | None = 
     source = writer.source(stored, down_columns)
     name = "fused_" + hashlib.sha256(source.encode()).hexdigest()[:20]
 
-    sources = [operand.tensor for operand in operands if operand.kind in _INPUT_KINDS]
-    inputs = list(dict.fromkeys(sources + ([] if guard is None else [guard])))
-    outputs = [Tensor(())] if in_place else [store.target for store in stored]
-    cost, guard_slot = len(operands) + loop.op_count // 4, 0 if guard is None else inputs.index(guard) + 1
-    params: list[Dim] = [len(sizes), len(operands), len(writer.scalars), cost, guard_slot]
+    outputs = [] if in_place else [store.target for store in stored]
+    params: list[Dim] = [len(sizes), len(operands), len(writer.scalars), len(operands) + loop.op_count // 4]
     params += [any(reduced[:-2]), *reduced[-2:], *sizes, *writer.scalars]
     for kind, tensor, steps, offset, size in operands:
-        params += [_KINDS[kind], (inputs if kind in _INPUT_KINDS else outputs).index(tensor), offset, size, *steps]
+        slot = inputs.setdefault(tensor, len(inputs)) if kind in _INPUT_KINDS else outputs.index(tensor)
+        params += [_KINDS[kind], slot, offset, size, *steps]
     shapes = tuple(tensor.shape for tensor in outputs)
     kernel = Kernel(name, tuple(params), shapes, source.replace("NAME", name), driver="run_fused_loop")
-    return BoundKernel(kernel, inputs, outputs)
+    return BoundKernel(kernel, [] if in_place else list(inputs), outputs)
+
+
+def generate_updates(loops: Sequence[FusedLoop], guard: Tensor | None) -> BoundKernel:
+    """One kernel for independent loops that overwrite their targets unless the guard is 0. Its output is the guard."""
+    slots = {} if guard is None else {guard: 0}
+    calls = [entry(generate(loop, loop.assignments, slots).kernel)[1] for loop in loops]
+    starts = itertools.accumulate(map(len, calls[:-1]), initial=2 + len(calls))
+    params = (len(calls), guard is not None, *starts, *itertools.chain(*calls))
+    return BoundKernel(Kernel("run_updates", params, ((),)), list(slots), [Tensor(())])
 
 
 def _merge_axes(loop: FusedLoop, operands: list[_Operand]) -> tuple[list[Dim], list[bool], list[_Operand]]:
@@ -152,6 +160,11 @@ class _LoopWriter:
         before, body, after = [], list(self.lines), []
         for k, (target, _, reducer) in enumerate(stored, self.first_store):
             result = self.results[target]
+            if self.operands[k].kind == "update":
+                # State that keeps its value, such as the moments of an embedding's unused rows, is not written back.
+                body.insert(len(self.lines), f"const int changed{k} = differs(x{k}, r, i, {result});")
+                body.append(f"if (changed{k}) write_dense(x{k}, r, i, {result});")
+                continue
             if reducer is None:
                 body.append(f"write_dense(x{k}, r, i, {result});")
                 continue

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 
-from fei.backend.cpu.fusion.expr import Expression, Immediate, Load, Tensor, is_identity, loads, pick_axes
+from fei.backend.cpu.fusion.expr import Expression, Load, Tensor, is_identity, loads, pick_axes
 from fei.backend.cpu.fusion.fuser import Fuser
 from fei.backend.cpu.fusion.schedule import MAX_OPERANDS, Assignment, FusedLoop
 from fei.backend.cpu.kernel import contiguous
 from fei.graph.core import Symbol
-
-_ONE = Immediate(0x3F800000)
 
 
 def update_loops(fuser: Fuser, updates: Mapping[Symbol, Symbol]) -> list[FusedLoop]:
@@ -16,7 +14,7 @@ def update_loops(fuser: Fuser, updates: Mapping[Symbol, Symbol]) -> list[FusedLo
 
     Updates that read each other's old values share a loop. Where they cannot, each is computed into a temporary first.
     """
-    values = {fuser.tensor(state): fuser.value(value) for state, value in updates.items()}
+    values = {fuser.tensor(state): fuser.value(value) for state, value in updates.items() if 0 not in state.shape}
     loops = []
     for targets in _dependency_groups(values):
         shape = targets[0].shape
@@ -30,11 +28,6 @@ def update_loops(fuser: Fuser, updates: Mapping[Symbol, Symbol]) -> list[FusedLo
             fuser.scheduler.assign(copy := Tensor(target.shape), values[target], target.shape)
             loops.append(_loop({target: Load(copy, contiguous(target.shape))}))
     return loops
-
-
-def barrier(guard: Tensor | None) -> FusedLoop:
-    """A loop that copies the guard. The updates depend on it, which orders them after all reads of the old state."""
-    return _loop({Tensor(()): _ONE if guard is None else Load(guard, ())})
 
 
 def _loop(values: Mapping[Tensor, Expression]) -> FusedLoop:

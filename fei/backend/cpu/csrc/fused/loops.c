@@ -19,8 +19,7 @@ enum {
 typedef struct {
   void (*body)(const Tile *tile);
   int64_t rank, operands, scalars;
-  int64_t cost;  /* the work per element */
-  int64_t guard; /* 1 + the input that must not be 0 for the kernel to run, or 0. It is passed on to output 0. */
+  int64_t cost; /* the work per element */
   int64_t reduces_outer, reduces_rows, reduces_columns;
   int64_t rest[]; /* the sizes, then the scalars, then a Layout for each operand */
 } LoopParams;
@@ -158,8 +157,7 @@ static void run_block(const Job *job, const Operand *operands, float *buffers, c
   }
 }
 
-static void loop_task(const void *data, int64_t task, int64_t tasks) {
-  const Job *job = data;
+static void run_tiles(const Job *job, int64_t task, int64_t first, int64_t end) {
   const LoopParams *loop = job->loop;
   const int64_t *sizes = loop->rest, outer = loop->rank - 2, rows = sizes[outer], columns = sizes[outer + 1];
   Operand operands[MAX_OPERANDS];
@@ -177,7 +175,7 @@ static void loop_task(const void *data, int64_t task, int64_t tasks) {
 
   const int64_t across = ceil_div(columns, job->tile_columns), down = ceil_div(rows, job->tile_rows);
   float *buffers = job->buffers + task * padded_stride(job->buffer_count * BUFFER_STRIDE);
-  FOR_SHARD(t, job->tiles, task, tasks) {
+  for (int64_t t = first; t < end; t++) {
     const int64_t column = t % across * job->tile_columns, row = t / across % down * job->tile_rows;
     for (int64_t k = 0; k < loop->operands; k++)
       operands[k].at = layout(loop, k)->offset + row * operands[k].row + column * operands[k].column;
@@ -193,9 +191,13 @@ static void loop_task(const void *data, int64_t task, int64_t tasks) {
   }
 }
 
+static void loop_task(const void *data, int64_t task, int64_t tasks) {
+  const Job *job = data;
+  run_tiles(job, task, shard(job->tiles, task, tasks), shard(job->tiles, task + 1, tasks));
+}
+
 void run_fused_loop(Call *call) {
   const LoopParams *loop = (const LoopParams *)call->params;
-  if (loop->guard && !(*call->out[0] = *(const float *)call->in[loop->guard - 1])) return;
   Job job = {call, loop};
   plan(&job);
   const int64_t floats = job.tasks * (job.partial + padded_stride(job.buffer_count * BUFFER_STRIDE));
@@ -218,3 +220,5 @@ void run_fused_loop(Call *call) {
     }
   }
 }
+
+#include "fused/updates.h"

@@ -29,6 +29,7 @@ INLINE vec read_strided(Operand x, int64_t r, int64_t i) {
   return load_strided(cell(x, r) + i * x.column, x.column, LANES);
 }
 INLINE void write_dense(Operand x, int64_t r, int64_t i, vec v) { store(cell(x, r) + i, v); }
+INLINE int differs(Operand x, int64_t r, int64_t i, vec v) { return bits_differ(load(cell(x, r) + i), v); }
 INLINE vec mask_lanes(const Tile *tile, vec v, float rest) { return blend(lane_index() < tile->lanes, v, splat(rest)); }
 INLINE vec mask_to_float(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
 INLINE vec scalar(const Tile *tile, int64_t i) { return (vec)((uvec){0} + (uint32_t)tile->scalars[i]); }

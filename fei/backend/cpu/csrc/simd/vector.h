@@ -106,6 +106,17 @@ INLINE vec vmax(vec a, vec b) { return (vec)((ivec)fast_max(a, b) | (a != a)); }
 INLINE vec vmin(vec a, vec b) { return (vec)((ivec)fast_min(a, b) | (a != a)); }
 INLINE vec vabs(vec x) { return (vec)((ivec)x & INT32_MAX); }
 
+INLINE int bits_differ(vec a, vec b) {
+#if LANES == 16
+  return __builtin_ia32_cmpd512_mask((ivec)a, (ivec)b, 4, -1);
+#elif LANES == 8
+  return __builtin_ia32_movmskps256((vec)((ivec)a == (ivec)b)) != 0xFF;
+#else
+  const ivec bits = (ivec)a ^ (ivec)b;
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
 #ifdef __clang__
 #define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
 #else
