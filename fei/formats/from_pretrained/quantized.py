@@ -9,6 +9,7 @@ from fei.formats.base_weights import checksum
 from fei.graph.core import Group, Node
 from fei.graph.graph import Graph
 from fei.graph.types import Array
+from fei.ops.base.elementwise import Identity
 from fei.ops.math.matmul import MatMul
 from fei.ops.nn.embedding import Embedding
 from fei.ops.nn.linear import FullyConnected
@@ -21,7 +22,8 @@ def quantized(outputs: Group, tensors: Mapping[str, Array], bits: int) -> tuple[
 
     Embeddings and output layers always get 8 bits, since their errors reach the result directly.
     """
-    graph, ends = Graph(outputs.values()), {y.node for y in outputs.values()}
+    graph = Graph(outputs.values())
+    ends = {y.node.inputs[0].node if isinstance(y.node.op, Identity) else y.node for y in outputs.values()}
     users: dict[str, list[Node]] = {}
     for node in graph.nodes:
         if isinstance(node.op, FullyConnected | MatMul | Embedding):

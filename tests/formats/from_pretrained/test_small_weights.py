@@ -59,6 +59,11 @@ def test_training_and_exports_match_the_same_values_in_float32(path, load, tmp_p
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_an_output_layer_of_its_own_gets_8_bits(load):
+    bits = {name: x.bits for name, x in load("qwen3", "int4").params.items() if x.ndim == 2}
+    assert bits.pop("lm_head.weight") == bits.pop(TABLE) == 8 and set(bits.values()) == {4}
+
+
 def test_a_checkpoint_opens_with_quantized_weights_again(load, tmp_path):
     module, batch = bound(fei.lora(load("llama", "int4"))), tiny_models.batch_for("llama")
     module.save(tmp_path / "saved")
