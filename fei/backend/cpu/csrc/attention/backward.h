@@ -2,6 +2,22 @@
 #pragma once
 #include "attention/mask_skipping.h"
 
+/* The dot products of up to LANES rows of x with those of y. */
+INLINE vec row_dots(const float *x, int64_t x_stride, const float *y, int64_t y_stride, int64_t rows, int64_t width) {
+  vec sums[LANES];
+  for (int64_t row = 0; row < LANES; row++) {
+    vec sum = splat(0);
+    for (int64_t i = 0; row < rows && i < width; i += LANES) {
+      const int64_t n = min(LANES, width - i);
+      sum += load_part(x + row * x_stride + i, n) * load_part(y + row * y_stride + i, n);
+    }
+    sums[row] = sum;
+  }
+  transpose_vectors(sums);
+  UNROLL for (int i = 1; i < LANES; i++) sums[0] += sums[i];
+  return sums[0];
+}
+
 /* Loads dy and the saved statistics. Here `row_sum` holds dot(dy, y), the mean gradient of a query's weights. */
 static void load_output_grads(const Attention *a, Work *w, Panel all) {
   const Params *s = &a->s;
@@ -9,30 +25,43 @@ static void load_output_grads(const Attention *a, Work *w, Panel all) {
   w->q = maybe_pack(a->query, a->q + offset(w, a->query, w->first_query, w->query), w->queries, w->q_copy);
   w->dy = maybe_pack(a->output, a->dy + at, w->queries, w->dy_copy);
   transpose_matrix(w->dy_t, BLOCK, w->dy, a->output.read[1], w->queries, width);
-  transpose_matrix(w->y_t, BLOCK, a->y + at, a->output.stride, w->queries, width);
   copy(w->row_max, a->row_maxes + row_offset(s, w), w->queries);
   copy(w->rescale, a->rescales + row_offset(s, w), w->queries);
+  const int64_t dy_stride = a->output.read[1], y_stride = a->output.stride;
   FOR_LANES(i, all) {
-    vec row_sum = splat(0);
-    for (int64_t j = i; j < width * BLOCK; j += BLOCK) row_sum += load(w->dy_t + j) * load(w->y_t + j);
-    store(w->row_sum + i, row_sum);
+    const float *const dy = w->dy + i * dy_stride, *const y = a->y + at + i * y_stride;
+    store(w->row_sum + i, row_dots(dy, dy_stride, y, y_stride, w->queries - i, width));
   }
 }
 
-/* Recomputes the softmax weights from the scores, and turns their gradients into those of dot(q, k). */
+/* Recomputes the softmax weights from the scores, and turns their gradients into those of dot(q, k). Short loops
+   overlap better than one long one. */
 static void softmax_backward(const Attention *a, const Work *w, int64_t keys, Panel panel) {
   float *const weights = w->weights, *const dscores = w->dscores;
-  const float *const mask = a->s.mask.present ? w->mask : NULL, scale = as_float(a->s.scale);
-  const bool drops = a->s.dropout.present;
+  const float *const mask = w->mask, scale = as_float(a->s.scale);
   FOR_LANES(i, panel) {
+    const int64_t seen = visible_to_vector(a, w, i, keys), end = seen * BLOCK;
     const vec shift = shift_for(load(w->row_max + i)), rescale = load(w->rescale + i), mean = load(w->row_sum + i);
-    for (int64_t key = 0, at = i; key < keys; key++, at += BLOCK) {
-      const vec factor = drops ? dropout_factor(a, w, i, key) : splat(1);
-      const vec weight = without_nan(vexp_of_small(load(weights + at) - shift)) * rescale;
-      const vec dscore = (load(dscores + at) * factor - mean) * scale * weight;
-      store(weights + at, weight * factor);
-      store(dscores + at, mask ? blend(load(mask + at) > 0, dscore, splat(0)) : dscore);
+    Draws draws = first_draws(a, w, i);
+    if (a->s.dropout.present) {
+      for (int64_t at = i; at < end; at += BLOCK)
+        store(weights + at, without_nan(vexp_of_small(load(weights + at) - shift)) * rescale);
+      for (int64_t at = i; at < end; at += BLOCK) {
+        const vec factor = next_factor(&draws), weight = load(weights + at);
+        store(dscores + at, (load(dscores + at) * factor - mean) * scale * weight);
+        store(weights + at, weight * factor);
+      }
+    } else {
+      for (int64_t at = i; at < end; at += BLOCK) {
+        const vec weight = without_nan(vexp_of_small(load(weights + at) - shift)) * rescale;
+        store(dscores + at, (load(dscores + at) - mean) * scale * weight);
+        store(weights + at, weight);
+      }
     }
+    if (w->has_mask)
+      for (int64_t at = i; at < end; at += BLOCK)
+        store(dscores + at, blend(load(mask + at) > 0, load(dscores + at), splat(0)));
+    clear_column(weights + i, seen, keys), clear_column(dscores + i, seen, keys);
   }
 }
 
@@ -75,7 +104,7 @@ static void backward_shard(const Attention *a, Work w, int64_t owner) {
   const Layout *const layouts[] = {&a->query, &a->output, &a->output, &a->query,
                                    &a->key,   &a->value,  &a->key,    &a->value};
   KvGrad dk = {0}, dv = {0};
-  FOR_SHARD(item, item_count(a), owner, a->shards) {
+  for (int64_t item = a->shard_starts[owner]; item < a->shard_starts[owner + 1]; item++) {
     locate_item(a, &w, item);
     if (!dk.first || item % a->run == 0) {
       dk = cleared(kv_grad(a, &w, false, owner, item % a->run), w.sample_keys, s->width);
@@ -87,9 +116,10 @@ static void backward_shard(const Attention *a, Work w, int64_t owner) {
     defer_masked_keys(a, &w);
     while (next_key_block(a, &w)) {
       /* In reverse order, since the keys that a panel is the first to see need all the later panels. */
-      for (int64_t index = panel_count(w.queries) - 1; index >= 0; index--) {
-        const Panel panel = panel_at(w.queries, index);
-        const int64_t keys = visible(a, &w, panel), seen = index ? visible(a, &w, panel_at(w.queries, index - 1)) : 0;
+      for (int64_t count = query_panels(a, &w), index = count - 1; index >= 0; index--) {
+        const Panel panel = query_panel(&w, index, count);
+        const int64_t keys = visible(a, &w, panel);
+        const int64_t seen = index ? visible(a, &w, query_panel(&w, index - 1, count)) : 0;
         if (!keys) break;
         compute_scores(a, &w, keys, panel);
         gemm_scores(a, &w, a->value, w.dscores, w.v, w.dy_t, keys, panel);
@@ -114,7 +144,8 @@ static void backward_task(const void *data, int64_t task, int64_t tasks) {
 static void merge_task(const void *data, int64_t task, int64_t tasks) {
   const Attention *a = data;
   for (int64_t owner = 1; owner < a->shards; owner++) {
-    const int64_t item = shard(item_count(a), owner, a->shards);
+    const int64_t item = a->shard_starts[owner];
+    if (item == a->shard_starts[owner + 1]) continue;
     Work w;
     locate_item(a, &w, item);
     for (int is_value = 0; item % a->run && is_value < 2; is_value++) {
@@ -126,10 +157,28 @@ static void merge_task(const void *data, int64_t task, int64_t tasks) {
   }
 }
 
+INLINE int64_t item_cost(const Attention *a, int64_t item) {
+  Work w;
+  locate_item(a, &w, item);
+  return padded(w.queries) * (key_count(a, &w) + LANES); /* transposing a query costs as much as some keys */
+}
+
+/* Each shard is one run, or else has an equal share of the work, which differs among packed samples. */
+static void plan_shards(const Attention *a) {
+  const int64_t items = item_count(a);
+  for (int64_t owner = 0; owner <= a->shards; owner++) a->shard_starts[owner] = shard(items, owner, a->shards);
+  if (!a->s.packed || !a->partial_size) return;
+  int64_t total = 0, done = 0, item = 0;
+  for (int64_t i = 0; i < items; i++) total += item_cost(a, i);
+  for (int64_t owner = 1; owner < a->shards; a->shard_starts[owner++] = item)
+    while (item < items && done + item_cost(a, item) / 2 < shard(total, owner, a->shards)) done += item_cost(a, item++);
+}
+
 void attention_backward(Call *call) {
   Attention a;
   if (!prepare(&a, call, true)) return;
   a.dy = call->in[5], a.y = call->in[6], a.row_maxes = call->in[7], a.rescales = call->in[8];
+  plan_shards(&a);
   a.queue = &(WorkQueue){a.shards};
   call->parallel(call, backward_task, &a, a.tasks);
   if (a.partial_size) call->parallel(call, merge_task, &a, a.tasks);

@@ -42,12 +42,14 @@ static int64_t first_masked(const Attention *a, const Work *w) {
   return end;
 }
 
-/* Heads with the same mask and bias share the search. The race is benign, since all tasks store the same result. */
+/* Heads with the same mask, bias and lengths share the search. The race is benign, since all tasks store the same
+   result. */
 static void defer_masked_keys(const Attention *a, Work *w) {
   const ScoreMod *mask = &a->s.mask, *bias = &a->s.bias;
   if (!mask->present && !bias->present) return;
-  const int64_t batch = mask->batch || bias->batch ? w->batch : 0, head = mask->head || bias->head ? w->head : 0;
-  int64_t *const known = a->ends + (batch * a->s.heads + head) * a->blocks + w->query / a->block;
+  const int64_t batch = a->s.packed || mask->batch || bias->batch ? w->batch : 0;
+  const int64_t head = mask->head || bias->head ? w->head : 0;
+  int64_t *const known = a->ends + (batch * a->s.heads + head) * a->blocks + w->block;
   int64_t end = __atomic_load_n(known, __ATOMIC_RELAXED);
   if (end == UNKNOWN) __atomic_store_n(known, end = first_masked(a, w), __ATOMIC_RELAXED);
   w->end = end;
@@ -66,7 +68,8 @@ static float magnitude(const float *x, int64_t stride, int64_t rows, int64_t col
    outweighs the mask, or if a zero weight would multiply a NaN or an infinity. */
 static bool can_skip_masked(const Attention *a, Work *w) {
   const Params *s = &a->s;
-  const float *const k = a->k + offset(w, a->key, w->first_key, 0), *const v = a->v + offset(w, a->value, w->first_key, 0);
+  const float *const k = a->k + offset(w, a->key, w->first_key, 0);
+  const float *const v = a->v + offset(w, a->value, w->first_key, 0);
   if (w->measured != k) {
     w->largest_k = magnitude(k, a->key.stride, w->sample_keys, s->width);
     w->largest_v = magnitude(v, a->value.stride, w->sample_keys, s->value_width);
