@@ -6,6 +6,7 @@ import pytest
 import fei
 from fei import sym
 from fei.ops.nn import linear_loss
+from fei.passes.patterns import fuse
 from fei.passes.unpadding import packing
 from fei.runtime import step_builder
 from tests import tiny_models
@@ -147,3 +148,68 @@ def test_a_mask_that_gets_a_gradient_skips_nothing(steps):
     executor.forward({"x": x, "mask": np.zeros((2, 4))})
     expected = (x @ executor.parameters["fc.weight"].value.T).sum(-1)
     np.testing.assert_allclose(executor.backward()["mask"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bias", "fill"])
+def test_a_causal_mask_that_samples_of_different_lengths_share(kind, steps, monkeypatch):
+    x, mask = sym.variable("x"), sym.variable("mask")
+    q, k, v = (sym.fully_connected(x, 8, name=name) for name in "qkv")
+    scores, time = q @ k.transpose(0, 2, 1), sym.arange(sym.size(x, 1))
+    allowed = time <= time[:, None]
+    scores = scores + sym.where(allowed, 0.0, -1e9) if kind == "bias" else sym.where(allowed, scores, -1e30)
+    loss, rng = sym.sin(sym.softmax(scores) @ v * mask[..., None]).mean(), np.random.default_rng(0)
+    batch = {"x": rng.normal(size=(3, 60, 4)), "mask": np.arange(60) < np.array([[3], [60], [40]])}
+    data = {"x": (None, None, 4), "mask": (None, None)}
+    check(lambda: fei.Module({"loss": loss}, loss, data=data, threads=1), [batch], steps, monkeypatch)
+
+
+def exported_llama_attention(x, mask, repeat):
+    """Heads come first, rotary embedding is written out, and the heads of keys and values are repeated."""
+    batch, time = sym.size(x, 0), sym.size(x, 1)
+    q, k, v = (
+        sym.fully_connected(x, heads * 4, name=name).reshape(batch, time, heads, 4).transpose(0, 2, 1, 3)
+        for name, heads in zip("qkv", (6, 2, 2), strict=True)
+    )
+    positions = sym.arange(time)
+    angles = sym.cast(positions, "float32")[:, None] * np.float32([1, 0.1, 0.7, 0.3])
+    q, k = (z * sym.cos(angles) + sym.concatenate([-z[..., 2:], z[..., :2]], -1) * sym.sin(angles) for z in (q, k))
+    k, v = (
+        sym.broadcast_to(z[:, :, None], (batch, 2, 3, time, 4))
+        if how == "each"
+        else sym.broadcast_to(z[:, None], (batch, 3, 2, time, 4))
+        for z, how in zip((k, v), repeat, strict=True)
+    )
+    k, v = (z.reshape(batch, 6, time, 4) for z in (k, v))
+    bias = sym.where((positions <= positions[:, None]) & (mask[:, None, None] > 0), 0.0, -1e30)
+    y = sym.softmax(q @ k.transpose(0, 1, 3, 2) / 2 + bias) @ v
+    return sym.fully_connected(y.transpose(0, 2, 1, 3).reshape(batch, time, 24), 8, name="out")
+
+
+@pytest.mark.parametrize("repeat", [("each", "each"), ("each", "all"), ("all", "all")])
+def test_an_exported_decoder_that_reads_its_last_token(repeat, steps, monkeypatch):
+    mask, table = sym.variable("attention_mask"), sym.variable("words", shape=(11, 8))
+    y = exported_llama_attention(sym.take(table, sym.variable("input_ids"), 0), mask, repeat)
+    last = sym.cast(mask.sum(1), "int64") - 1 + sym.arange(sym.size(y, 0)) * sym.size(y, 1)
+    loss, rng = sym.sin(sym.take(y.reshape(-1, 8), last, 0)).mean(), np.random.default_rng(0)
+    batches = [text_batch(rng, [n + 1 for n in lengths]) for lengths in LENGTHS[:3]]
+    options = {"data": dict.fromkeys(["input_ids", "attention_mask"], (None, None))}
+    options["params"] = {"words": rng.normal(size=(11, 8)).astype(np.float32)}
+    found, attend = [], packing._Packer._attention
+    monkeypatch.setattr(packing._Packer, "_attention", lambda self, node: found.append(node) or attend(self, node))
+    check(lambda: fei.Module({"loss": loss}, loss, **options), batches, steps, monkeypatch)
+    assert {node.inputs[1].shape[2] for node in found} == {2 if repeat == ("each", "each") else 6}
+
+    # The plain path matches the same patterns, so the answer without them is needed too.
+    fused = fei.Module({"loss": loss}, loss, **options).score({name: batches[0][name] for name in options["data"]})
+    monkeypatch.setattr(fuse, "_RULES", {})
+    plain = fei.Module({"loss": loss}, loss, **options).score({name: batches[0][name] for name in options["data"]})
+    assert fused == pytest.approx(plain, rel=1e-4)
+
+
+def test_large_integers_stay_exact(steps):
+    x, mask = sym.variable("x"), sym.variable("mask")
+    codes = sym.cast(sym.fully_connected(x, 2, name="fc") > 0, "int64") + (1 << 40) + 1
+    executor = fei.bind({"y": codes * sym.cast(mask, "int64")[..., None]}, {"x": (None, None, 3), "mask": (None, None)})
+    y = executor.forward({"x": np.zeros((2, 3, 3)), "mask": np.tri(2, 3)})["y"]
+    assert steps[-1].reads_values
+    np.testing.assert_array_equal(y[..., 0], np.tri(2, 3, dtype=np.int64) * ((1 << 40) + 1))

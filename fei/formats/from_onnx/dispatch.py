@@ -16,7 +16,7 @@ from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import FLOAT32
 
 # With symbolic sizes, their converters check less, or choose a slower form.
-_STATIC = {"ConvTranspose", "CumProd", "DFT", "GatherElements", "Resize", "STFT", "TopK", "Upsample"}
+_STATIC = {"ConvTranspose", "CumProd", "DFT", "Resize", "STFT", "TopK", "Upsample"}
 
 
 def expand_node(node: NodeDef, inputs: Sequence[Symbol | None]) -> tuple[Symbol, ...]:

@@ -6,11 +6,10 @@ from collections.abc import Container, Iterable, Sequence
 import numpy as np
 
 from fei.graph.core import Node, Symbol
-from fei.graph.symbolic_dim import SizeValues, is_known
-from fei.graph.types import Array, Shape
+from fei.graph.symbolic_dim import SizeValues, exceeds, is_known
+from fei.graph.types import Array, Shape, element_count
 from fei.ops.base.elementwise import Cast
 from fei.ops.base.reshape import BroadcastTo, Reshape, Transpose
-from fei.ops.base.size import dim_of
 from fei.ops.math.arithmetic import Multiply
 from fei.ops.math.logic import Where
 from fei.ops.math.matmul import Gemm
@@ -21,7 +20,7 @@ from fei.ops.nn.linear_loss import LinearCrossEntropy
 from fei.ops.nn.normalization import Standardize
 from fei.ops.nn.random import HashUniform
 from fei.ops.nn.rotary import Rotate
-from fei.ops.tensor.gather_scatter import GatherRows
+from fei.ops.tensor.gather_scatter import GatherElements, GatherRows
 from fei.ops.tensor.slicing import Concatenate, Slice, SplitAxis
 from fei.passes.unpadding.masks import Rows, from_batch, prefixes, rows_where
 
@@ -47,13 +46,12 @@ class Liveness:
         live = self.read
         for node in reversed(nodes):
             rows = functools.reduce(_union, [live[y] for y in node.outputs if y in live])
+            reads = self._selection(node, rows)
             if rows and isinstance(node.op, FusedAttention) and live.keys().isdisjoint(node.outputs[1:]):
                 reads = self._attention(node, rows)
-            elif rows and (operands := row_operands(node, rows)) is not None:
+            elif rows and not _is_finer(reads, node, rows) and (operands := row_operands(node, rows)) is not None:
                 self.rows[node] = rows
                 reads = [rows if i in operands and has_rows(x, node, rows) else None for i, x in enumerate(node.inputs)]
-            else:
-                reads = self._selection(node, rows)
             self.reads[node] = reads = [*reads, *[None] * (len(node.inputs) - len(reads))]
             for x, read in zip(node.inputs, reads, strict=True):
                 live[x] = _union(live[x], read) if x in live else read
@@ -61,30 +59,41 @@ class Liveness:
     def _selection(self, node: Node, live: Rows | None) -> Sequence[Rows | None]:
         """The rows that a mask or an index selects from its operands."""
         op, (y, *_) = node.op, node.outputs
-        if isinstance(op, Where) and node.inputs[1].shape == y.shape:
-            return [None, self.where(node.inputs[0], y.shape)]
+        if isinstance(op, Where):
+            mask, *sides = node.inputs
+            return [
+                None,
+                *(self.where(mask, y.shape, i == 0) if x.shape == y.shape else None for i, x in enumerate(sides)),
+            ]
         if isinstance(op, Multiply):
             a, b = node.inputs
-            return [self.where(mask, y.shape) if x.shape == y.shape else None for x, mask in ((a, b), (b, a))]
-        if not (isinstance(op, Slice | GatherRows) and op.axis == 1 and all(map(is_known, node.inputs[0].shape))):
+            return [self.where(mask, y.shape, True) if x.shape == y.shape else None for x, mask in ((a, b), (b, a))]
+        if not (isinstance(op, Slice | GatherRows | GatherElements) and all(map(is_known, node.inputs[0].shape))):
             return []
-        (samples, length, *_), first = node.inputs[0].shape, self.from_batch(node.inputs[1])
-        count, step = (dim_of(node.inputs[2]), op.step) if isinstance(op, Slice) else (1, 1)
-        live = live if live and live.total == samples * count else None
-        if first is None or node.inputs[1].ndim or not (count == 1 or live):
+        x, ids = node.inputs[0], self.from_batch(node.inputs[1])
+        if ids is not None and isinstance(op, GatherRows) and op.axis == 0 and isinstance(x.node.op, Reshape):
+            return [rows_where(lambda sizes: _among(ids(sizes), sizes[x.shape[0]]), x.shape[:1])]
+        if ids is None or op.axis != 1 or not all(map(is_known, y.shape)):
+            return []
+        samples, length = x.shape[:2]
+        count = y.shape[1] if isinstance(op, Slice) else element_count(node.inputs[1].shape)
+        live = live if live and live.total == samples * count and not isinstance(op, GatherElements) else None
+        if isinstance(op, Slice) and not (count == 1 or live):
             return []
 
         def selected(sizes: SizeValues) -> Array:
-            flags = np.zeros((sizes[samples], sizes[length]), bool)
-            flags[:, first(sizes) + step * np.arange(sizes[count])] = not live or live.flags(sizes).reshape(
-                len(flags), -1
-            )
+            flags, picked = np.zeros((sizes[samples], sizes[length]), bool), ids(sizes)
+            if isinstance(op, Slice):
+                picked = picked + op.step * np.arange(sizes[count])
+            picked = picked.reshape(len(flags) if isinstance(op, GatherElements) else 1, -1)
+            is_read = live.flags(sizes).reshape(len(flags), -1) if live else True
+            np.logical_or.at(flags, (np.arange(len(flags))[:, None], picked), is_read)
             return flags
 
         return [rows_where(selected, (samples, length))]
 
-    def _where(self, mask: Symbol, shape: Shape) -> Rows | None:
-        """The rows at which a mask is not 0, if it is the same along each row and comes from the batch."""
+    def _where(self, mask: Symbol, shape: Shape, truth: bool) -> Rows | None:
+        """The rows at which a mask has a truth value, if it is the same along each row and comes from the batch."""
         while isinstance(mask.node.op, BroadcastTo) or (isinstance(mask.node.op, Cast) and mask.dtype.kind == "f"):
             if mask.node.inputs[0].dtype.kind == "f" and isinstance(mask.node.op, Cast):
                 break
@@ -93,7 +102,11 @@ class Liveness:
         rank = max((axis + 1 for axis, size in enumerate(sizes) if size != 1), default=0)
         if not 0 < rank <= 2 or mask.value is not None or (compute := self.from_batch(mask)) is None:
             return None
-        return rows_where(lambda values: compute(values).reshape([values[dim] for dim in sizes[:rank]]), shape[:rank])
+
+        def matches(values: SizeValues) -> Array:
+            return np.asarray((compute(values) != 0) == truth).reshape([values[dim] for dim in sizes[:rank]])
+
+        return rows_where(matches, shape[:rank])
 
     def _attention(self, node: Node, live: Rows) -> Sequence[Rows | None]:
         """A prefix of each sample's queries, and the prefix of its keys that those can attend to."""
@@ -123,6 +136,18 @@ class Liveness:
         return self.prefixes(rows_where(attended, shape), shape[0])
 
 
+def _among(ids: Array, count: int) -> Array:
+    flags = np.zeros(count, bool)
+    flags[ids] = True
+    return flags
+
+
+def _is_finer(selected: Sequence[Rows | None], node: Node, live: Rows) -> bool:
+    """Whether a node selects smaller rows than its live ones, such as the tokens of the samples that have a label."""
+    rank = 0 if isinstance(node.op, GatherRows) and node.op.axis == 0 else live.rank(node.outputs[0]) or 0
+    return any(rows and rank < (rows.rank(x) or 0) < x.ndim for rows, x in zip(selected, node.inputs, strict=False))
+
+
 def _union(a: Rows | None, b: Rows | None) -> Rows | None:
     return a and a.union(b)
 
@@ -138,7 +163,7 @@ def row_operands(node: Node, rows: Rows) -> range | None:
     if op.is_elementwise:
         return range(len(node.inputs))
     if isinstance(op, HashUniform):
-        return range(0)
+        return None if exceeds(rows.total, 1 << 24) else range(0)  # float32 must hold a row's number
     if isinstance(op, LinearCrossEntropy):
         return range(2)
     if isinstance(op, Rotate):
@@ -153,13 +178,14 @@ def row_operands(node: Node, rows: Rows) -> range | None:
         axes: Sequence[int] = op.axes(x)
     elif isinstance(op, Standardize):
         axes = op.axes
-    elif isinstance(op, SoftmaxBase | Slice | SplitAxis | Concatenate):
+    elif isinstance(op, SoftmaxBase | Slice | SplitAxis | Concatenate | GatherElements):
         axes = [op.axis % x.ndim]
     elif isinstance(op, Transpose):
         axes = [axis for position, axis in enumerate(op.order(x.ndim)) if axis != position]
     else:
         return None
-    return None if min(axes) < rank else range(len(node.inputs) if isinstance(op, Concatenate) else 1)
+    operands = len(node.inputs) if isinstance(op, Concatenate | GatherElements) else 1
+    return None if any(axis < rank for axis in axes) else range(operands)
 
 
 def has_rows(x: Symbol, user: Node, rows: Rows) -> bool:

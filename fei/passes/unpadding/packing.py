@@ -14,9 +14,9 @@ from numpy.typing import DTypeLike
 
 from fei.graph.core import Node, Symbol, lift, walk
 from fei.graph.host_values import HostValue
-from fei.graph.symbolic_dim import Dim, SizeValues, exceeds, nominal
+from fei.graph.symbolic_dim import Dim, SizeValues, nominal
 from fei.graph.tracer import Tracer
-from fei.graph.types import FLOAT32, INT64, Array, Shape, TensorType, element_count
+from fei.graph.types import FLOAT32, FLOAT64, INT64, Array, Shape, TensorType, element_count
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import BroadcastTo, Reshape
 from fei.ops.math.matmul import Gemm
@@ -95,7 +95,8 @@ class _Packer:
         if x not in self.full:
             rows, values = self.live.rows[x.node], self.packed[x]
             ids = _reshape(self.positions(rows, None), values.shape[: rows.rank(x)])
-            spread = ScatterRows(0)(values if x.dtype.kind == "f" else cast(values, FLOAT32), ids, lift(rows.total))
+            exact = {"f": x.dtype, "b": FLOAT32}.get(x.dtype.kind, FLOAT64)  # since only floats can be scattered
+            spread = ScatterRows(0)(cast(values, exact), ids, lift(rows.total))
             self.full[x] = cast(_reshape(spread, x.shape), x.dtype)
         return self.full[x]
 
@@ -118,7 +119,6 @@ class _Packer:
             inputs.append(self.gathered(x, read) if shape is None else self._broadcast(x, shape, y, rows))
         sizes = map(lift, self._shape(y, rows))
         if isinstance(op, HashUniform):
-            exceeds(rows.total, 1 << 24)  # so that float32 holds a row's number
             numbers = self.sources(rows, y.shape[: rows.rank(y)], y.shape[: rows.rank(y)], FLOAT32)
             return HashUniformRows(op.salt).apply(inputs[0], numbers, *sizes)
         return op.apply(inputs[0], *sizes) if isinstance(op, Reshape | BroadcastTo) else op.apply(*inputs)
