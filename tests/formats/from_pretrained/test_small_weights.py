@@ -13,6 +13,7 @@ from fei.backend.buffers import PackedBuffer
 from fei.backend.packed_array import PackedArray, quantize
 from fei.errors import BadArgument, BadInitValue
 from fei.formats.from_pretrained import quantized
+from fei.ops.math.dequantize import STORAGES
 from tests import tiny_models
 
 TABLE = "model.embed_tokens.weight"
@@ -60,7 +61,7 @@ def test_training_and_exports_match_the_same_values_in_float32(path, load, tmp_p
 
 
 def test_an_output_layer_of_its_own_gets_8_bits(load):
-    bits = {name: x.bits for name, x in load("qwen3", "int4").params.items() if x.ndim == 2}
+    bits = {name: STORAGES[x.op.storage].bits for name, x in load("qwen3", "int4").params.items() if x.ndim == 2}
     assert bits.pop("lm_head.weight") == bits.pop(TABLE) == 8 and set(bits.values()) == {4}
 
 
