@@ -1,6 +1,7 @@
 """Skipping dead rows changes no output and no gradient, dropout included."""
 
 import numpy as np
+import onnx
 import pytest
 
 import fei
@@ -213,3 +214,21 @@ def test_large_integers_stay_exact(steps):
     y = executor.forward({"x": np.zeros((2, 3, 3)), "mask": np.tri(2, 3)})["y"]
     assert steps[-1].reads_values
     np.testing.assert_array_equal(y[..., 0], np.tri(2, 3, dtype=np.int64) * ((1 << 40) + 1))
+
+
+def test_the_loss_node_of_an_onnx_file(steps, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        tagger (float[N, T, 4] x, int64[N, T] tags) => (float loss) <int64[2] rows = {-1, 5}, int64[1] flat = {-1}> {
+            scores = MatMul(x, weight)
+            by_token = Reshape(scores, rows)
+            targets = Reshape(tags, flat)
+            loss = SoftmaxCrossEntropyLoss<ignore_index = -1>(by_token, targets)
+        }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(rng.normal(size=(4, 5)).astype(np.float32), "weight"))
+    onnx.save(model, tmp_path / "tagger.onnx")
+    net = fei.load_onnx(tmp_path / "tagger.onnx")
+    batches = [{"x": rng.normal(size=(n, 7, 4)), "tags": rng.integers(-1, 2, (n, 7))} for n in (3, 2)]
+    options = {"data": net.inputs, "params": net.params}
+    check(lambda: fei.Module(net.outputs, net.outputs["loss"], **options), batches, steps, monkeypatch)
