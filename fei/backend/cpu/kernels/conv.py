@@ -80,9 +80,10 @@ def _plan(
         algorithm = "pointwise"
     elif groups == 1 and prod(strides) == prod(dilations) == 1 and tuple(w[2:]) in _WINOGRAD and not direct:
         algorithm = _WINOGRAD[tuple(w[2:])]
+    elif groups > 1 and w[1] == 1 and 0 < filters < 8 * groups:  # with more, a group's GEMM fills the SIMD lanes
+        algorithm = "depthwise_wide" if taps[-1] in (5, 7) and strides[-1] == dilations[-1] == 1 else "depthwise"
     else:
-        # With many filters for each channel, a group is a GEMM that fills the SIMD lanes.
-        algorithm = "depthwise" if groups > 1 and w[1] == 1 and 0 < filters < 8 * groups else "conv"
+        algorithm = "conv"
     return algorithm, (*geometry, x[-1], w[0], groups), (*outputs, w[0])
 
 

@@ -85,6 +85,15 @@ def test_conv_at_the_extremes(rng, case):
     check_conv(rng, *case)
 
 
+@pytest.mark.parametrize("taps", [5, 7])
+def test_wide_depthwise_windows(rng, taps):
+    for case in range(16):
+        pads = ((1, 2), (pick(rng, 0, 2, 3, 9), pick(rng, 0, 3, 8)))
+        window = {"strides": (pick(rng, 1, 2), 1), "pads": pads, "dilations": (pick(rng, 1, 2), 1)}
+        size, kernel = (pick(rng, 6, 9), pick(rng, 7, 8, 14, 33, 70)), (pick(rng, 1, 3), taps)
+        check_conv(rng, 2, size, kernel, window, pick(rng, 3, 16, 35), 1, pick(rng, 1, 1, 2), poison=case % 3 == 0)
+
+
 def test_partial_sums_repeat_bit_for_bit(rng):
     x, dy = normal(rng, (2, 8, 32, 32, 16))
     _, window = square(3, 1, 1)

@@ -63,7 +63,7 @@ static void list_segments(Lines *l) {
     Segment *last = NULL;
     for (int64_t pixel = phase; pixel < l->target[WIDTH]; pixel += l->phases) {
       Segment next = {pixel * one, 1};
-      for (int64_t tap = 0, column; tap < l->w->kernel[WIDTH]; tap++)
+      for (int64_t tap = 0, column; !WIDE && tap < l->w->kernel[WIDTH]; tap++) /* WIDE kernels need no such splits */
         if (find_source(l, WIDTH, pixel, tap, &column) && !next.taps++)
           next.source = column * one, next.weights = tap * one;
       if (last && last->taps == next.taps && last->weights == next.weights && last->pixels < SEGMENT_PIXELS)
