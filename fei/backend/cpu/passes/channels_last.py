@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from fei.backend.cpu.passes.algebraic import simplify
 from fei.backend.cpu.registry import has_elements
 from fei.backend.program import Program
-from fei.graph.core import Node, Op, Symbol
+from fei.graph.core import Node, Op, Symbol, walk
 from fei.graph.tracer import Keep, Tracer, as_tuple
 from fei.graph.types import FLOAT32, Shape, TensorType
 from fei.ops.base.elementwise import Cast, Elementwise, StopGradient
@@ -19,7 +19,7 @@ from fei.ops.base.size import lengths
 from fei.ops.math.logic import Greater, Where
 from fei.ops.math.reduction import ReduceMax, ReduceSum
 from fei.ops.nn.convolution import Conv, ConvBase, ConvInputGrad, ConvWeightGrad
-from fei.ops.nn.normalization import Standardize
+from fei.ops.nn.normalization import ApplyStatistics, BatchNorm, Standardize
 from fei.ops.nn.pooling import MaxPoolGrad, ReduceWindowMax, ReduceWindowSum, SumPoolGrad
 from fei.ops.tensor.slicing import Concatenate, Pad, Slice, SplitAxis
 
@@ -33,6 +33,7 @@ IMAGE_INPUTS: dict[type[Op], int] = {
     ReduceWindowSum: 1,
     SumPoolGrad: 1,
 }
+_BATCH_NORMS = (BatchNorm, ApplyStatistics)
 
 
 class ChannelsLast(Op):
@@ -61,14 +62,17 @@ class _ChannelsFirst(Transpose):
 def channels_last(program: Program, is_primitive: Keep) -> Program:
     """Rewrites a program to keep its images channels-last.
 
-    A frozen filter may be meant exactly, as a box or a shift filter is, so it is marked for direct convolution.
+    A frozen filter may be meant exactly, as a box or a shift filter is, so it is marked for direct convolution,
+    unless a batch norm follows.
     """
     tracer, trained = _LayoutTracer(is_primitive), set(program.trained)
+    in_norms = (node for node in walk(program.roots()) if node.origin and isinstance(node.origin.op, _BATCH_NORMS))
+    normalized = {x for node in in_norms for x in node.inputs}
 
     def note_filter(node: Node, inputs: list[Symbol]) -> None:
         if not isinstance(node.op, StopGradient) and not trained.isdisjoint(node.inputs):
             trained.update(node.outputs)
-        tracer.direct = trained.isdisjoint(node.inputs[1:])
+        tracer.direct = trained.isdisjoint(node.inputs[1:]) and normalized.isdisjoint(node.outputs)
 
     return program.translated(tracer.retrace(program.roots(), note_filter))
 

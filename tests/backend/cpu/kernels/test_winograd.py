@@ -175,6 +175,16 @@ def test_a_filter_that_trains_takes_it_in_prediction_too(tiled):
     assert tiled == {"forward", "input_grad", "weight_grad"}
 
 
+def test_a_frozen_filter_takes_it_before_a_batch_norm(tiled):
+    rng = np.random.default_rng(2)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in [(16, 16, 24, 24), (16, 16, 3, 3)])
+    y = sym.batch_norm(sym.convolution(sym.variable("x"), 16, 3, bias=False, weight=sym.constant(w)), eps=3)
+    actual = fei.Module(y, data={"x": (None, 16, 24, 24)}, fixed=["*"]).predict(x)
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), (3, 3), (2, 3))
+    np.testing.assert_allclose(actual, np.einsum("nchwij,fcij->nfhw", windows, w, optimize=True) / 2, atol=2e-4)
+    assert tiled == {"forward"}
+
+
 def test_one_switch_turns_it_off(tiled, monkeypatch):
     monkeypatch.setenv("FEI_WINOGRAD", "0")
     y, dx, expected = box_filter()
