@@ -11,6 +11,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from fei.backend.cpu.fusion.expr import Expression, Immediate, Load, Pointwise, Tensor
+from fei.backend.cpu.fusion.op_table import CLAMPS
 from fei.backend.cpu.fusion.schedule import MAX_OPERANDS, Assignment, FusedLoop
 from fei.backend.cpu.kernel import Kernel, Sizes, contiguous, entry
 from fei.errors import BackendError
@@ -110,6 +111,13 @@ def _merge_axes(loop: FusedLoop, operands: list[_Operand]) -> tuple[list[Dim], l
     return [axis[0] for axis in axes], [axis[1] for axis in axes], moved
 
 
+def _template(value: Pointwise) -> str:
+    """An operation's C template. A clamp to a constant needs no test for NaN, since `fast_max` passes its second on."""
+    limit = value.arguments[-1]
+    is_number = isinstance(limit, Immediate) and limit.bits & 0x7FFFFFFF <= 0x7F800000
+    return CLAMPS.get(value.text, value.text) if is_number else value.text
+
+
 class _LoopWriter:
     """Builds the loop body for one SIMD vector. All loads precede all stores, so in-place updates are safe."""
 
@@ -122,12 +130,14 @@ class _LoopWriter:
         self.results: dict[Tensor, str] = {}
         self.registers: dict[Tensor, str] = {}
         self.first_store = len(loaded)
+        has_rows = any(operand.strides[-2] != 0 for operand in operands)
         for k, load in enumerate(loaded):
             if load.salt is not None:
                 self.values[load] = self.define(f"read_random(x{k}, r, i, {self.scalar(load.salt)})")
             else:
-                stride = operands[k].strides[-1]
-                access = "broadcast" if stride == 0 else "dense" if stride == 1 else "strided"
+                row, stride = operands[k].strides[-2:]
+                dense = "repeated" if has_rows and row == 0 else "dense"
+                access = "broadcast" if stride == 0 else dense if stride == 1 else "strided"
                 self.values[load] = self.define(f"read_{access}(x{k}, r, i)")
 
     def define(self, text: str) -> str:
@@ -145,7 +155,7 @@ class _LoopWriter:
             if isinstance(value, Immediate):
                 self.values[value] = self.scalar(value.bits)
             elif isinstance(value, Pointwise):
-                text = value.text.format(*map(self.value, value.arguments))
+                text = _template(value).format(*map(self.value, value.arguments))
                 self.values[value] = self.defined[text] = self.defined.get(text) or self.define(text)
         return self.values[value]
 
@@ -170,7 +180,7 @@ class _LoopWriter:
                 continue
             combine, start = _COMBINE[reducer].format, _IDENTITIES[reducer]
             if down_columns:
-                body.append(f"write_dense(x{k}, 0, i, {combine(f'read_dense(x{k}, 0, i)', result)});")
+                body.append(f"write_dense(x{k}, 0, i, {combine(f'read_repeated(x{k}, 0, i)', result)});")
             else:
                 before.append(f"vec total{k} = splat({start});")
                 body.append(f"total{k} = {combine(f'total{k}', result)};")

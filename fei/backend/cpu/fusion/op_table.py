@@ -48,3 +48,6 @@ COSTLY: dict[type[Op], str] = {
 }
 
 C_TEMPLATES = CHEAP | COSTLY
+
+# Faster templates for a second argument that is not NaN.
+CLAMPS = {CHEAP[arithmetic.Maximum]: "fast_max({1}, {0})", CHEAP[arithmetic.Minimum]: "fast_min({1}, {0})"}

@@ -24,6 +24,7 @@ INLINE vec read_dense(Operand x, int64_t r, int64_t i) {
   __builtin_prefetch(cell(x, r) + i + 512); /* the CPU's own prefetching stops at the end of each page */
   return load(cell(x, r) + i);
 }
+INLINE vec read_repeated(Operand x, int64_t r, int64_t i) { return load(cell(x, 0) + i); } /* the same in every row */
 INLINE vec read_broadcast(Operand x, int64_t r, int64_t i) { return splat(*cell(x, r)); }
 INLINE vec read_strided(Operand x, int64_t r, int64_t i) {
   return load_strided(cell(x, r) + i * x.column, x.column, LANES);
