@@ -67,6 +67,7 @@ def test_depthwise_conv(rng):
         (4, (29, 7), *square(1), 1, 100, 24),
         (1, (5, 5), *square(3, 1, 1), 1, 130, 280),  # more weights than pixels
         (1, (5, 5), *square(3, 2, 1), 1, 130, 280),
+        (3, (21, 19), *square(1, 2), 1, 256, 530),  # pixels that share cache sets, and sums that exceed the cache
         (2, (300, 300), *square(3, 1, 1), 1, 1, 2),  # long sums
         (2, (300, 300), *square(3, 1, 1), 2, 1, 1),
         (3, (9, 23), *square(3, 1, 1), 35, 1, 1),  # the usual depthwise windows

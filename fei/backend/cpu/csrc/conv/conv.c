@@ -85,7 +85,7 @@ static void convolve(Call *call, const Window *w, bool backward) {
   const Sizes s = group_sizes(call, w);
   Forward f = {.s = s, .backward = backward, .x = call->in[0], .weights = call->in[1], .y = call->out[0]};
   f.bias = w->bias ? call->in[2] : NULL;
-  f.im2col = plan_im2col(w, plan_blocks(w->output, BLOCK_PIXELS, 64, s.tasks));
+  f.im2col = plan_im2col(w, plan_blocks(w->output, BLOCK_PIXELS, 64, s.tasks), false);
   const int64_t pixels = volume(f.im2col.blocks.size);
   const int64_t packed_size = round_up(w->groups * round_up(s.filters, LANES) * s.terms, LINE);
   Scratch scratch = get_scratch(call, im2col_table_size(&f.im2col) + s.terms + pixels,

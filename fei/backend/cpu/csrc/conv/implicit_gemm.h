@@ -12,9 +12,9 @@ typedef struct {
   int64_t *pixels, *taps;
 } Im2col;
 
-static Im2col plan_im2col(const Window *w, Blocks blocks) {
+/* With `copies`, blocks are copied even if they have no padding. */
+static Im2col plan_im2col(const Window *w, Blocks blocks, bool copies) {
   Im2col im2col = {.w = w, .blocks = blocks};
-  bool copies = false;
   for (int axis = 0; axis < AXES; axis++)
     copies |= w->pad[axis] > 0 || origin(w, axis, w->output[axis] - 1) + reach(w, axis) >= w->input[axis];
   int64_t step = w->channels;
