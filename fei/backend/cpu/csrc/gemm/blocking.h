@@ -60,8 +60,10 @@ static __attribute__((noinline)) void widen_panel(float *to, const Shape *f, con
   _Alignas(vec) float rows[LANES * K_BLOCK];
   for (int64_t j = 0; j < panel.columns; j += LANES) {
     const int64_t count = min(LANES, panel.columns - j);
-    widen(rows, K_BLOCK, part->packed, column + j, count, k, depth);
-    transpose_matrix(to + j, panel.width, rows, K_BLOCK, count, depth);
+    const int64_t done = count == LANES ? transpose_bfloat16(to + j, panel.width, part->packed, column + j, k, depth) : 0;
+    if (done == depth) continue;
+    widen(rows, K_BLOCK, part->packed, column + j, count, k + done, depth - done);
+    transpose_matrix(to + done * panel.width + j, panel.width, rows, K_BLOCK, count, depth - done);
   }
 }
 
@@ -82,21 +84,27 @@ static void read_panel(Gemm *p, const Shape *f, const Part *part, int64_t k, Pan
 
 /* These three prefetch a block, or as much of it as is inside the part. */
 static Prefetch prefetch_a(const Shape *f, const Part *part, int64_t row, int64_t rows, int64_t k, int64_t depth,
-                           int64_t tiles) {
+                           int64_t rounds) {
   rows = min(rows, part->rows - row), depth = min(depth, part->depth - k);
-  if (f->transpose_a) return plan_prefetch(part->a + k * f->rows + row, depth, rows, f->rows, tiles);
-  return plan_prefetch(part->a + row * f->depth + k, rows, depth, f->depth, tiles);
+  if (f->transpose_a) return plan_prefetch(part->a + k * f->rows + row, depth, rows, f->rows, rounds);
+  return plan_prefetch(part->a + row * f->depth + k, rows, depth, f->depth, rounds);
 }
 
 static Prefetch prefetch_b(const Shape *f, const Part *part, int64_t column, int64_t columns, int64_t k, int64_t depth,
-                           int64_t tiles) {
+                           int64_t rounds) {
   columns = min(columns, part->columns - column), depth = min(depth, part->depth - k);
-  if (f->transpose_b) return plan_prefetch(part->b + column * f->depth + k, columns, depth, f->depth, tiles);
-  return plan_prefetch(part->b + k * f->columns + column, depth, columns, f->columns, tiles);
+  if (columns <= 0 || depth <= 0) return (Prefetch){0};
+  if (part->packed) {
+    column += part->first_column, k += part->first_k;
+    if (f->transpose_b) return prefetch_codes(part->packed, column, columns, k, depth, rounds);
+    return prefetch_codes(part->packed, k, depth, column, columns, rounds);
+  }
+  if (f->transpose_b) return plan_prefetch(part->b + column * f->depth + k, columns, depth, f->depth, rounds);
+  return plan_prefetch(part->b + k * f->columns + column, depth, columns, f->columns, rounds);
 }
 
-static Prefetch prefetch_c(const Shape *f, const Part *part, int64_t row, int64_t rows, int64_t tiles) {
-  return plan_prefetch(part->c + row * f->columns, min(rows, part->rows - row), part->columns, f->columns, tiles);
+static Prefetch prefetch_c(const Shape *f, const Part *part, int64_t row, int64_t rows, int64_t rounds) {
+  return plan_prefetch(part->c + row * f->columns, min(rows, part->rows - row), part->columns, f->columns, rounds);
 }
 
 static void gemm_blocked(const Shape *f, const Part *part) {
@@ -115,7 +123,7 @@ static void gemm_blocked(const Shape *f, const Part *part) {
   const bool narrow = part->columns <= 128 || streams_b(f), deep = part->depth >= 64;
   const bool large_c = f->rows * f->columns > 2 * CACHED;
   const bool fetches_a = f->rows * f->depth > CACHED && (f->transpose_a || f->depth > 64);
-  const bool fetches_b = !part->packed && f->depth * f->columns > CACHED && deep;
+  const bool fetches_b = f->depth * f->columns > CACHED && deep;
   const bool fetches_c = large_c && !deep && f->columns > 64 && panels_at_once == panels;
   Prefetch prefetch[2] = {0};
   Gemm p = {.a_rows = a_rows, .a_steps = a_steps, .c_rows = c_rows, .fetch_c = large_c && deep};
@@ -135,17 +143,23 @@ static void gemm_blocked(const Shape *f, const Part *part) {
           p.a = part->packed_a;
         }
         const bool last = row + height >= part->rows;
-        const int64_t tiles = ceil_div(p.rows, 5), next_row = last ? 0 : row + height, next_k = last ? k + depth : k;
+        const int64_t rounds = ceil_div(p.rows, TILE_ROWS(PANEL_VECTORS)) * max(p.depth / ROUND_STEPS, 1); /* a panel */
+        const int64_t next_row = last ? 0 : row + height, next_k = last ? k + depth : k;
         if (fetches_b && narrow && last)
-          prefetch[1] = prefetch_b(f, part, 0, part->columns, next_k, depth, tiles * count);
-        if (fetches_c && !last) prefetch[1] = prefetch_c(f, part, next_row, height, tiles * count);
+          prefetch[1] = prefetch_b(f, part, 0, part->columns, next_k, depth, rounds * count);
+        if (fetches_c && !last) prefetch[1] = prefetch_c(f, part, next_row, height, rounds * count);
         for (int64_t i = 0; i < count; i++) {
           const Panel panel = panel_at(part->columns, first_panel + i);
           read_panel(&p, f, part, k, panel, part->packed_b + (keeps_b ? i : 0) * depth * PANEL, row == 0);
           if (fetches_a && i == count - late)
-            prefetch[0] = prefetch_a(f, part, next_row, height, next_k, depth, tiles * late);
+            prefetch[0] = prefetch_a(f, part, next_row, height, next_k, depth, rounds * late);
           if (fetches_b && !narrow && row == 0 && i + 1 < count)
-            prefetch[1] = prefetch_b(f, part, panel.first + panel.columns, PANEL, k, depth, tiles);
+            prefetch[1] = prefetch_b(f, part, panel.first + panel.columns, PANEL, k, depth, rounds);
+          if (fetches_b && !narrow && last && i + 1 == count) { /* the next block's first panel */
+            const bool deeper = next_k < part->depth;
+            const int64_t column = deeper ? panel_at(part->columns, first_panel).first : panel.first + panel.columns;
+            prefetch[1] = prefetch_b(f, part, column, PANEL, deeper ? next_k : 0, depth, rounds);
+          }
           p.c = part->c + row * f->columns + panel.first;
           p.bias = part->bias && k == 0 ? part->bias + panel.first : NULL;
           gemm_panel(&p);

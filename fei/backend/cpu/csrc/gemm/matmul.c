@@ -1,5 +1,6 @@
 /* Batched GEMM with a bias and clamp epilogue. Partitions m, n and k (split-K) among threads, and picks the blocked,
    small-n or small-m routine. The matrix b may be stored in a smaller type. */
+#define SPREAD_PREFETCH true /* large blocks come from memory, and a burst of requests would stall the CPU */
 #include "gemm/blocking.h"
 #include "gemm/small_n.h"
 #include "runtime/work_stealing.h"

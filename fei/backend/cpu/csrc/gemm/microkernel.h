@@ -11,6 +11,9 @@
 #ifndef STREAM_PREFETCH /* whether every Gemm in this file has a `stream`; other kernels pay nothing for it */
 #define STREAM_PREFETCH false
 #endif
+#ifndef SPREAD_PREFETCH /* whether a tile has a further round of prefetching after every ROUND_STEPS terms */
+#define SPREAD_PREFETCH false
+#endif
 
 #if REGISTERS == 32
 #define PANEL_VECTORS 4
@@ -25,6 +28,7 @@ enum {
   PANEL = PANEL_VECTORS * LANES,
   K_BLOCK = 256,                      /* terms per pass: keeps b in the cache, and rounding errors small */
   SLICE = PANEL > 32 ? 128 : K_BLOCK, /* as many rows of a panel as fit in the L1 cache */
+  ROUND_STEPS = PANEL > 32 ? 32 : 64, /* about 400 cycles */
 };
 
 typedef struct {
@@ -98,6 +102,17 @@ static __attribute__((noinline)) void store_edge(const Gemm *p, int64_t row, int
   }
 }
 
+/* Adds the outer product of a column of a and a row of b to a tile. */
+INLINE void add_term(vec sums[][PANEL_VECTORS], const float *const a[], int64_t step, const float *b, const int height,
+                     const int vectors) {
+  vec b_vectors[PANEL_VECTORS];
+  UNROLL for (int j = 0; j < vectors; j++) b_vectors[j] = in_register(load(b + j * LANES));
+  UNROLL for (int i = 0; i < height; i++) {
+    vec a_element = splat(a[i][step]);
+    UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += a_element * b_vectors[j];
+  }
+}
+
 /* Computes one tile of c. `height` and `vectors` are constants, so every loop over them unrolls. The accumulators and
    operands may fill every register, so the bias is read from memory. */
 INLINE void gemm_microkernel(const Gemm *p, const vec *bias, int64_t row, int64_t rows, const int height,
@@ -117,15 +132,16 @@ INLINE void gemm_microkernel(const Gemm *p, const vec *bias, int64_t row, int64_
   }
   const int64_t b_stride = p->b_stride;
   PrefetchStream stream = STREAM_PREFETCH ? *p->stream : (PrefetchStream){0};
+  const int64_t *step = p->a_steps, *const end = step + p->depth;
+  while (SPREAD_PREFETCH && p->prefetch && end - step > ROUND_STEPS && p->prefetch[0].rows | p->prefetch[1].rows) {
 #pragma GCC unroll 2
-  for (const int64_t *step = p->a_steps, *end = step + p->depth; step < end; step++, b += b_stride) {
+    for (int k = 0; k < ROUND_STEPS; k++, step++, b += b_stride) add_term(sums, a, *step, b, height, vectors);
+    prefetch_round(p->prefetch), prefetch_round(p->prefetch + 1);
+  }
+#pragma GCC unroll 2
+  for (; step < end; step++, b += b_stride) {
     if (STREAM_PREFETCH) __builtin_prefetch(stream.next, 0, 2), stream.next += stream.pace;
-    vec b_vectors[PANEL_VECTORS];
-    UNROLL for (int j = 0; j < vectors; j++) b_vectors[j] = in_register(load(b + j * LANES));
-    UNROLL for (int i = 0; i < height; i++) {
-      vec a_element = splat(a[i][*step]);
-      UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += a_element * b_vectors[j];
-    }
+    add_term(sums, a, *step, b, height, vectors);
   }
   if (STREAM_PREFETCH) p->stream->next = stream.next;
   if (rows < height || p->columns < vectors * LANES) {

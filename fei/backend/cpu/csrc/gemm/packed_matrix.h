@@ -1,6 +1,7 @@
 /* A frozen matrix in half floats or quantized, as the operator Dequantize describes it, and how to widen parts of it. */
 #pragma once
 #include "simd/copy.h"
+#include "simd/prefetch.h"
 
 /* Each storage type and its bits, in the order of STORAGES in ops/math/dequantize.py. */
 #define EACH_STORAGE(f) f(BFLOAT16, 16) f(FLOAT16, 16) f(INT8, 8) f(UINT8, 8) f(UINT4, 4) f(UINT2, 2)
@@ -129,4 +130,29 @@ static __attribute__((unused)) void widen(float *to, int64_t stride, const Packe
 #define WIDEN_CASE(name, bits) \
   case name: return widen_as(to, stride, m, first_row, rows, first, count, name, bits);
   switch (m->layout.storage) { EACH_STORAGE(WIDEN_CASE) }
+}
+
+/* Widens LANES rows and transposes them, with half the shuffles, since a pair of bfloat16 moves as one float. Returns
+   how many of the `count` columns from `first` it did, which is 0 for other types. */
+INLINE int64_t transpose_bfloat16(float *to, int64_t stride, const PackedMatrix *m, int64_t first_row, int64_t first,
+                                  int64_t count) {
+  const int64_t row_bytes = m->layout.row_bytes;
+  int64_t done = 0;
+  for (; m->layout.storage == BFLOAT16 && done + 2 * LANES <= count; done += 2 * LANES) {
+    const uint8_t *codes = m->codes + first_row * row_bytes + 2 * (first + done);
+    vec pairs[LANES];
+    UNROLL for (int i = 0; i < LANES; i++, codes += row_bytes) __builtin_memcpy(pairs + i, codes, sizeof(vec));
+    transpose_vectors(pairs);
+    UNROLL for (int i = 0; i < LANES; i++, to += 2 * stride)
+      store(to, (vec)((uvec)pairs[i] << 16)), store(to + stride, (vec)((uvec)pairs[i] & 0xffff0000));
+  }
+  return done;
+}
+
+/* Plans the prefetch of a block's codes, to the nearest whole floats. */
+INLINE Prefetch prefetch_codes(const PackedMatrix *m, int64_t first_row, int64_t rows, int64_t first, int64_t count,
+                               int64_t rounds) {
+  const int64_t row_bytes = m->layout.row_bytes, width = m->layout.width;
+  const float *start = (const float *)m->codes + (first_row * row_bytes + first * row_bytes / width) / 4;
+  return plan_prefetch(start, rows, ceil_div(count * row_bytes, 4 * width), row_bytes / 4, rounds);
 }
