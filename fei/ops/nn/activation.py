@@ -14,6 +14,7 @@ from fei.ops.base.reshape import along
 from fei.ops.base.variables import check_parameters, layer
 from fei.ops.math import reduction
 from fei.ops.math.arithmetic import clip, maximum
+from fei.ops.math.composite import Composite
 from fei.ops.math.exponential import exp, expm1, log, log1p
 from fei.ops.math.logic import where
 from fei.ops.math.special import NormalCdf, normal_density
@@ -78,17 +79,44 @@ class Gelu(OnnxActivation, kind="gelu"):
         return x * self.gate(x)
 
     def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        clamped = clip(x, -40, 40)  # the gate saturates there, and infinity times its zero slope would be NaN
-        if self.approximate == "none":
-            return cotangent * (self.gate(x) + clamped * normal_density(clamped))
-        gate = self.gate(x)
-        return cotangent * (gate + clamped * gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * clamped * clamped))
+        return cotangent * (GeluSlope() if self.approximate == "none" else TanhGeluSlope())(x)
 
     def gate(self, x: Symbol) -> Symbol:
-        if self.approximate == "none":
-            return NormalCdf()(x)
-        clamped = clip(x, -40, 40)
-        return sigmoid(clamped * (_GELU_LINEAR + _GELU_CUBIC * clamped * clamped))  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        return NormalCdf()(x) if self.approximate == "none" else _tanh_gate(_saturated(x))
+
+
+def _saturated(x: Symbol) -> Symbol:
+    """Clamps x where GELU's gate saturates, since infinity times the gate's zero slope would be NaN."""
+    return clip(x, -40, 40)
+
+
+def _tanh_gate(x: Symbol) -> Symbol:
+    return sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+
+
+class GeluSlope(Composite):
+    """GELU's derivative as one primitive, so that the backward pass does not keep the gate."""
+
+    def expand(self, x: Symbol) -> Symbol:
+        x = _saturated(x)
+        return NormalCdf()(x) + x * normal_density(x)
+
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        x = _saturated(x)
+        return cotangent * (normal_density(x) * (2 - x * x))
+
+
+class TanhGeluSlope(Composite):
+    """The same for the tanh approximation."""
+
+    def expand(self, x: Symbol) -> Symbol:
+        gate = _tanh_gate(x := _saturated(x))
+        return gate + x * gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x)
+
+    def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        gate = _tanh_gate(x := _saturated(x))
+        rate = _GELU_LINEAR + 3 * _GELU_CUBIC * x * x
+        return cotangent * (gate * (1 - gate) * (2 * rate + x * (6 * _GELU_CUBIC * x + (1 - 2 * gate) * rate * rate)))
 
 
 class Silu(OnnxActivation, kind="silu"):

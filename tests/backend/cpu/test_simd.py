@@ -69,6 +69,25 @@ def test_function_is_accurate_everywhere(name):
     assert np.max(np.abs(got[normal] - exact[normal]) / np.spacing(np.abs(rounded[normal]))) <= limit
 
 
+def test_normal_distribution_and_gelu_slopes():
+    x = arguments()
+    names = ("vnormal_cdf", "vgelu_slope", "vtanh_gelu_slope")
+    kernels = [elementwise(f"test_{name}", f"{name}(x)", x.size) for name in names]
+    jit.addresses(kernels)
+    cdf, slope, tanh_slope = (run(kernel, x)[0] for kernel in kernels)
+    with np.errstate(invalid="ignore"):
+        z = np.clip(x.astype(np.float64), -50, 50)
+        exact = np.vectorize(math.erfc)(-z / math.sqrt(2)) / 2
+    np.testing.assert_allclose(cdf, exact, rtol=0, atol=2e-7)
+    np.testing.assert_allclose(cdf, exact, rtol=1e-5, atol=1e-37)  # also far into the lower tail
+    np.testing.assert_allclose(slope, exact + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi), rtol=0, atol=3e-7)
+
+    def tanh_gelu(z):
+        return z * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))) / 2
+
+    np.testing.assert_allclose(tanh_slope, (tanh_gelu(z + 1e-5) - tanh_gelu(z - 1e-5)) / 2e-5, rtol=0, atol=3e-6)
+
+
 def test_extrema_propagate_nan():
     values = np.array([np.nan, -np.inf, -1, 0, 2, np.inf], np.float32)
     x, y = np.repeat(values, 6), np.tile(values, 6)

@@ -43,6 +43,9 @@ COSTLY: dict[type[Op], str] = {
     trigonometric.Cos: "vcos({0})",
     hyperbolic.Tanh: "vtanh({0})",
     special.Erf: "verf({0})",
+    special.NormalCdf: "vnormal_cdf({0})",
+    activation.GeluSlope: "vgelu_slope({0})",
+    activation.TanhGeluSlope: "vtanh_gelu_slope({0})",
     activation.Sigmoid: "vsigmoid({0})",
     activation.SwiGlu: "vmax({0}, splat(-800)) * vsigmoid({0}) * {1}",
 }

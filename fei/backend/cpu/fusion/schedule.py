@@ -162,7 +162,18 @@ class Scheduler:
     def add(self, work: KernelCall | FallbackNode) -> None:
         """Add work that cannot be merged."""
         self.finish(inputs_of(work))
+        if isinstance(work, KernelCall):
+            self._finish_reductions()
         self.work.append(work)
+
+    def _finish_reductions(self) -> None:
+        """Closes the loops that only reduce, such as for a bias's gradient, while their operands are in the cache.
+
+        Left open, they would keep those operands in memory until the end of the step.
+        """
+        for loop in list(self._open):
+            if all(assignment.reducer for assignment in loop.assignments.values()):
+                self.finish(list(loop.assignments))
 
     def finish(self, tensors: Sequence[Tensor]) -> None:
         """Close the loops that write some tensors."""

@@ -95,6 +95,28 @@ INLINE vec verf(vec x) {
   return with_sign_of(x, blend(abs_x >= 1.0f, 1.0f - mantissa, ratio * abs_x));
 }
 
+/* Φ(x) + weight x φ(x), for the standard normal distribution and its density. Both terms have the factor exp(-x² / 2),
+   and the rest of the tail Φ(-|x|) is a polynomial in t, for |x| < 13.3. */
+INLINE vec normal_terms(vec x, const float weight) {
+  const vec abs_x = fast_min(splat(14.0f), vabs(x)), t = abs_x / (3.5f + abs_x);
+  vec tail = POLYNOMIAL(t, 0.040639553f, -0.116434015f, 0.03297993f, 0.17800672f, 0.068063885f, -0.9731265f, 1.6662158f,
+                        -1.3962982f, 0.5f);
+  if (weight) tail -= weight * 0.39894228f * abs_x;
+  tail *= vexp_of_small(-0.5f * abs_x * abs_x);
+  return blend(x < 0.0f, tail, 1.0f - tail);
+}
+
+INLINE vec vnormal_cdf(vec x) { return normal_terms(x, 0); }
+INLINE vec vgelu_slope(vec x) { return normal_terms(x, 1); }
+
+/* TanhGeluSlope in ops/nn/activation.py. */
+INLINE vec vtanh_gelu_slope(vec x) {
+  const float linear = 1.5957691f, cubic = 0.044715f * linear;
+  x = fast_min(splat(40.0f), fast_max(splat(-40.0f), x));
+  const vec gate = vsigmoid(x * (linear + cubic * x * x));
+  return gate + x * gate * (1.0f - gate) * (linear + 3 * cubic * x * x);
+}
+
 static __attribute__((noinline, unused)) vec exact_sine(vec x, int quarter_turns) {
   for (int i = 0; i < LANES; i++) x[i] = quarter_turns ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
   return x;
