@@ -22,6 +22,7 @@ from fei.graph.symbolic_dim import nominal
 # Sizes count floats. A value is freed only if this many are written between two of its uses, which spares small steps.
 _MIN_WAIT = 1 << 26
 _MIN_SIZE = 1 << 18
+_MAX_OPS = 24
 _SMALL_OPERAND = 16  # one that is this many times smaller than the value, such as a mean, may be kept for longer
 
 
@@ -44,7 +45,7 @@ def rematerialize(work: Sequence[Work], wanted: Collection[Tensor]) -> list[Work
     for i, item in enumerate(work):
         inputs = dict.fromkeys(inputs_of(item))
         for x in inputs:
-            is_idle = x in writers and written - used_at[x] >= _MIN_WAIT
+            is_idle = x in writers and written - used_at[x] >= _wait(writers[x])
             if is_idle and all(is_available(operand, x, i) for operand in inputs_of(writers[x])):
                 copies[x] = Tensor(x.shape)
                 result.append(_renamed_loop(writers[x], copies))
@@ -55,11 +56,16 @@ def rematerialize(work: Sequence[Work], wanted: Collection[Tensor]) -> list[Work
         used_at.update(dict.fromkeys((*inputs, *outputs), written))
         for loop in [stage.work for stage in item.stages] if isinstance(item, TiledGroup) else [item]:
             if isinstance(loop, FusedLoop) and len(loop.assignments) == 1:
-                ((x, value, reducer),) = loop.assignments.values()
-                is_repeatable = x in outputs and x not in pinned and not reducer and is_cheap(value)
+                ((x, _, reducer),) = loop.assignments.values()
+                is_repeatable = x in outputs and x not in pinned and not reducer and 0 < loop.op_count <= _MAX_OPS
                 if is_repeatable and nominal(x.size) >= _MIN_SIZE and last_read.keys() >= set(inputs_of(loop)):
                     writers[x] = loop
     return result
+
+
+def _wait(loop: FusedLoop) -> int:
+    """A value that takes more than a few additions, such as a GELU's, is repeated only in a still larger step."""
+    return _MIN_WAIT * (1 if all(is_cheap(assignment.value) for assignment in loop.assignments.values()) else 2)
 
 
 def _renamed(work: Work, names: Mapping[Tensor, Tensor]) -> Work:

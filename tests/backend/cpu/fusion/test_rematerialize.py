@@ -22,10 +22,18 @@ def residual_network():
     return sym.fully_connected(sym.max(x, (2, 3)), 3, name="head")
 
 
-def train(monkeypatch, wait):
+def gelu_network():
+    x = sym.variable("data", shape=(None, 3, 12, 12))
+    for layer in range(8):
+        x = sym.convolution(x, 8, 1, name=f"layer{layer}")
+        x = sym.gelu(x - sym.mean(x), "tanh" if layer % 2 else "none")  # the mean ends a batch-tiled group
+    return sym.fully_connected(sym.max(x, (2, 3)), 3, name="head")
+
+
+def train(monkeypatch, network, wait):
     """The parameters after batches of two sizes, and the peak memory of each step that was compiled."""
     steps, start = [], step.CpuStep.__init__
-    rng, logits = np.random.default_rng(0), residual_network()
+    rng, logits = np.random.default_rng(0), network()
     with monkeypatch.context() as patch:
         patch.setattr(rematerialize, "_MIN_WAIT", wait)
         patch.setattr(rematerialize, "_MIN_SIZE", 1000)
@@ -41,9 +49,10 @@ def train(monkeypatch, wait):
 
 
 @pytest.mark.parametrize("tiling", [nullcontext, batch_tiling_at_any_size])
-def test_less_memory_for_the_same_bits(monkeypatch, tiling):
+@pytest.mark.parametrize(("network", "wait"), [(residual_network, 60_000), (gelu_network, 20_000)])
+def test_less_memory_for_the_same_bits(monkeypatch, tiling, network, wait):
     monkeypatch.delenv("FEI_KERNELS", raising=False)
     with tiling():
-        (expected, (stored,)), (actual, (repeated,)) = (train(monkeypatch, wait) for wait in (1 << 40, 60_000))
+        (expected, (stored,)), (actual, (repeated,)) = (train(monkeypatch, network, n) for n in (1 << 40, wait))
     assert repeated < 0.95 * stored
     np.testing.assert_equal(actual, expected)

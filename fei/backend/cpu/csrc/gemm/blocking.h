@@ -60,7 +60,8 @@ static __attribute__((noinline)) void widen_panel(float *to, const Shape *f, con
   _Alignas(vec) float rows[LANES * K_BLOCK];
   for (int64_t j = 0; j < panel.columns; j += LANES) {
     const int64_t count = min(LANES, panel.columns - j);
-    const int64_t done = count == LANES ? transpose_bfloat16(to + j, panel.width, part->packed, column + j, k, depth) : 0;
+    int64_t done = 0;
+    if (count == LANES) done = transpose_bfloat16(to + j, panel.width, part->packed, column + j, k, depth);
     if (done == depth) continue;
     widen(rows, K_BLOCK, part->packed, column + j, count, k + done, depth - done);
     transpose_matrix(to + done * panel.width + j, panel.width, rows, K_BLOCK, count, depth - done);
@@ -143,7 +144,8 @@ static void gemm_blocked(const Shape *f, const Part *part) {
           p.a = part->packed_a;
         }
         const bool last = row + height >= part->rows;
-        const int64_t rounds = ceil_div(p.rows, TILE_ROWS(PANEL_VECTORS)) * max(p.depth / ROUND_STEPS, 1); /* a panel */
+        /* How many rounds of prefetching one panel has. */
+        const int64_t rounds = ceil_div(p.rows, TILE_ROWS(PANEL_VECTORS)) * max(p.depth / ROUND_STEPS, 1);
         const int64_t next_row = last ? 0 : row + height, next_k = last ? k + depth : k;
         if (fetches_b && narrow && last)
           prefetch[1] = prefetch_b(f, part, 0, part->columns, next_k, depth, rounds * count);
