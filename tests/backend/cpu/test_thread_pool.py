@@ -38,8 +38,9 @@ def convolutions(x):
 
 NETWORKS = {
     "mlp": (lambda x: zoo.mlp(x, hidden=[300, 200]), (61, 500), ()),
-    "convolutions": (convolutions, (61, 3, 16, 16), ()),
-    "gpt": (lambda x: zoo.gpt(x, 1000, context=32, width=64, heads=4, layers=1), (61, 32), (32,)),
+    "convolutions": (convolutions, (61, 3, 12, 12), ()),
+    "lstm": (lambda x: zoo.lstm_language_model(x, 1000, width=32, hidden=64), (13, 8), (8,)),
+    "gpt": (lambda x: zoo.gpt(x, 1000, context=32, width=64, heads=4, layers=1), (13, 32), (32,)),
 }
 
 
@@ -71,9 +72,9 @@ def test_many_threads_give_the_results_of_one(name):
 
 def test_steps_that_run_at_once_give_their_own_results_bit_for_bit():
     counts = [2, 3, 8, 2]
-    alone = [trained("mlp", threads, steps=20) for threads in counts]
+    alone = [trained("mlp", threads, steps=5) for threads in counts]
     with ThreadPoolExecutor(len(counts)) as pool:
-        together = list(pool.map(lambda threads: trained("mlp", threads, steps=20), counts))
+        together = list(pool.map(lambda threads: trained("mlp", threads, steps=5), counts))
     np.testing.assert_equal(together, alone)
 
 

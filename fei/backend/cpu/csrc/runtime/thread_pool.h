@@ -128,8 +128,10 @@ static void run_region(Task *task, const void *data, int64_t count, int64_t thre
   const Region region = {task, data, count, helpers + 1, &next};
   for (int64_t i = 0; i < helpers; i++) team->workers[i]->region = region, set_state(team->workers[i], OFFERED);
   run_tasks(&region, 0);
+#ifndef __SANITIZE_THREAD__ /* which sees a race only between tasks that run on different threads */
   for (int64_t i = 0; i < helpers; i++)
     if (claim(team->workers[i], IDLE)) run_tasks(&region, i + 1);
+#endif
   for (int64_t i = 0; i < helpers; i++) await_state(team->workers[i], IDLE);
   atomic_store_explicit(&team->is_taken, false, memory_order_release);
 }

@@ -3,7 +3,7 @@
 #pragma once
 #include "runtime/parallel.h"
 
-enum { MAX_SHARDS = 32 }; /* further tasks start on the same shards */
+enum { MAX_SHARDS = 64 }; /* further tasks start on the same shards */
 
 /* Initialize with all zeros except `items`. */
 typedef struct {
