@@ -13,8 +13,9 @@
 
 enum { IDLE, OFFERED, RUNNING };
 enum {
-  BUSY_SPINS = 256,         /* after these, a waiting thread gives way to any other that wants its core */
-  SPIN_MICROSECONDS = 2000, /* long enough to bridge the steps of a loop. Then it sleeps. */
+  BUSY_SPINS = 256,         /* after these, a waiting worker gives way to any thread that wants its core */
+  JOIN_MICROSECONDS = 100,  /* the caller holds on to its core for longer, since all progress depends on it */
+  SPIN_MICROSECONDS = 2000, /* long enough to bridge the steps of a loop. Then a waiting thread sleeps. */
   SEPARATE = 128,           /* bytes between variables that must not share a cache line, or a prefetched pair */
 };
 
@@ -44,10 +45,11 @@ static _Atomic(Team *) newest_team;
 static _Thread_local Team *last_team;
 
 static void await_state(Worker *worker, int state) {
-  for (int64_t spins = 0, deadline = 0; atomic_load(&worker->state) != state; spins++) {
-    if (spins == BUSY_SPINS) deadline = microseconds() + SPIN_MICROSECONDS;
-    if (spins < BUSY_SPINS) spin_hint();
-    else if (microseconds() < deadline) yield_core();
+  for (int64_t spins = 0, start = 0; atomic_load(&worker->state) != state; spins++) {
+    if (spins == BUSY_SPINS) start = microseconds();
+    const int64_t waited = spins < BUSY_SPINS ? -1 : microseconds() - start;
+    if (waited < (state == IDLE ? JOIN_MICROSECONDS : 0)) spin_hint();
+    else if (waited < SPIN_MICROSECONDS) yield_core();
     else {
       monitor_enter(&worker->monitor);
       atomic_fetch_add(&worker->sleepers, 1);
