@@ -42,7 +42,7 @@ int main(void) {
   for (uintptr_t i = 0; i < CALLERS; i++) pthread_create(&callers[i], NULL, call, (void *)i);
   wake_sleepers();
   int status = 0;
-#ifndef __SANITIZE_THREAD__ /* which cannot start threads after such a fork */
+#if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__) /* whose own locks do not survive such a fork */
   if (!fork()) alarm(60), wake_sleepers(), call(NULL), _exit(0);
   wait(&status);
 #endif
