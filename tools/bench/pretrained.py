@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from bench.workloads import Array
+
 LORA = {"rank": 8, "alpha": 16, "targets": ["q_proj", "v_proj"]}
 
 
@@ -21,7 +25,13 @@ class Tuning:
 
 MODELS = {
     "minilm": Tuning("sentence-transformers/all-MiniLM-L6-v2", "text", 1e-4, (16, 64), classes=5),
-    "resnet": Tuning("microsoft/resnet-50", "image", 3e-4, (16, 3, 224, 224), classes=4),
+    "resnet": Tuning("microsoft/resnet-50", "image", 2e-3, (16, 3, 224, 224), classes=4),
     "vit": Tuning("google/vit-base-patch16-224", "image", 2e-5, (8, 3, 224, 224), classes=4),
     "smollm": Tuning("HuggingFaceTB/SmolLM2-135M-Instruct", "language", 1e-3, (4, 128), batch_size=4, max_length=256),
 }
+
+
+def adapter_start(name: str, shape: tuple[int, ...]) -> Array:
+    """A `lora_A` matrix as PEFT draws it, but the same in each framework."""
+    layer = name[name.index("layers.") : name.index(".lora_A")]
+    return np.random.default_rng(list(layer.encode())).uniform(-1, 1, shape).astype("float32") / shape[1] ** 0.5

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import fei
-from bench.pretrained import LORA, Tuning
+from bench.pretrained import LORA, Tuning, adapter_start
 from bench.workloads import Array
 from fei import sym
 
@@ -20,7 +22,10 @@ def build(tuning: Tuning) -> tuple[Any, fei.Module]:
         weight = sym.variable("head.weight", init=fei.init.Zeros())
         logits = sym.fully_connected(net.outputs["pooled"], tuning.classes, weight=weight, name="head")
         loss = sym.softmax_cross_entropy(logits, label)
-    return net, fei.Module(logits, loss, data=net.inputs, labels=["label"], params=net.params)
+    module = fei.Module(logits, loss, data=net.inputs, labels=["label"], params=net.params)
+    shapes = {name: x.buffer.type.shape for name, x in module.binding.trained.items() if "lora_A" in name}
+    module.set_params({name: adapter_start(name, shape) for name, shape in shapes.items()})
+    return net, module
 
 
 def make_step(tuning: Tuning) -> Callable[[dict[str, Array]], float]:
@@ -42,6 +47,8 @@ def run_job(tuning: Tuning, folder: Path, out: Path) -> float:
         images = fei.data.image_folder(folder / split, like=net)
         return images.map(lambda batch: {"pixel_values": batch["data"], "label": batch["label"]})
 
-    train = read("train").rebatch(tuning.batch_size, shuffle=True)
+    train = read("train")
+    order = np.random.default_rng(0).permutation(train.rows)  # PyTorch's, so that the losses can be compared
+    train = train.select(order).rebatch(tuning.batch_size)
     val, optimizer = read("val", train).rebatch(tuning.batch_size), fei.optim.AdamW(tuning.rate, weight_decay=0.01)
     return module.fit_dataset(train, val, optimizer=optimizer, epochs=1, run_dir=out, progress=False)[-1]["val_loss"]

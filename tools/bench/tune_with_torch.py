@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
-from bench.pretrained import LORA, Tuning
+from bench.pretrained import LORA, Tuning, adapter_start
 from bench.workloads import Array
 
 Batch = dict[str, torch.Tensor]
@@ -32,6 +32,9 @@ class Model(torch.nn.Module):
             base = transformers.AutoModelForCausalLM.from_pretrained(tuning.name, dtype=torch.float32)
             lora = peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules=LORA["targets"])
             self.base = peft.get_peft_model(base, lora)
+            for name, weight in self.base.named_parameters():
+                if "lora_A" in name:
+                    weight.data.copy_(torch.from_numpy(adapter_start(name, weight.shape)))
             return
         options = {} if "resnet" in tuning.name else {"add_pooling_layer": False}
         self.base = transformers.AutoModel.from_pretrained(tuning.name, **options).to(memory_format=torch.channels_last)
