@@ -32,7 +32,12 @@ PRELUDE = "#include <runtime/kernel_abi.h>\n#include <simd/vector.h>\n#include <
 FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pipe", "-pthread")
 CACHE_BYTES = 256 << 20
 # The hand-written kernels in each file. A file is compiled only when a model uses one of its kernels.
+# The slowest to compile come first, so that the cores finish together.
 KERNEL_FILES = {
+    "winograd/winograd3.c": ("winograd3_forward", "winograd3_input_grad", "winograd3_weight_grad"),
+    "winograd/winograd5.c": ("winograd5_forward", "winograd5_input_grad", "winograd5_weight_grad", "winograd5_scatter"),
+    "gemm/matmul_packed.c": ("matmul_packed",),
+    "gemm/matmul.c": ("matmul", "matmul_swapped"),
     "all_finite.c": ("finite_probe",),
     "attention/attention.c": ("attention_forward", "attention_backward"),
     "attention/cached.c": ("cached_attention",),
@@ -45,12 +50,9 @@ KERNEL_FILES = {
     "fused/batch_tiling.c": ("run_batch_tiles",),
     "fused/loops.c": ("run_fused_loop", "run_updates"),
     "gather_scatter.c": ("gather_rows", "scatter_rows"),
-    "gemm/matmul.c": ("matmul", "matmul_swapped", "matmul_packed"),
     "linear_loss.c": ("linear_cross_entropy", "linear_cross_entropy_weight_grad"),
     "rnn.c": ("rnn_forward", "rnn_backward"),
     "transpose.c": ("transpose",),
-    "winograd/winograd3.c": ("winograd3_forward", "winograd3_input_grad", "winograd3_weight_grad"),
-    "winograd/winograd5.c": ("winograd5_forward", "winograd5_input_grad", "winograd5_weight_grad", "winograd5_scatter"),
 }
 _FILE_OF = {function: file for file, functions in KERNEL_FILES.items() for function in functions}
 _REGISTER = "RegisterCustomOps"
@@ -210,8 +212,9 @@ class _Compiler:
         cores = usable_cores()
         distinct = dict.fromkeys(sources.values())
         texts = sorted((source for source in distinct if isinstance(source, str)), key=len)
+        files = [source for source in distinct if isinstance(source, Path)]
         parts = min(cores, -(-len(texts) // _KERNELS_PER_PROCESS))
-        units: list[list[str | Path]] = [[source] for source in distinct if isinstance(source, Path)]
+        units: list[list[str | Path]] = [[source] for source in sorted(files, key=_compile_order)]
         units += [list(texts[part::parts]) for part in range(parts)]
         folder = Path(_workspace().name)
         with ThreadPoolExecutor(cores) as pool:
@@ -241,6 +244,10 @@ class _Compiler:
         if result.returncode:
             raise BackendError(f"{self.command[0]} failed with status {result.returncode}:\n{result.stderr[-2000:]}")
         return library
+
+
+def _compile_order(file: Path) -> int:
+    return next((i for i, name in enumerate(KERNEL_FILES) if SOURCES / name == file), 0)
 
 
 def _current_compiler() -> _Compiler:

@@ -1,4 +1,4 @@
-"""Batched GEMM: the dispatch rule and parameters for `csrc/gemm/matmul.c`."""
+"""Batched GEMM: the dispatch rule and parameters for `csrc/gemm/matmul.h`."""
 
 from dataclasses import replace
 from math import prod

@@ -70,7 +70,7 @@ static __attribute__((noinline)) void widen_panel(float *to, const Shape *f, con
 
 /* Points `p` at a panel of b, packing it if needed. With `fresh` false, `packed` already holds it. */
 static void read_panel(Gemm *p, const Shape *f, const Part *part, int64_t k, Panel panel, float *packed, bool fresh) {
-  if (part->packed) {
+  if (IS_B_PACKED) {
     if (fresh) widen_panel(packed, f, part, k, p->depth, panel);
     p->b = packed, p->b_stride = panel.width, p->columns = panel.columns;
     return;
@@ -95,7 +95,7 @@ static Prefetch prefetch_b(const Shape *f, const Part *part, int64_t column, int
                            int64_t rounds) {
   columns = min(columns, part->columns - column), depth = min(depth, part->depth - k);
   if (columns <= 0 || depth <= 0) return (Prefetch){0};
-  if (part->packed) {
+  if (IS_B_PACKED) {
     column += part->first_column, k += part->first_k;
     if (f->transpose_b) return prefetch_codes(part->packed, column, columns, k, depth, rounds);
     return prefetch_codes(part->packed, k, depth, column, columns, rounds);
