@@ -33,7 +33,16 @@ TableOptions = Annotated[
 ]
 
 _STRING_OPTIONS = ("separator", "decimal", "encoding")
-_YAML_OPTIONS = ("header", "skip_lines", "skip_last", "missing", "missing_values", "drop_unlabelled", "unknown")
+_YAML_OPTIONS = (
+    "header",
+    "skip_lines",
+    "skip_last",
+    "missing",
+    "missing_values",
+    "drop_unlabelled",
+    "unknown",
+    "day_first",
+)
 
 
 def table_options(written: Sequence[str] | None, also: Sequence[str] = ()) -> dict[str, Any]:

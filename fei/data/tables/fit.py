@@ -1,25 +1,47 @@
 """Fits preprocessing to a training table: column types, categories, classes and statistics, as plain JSON."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fei.data.dataset import Preprocessing
 from fei.data.tables.category_normalization import spelling_variants, unify_spellings
+from fei.data.tables.dates import date_parts, is_date
 from fei.data.tables.missing_values import CellOptions
 from fei.data.tables.number_parsing import decimal_marks, exact_value, is_amount, read_numbers, strip_units
 from fei.data.tables.table import Column, Table
+from fei.data.validation import check_bool
 from fei.errors import BadArgument
+from fei.graph.validation import check_int
 
 Task = Literal["classification", "regression"]
+Scaling = Literal["standard", "robust"]
 
 MAX_CATEGORIES = 1000
 FEW_VALUES = 20
-_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\3(\d\d){1,2})([ T]\d\d?:.*)?")
+_MAX_AVERAGED = 8
+
+
+@dataclass(frozen=True)
+class FeatureOptions:
+    """Options for turning a training table's columns into features."""
+
+    standardize: bool
+    scaling: Scaling
+    max_categories: int | None
+
+    def __post_init__(self) -> None:
+        check_bool("standardize", self.standardize)
+        if self.scaling not in ("standard", "robust"):
+            raise BadArgument(f"scaling must be 'standard' or 'robust', not {self.scaling!r:.80}.")
+        if self.scaling == "robust" and not self.standardize:
+            raise BadArgument("standardize=False leaves numbers as they are, so it cannot go with scaling='robust'.")
+        if self.max_categories is not None:
+            check_int(self.max_categories, "max_categories", minimum=0)
 
 
 def choose_columns(
@@ -58,22 +80,60 @@ def _is_index_or_empty(table: Table, position: int) -> bool:
 
 
 def fit_features(
-    table: Table, columns: dict[int, list[str]], categorical: set[int], options: CellOptions
+    table: Table,
+    columns: dict[int, list[str]],
+    categorical: set[int],
+    dates: set[int],
+    options: CellOptions,
+    limit: int = MAX_CATEGORIES,
 ) -> list[Preprocessing]:
-    """Return each feature's name, and its categories if it has any. `with_statistics` completes numeric ones."""
+    """Return each feature's name, and its categories if it has any. `fit_layout` goes on from their values."""
     fitted: list[Preprocessing] = []
     for position, texts in columns.items():
         name = table.header[position]
         if not any(texts):
             raise table.error(0, position, f"the whole column is missing. Pass ignore=[{name!r}].")
+        if position in dates:
+            fitted.append({"name": name, "date": []})
+            continue
         if position not in categorical and _is_numeric(texts):
             fitted.append({"name": name})
             continue
         if position not in categorical:
             texts = unify_spellings(texts) if options.merge_spellings else texts
-            _check_categories(table, position, texts, f"Pass ignore=[{name!r}]")
+            _check_categories(table, position, texts, f"Pass ignore=[{name!r}]", limit)
         fitted.append({"name": name, "categories": _sort_categories(set(texts) - {""})})
     return fitted
+
+
+def fit_layout(
+    fitted: Preprocessing, values: NDArray[np.float64], labels: NDArray[Any] | None, options: FeatureOptions
+) -> None:
+    """Decide which features each column gives. `with_statistics` completes them, and may be repeated on fewer rows."""
+    for column, cells in zip(fitted["columns"], values.T, strict=True):
+        known = cells[~np.isnan(cells)]
+        if fitted["missing"] == "indicate" and len(known) < len(cells):
+            column["gaps"] = True
+        if "date" in column:
+            column["date"] = date_parts(known)
+        elif "categories" in column:
+            if options.max_categories is not None and len(column["categories"]) > options.max_categories:
+                column["frequent"] = _most_frequent(known, options.max_categories)
+        elif options.scaling == "robust":
+            low, high = float(known.min()), float(known.max())
+            if np.float32(low) < np.float32(high) and np.all((known == low) | (known == high)):
+                column["flag"] = [low, high]
+    if options.scaling == "robust":
+        fitted["scaling"] = "robust"
+    if any("frequent" in column for column in fitted["columns"]):
+        fitted["averaged"] = fitted["label"][:_MAX_AVERAGED]
+        if labels is not None and (classes := fitted.get("classes")):
+            ids = [1] if len(classes) == 2 else _most_frequent(labels, _MAX_AVERAGED)
+            fitted["averaged"] = [classes[index] for index in ids]
+
+
+def _most_frequent(codes: NDArray[Any], count: int) -> list[int]:
+    return sorted(np.argsort(-np.bincount(codes.astype(np.intp)), kind="stable")[:count].tolist())
 
 
 def fit_classes(
@@ -140,13 +200,15 @@ def _is_numeric(texts: Sequence[str]) -> bool:
     return 2 * sum(numeric) >= counts.total() or (len(numeric) > 1 and 2 * len(numeric) >= len(counts))
 
 
-def _check_categories(table: Table, position: int, texts: Sequence[str], fix: str) -> None:
+def _check_categories(table: Table, position: int, texts: Sequence[str], fix: str, limit: int = MAX_CATEGORIES) -> None:
     distinct = set(texts) - {""}
     row = next(row for row, text in enumerate(texts) if text)
     keep = f"or pass categorical=[{table.header[position]!r}] if they are categories."
-    if len(distinct) > MAX_CATEGORIES or len(distinct) > max(FEW_VALUES, 0.9 * len(texts)):
+    if len(distinct) > limit or len(distinct) > max(FEW_VALUES, 0.9 * len(texts)):
         problem = f"{len(distinct):,} different values in {len(texts):,} rows, such as {texts[row]!r:.60}"
-        kind = "dates, which fei does not read as numbers" if are_dates(distinct) else "ids or amounts, not categories"
+        kind = "ids or amounts, not categories"
+        if are_dates(distinct):
+            kind = f"dates. To use them as features, pass dates=[{table.header[position]!r}]"
         raise table.error(row, position, f"{problem}, look like {kind}. {fix}, {keep}")
     for text, first in spelling_variants(texts).items():
         raise table.error(
@@ -160,26 +222,11 @@ def _check_categories(table: Table, position: int, texts: Sequence[str], fix: st
 
 def are_dates(texts: set[str]) -> bool:
     """Whether most of the texts look like dates."""
-    return 2 * sum(bool(_DATE.fullmatch(text)) for text in texts) > len(texts)
+    sample = sorted(texts)[:: max(1, len(texts) // 200)]
+    return 2 * sum(is_date(text) and not is_amount(text) for text in sample) > len(sample)
 
 
 def _sort_categories(texts: set[str]) -> list[str]:
     """Sort numbers by value, followed by words by code point."""
     values = {text: exact_value(text) for text in texts}
     return sorted(texts, key=lambda text: (values[text] is None, values[text] or 0, text))
-
-
-def with_statistics(preprocessing: Preprocessing, values: NDArray[np.float64]) -> Preprocessing:
-    """Return the preprocessing with each numeric column's mean and scale from these rows, ignoring NaN."""
-    columns = []
-    for column, known in zip(preprocessing["columns"], values.T, strict=True):
-        if "categories" not in column:
-            known = known[~np.isnan(known)]
-            # The mean of equal numbers can be off by a rounding error, which must not become the scale.
-            if known.size and known.min() < known.max():
-                mean, scale = float(known.mean()), float(known.std()) or 1.0
-            else:
-                mean, scale = float(known[0]) if known.size else 0.0, 1.0
-            column = {"name": column["name"], "mean": mean, "scale": scale}
-        columns.append(column)
-    return {**preprocessing, "columns": columns}

@@ -12,8 +12,8 @@ from fei.data.tables.table import Table
 from fei.data.validation import FLOAT32_MAX, check_bool
 from fei.errors import BadArgument, DataError
 
-Missing = Literal["error", "mean", "drop"] | float
-Unknown = Literal["error", "ignore"]
+Missing = Literal["error", "mean", "drop", "indicate"] | float
+Unknown = Literal["error", "ignore", "warn"]
 
 _WORDS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "-NaN", "NaT", "Null", "?")
 MISSING_VALUES = sorted({spelling for word in _WORDS for spelling in (word, word.lower(), word.upper())} | {"Nan"})
@@ -29,24 +29,28 @@ class CellOptions:
     decimal: str | None = None
     merge_spellings: bool = False
     drop_unlabelled: bool = False
+    day_first: bool | None = None
+    keep_na: frozenset[int] = frozenset()  # the positions of the columns in which NA is a value
 
     def __post_init__(self) -> None:
         missing = self.missing
         is_fill = isinstance(missing, int | float) and not isinstance(missing, bool)
-        if not (
-            math.fabs(float(missing or 0)) <= FLOAT32_MAX if is_fill else missing in (None, "error", "mean", "drop")
-        ):
-            raise BadArgument(f"missing must be 'error', 'mean', 'drop' or a finite number, not {missing!r:.80}.")
-        if self.unknown not in (None, "error", "ignore"):
-            raise BadArgument(f"unknown must be 'error' or 'ignore', not {self.unknown!r:.80}.")
+        is_word = missing in (None, "error", "mean", "drop", "indicate")
+        if not (math.fabs(float(missing or 0)) <= FLOAT32_MAX if is_fill else is_word):
+            choices = "'error', 'indicate', 'mean', 'drop' or a finite number"
+            raise BadArgument(f"missing must be {choices}, not {missing!r:.80}.")
+        if self.unknown not in (None, "error", "ignore", "warn"):
+            raise BadArgument(f"unknown must be 'error', 'warn' or 'ignore', not {self.unknown!r:.80}.")
         check_bool("merge_spellings", self.merge_spellings)
         check_bool("drop_unlabelled", self.drop_unlabelled)
+        check_bool("day_first", False if self.day_first is None else self.day_first)
         if self.decimal not in (None, ".", ","):
             raise BadArgument(f"decimal must be '.' or ',', not {self.decimal!r:.80}.")
 
     def texts(self, table: Table, position: int) -> list[str]:
         """Return one column, with each missing value as an empty string."""
         words = frozenset(MISSING_VALUES if self.missing_values is None else self.missing_values)
+        words -= {"NA"} if position in self.keep_na else set()
         texts = table.texts(position)
         if numbers := set(map(exact_value, words)) - {None}:  # -999 also stands for -999.0
             words |= {text for text in set(texts) if exact_value(text) in numbers}

@@ -8,11 +8,20 @@ from typing import Any, Literal
 from fei.data.dataset import SOURCES, Dataset, Preprocessing
 from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.dataset import TableDataset
-from fei.data.tables.fit import Task, choose_columns, fit_classes, fit_features, fit_notation, with_statistics
+from fei.data.tables.fit import (
+    MAX_CATEGORIES,
+    FeatureOptions,
+    Scaling,
+    Task,
+    choose_columns,
+    fit_classes,
+    fit_features,
+    fit_layout,
+    fit_notation,
+)
 from fei.data.tables.missing_values import CellOptions, Missing, Unknown
 from fei.data.tables.table import Column, Table, frame_table, name_key
-from fei.data.tables.transform import read_values, saved_preprocessing
-from fei.data.validation import check_bool
+from fei.data.tables.transform import is_number_column, read_values, saved_preprocessing, warn_of_surprises
 from fei.errors import BadArgument
 from fei.keywords import suggests_keywords
 
@@ -30,6 +39,11 @@ def csv(
     categorical: Columns = (),
     merge_spellings: bool = False,
     standardize: bool = True,
+    dates: Columns = (),
+    day_first: bool | None = None,
+    scaling: Scaling = "standard",
+    max_categories: int | None = None,
+    keep_na: Columns = (),
     missing: Missing | None = None,
     missing_values: Sequence[str | int] | None = None,
     drop_unlabelled: bool = False,
@@ -59,10 +73,16 @@ def csv(
         categorical: Columns to read as categories exactly as written, even if they are numeric.
         merge_spellings: Whether to merge categories that differ only in case, spacing or a final period.
         standardize: Whether to scale numeric features to zero mean and unit variance.
-        missing: For missing values: "error" (the default), "drop" the row, or impute the "mean" or a number.
+        dates: Columns of dates or times, which give a trend, the season, the weekday and the time of day.
+        day_first: Whether 01/02/2024 is in February. By default, the rest of its column must show that.
+        scaling: "robust" scales by the median and the quartiles, bounds the result, and puts 0/1 features last.
+        max_categories: A column with more is one-hot for this many, and gives the label's mean for each category.
+        keep_na: Columns in which the text NA is a value.
+        missing: For missing values: "error" (the default), "drop" the row, impute the "mean" or a number, or
+            "indicate", which imputes the centre and adds a 0/1 feature.
         missing_values: The texts that mark a missing value, in place of NA, N/A, NaN, null and ?.
         drop_unlabelled: Whether to drop the rows that have no label.
-        unknown: For a category unseen in training: "error" (the default), or "ignore" for all zeros.
+        unknown: For a category unseen in training: "error" (the default), or "warn" or "ignore" for all zeros.
         like: A dataset or its `preprocessing`, which is applied in place of fitting a new one.
         separator, decimal, encoding: Override what is detected.
         header: False or a list of names for a file with no header, and True for a header of numbers.
@@ -84,7 +104,7 @@ def csv(
     if not isinstance(path, str | Path):
         raise BadArgument(f"csv takes a file's path, not {type(path).__name__}. For a table in memory, use data_frame.")
     fitted = None if like is None else saved_preprocessing(like)
-    expected = [name for names in (label, columns, ignore, categorical) for name in as_columns(names)]
+    expected = [name for names in (label, columns, ignore, categorical, dates) for name in as_columns(names)]
     if fitted is not None:
         expected += [column["name"] for column in fitted["columns"]] + fitted["label"]
         header = False if header is None and "positions" in fitted else header
@@ -97,9 +117,12 @@ def csv(
         encoding=encoding,
         expected=[name for name in expected if isinstance(name, str)],
     )
-    options = CellOptions(missing, missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
+    options = CellOptions(
+        missing, missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled, day_first
+    )
     if fitted is None:
-        dataset = _fit(table, label, task, columns, ignore, categorical, standardize, options)
+        feature_options = FeatureOptions(standardize, scaling, max_categories)
+        dataset = _fit(table, label, task, columns, ignore, categorical, dates, keep_na, feature_options, options)
     else:
         dataset = _apply(_with_saved_names(table, fitted) if header is False else table, fitted, label, ignore, options)
     return dataset.rebatch(batch_size, shuffle=shuffle, seed=seed)
@@ -116,6 +139,11 @@ def data_frame(
     categorical: Columns = (),
     merge_spellings: bool = False,
     standardize: bool = True,
+    dates: Columns = (),
+    day_first: bool | None = None,
+    scaling: Scaling = "standard",
+    max_categories: int | None = None,
+    keep_na: Columns = (),
     missing: Missing | None = None,
     missing_values: Sequence[str | int] | None = None,
     drop_unlabelled: bool = False,
@@ -131,6 +159,7 @@ def data_frame(
     Args:
         frame: A pandas or polars DataFrame, or a dict of columns.
         label, task, columns, ignore, categorical, merge_spellings, standardize: As for `csv`.
+        dates, day_first, scaling, max_categories, keep_na: As for `csv`.
         missing, missing_values, drop_unlabelled, unknown, like, decimal: As for `csv`.
         batch_size, shuffle, seed: As for `Dataset`.
 
@@ -143,9 +172,12 @@ def data_frame(
         ([[-1.0], [1.0]], [[1.5], [2.5]])
     """
     table = frame_table(frame)
-    options = CellOptions(missing, missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled)
+    options = CellOptions(
+        missing, missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled, day_first
+    )
     if like is None:
-        dataset = _fit(table, label, task, columns, ignore, categorical, standardize, options)
+        feature_options = FeatureOptions(standardize, scaling, max_categories)
+        dataset = _fit(table, label, task, columns, ignore, categorical, dates, keep_na, feature_options, options)
     else:
         dataset = _apply(table, saved_preprocessing(like), label, ignore, options)
     return dataset.rebatch(batch_size, shuffle=shuffle, seed=seed)
@@ -158,32 +190,45 @@ def _fit(
     columns: Columns | None,
     ignore: Columns,
     categorical: Columns,
-    standardize: bool,
+    dates: Columns,
+    keep_na: Columns,
+    feature_options: FeatureOptions,
     options: CellOptions,
 ) -> TableDataset:
     """Fit preprocessing to a training table, and return its dataset."""
     chosen = None if columns is None else as_columns(columns)
     features, labels = choose_columns(table, as_columns(label), chosen, as_columns(ignore))
-    forced = {table.find(column) for column in as_columns(categorical)}
+    forced, dated, with_na = (
+        {table.find(name) for name in as_columns(names)} for names in (categorical, dates, keep_na)
+    )
+    for position in dated & {*forced, *labels}:
+        raise BadArgument(
+            f"the column {table.header[position]!r} is in dates=, so it cannot be a label or categorical."
+        )
+    options = replace(options, keep_na=frozenset(with_na))
     table, texts = options.complete_rows(table, features, labels)
+    limit = MAX_CATEGORIES if feature_options.max_categories is None else len(table.lines)
     fitted: Preprocessing = {
         "source": "csv",
-        "columns": fit_features(table, {position: texts[position] for position in features}, forced, options),
+        "columns": fit_features(table, {col: texts[col] for col in features}, forced, dated, options, limit),
         "label": [table.header[position] for position in labels],
-        "standardize": check_bool("standardize", standardize),
+        "standardize": feature_options.standardize,
         "missing": "error" if options.missing is None else options.missing,
         "missing_values": options.missing_values,
         "unknown": options.unknown or "error",
     }
+    if with_na:
+        fitted["keep_na"] = [table.header[position] for position in sorted(with_na)]
     if classes := fit_classes(table, {position: texts[position] for position in labels}, forced, task, options):
         fitted["classes"] = classes
-    numeric = [col for col, column in zip(features, fitted["columns"], strict=True) if "categories" not in column]
+    numeric = [col for col, column in zip(features, fitted["columns"], strict=True) if is_number_column(column)]
     numeric += [] if classes else labels
     fitted |= fit_notation(table, {position: texts[position] for position in numeric}, options.decimal)
     if table.unit == "line" and table.header_line is None:
         fitted["positions"] = table.header
     values, targets = read_values(fitted, table, features, labels, texts, options)
-    return TableDataset(table, values, targets, with_statistics(fitted, values), refits=True)
+    fit_layout(fitted, values, targets, feature_options)
+    return TableDataset(table, values, targets, fitted, refits=True, is_fitted=False)
 
 
 def _apply(
@@ -195,8 +240,12 @@ def _apply(
         key: value for key in ("missing", "missing_values", "unknown") if (value := getattr(options, key)) is not None
     }
     asked_to_drop = options.missing == "drop"
-    options = CellOptions(
-        fitted["missing"], fitted["missing_values"], fitted["unknown"], options.decimal, False, options.drop_unlabelled
+    options = replace(
+        options,
+        missing=fitted["missing"],
+        missing_values=fitted["missing_values"],
+        unknown=fitted["unknown"],
+        keep_na=frozenset(position for name in fitted.get("keep_na", ()) for position in table.matches(name)),
     )
     advice = "The model was trained with it: add it, or name the file's columns with header=[...] and skip_lines=1."
     features = [table.find(column["name"], advice if table.unit == "line" else "") for column in fitted["columns"]]
@@ -217,6 +266,7 @@ def _apply(
         options = replace(options, missing="error")
     table, texts = options.complete_rows(table, features, labels)
     values, targets = read_values(fitted, table, features, labels, texts, options)
+    warn_of_surprises(fitted, values, table.origin)
     return TableDataset(table, values, targets, fitted, refits=False)
 
 

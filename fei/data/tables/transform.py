@@ -1,4 +1,4 @@
-"""Applies fitted preprocessing: from a table's text to values, and from values to model inputs."""
+"""Applies fitted preprocessing: from a table's text to a value for each cell."""
 
 import copy
 from collections import Counter
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from fei.data.dataset import Preprocessing
 from fei.data.tables.category_normalization import spelling_key
+from fei.data.tables.dates import DAY, read_dates
 from fei.data.tables.missing_values import CellOptions
 from fei.data.tables.number_parsing import Notation, exact_value, read_numbers
 from fei.data.tables.table import Table
-from fei.data.validation import FLOAT32_MAX
-from fei.errors import BadArgument, suggest
+from fei.errors import BadArgument, suggest, warn
 
 _KEYS = {"columns", "label", "standardize", "missing", "missing_values", "unknown"}
 
@@ -27,6 +27,10 @@ def saved_preprocessing(like: object) -> Preprocessing:
     return copy.deepcopy(dict(fitted))
 
 
+def is_number_column(column: Preprocessing) -> bool:
+    return "categories" not in column and "date" not in column
+
+
 def read_values(
     fitted: Preprocessing,
     table: Table,
@@ -35,9 +39,12 @@ def read_values(
     texts: Mapping[int, list[str]],
     options: CellOptions,
 ) -> tuple[NDArray[np.float64], NDArray[Any] | None]:
-    """Return the features, with a number, a category code or NaN (missing) per cell, and the labels."""
+    """Return the features and the labels. A cell gives a number, a date's seconds, a category's code, or NaN for a gap.
+
+    An unknown category's code is the number of categories. A column of dates that is being fitted saves its order.
+    """
     columns = dict(zip(features, fitted["columns"], strict=True))
-    names = {position: column["name"] for position, column in columns.items() if "categories" not in column}
+    names = {position: column["name"] for position, column in columns.items() if is_number_column(column)}
     names |= {} if "classes" in fitted else dict(zip(labels, fitted["label"], strict=False))
     units = {position: fitted.get("units", {}).get(name, "") for position, name in names.items()}
     marks = {position: mark for position, name in names.items() if (mark := fitted.get("decimals", {}).get(name))}
@@ -45,8 +52,10 @@ def read_values(
     values = read_numbers(table, {position: texts[position] for position in names}, options.decimal, trained)
     for position, column in columns.items():
         if "categories" in column:
-            fix = None if options.unknown == "ignore" else "Pass unknown='ignore' to read it as none of them."
+            fix = "Pass unknown='ignore' to read it as none of them." if options.unknown in (None, "error") else None
             values[position] = _codes(table, position, texts[position], column["categories"], "category", fix)
+        elif "date" in column:
+            values[position] = _seconds(table, position, texts[position], column, options.day_first)
     data = np.array([values[position] for position in features]).T
 
     if not labels:
@@ -57,10 +66,22 @@ def read_values(
     return data, _codes(table, labels[0], texts[labels[0]], fitted["classes"], "class", fix).astype(np.int64)
 
 
+def _seconds(
+    table: Table, position: int, texts: list[str], column: Preprocessing, day_first: bool | None
+) -> NDArray[np.float64]:
+    seconds, found = read_dates(table, position, texts, column.get("day_first") if day_first is None else day_first)
+    if not column["date"]:
+        column["day_first"] = found
+    elif "trend" not in column["date"]:
+        for row in np.flatnonzero(np.abs(seconds) > 2 * DAY)[:1]:
+            raise table.error(row, position, f"{texts[row]!r:.60} is a date, but training had times of day alone.")
+    return seconds
+
+
 def _codes(
     table: Table, position: int, texts: list[str], known: Sequence[str], kind: str, fix: str | None
 ) -> NDArray[np.float64]:
-    """Return each text's index in `known`. An unseen text raises an error that suggests `fix`, or else gives NaN."""
+    """Return each text's index in `known`. An unseen text raises an error that suggests `fix`, or gets the next."""
     codes: dict[str, float] = {"": np.nan} | {text: code for code, text in enumerate(known)}
     values = [exact_value(text) for text in known]
     counts = Counter(values)
@@ -77,38 +98,32 @@ def _codes(
         if value not in by_value and fix:
             problem = f"the {kind} {text!r:.60} was not in the training data. {suggest(text, known)} {fix}"
             raise table.error(texts.index(text), position, problem)
-        codes[text] = np.nan if value is None else by_value.get(value, np.nan)
+        codes[text] = len(known) if value is None else by_value.get(value, len(known))
     return np.array([codes[text] for text in texts], np.float64)
 
 
-class FeatureEncoder:
-    """Imputes, standardizes and one-hot encodes features. It runs per batch, to keep memory use small."""
-
-    def __init__(self, fitted: Preprocessing) -> None:
-        columns = fitted["columns"]
-        self._is_code = np.array(["categories" in column for column in columns])
-        widths = [len(column["categories"]) if "categories" in column else 1 for column in columns]
-        self._starts = np.cumsum([0, *widths[:-1]])
-        self.width = sum(widths)
-        means = np.array([column["mean"] for column in columns if "mean" in column])
-        scales = np.array([column["scale"] for column in columns if "mean" in column])
-        self._fill = means if isinstance(fitted["missing"], str) else fitted["missing"]
-        self._shift = means if fitted["standardize"] else np.zeros(())
-        self._scale = scales if fitted["standardize"] else np.ones(())
-
-    def __call__(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
-        data = np.zeros((len(values), self.width), np.float32)
-        data[:, self._starts[~self._is_code]] = self._numbers(values)
-        codes = values[:, self._is_code]
-        rows, columns = np.nonzero(~np.isnan(codes))
-        data[rows, self._starts[self._is_code][columns] + codes[rows, columns].astype(np.intp)] = 1
-        return data
-
-    def overflows(self, values: NDArray[np.float64]) -> list[tuple[int, int]]:
-        """Return the row and feature of each value that overflows float32 once standardized."""
-        rows, columns = np.nonzero(np.abs(self._numbers(values)) > FLOAT32_MAX)
-        return list(zip(rows.tolist(), np.flatnonzero(~self._is_code)[columns].tolist(), strict=True))
-
-    def _numbers(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        numbers = values[:, ~self._is_code]
-        return np.asarray((np.where(np.isnan(numbers), self._fill, numbers) - self._shift) / self._scale)
+def warn_of_surprises(fitted: Preprocessing, values: NDArray[np.float64], origin: str) -> None:
+    """Give one warning that counts the cells of a kind that training did not have."""
+    new, gaps, far = {}, {}, {}
+    for column, cells in zip(fitted["columns"], values.T, strict=True):
+        name = column["name"]
+        if "categories" in column and fitted["unknown"] == "warn":
+            new[name] = np.count_nonzero(cells == len(column["categories"]))
+        if "gaps" not in column and fitted["missing"] == "indicate":
+            gaps[name] = np.count_nonzero(np.isnan(cells))
+        if "range" in column and "trend" in column.get("date", ["trend"]):
+            low, high = column.get("flag", column["range"])
+            far[name] = np.count_nonzero(np.abs(cells - (low + high) / 2) > 1.5 * (high - low))
+    kinds = [
+        (new, "a new category, read as none of the known ones"),
+        (gaps, "a gap where training had none, read as a typical value or no category"),
+        (far, "a value far outside the training range, read as a less extreme one"),
+    ]
+    sentences = []
+    for counts, what in kinds:
+        if total := sum(counts.values()):
+            named = [f"{name!r:.40} ({count:,})" for name, count in counts.items() if count]
+            where = ", ".join(named[:10]) + (f" and {len(named) - 10} more columns" if len(named) > 10 else "")
+            sentences.append(f"{total:,} {'cell has' if total == 1 else 'cells have'} {what}: {where}.")
+    if sentences:
+        warn(f"{origin}: {' '.join(sentences)}")

@@ -6,6 +6,8 @@ import pytest
 
 from fei.config.loader import read_file
 
+ENCODING = {"scaling": "robust", "max_categories": 64, "missing": "indicate", "unknown": "warn"}
+
 
 def write_table(path, columns):
     rows = [columns, *zip(*columns.values(), strict=True)]
@@ -36,7 +38,7 @@ def test_a_regression_learns_in_any_units(cli, unit):
     gappy = ["" if row % 9 == 0 else row % 4 for row in range(200)]
     write_table("t.csv", {"price": (x + 50) * unit, "x": x, "rooms": gappy, "owner": [f"P{row}" for row in range(200)]})
     assert cli("init", "t.csv", "--label", "Price").code == 0
-    assert source() == {"path": "t.csv", "label": "price", "task": "regression", "ignore": ["owner"], "missing": "mean"}
+    assert source() == {"path": "t.csv", "label": "price", "task": "regression", "ignore": ["owner"], **ENCODING}
     assert scores(cli, "t.yaml", "train.epochs=40")["rmse"] < 0.3 * unit
 
 
@@ -48,10 +50,11 @@ def test_a_spreadsheet_of_money_dates_and_spellings_trains_and_predicts(cli):
 
     text = "Sales;;;\n\nsold;share;town;price\n" + "".join(map(line, range(100))) + "Total;;;1 €\n"
     Path("t.csv").write_text(text, encoding="cp1252")
-    assert "'sold' holds dates" in cli("init", "t.csv", "skip_last=1").out
-    assert (source()["task"], source()["ignore"], source()["merge_spellings"]) == ("regression", ["sold"], True)
+    assert "day_first=True" in cli("init", "t.csv", "skip_last=1").err
+    assert "'sold' holds dates" in cli("init", "t.csv", "skip_last=1", "day_first=true").out
+    assert (source()["task"], source()["dates"], source()["merge_spellings"]) == ("regression", ["sold"], True)
     assert cli("train", "t.yaml", "train.epochs=40", "--out", "run").code == 0
-    Path("new.csv").write_text("share,town\n70.5%,köln\n70.5%,BONN\n", encoding="utf-8")
+    Path("new.csv").write_text("sold,share,town\n2024-02-02,70.5%,köln\n02.02.2024,70.5%,BONN\n", encoding="utf-8")
     predictions = [float(row["prediction"]) for row in cli("predict", "run", "new.csv").rows]
     assert predictions == pytest.approx([70_000, 120_000], rel=0.05)
 
@@ -75,6 +78,7 @@ def test_awkward_names_and_columns_give_a_valid_config(cli):
         "ignore": ["a: #b", 1],
         "categorical": ["shop_id", "beds"],
         "drop_unlabelled": True,
+        **ENCODING,
     }
     assert cli("check", "t.yaml").code == 0
 

@@ -1,22 +1,29 @@
-"""Infers how to read a table: the label column, the task, the columns to ignore, and missing-value handling."""
+"""Infers how to read a table: the label column, the task, the kind of each column, and missing-value handling."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from fei.cli.terminal import pluralize
 from fei.data.tables.category_normalization import spelling_variants, unify_spellings
 from fei.data.tables.csv_parser import parse_csv
+from fei.data.tables.dates import is_date
 from fei.data.tables.fit import FEW_VALUES, MAX_CATEGORIES, Task, are_dates
-from fei.data.tables.missing_values import CellOptions
+from fei.data.tables.missing_values import MISSING_VALUES, CellOptions
 from fei.data.tables.number_parsing import is_amount, read_numbers
 from fei.data.tables.table import Column, Table, name_key
 
 _LABEL_NAMES = ("label", "target", "class", "outcome", "species", "survived", "churn", "diagnosis", "saleprice")
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|row|unnamed: \d+)|.*[a-z](Id|ID)")
+_POSTCODE_NAME = re.compile(r"(.*[\W_])?(zip|zip.?code|post(al)?.?code|plz|fips)", re.IGNORECASE)
+_SHORT_CODE = re.compile(r"(?!(TRUE|FALSE|YES)$)[A-Z]{2,5}")
+_INFINITIES = {sign + word for sign in ("", "-") for word in ("inf", "Inf", "Infinity")}
+_ONE_HOT = 64
 LAYOUT = ("separator", "header", "skip_lines", "skip_last", "encoding")
+ENCODING = ("dates", "keep_na", "scaling", "max_categories")
 
 
 @dataclass
@@ -60,26 +67,89 @@ def infer_csv_arguments(path: Path, label: str | None, task: Task | None, option
     else:
         label_index = table.find(int(label) if label.isdecimal() else label)
         inferred.arguments["label"] = column_key(table, label_index)
-    if task is None:
-        inferred.choose("task", *guess_task(table, label_index, texts[label_index], options.get("decimal")))
-    else:
-        inferred.arguments["task"] = task
-    inferred.arguments |= options
-
-    categorical = {table.find(column) for column in as_list(options.get("categorical"))}
     features = [index for index in usable if index != label_index]
-    drops_rows = "" in texts[label_index]
-    for index in [index for index in features if index not in categorical]:
-        if verdict := _classify_column(table, index, texts[index], drops_rows, len(features) == 1):
+    kept = InferredArguments({key: options[key] for key in ("keep_na", "missing_values") if key in options})
+    notes = _handle_markers(kept, table, cleaning, texts, features, label_index)
+
+    categorical, dates = ({table.find(name) for name in as_list(options.get(key))} for key in ("categorical", "dates"))
+    code = None if task == "regression" else _code_with_zeros(set(texts[label_index]) - {""})
+    if task is not None:
+        inferred.arguments["task"] = task
+    elif code:
+        inferred.choose("task", "classification", f"The label holds codes such as {code!r:.30}.")
+    else:
+        inferred.choose("task", *guess_task(table, label_index, texts[label_index], options.get("decimal")))
+    inferred.arguments |= options | kept.arguments
+    inferred.reasons |= kept.reasons
+    if code and label_index not in categorical:
+        inferred.add("categorical", column_key(table, label_index), f"holds codes such as {code!r:.30}, not amounts.")
+        categorical.add(label_index)
+
+    labelled = list(map(bool, texts[label_index]))
+    for index in [index for index in features if index not in categorical | dates]:
+        # Only the rows with a label are trained on, but it takes all rows to see that a column counts them.
+        cells = texts[index] if all(labelled) or _counts_rows(texts[index]) else list(compress(texts[index], labelled))
+        if verdict := _classify_column(table, index, cells, len(features) == 1):
             inferred.add(verdict[0], column_key(table, index), verdict[1])
             if verdict[0] == "ignore":
                 features.remove(index)
             else:
-                categorical.add(index)
-    mergeable = {index: texts[index] for index in [*features, label_index] if index not in categorical}
+                (dates if verdict[0] == "dates" else categorical).add(index)
+    mergeable = {index: texts[index] for index in [*features, label_index] if index not in categorical | dates}
     handle_spellings(inferred, table, mergeable)
-    handle_missing(inferred, [texts[index] for index in features], texts[label_index])
+    handle_missing(inferred, texts[label_index])
+    _choose_encoding(inferred, sum(texts[index].count("") for index in features))
+    for index, note in notes.items():
+        if (key := "drop_unlabelled" if index == label_index else "missing") in inferred.arguments and (
+            index == label_index or index in features
+        ):
+            inferred.reasons.setdefault(key, []).append(note)
     return inferred
+
+
+def _choose_encoding(inferred: InferredArguments, gaps: int) -> None:
+    if inferred.arguments.get("standardize", True):
+        inferred.choose("scaling", "robust", "By the median and the quartiles, and bounded against outliers.")
+    inferred.choose("max_categories", _ONE_HOT, "A column with more also gives the label's mean in each category.")
+    filled = f"This fills {pluralize(gaps, 'gap')} with the median or no category, and tells the model where."
+    inferred.choose("missing", "indicate", filled if gaps else "There are none. Any in new rows will give a warning.")
+    inferred.choose("unknown", "warn", "They get an answer, and a warning that counts them.")
+
+
+def _handle_markers(
+    inferred: InferredArguments,
+    table: Table,
+    cleaning: CellOptions,
+    texts: list[list[str]],
+    features: list[int],
+    label: int,
+) -> dict[int, str]:
+    """Decide where NA is a value and whether inf is a gap, and renew `texts`. Return notes on NA that is left a gap."""
+    written = {index: set(table.texts(index)) for index in [*features, label]}
+    values = {index: set(texts[index]) - {""} for index in written}
+    with_na = [index for index in written if "NA" in written[index] and "NA" not in values[index] and values[index]]
+    worded = [index for index in with_na if not all(is_amount(text) or is_date(text) for text in values[index])]
+    # NA among numbers shows that the file marks its gaps so, as R does.
+    if len(worded) == len(with_na) and not inferred.arguments:
+        for index in [index for index in worded if all(map(_SHORT_CODE.fullmatch, values[index]))]:
+            reason = f"has NA among codes such as {min(values[index])!r}, so it is read as one of them, not as a gap."
+            inferred.add("keep_na", column_key(table, index), reason)
+    kept = frozenset(table.find(column) for column in as_list(inferred.arguments.get("keep_na")))
+    infinite = {text for index in written for text in values[index] & _INFINITIES}
+    if infinite and "missing_values" not in inferred.arguments:
+        inferred.choose("missing_values", [*MISSING_VALUES, *sorted(infinite)], f"{min(infinite)!r} is read as a gap.")
+        cleaning = replace(cleaning, missing_values=inferred.arguments["missing_values"])
+    for index in [index for index in written if index in kept or values[index] & infinite]:
+        texts[index] = replace(cleaning, keep_na=kept).texts(table, index)
+
+    def note(columns: list[int]) -> str:
+        names = [column_key(table, index) for index in columns]
+        return (
+            f"The text NA in {', '.join(map(repr, names))} is read as missing. If it is a value, give keep_na={names}."
+        )
+
+    lost = [index for index in worded if index not in kept and index != label]
+    return ({lost[0]: note(lost)} if lost else {}) | ({label: note([label])} if label in {*worded} - kept else {})
 
 
 def as_list(columns: Any) -> list[Column]:
@@ -105,9 +175,14 @@ def guess_label(table: Table, texts: list[list[str]], usable: list[int], names: 
 
 
 def is_useless(table: Table, position: int, texts: list[str]) -> bool:
-    """Whether a column can be neither a label nor an ordinary feature."""
-    verdict = _classify_column(table, position, texts, drops_rows=True, is_last=False)
-    return verdict is not None and verdict[0] == "ignore"
+    """Whether a column is too empty or too varied to be a label, or holds dates."""
+    verdict = _classify_column(table, position, texts, is_last=False)
+    distinct = set(texts) - {""}
+    is_named = _ID_NAME.fullmatch(table.header[position]) and len(distinct) > max(FEW_VALUES, len(texts) / 10)
+    is_varied = len(distinct) > min(MAX_CATEGORIES, max(FEW_VALUES, len(texts) / 4))
+    if verdict and (verdict[0] != "categorical" or is_named):
+        return True
+    return 2 * texts.count("") > len(texts) or (is_varied and sum(not is_amount(text) for text in distinct) > 3)
 
 
 def guess_task(table: Table, position: int, texts: list[str], decimal: str | None) -> tuple[Task, str]:
@@ -127,10 +202,8 @@ def guess_task(table: Table, position: int, texts: list[str], decimal: str | Non
     return "regression", f"A guess, since it has {len(values):,} different numbers. {other} classification."
 
 
-def _classify_column(
-    table: Table, position: int, texts: list[str], drops_rows: bool, is_last: bool
-) -> tuple[str, str] | None:
-    """The list for a column ("ignore" or "categorical") and the reason, or None for an ordinary feature."""
+def _classify_column(table: Table, position: int, texts: list[str], is_last: bool) -> tuple[str, str] | None:
+    """The list for a column ("ignore", "categorical" or "dates") and the reason, or None for an ordinary feature."""
     name, filled = table.header[position], [text for text in texts if text]
     distinct = set(filled)
     words = {text for text in distinct if not is_amount(text)}
@@ -138,32 +211,51 @@ def _classify_column(
         return "ignore", "is empty."
     if not name:
         return "ignore", "has no name."
+    # 20240131 is a date only under a name that says so.
+    if ((words and are_dates(distinct)) or "date" in name.lower()) and _all_dates(distinct):
+        return "dates", f"holds dates or times such as {filled[0]!r:.40}."
+    is_unique = len(distinct) == len(filled)
+    is_nearly_unique = len(distinct) > max(FEW_VALUES, 0.8 * len(filled))
+    if code := _code_with_zeros(distinct) or (not words and _POSTCODE_NAME.fullmatch(name) and filled[0]):
+        if is_nearly_unique and not is_last:
+            return "ignore", f"holds codes such as {code!r:.30}, nearly all different."
+        return "categorical", f"holds codes such as {code!r:.30}, not amounts."
     if is_last:
         return None
-    if drops_rows and 2 * len(filled) < len(texts):
-        return "ignore", "is mostly empty."
-    counts_rows = any(all(text == str(row + first) for row, text in enumerate(texts)) for first in (0, 1))
-    is_unique = len(distinct) == len(filled)
     if _ID_NAME.fullmatch(name) and all(word.isalnum() for word in distinct - words):
-        if is_unique or len(distinct) > max(FEW_VALUES, len(texts) / 10):
+        if is_unique or is_nearly_unique:
             return "ignore", "looks like an id."
-        if not words and len(distinct) <= MAX_CATEGORIES:
+        if not words:
             return "categorical", "holds ids that repeat, not amounts."
-    if counts_rows and len(texts) > FEW_VALUES:
+    if len(texts) > FEW_VALUES and _counts_rows(texts):
         return "ignore", "only counts the rows."
     if not words:
         return None
-    if are_dates(distinct):
-        return "ignore", "holds dates. To use them, add a column of years or days."
-    is_varied = len(set(unify_spellings(filled))) > min(MAX_CATEGORIES, max(FEW_VALUES, len(texts) / 4))
     # A few words among numbers are typos or missing-value markers. The reader's error explains both fixes.
     if len(words) <= 3 and len(distinct) > FEW_VALUES:
         return None
-    if is_varied or (is_unique and len(words) > 5):
+    if (is_nearly_unique and len(set(unify_spellings(filled))) > FEW_VALUES) or (is_unique and len(words) > 5):
         return "ignore", f"has {len(distinct):,} different texts, such as {min(words)!r:.30}: too many for categories."
     if words != distinct:
         return "categorical", f"mixes numbers with words such as {min(words)!r:.30}."
     return None
+
+
+def _all_dates(distinct: set[str]) -> bool:
+    """Whether all texts are dates, but for a few among many, which the reader's error then names."""
+    sample = sorted(distinct)[:: max(1, len(distinct) // 1000)]
+    return sum(not is_date(text) for text in sample) <= (3 if len(sample) > FEW_VALUES else 0)
+
+
+def _code_with_zeros(distinct: set[str]) -> str | None:
+    """A code such as 007, if all the texts are digits."""
+    if not all(map(str.isdecimal, distinct)):
+        return None
+    return min((text for text in distinct if len(text) > 1 and text[0] == "0"), default=None)
+
+
+def _counts_rows(texts: list[str]) -> bool:
+    return any(all(text == str(row + first) for row, text in enumerate(texts)) for first in (0, 1))
 
 
 def handle_spellings(inferred: InferredArguments, table: Table, columns: dict[int, list[str]]) -> None:
@@ -177,9 +269,6 @@ def handle_spellings(inferred: InferredArguments, table: Table, columns: dict[in
         inferred.choose("merge_spellings", True, " ".join([*reasons, advice]))
 
 
-def handle_missing(inferred: InferredArguments, features: list[list[str]], labels: list[str]) -> None:
+def handle_missing(inferred: InferredArguments, labels: list[str]) -> None:
     if lost := labels.count(""):
         inferred.choose("drop_unlabelled", True, f"A label cannot be filled in, so {pluralize(lost, 'row')} will go.")
-    if gaps := sum(texts.count("") for texts in features):
-        reason = f"This fills {pluralize(gaps, 'gap')} with the column's mean, or with no category."
-        inferred.choose("missing", "mean", reason)

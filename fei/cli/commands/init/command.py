@@ -11,7 +11,7 @@ import typer
 from fei import data
 from fei.cli.commands.init import fine_tuning, language, templates, text_columns
 from fei.cli.commands.init.backbone import IMAGE_MODEL, LANGUAGE_MODEL, TEXT_MODEL
-from fei.cli.commands.init.column_inference import InferredArguments, infer_csv_arguments
+from fei.cli.commands.init.column_inference import ENCODING, InferredArguments, infer_csv_arguments
 from fei.cli.commands.init.user_data import Findings, image_splits, read_images, read_labels, relative
 from fei.cli.options import TableOptions, check_output_path, destination, table_options
 from fei.cli.terminal import command, echo, echo_pairs, format_names, pluralize
@@ -21,7 +21,7 @@ from fei.data.tables.fit import Task
 from fei.errors import BadArgument, DataError
 from fei.filesystem import write_text
 
-_TITLES = {"merge_spellings": "spelling", "drop_unlabelled": "no label"}
+_TITLES = {"merge_spellings": "spelling", "drop_unlabelled": "no label", "keep_na": "NA", "missing_values": "gaps"}
 _MAX_IMAGE_SIDE = 48  # large enough for most tasks, and fast on a CPU
 
 
@@ -80,7 +80,7 @@ def init(
         raise BadArgument(f"{out} already exists. Choose another name with -o, or replace it with --force.")
     if path.is_dir() and (label or text or options or task not in (None, TaskName.classification)):
         raise BadArgument("images are labelled by their subfolders. --label, --task and KEY=VALUE are for a CSV file.")
-    given = table_options(options, also=("ignore", "categorical", "merge_spellings"))
+    given = table_options(options, also=("ignore", "categorical", "merge_spellings", *ENCODING))
     chosen: Any = task and task.value
     words = [path, *(options or ()), *(word for name in label or () for word in ("--label", name))]
     words += [*(word for name in text or () for word in ("--text", name)), *(("--task", chosen) if task else ())]
@@ -139,7 +139,7 @@ def _table(
         if key in inferred.arguments:
             findings.append((key, "\n".join([str(inferred.arguments[key]), *inferred.reasons.get(key, [])])))
     findings += [("classes", format_names(classes))] if classes else []
-    for key in ("ignore", "categorical", "merge_spellings", "drop_unlabelled"):
+    for key in ("ignore", "categorical", "dates", "keep_na", "missing_values", "merge_spellings", "drop_unlabelled"):
         if key in inferred.reasons:
             findings.append((_TITLES.get(key, key), "\n".join(inferred.reasons[key])))
     mean_and_std = float(labels.mean()), float(labels.std())

@@ -23,7 +23,13 @@ _MEANINGS = {
     "ignore": "Columns that are left out",
     "categorical": "Columns that are read as categories",
     "merge_spellings": "Case and spacing do not matter",
+    "dates": "Columns of dates or times",
+    "keep_na": "Columns in which NA is a value",
+    "scaling": "How numbers are scaled",
+    "max_categories": "The most categories that get an input each",
     "missing": "Missing values",
+    "missing_values": "Texts that mark a gap",
+    "unknown": "New categories when predicting",
     "drop_unlabelled": "Rows with no label",
 }
 

@@ -52,7 +52,7 @@ def infer_text_arguments(
     if inferred.arguments["task"] == "classification":
         columns.handle_spellings(inferred, table, {index: cells[index] for index in labels})
     if inferred.arguments["task"] != "multilabel" or len(labels) > 1:  # in a list, a gap means none of the classes
-        columns.handle_missing(inferred, [], [min(row) for row in zip(*(cells[i] for i in labels), strict=True)])
+        columns.handle_missing(inferred, [min(row) for row in zip(*(cells[i] for i in labels), strict=True)])
     return inferred
 
 
