@@ -18,6 +18,7 @@ from fei.config.plan import Plan
 from fei.config.saved_run import saved_model
 from fei.config.syntax.entry import ConfigEntry
 from fei.data import TRANSFORMS, Dataset
+from fei.data.tables.files import SUFFIXES as TABLE_SUFFIXES
 from fei.errors import BadArgument, CheckpointError, suggest
 from fei.formats import checkpoint
 from fei.formats.from_pretrained import load_pretrained
@@ -63,7 +64,7 @@ def is_pretrained(path: Path) -> bool:
     """Whether a path is a pretrained model's folder, or reads as a Hugging Face name, `owner/model`, and not a file."""
     if path.exists():
         return (path / "config.json").is_file() and (any(path.glob("*.safetensors")) or any(path.glob("*.bin")))
-    is_file_name = path.suffix.lower() in (*_CONFIG_SUFFIXES, ".fei", ".csv", ".tsv") or is_foreign(path)
+    is_file_name = path.suffix.lower() in (*_CONFIG_SUFFIXES, ".fei", *TABLE_SUFFIXES) or is_foreign(path)
     is_name = len(path.parts) == 2 and not path.anchor and path.parts[0] != "runs"
     return is_name and not is_file_name and not path.parent.exists()
 
@@ -74,7 +75,7 @@ def check_not_data(path: Path) -> None:
         raise BadArgument(f"{path} is a run's folder. Its config is {path / CONFIG}.")
     if is_pretrained(path):
         raise BadArgument(f"{path} is not a config. To fine-tune it: {command('init', 'DATA', '--from', path)}")
-    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
+    if path.is_dir() or path.suffix.lower() in (*TABLE_SUFFIXES, ".jsonl"):
         raise BadArgument(f"{path} is not a config. To write one for this data: {command('init', path)}")
 
 
@@ -115,7 +116,7 @@ def find_checkpoint(path: Path, best: bool) -> Path:
     """The checkpoint to load, given the file itself or its run folder."""
     if not path.exists():
         raise CheckpointError(f"there is no run or checkpoint at {path}. Give the folder that `fei train` wrote.")
-    if path.suffix.lower() in (*_CONFIG_SUFFIXES, ".csv") and not path.is_dir() and not _is_checkpoint(path):
+    if path.suffix.lower() in (*_CONFIG_SUFFIXES, *TABLE_SUFFIXES) and not path.is_dir() and not _is_checkpoint(path):
         raise CheckpointError(f"{path} is not a trained model. Give the folder that `fei train` wrote first.")
     runs = sorted(path.glob(f"*/{checkpoint.LATEST}"), key=lambda run: run.stat().st_mtime)
     if runs and not (path / checkpoint.LATEST).exists():

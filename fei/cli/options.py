@@ -32,7 +32,7 @@ TableOptions = Annotated[
     typer.Argument(metavar="KEY=VALUE", help="How to read a CSV file, as in missing=mean or decimal=','."),
 ]
 
-_STRING_OPTIONS = ("separator", "decimal", "encoding")
+_STRING_OPTIONS = ("separator", "decimal", "encoding", "sheet")
 _YAML_OPTIONS = (
     "header",
     "skip_lines",

@@ -18,13 +18,14 @@ from fei.data.sources.numpy import Keys, MappedFile, NumpyDataset, read_npz
 from fei.data.sources.recordio import ImageRecords, RecordFile
 from fei.data.sources.text import prompts
 from fei.data.sources.texts import TextDataset, texts
+from fei.data.tables.files import SUFFIXES as TABLE_SUFFIXES
 from fei.data.transforms import TRANSFORMS
 from fei.errors import BadArgument, DataError
 from fei.keywords import suggests_keywords
 
 _KINDS = {
     **dict.fromkeys(SUFFIXES, "image"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys(TABLE_SUFFIXES, "csv"),
     **dict.fromkeys([".libsvm", ".svm", ".svmlight"], "libsvm"),
     **{".npy": "arrays", ".npz": "arrays", ".rec": "recordio"},
 }
@@ -36,7 +37,7 @@ def for_prediction(preprocessing: Preprocessing | None, path: str | Path, batch_
 
     Args:
         preprocessing: The training dataset's `preprocessing`, or None.
-        path: An image, a folder of images, or a .npy, .npz, .rec, CSV, JSON Lines, LibSVM or text file.
+        path: An image, a folder of images, or a .npy, .npz, .rec, CSV, Excel, Parquet, JSON Lines, LibSVM or text file.
         batch_size: Rows per batch. Long texts get fewer, to bound memory.
 
     Example:

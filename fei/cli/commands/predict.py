@@ -23,7 +23,8 @@ _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".parquet", ".npy"
 def predict(
     trained: Trained,
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A CSV, JSON Lines or NumPy file, an image, or a folder of images.")
+        Path,
+        typer.Argument(metavar="FILE", help="A table, a JSON Lines or NumPy file, an image, or a folder of images."),
     ],
     options: TableOptions = None,
     out: Annotated[
@@ -74,7 +75,7 @@ def _read(
     assert not isinstance(table, NextTokenDataset)
     table = table.in_small_batches() if isinstance(table, TextDataset) else table
     positions = [table.table.find(name) for name in keep]
-    kept = [(table.table.header[position], table.table.cells[:, position].tolist()) for position in positions]
+    kept = [(table.table.header[position], list(table.table.column(position))) for position in positions]
     if taken := [name for name, _ in kept if name == "prediction"]:
         raise BadArgument(f"the column {taken[0]!r} cannot be kept, since the predictions have that name. Rename it.")
     return with_transforms(table, preprocessing), kept

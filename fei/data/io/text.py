@@ -1,6 +1,9 @@
 """Decodes bytes to text."""
 
+import codecs
+import io
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fei.errors import BadArgument, DataError, warn
@@ -34,6 +37,31 @@ def as_text(content: bytes, encoding: str | None = None, name: object = "the fil
 
 def read_text(path: Path, encoding: str | None = None, kind: str = "plain text") -> str:
     """Read a text file. For a binary file, the error names its type and advises saving it as `kind`."""
+    return _decode(_read_bytes(path, kind), path, encoding, kind)
+
+
+def open_lines(path: Path, encoding: str | None, kind: str) -> Callable[[], Iterator[str]]:
+    """Read a file as `read_text` does, and return a function that yields its lines. Only UTF-8 bytes are held."""
+    content = _read_bytes(path, kind)
+    # Decoded whole, a large file would take up to five times its size.
+    if not encoding and _is_plain_utf8(content):
+        return lambda: io.TextIOWrapper(io.BytesIO(content), "utf-8-sig")
+    content = _decode(content, path, encoding, kind).encode(errors="surrogatepass")
+    return lambda: io.TextIOWrapper(io.BytesIO(content), "utf-8", "surrogatepass")
+
+
+def _is_plain_utf8(content: bytes) -> bool:
+    """Whether `_decode` would only read the bytes as UTF-8, after one byte order mark at most."""
+    if b"\0" in content or content.endswith(b"\x1a") or content.startswith(codecs.BOM_UTF8, 3):
+        return False
+    blocks = (content[start : start + 2**16] for start in range(0, len(content), 2**16))
+    try:
+        return all(codecs.iterdecode(blocks, "utf-8"))
+    except UnicodeDecodeError:
+        return False
+
+
+def _read_bytes(path: Path, kind: str) -> bytes:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -41,6 +69,10 @@ def read_text(path: Path, encoding: str | None = None, kind: str = "plain text")
     for signature, file_type in _BINARY_FORMATS.items():
         if content.startswith(signature):
             raise DataError(f"{path} is {file_type}. Save it as {kind}.")
+    return content
+
+
+def _decode(content: bytes, path: Path, encoding: str | None, kind: str) -> str:
     try:
         if "\0" not in (text := as_text(content, encoding, path)):
             return text

@@ -12,8 +12,9 @@ from fei.data.dataset import SOURCES, Batch, Dataset, Indices, Preprocessing
 from fei.data.next_tokens import NextTokenDataset
 from fei.data.sources.common import Like, preprocessing_of
 from fei.data.tables import json_lines
-from fei.data.tables.csv_parser import parse_csv
+from fei.data.tables.files import read_table
 from fei.data.tables.labels import LabelTask, fit_labels, read_labels
+from fei.data.tables.layout import Layout
 from fei.data.tables.missing_values import CellOptions
 from fei.data.tables.sources import Columns, as_columns, missing_markers
 from fei.data.tables.table import Column, Table, name_key
@@ -45,11 +46,12 @@ def texts(
     skip_lines: int = 0,
     skip_last: int | None = None,
     encoding: str | None = None,
+    sheet: str | int | None = None,
     batch_size: int = 32,
     shuffle: bool = False,
     seed: int = 0,
 ) -> "TextDataset | NextTokenDataset":
-    """A dataset of tokenized texts from a CSV or JSON Lines file. docs/pretrained.md has the details.
+    """A dataset of tokenized texts from a CSV, JSON Lines, Excel or Parquet file. docs/pretrained.md has the details.
 
     Args:
         path: The file. It is read as JSON Lines if its name ends in .jsonl, .ndjson or .json.
@@ -63,7 +65,7 @@ def texts(
             columns and `max_length` are the defaults.
         ignore: With `like`, label columns to leave unread.
         categorical, merge_spellings, missing, missing_values, drop_unlabelled, decimal: As for `csv`, for the labels.
-        separator, header, skip_lines, skip_last, encoding: As for `csv`.
+        separator, header, skip_lines, skip_last, encoding, sheet: As for `csv`.
         batch_size, shuffle, seed: As for `Dataset`.
 
     Returns:
@@ -97,16 +99,12 @@ def texts(
 
     path, label_columns = Path(path).expanduser(), as_columns(saved.get("label") if label is None else label)
     if path.suffix.lower() not in json_lines.SUFFIXES:
-        table = parse_csv(
-            path,
-            separator=separator,
-            header=header,
-            skip_lines=skip_lines,
-            skip_last=skip_last,
-            encoding=encoding,
-            expected=[name for name in text_columns + label_columns if isinstance(name, str)],
-            has_prose=True,
-        )
+        expected = [name for name in text_columns + label_columns if isinstance(name, str)]
+        classes = dict.fromkeys(saved.get("label", ()), saved.get("classes", ()))
+        layout = Layout(header, skip_lines, skip_last, expected, classes)
+        table = read_table(path, layout, separator=separator, encoding=encoding, sheet=sheet, has_prose=True)
+    elif sheet is not None:
+        raise BadArgument(f"{path} is not a workbook, so sheet does not apply.")
     elif separator or header is not None or skip_lines or skip_last:
         raise BadArgument(f"{path} is JSON Lines, so separator, header, skip_lines and skip_last do not apply.")
     else:
@@ -145,7 +143,7 @@ def _plain_text(table: Table, columns: list[int], fitted: Preprocessing) -> Next
     _check_texts(table, columns)
     fitted = fitted | {"source": "texts", "text": [table.header[columns[0]]], "label": []}
     chat_format = ChatFormat(fitted)
-    rows = (chat_format.completion("", cell) for cell in table.cells[:, columns[0]])
+    rows = (chat_format.completion("", cell) for cell in table.column(columns[0]))
     return NextTokenDataset(table.origin, zip(table.lines, rows, strict=True), fitted)
 
 
@@ -164,10 +162,10 @@ class TextDataset(Dataset):
     _bucketed = False
 
     def __init__(self, table: Table, columns: list[int], labels: NDArray[Any] | None, fitted: Preprocessing) -> None:
-        super().__init__(len(table.cells))
+        super().__init__(len(table))
         self.table, self.preprocessing, self._labels = table, fitted, labels
         _check_texts(table, columns)
-        self._tokens = tokenize(fitted, table.cells[:, columns])
+        self._tokens = tokenize(fitted, table.cells_of(columns))
         self.widths = self._tokens.lengths
         if not self.widths.all():
             raise table.error(int(self.widths.argmin()), columns[0], "the text gives no tokens. Remove the row.")
@@ -191,7 +189,7 @@ class TextDataset(Dataset):
 
 def _check_texts(table: Table, columns: Sequence[int]) -> None:
     for position in columns:
-        cells = table.cells[:, position].tolist()
+        cells = table.column(position)
         for row, cell in enumerate(cells):
             if isinstance(cell, json_lines.Nested):
                 raise table.error(row, position, f"{cell:.60} is a list or an object, not a text.")

@@ -47,8 +47,8 @@ def parse_json_lines(path: Path, encoding: str | None = None) -> Table:
     header = list(dict.fromkeys(key for row in objects.values() for key in row))
     if not header:
         raise DataError(f"{path} is empty.")
-    cells = np.array([[_cell(row.get(key)) for key in header] for row in objects.values()], object)
-    return Table(str(path), header, cells, np.array(list(objects)))
+    columns = [[_cell(row.get(key)) for row in objects.values()] for key in header]
+    return Table(str(path), header, columns, np.array(list(objects)))
 
 
 def valid_text(text: str) -> str:

@@ -75,7 +75,7 @@ def read_labels(
     """Return the rows to use and their labels: int64 class ids (N,), or float32 (N, numbers or classes)."""
     if "delimiter" in fitted:  # an empty cell is a row with none of the classes
         ids = {name: number for number, name in enumerate(fitted["classes"])}
-        flags = np.zeros((len(table.cells), len(ids)), np.float32)
+        flags = np.zeros((len(table), len(ids)), np.float32)
         for row, text in enumerate(options.texts(table, labels[0])):
             for name in _names(text, fitted["delimiter"]):
                 if name not in ids:

@@ -77,7 +77,7 @@ class CellOptions:
 
 
 def _gap_error(table: Table, row: int, position: int, is_label: bool) -> DataError:
-    written = table.cells[row, position].strip()
+    written = table.column(position)[row].strip()
     fix = "Pass missing='drop' to leave out such rows"
     fix += (
         ", or drop_unlabelled=True to leave out only those with no label."

@@ -1,5 +1,6 @@
 """Parses localized numbers: decimal point or comma, thousands separators, currencies and percentages."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,8 +8,10 @@ from decimal import Decimal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from fei.data.tables.table import Table
+from fei.data.tables.text_column import JOINT, TextColumn
 from fei.data.validation import FLOAT32_MAX
 from fei.errors import warn
 
@@ -27,11 +30,11 @@ def _grammar(mark: str, other: str) -> re.Pattern[str]:
     return re.compile(rf"[-+−]?(?:{digits}(?:e[-+]?\d{{1,4}})?|inf|infinity)", re.ASCII | re.IGNORECASE)
 
 
-# By decimal mark: the number grammar, the translation to `float` syntax, and the fast path's character set.
+# By decimal mark: the number grammar, the translation to `float` syntax, and the fast path's symbols.
 _GRAMMAR = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 _TO_PLAIN = {".": str.maketrans("−", "-", "," + _SPACERS), ",": str.maketrans("−,", "-.", "." + _SPACERS)}
-_PLAIN = {".": re.compile(r"[-+0-9eE.]*"), ",": re.compile(r"[-+0-9eE,]*")}
-_NOT_BARE = re.compile(r"[^-+0-9eE.,\n]|-\n")
+_PLAIN = {".": frozenset("-+eE."), ",": frozenset("-+eE,")}
+_TRAILING_MINUS = re.compile(rf"-(?![^{JOINT}])")
 
 
 def is_number(text: str) -> bool:
@@ -76,7 +79,7 @@ def read_numbers(
     numbers = {}
     for position, (texts, unit) in bare.items():
         saved = trained.marks.get(position)
-        if position in table.floats and not any("," in text for text in texts):
+        if position in table.floats and "," not in texts.symbols:
             mark = "."
         elif known := detected[position] or (saved if same_notation else None):
             mark = known
@@ -135,19 +138,22 @@ def resolve_unit(table: Table, position: int, units: Sequence[str | None], train
 
 def strip_units(
     table: Table, position: int, texts: Sequence[str], trained: str | None = None
-) -> tuple[Sequence[str], str]:
+) -> tuple[TextColumn, str]:
     """Return a column without its units, and the unit or "". Cells that are not amounts are unchanged."""
-    if trained != "%" and not _NOT_BARE.search("\n".join([*texts, ""])):
+    texts = TextColumn.of(texts)
+    is_bare = texts.symbols <= _PLAIN["."] | _PLAIN[","]
+    if trained != "%" and is_bare and not ("-" in texts.symbols and any(map(_TRAILING_MINUS.search, texts.blocks))):
         return texts, ""
     parts = {text: split for text in set(texts) if is_number((split := split_unit(text))[0])}
     # Zero is the same in every unit, and is often typed with none.
     units = [parts[text][1] if text in parts and text != "0" else None for text in texts]
-    return [parts[text][0] if text in parts else text for text in texts], resolve_unit(table, position, units, trained)
+    bare = TextColumn.of(parts[text][0] if text in parts else text for text in texts)
+    return bare, resolve_unit(table, position, units, trained)
 
 
-def _decimal_mark(texts: Sequence[str]) -> str | None:
+def _decimal_mark(texts: TextColumn) -> str | None:
     """Return the decimal mark of the first unambiguous value: 1,5 is unambiguous, and 1,500 is not."""
-    for text in texts:
+    for text in texts if texts.symbols & {".", ","} else ():
         if "." in text or "," in text:
             fitting = [mark for mark, grammar in _GRAMMAR.items() if grammar.fullmatch(text)]
             if len(fitting) == 1:
@@ -156,14 +162,15 @@ def _decimal_mark(texts: Sequence[str]) -> str | None:
 
 
 def _infer_mark(
-    table: Table, position: int, texts: Sequence[str], in_file: set[str], is_money: bool, saved: str | None
+    table: Table, position: int, texts: TextColumn, in_file: set[str], is_money: bool, saved: str | None
 ) -> str:
     """Infer the decimal mark of a column with only ambiguous values from the rest of the table, or raise."""
-    row = next((row for row, text in enumerate(texts) if ("." in text or "," in text) and is_number(text)), None)
+    marked = texts if texts.symbols & {".", ","} else ()
+    row = next((row for row, text in enumerate(marked) if ("." in text or "," in text) and is_number(text)), None)
     if row is None:
         return "."
     # In a comma-separated file, 1.234 is a fraction: locales that write it for 1234 use another separator.
-    points_between_commas = table.separator == "," and not is_money and not any("," in text for text in texts)
+    points_between_commas = table.separator == "," and not is_money and "," not in texts.symbols
     marks = in_file | {"."} if points_between_commas else in_file
     if len(marks) == 1 and saved in (None, *marks):
         return marks.pop()
@@ -176,13 +183,29 @@ def _infer_mark(
     raise table.error(row, position, f"{texts[row]!r} is ambiguous. Pass {', or '.join(readings)}.")
 
 
-def _parse(table: Table, position: int, texts: Sequence[str], mark: str) -> NDArray[np.float64]:
-    # `float` is much faster than the grammar, and agrees with it on digits, signs and the mark.
-    if _PLAIN[mark].fullmatch("".join(texts)):
-        try:
-            return np.array([float(text.replace(",", ".") or "nan") for text in texts])
-        except ValueError:
-            pass
+def plain_numbers(texts: TextColumn, mark: str = ".") -> NDArray[np.float64] | None:
+    """Parse a column of only digits, signs, exponents and this mark, with NaN for "". Return None for any other."""
+    if texts and texts.symbols <= _PLAIN[mark]:
+        with contextlib.suppress(ValueError):
+            return np.concatenate([_parse_block(block.replace(",", ".")) for block in texts.blocks])
+    return None
+
+
+def _parse_block(block: str) -> NDArray[np.float64]:
+    # The JSON parser rounds as `float` does and is several times faster, but it refuses +1, .5 and 007.
+    listed = f",{block.replace(JOINT, ',')},"
+    if ",," in listed:
+        listed = listed.replace(",,", ",NaN,").replace(",,", ",NaN,")
+    try:
+        numbers = from_json(f"[{listed[1:-1]}]")
+        return np.fromiter(numbers, np.float64, len(numbers))
+    except (ValueError, OverflowError):
+        return np.array([float(text or "nan") for text in block.split(JOINT)])
+
+
+def _parse(table: Table, position: int, texts: TextColumn, mark: str) -> NDArray[np.float64]:
+    if (values := plain_numbers(texts, mark)) is not None:
+        return values
     name = table.header[position]
     for row, text in enumerate(texts):
         if not text or _GRAMMAR[mark].fullmatch(text):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fei.data.dataset import SOURCES, Dataset, Preprocessing
-from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.dataset import TableDataset
+from fei.data.tables.files import read_table
 from fei.data.tables.fit import (
     MAX_CATEGORIES,
     FeatureOptions,
@@ -19,6 +19,7 @@ from fei.data.tables.fit import (
     fit_layout,
     fit_notation,
 )
+from fei.data.tables.layout import Layout
 from fei.data.tables.missing_values import CellOptions, Missing, Unknown
 from fei.data.tables.table import Column, Table, frame_table, name_key
 from fei.data.tables.transform import is_number_column, read_values, saved_preprocessing, warn_of_surprises
@@ -55,11 +56,12 @@ def csv(
     skip_lines: int = 0,
     skip_last: int | None = None,
     encoding: str | None = None,
+    sheet: str | int | None = None,
     batch_size: int = 32,
     shuffle: bool = False,
     seed: int = 0,
 ) -> TableDataset:
-    """A dataset from a CSV file. Numeric columns are standardized, and text columns are one-hot encoded.
+    """A dataset from a CSV, Excel or Parquet file. Numbers are standardized, and texts are one-hot encoded.
 
     Columns are given by name, or by position from 0. docs/tables.md has the details.
 
@@ -85,6 +87,7 @@ def csv(
         unknown: For a category unseen in training: "error" (the default), or "warn" or "ignore" for all zeros.
         like: A dataset or its `preprocessing`, which is applied in place of fitting a new one.
         separator, decimal, encoding: Override what is detected.
+        sheet: A workbook's sheet, by name or by position from 0. By default, the first.
         header: False or a list of names for a file with no header, and True for a header of numbers.
         skip_lines: The number of lines to skip at the start.
         skip_last: The number of rows to skip at the end.
@@ -105,18 +108,14 @@ def csv(
         raise BadArgument(f"csv takes a file's path, not {type(path).__name__}. For a table in memory, use data_frame.")
     fitted = None if like is None else saved_preprocessing(like)
     expected = [name for names in (label, columns, ignore, categorical, dates) for name in as_columns(names)]
+    known: dict[str, list[str]] = {}
     if fitted is not None:
-        expected += [column["name"] for column in fitted["columns"]] + fitted["label"]
+        known = {column["name"]: column.get("categories", []) for column in fitted["columns"]}
+        known |= dict.fromkeys(fitted["label"], fitted.get("classes", []))
+        expected += known
         header = False if header is None and "positions" in fitted else header
-    table = parse_csv(
-        Path(path).expanduser(),
-        separator=separator,
-        header=header,
-        skip_lines=skip_lines,
-        skip_last=skip_last,
-        encoding=encoding,
-        expected=[name for name in expected if isinstance(name, str)],
-    )
+    layout = Layout(header, skip_lines, skip_last, [name for name in expected if isinstance(name, str)], known)
+    table = read_table(Path(path).expanduser(), layout, separator=separator, encoding=encoding, sheet=sheet)
     options = CellOptions(
         missing, missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled, day_first
     )
@@ -224,7 +223,7 @@ def _fit(
     numeric = [col for col, column in zip(features, fitted["columns"], strict=True) if is_number_column(column)]
     numeric += [] if classes else labels
     fitted |= fit_notation(table, {position: texts[position] for position in numeric}, options.decimal)
-    if table.unit == "line" and table.header_line is None:
+    if table.is_headerless:
         fitted["positions"] = table.header
     values, targets = read_values(fitted, table, features, labels, texts, options)
     fit_layout(fitted, values, targets, feature_options)
@@ -278,7 +277,7 @@ def _with_saved_names(table: Table, fitted: Preprocessing) -> Table:
     for names in (fitted["positions"], [name for name in fitted["positions"] if name not in fitted["label"]]):
         if len(names) == len(table.header):
             named = replace(table, header=names)
-            repeats_names = list(map(name_key, table.cells[0])) == list(map(name_key, names))
+            repeats_names = list(map(name_key, table.take(slice(1)).rows[0])) == list(map(name_key, names))
             return named.take(slice(1, None)) if repeats_names and not names[0].isdigit() else named
     raise table.header_error(
         f"there are {len(table.header)} columns, but the training file had {len(fitted['positions'])} and no header. "

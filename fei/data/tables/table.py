@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fei.data.tables.text_column import TextColumn
 from fei.data.validation import check_same_length
 from fei.errors import DataError, suggest
 
@@ -22,7 +23,7 @@ _FULL_WIDTH_NUMBER = re.compile("[０-９．，＋－.,+-]+")
 
 def name_key(name: str) -> str:
     """Normalize a column name for comparison, so that "Sepal Length" matches "sepal_length"."""
-    return "".join(_normalize(name).casefold().replace("_", " ").split())
+    return "".join(_normalize(name).removeprefix("# ").casefold().replace("_", " ").split())
 
 
 def _normalize(text: str) -> str:
@@ -40,12 +41,33 @@ class Table:
 
     origin: str
     header: list[str]
-    cells: Cells  # (rows, columns)
+    columns: Sequence[Sequence[str]]
     lines: NDArray[np.intp]  # where each row starts in the file
     header_line: int | None = None
     separator: str = ","
     unit: str = "line"
-    floats: frozenset[int] = frozenset()  # the columns of a data frame that held floats, which Python wrote as text
+    floats: frozenset[int] = frozenset()  # the columns that held floats and not text, so their mark is a point
+    is_headerless: bool = False
+    taken: NDArray[np.intp] | None = None  # the rows of `columns` that are in the table, if not all
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def column(self, position: int) -> Sequence[str]:
+        """Return one column, as it was written."""
+        cells = self.columns[position]
+        if self.taken is None:
+            return cells
+        return list(map((list(cells) if 100 * len(self) > len(cells) else cells).__getitem__, self.taken.tolist()))
+
+    def cells_of(self, positions: Iterable[int]) -> Cells:
+        """Return these columns as an array of shape (rows, columns)."""
+        return np.array([list(self.column(position)) for position in positions], object).T
+
+    @functools.cached_property
+    def cells(self) -> Cells:
+        """The cells, of shape (rows, columns). They take several times the table's memory."""
+        return self.cells_of(range(len(self.header)))
 
     @property
     def rows(self) -> list[list[str]]:
@@ -60,12 +82,19 @@ class Table:
 
     def take(self, rows: NDArray[Any] | slice) -> "Table":
         """Return a table of only these rows."""
-        return replace(self, cells=self.cells[rows], lines=self.lines[rows])
+        taken = np.arange(len(self)) if self.taken is None else self.taken
+        return replace(self, taken=taken[rows], lines=self.lines[rows])
 
     def texts(self, position: int) -> list[str]:
         """Return one column, stripped of surrounding spaces and Unicode-normalized."""
-        texts = list(map(str.strip, self.cells[:, position].tolist()))
-        return texts if all(map(str.isascii, texts)) else list(map(_normalize, texts))
+        return list(self.stripped(position))
+
+    def stripped(self, position: int) -> TextColumn:
+        """Return `texts(position)` in compact form."""
+        column = TextColumn.of(self.column(position))
+        if not all(map(str.isascii, column.symbols)):
+            return TextColumn.of(map(_normalize, map(str.strip, column)))
+        return TextColumn.of(map(str.strip, column)) if any(map(str.isspace, column.symbols)) else column
 
     def matches(self, name: str) -> list[int]:
         """Return the positions of the columns with this name. Exact matches take precedence over normalized ones."""
@@ -97,7 +126,7 @@ class Table:
 
     def header_error(self, problem: str) -> DataError:
         """Build an error about the header."""
-        line = "" if self.header_line is None else f", line {self.header_line}"
+        line = "" if self.header_line is None else f", {self.unit} {self.header_line}"
         return DataError(f"{self.origin}{line}: {problem}")
 
     def duplicate_error(self, positions: Sequence[int]) -> DataError:
@@ -121,13 +150,12 @@ def frame_table(frame: Any) -> Table:
         )
     header = [str(name).strip() for name, _ in named]
     values = [_as_list(str(name), column) for name, column in named]
-    columns = [["" if value is None else str(value) for value in column] for column in values]
+    columns = [TextColumn.of("" if value is None else str(value) for value in column) for column in values]
     floats = frozenset(position for position, column in enumerate(values) if any(map(_is_fraction, column)))
     check_same_length("columns", zip(header, columns, strict=True))
     if not columns or not columns[0]:
         raise DataError("the data frame has no rows.")
-    cells = np.array(columns, object).T
-    return Table("the data frame", header, cells, np.arange(len(cells)), unit="row", floats=floats)
+    return Table("the data frame", header, columns, np.arange(len(columns[0])), unit="row", floats=floats)
 
 
 def _is_fraction(value: object) -> bool:

@@ -1,7 +1,7 @@
 """Infers how to read a table: the label column, the task, the kind of each column, and missing-value handling."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -9,9 +9,10 @@ from typing import Any
 
 from fei.cli.terminal import pluralize
 from fei.data.tables.category_normalization import spelling_variants, unify_spellings
-from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.dates import is_date
+from fei.data.tables.files import read_table
 from fei.data.tables.fit import FEW_VALUES, MAX_CATEGORIES, Task, are_dates
+from fei.data.tables.layout import Layout
 from fei.data.tables.missing_values import MISSING_VALUES, CellOptions
 from fei.data.tables.number_parsing import is_amount, read_numbers
 from fei.data.tables.table import Column, Table, name_key
@@ -22,7 +23,6 @@ _POSTCODE_NAME = re.compile(r"(.*[\W_])?(zip|zip.?code|post(al)?.?code|plz|fips)
 _SHORT_CODE = re.compile(r"(?!(TRUE|FALSE|YES)$)[A-Z]{2,5}")
 _INFINITIES = {sign + word for sign in ("", "-") for word in ("inf", "Inf", "Infinity")}
 _ONE_HOT = 64
-LAYOUT = ("separator", "header", "skip_lines", "skip_last", "encoding")
 ENCODING = ("dates", "keep_na", "scaling", "max_categories")
 
 
@@ -47,8 +47,7 @@ class InferredArguments:
 
 def infer_csv_arguments(path: Path, label: str | None, task: Task | None, options: dict[str, Any]) -> InferredArguments:
     """Infer the arguments that the user did not give."""
-    layout = {key: options[key] for key in LAYOUT if key in options}
-    table = parse_csv(path, **layout, expected=[label] if label else [])
+    table = read_with_options(path, options, [label] if label else [])
     words = options.get("missing_values")
     cleaning = CellOptions(missing_values=None if words is None else [str(word) for word in words])
     texts = [cleaning.texts(table, position) for position in range(len(table.header))]
@@ -150,6 +149,19 @@ def _handle_markers(
 
     lost = [index for index in worded if index not in kept and index != label]
     return ({lost[0]: note(lost)} if lost else {}) | ({label: note([label])} if label in {*worded} - kept else {})
+
+
+def read_with_options(
+    path: Path,
+    options: Mapping[str, Any],
+    expected: Sequence[str],
+    has_prose: bool = False,
+    max_rows: int | None = None,
+) -> Table:
+    """Read a table with those of the user's options that describe its file."""
+    layout = {key: options[key] for key in ("header", "skip_lines", "skip_last") if key in options}
+    file = {key: options[key] for key in ("separator", "encoding", "sheet") if key in options}
+    return read_table(path, Layout(**layout, expected=expected, max_rows=max_rows), **file, has_prose=has_prose)
 
 
 def as_list(columns: Any) -> list[Column]:

@@ -35,7 +35,7 @@ def init(
     path: Annotated[
         Path,
         typer.Argument(
-            metavar="PATH", help="A CSV or JSON Lines file, or a folder with a subfolder of images for each class."
+            metavar="PATH", help="A CSV, Excel, Parquet or JSON Lines file, or a folder of images by class."
         ),
     ],
     options: TableOptions = None,

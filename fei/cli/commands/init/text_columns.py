@@ -10,7 +10,6 @@ from fei.cli.commands.init import column_inference as columns
 from fei.cli.commands.init.column_inference import InferredArguments
 from fei.cli.terminal import format_names
 from fei.data.tables import json_lines
-from fei.data.tables.csv_parser import parse_csv
 from fei.data.tables.fit import FEW_VALUES, are_dates
 from fei.data.tables.labels import LabelTask
 from fei.data.tables.missing_values import CellOptions
@@ -20,6 +19,7 @@ from fei.errors import DataError
 _LABEL_NAMES = ("labels", "tags", "stars", "rating", "sentiment", "topic", "category", "intent", "score")
 _TEXT_NAMES = ("text", "sentence", "review", "comment", "content", "body", "message")
 _SENTENCE = 4  # words, on average. Names and addresses have fewer.
+_FIRST_ROWS = 20_000  # that are searched for sentences
 _SAMPLE = 2000  # rows that a column's lengths are measured on
 
 
@@ -80,7 +80,7 @@ def _guess_text(table: Table, ranked: list[int], words: list[float]) -> int:
 
 def find_sentences(path: Path, label: Sequence[str], options: dict[str, Any]) -> tuple[str | None, bool]:
     """The name of a column of sentences if there is one, and whether the table has other features beside its label."""
-    table, cells, usable = _read(path, label, options)
+    table, cells, usable = _read(path, label, options, _FIRST_ROWS)
     labels = _find(table, label)
     features = [index for index in usable if index not in labels]
     others = [index for index in features if not columns.is_useless(table, index, cells[index])]
@@ -91,13 +91,14 @@ def find_sentences(path: Path, label: Sequence[str], options: dict[str, Any]) ->
     return table.header[longest] if longest is not None and words[longest] >= least else None, has_others
 
 
-def _read(path: Path, expected: Sequence[str], options: Mapping[str, Any]) -> tuple[Table, list[list[str]], list[int]]:
+def _read(
+    path: Path, expected: Sequence[str], options: Mapping[str, Any], max_rows: int | None = None
+) -> tuple[Table, list[list[str]], list[int]]:
     """The table, each column's cells with "" for a gap, and the columns that are neither ignored nor empty."""
     if path.suffix.lower() in json_lines.SUFFIXES:
         table = json_lines.parse_json_lines(path, options.get("encoding"))
     else:
-        layout = {key: options[key] for key in columns.LAYOUT if key in options}
-        table = parse_csv(path, **layout, expected=expected, has_prose=True)
+        table = columns.read_with_options(path, options, expected, has_prose=True, max_rows=max_rows)
     markers = options.get("missing_values")
     cleaning = CellOptions(missing_values=None if markers is None else [str(word) for word in markers])
     cells = [cleaning.texts(table, position) for position in range(len(table.header))]
