@@ -65,6 +65,7 @@ from fei.ops.nn.activation import (
 from fei.ops.nn.attention import attention, multi_head_attention
 from fei.ops.nn.convolution import conv_transpose, convolution
 from fei.ops.nn.embedding import embedding, one_hot
+from fei.ops.nn.ensemble import ensemble_inputs, ensemble_mean
 from fei.ops.nn.linear import fully_connected
 from fei.ops.nn.losses import (
     huber_loss,
@@ -151,6 +152,8 @@ __all__ = [
     "einsum",
     "elu",
     "embedding",
+    "ensemble_inputs",
+    "ensemble_mean",
     "equal",
     "erf",
     "exp",

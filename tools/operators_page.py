@@ -11,7 +11,7 @@ from fei import sym
 
 TOPICS = {  # each topic's modules, by their last name
     "Graphs and gradients": "core naming serialize variables grad_ops recompute size",
-    "Layers": "linear convolution pooling resize normalization embedding rnn attention rotary",
+    "Layers": "linear convolution pooling resize normalization embedding rnn attention rotary ensemble",
     "Activations": "activation",
     "Losses": "losses",
     "Dropout and random numbers": "random",

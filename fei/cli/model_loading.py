@@ -128,6 +128,21 @@ def find_checkpoint(path: Path, best: bool) -> Path:
     return path / BEST if path.is_dir() else path
 
 
+def final_settings(path: Path) -> dict[str, Any]:
+    """For a final.fei, the `epoch` that it stands for and whether it is a `refit`. Empty for any other checkpoint."""
+    return dict(checkpoint.read(path).document.get("final", {})) if path.name == checkpoint.FINAL else {}
+
+
+def held_out_checkpoint(path: Path) -> Path:
+    """The checkpoint to score on the run's validation data. A refitted model has trained on it, so that is best.fei."""
+    if not final_settings(path).get("refit"):
+        return path
+    if not path.with_name(BEST).exists():
+        raise BadArgument(f"{path} has trained on the validation rows, and there is no {BEST}. Score it on other data.")
+    note(f"{path.name} was refitted on all rows. These are the scores of {BEST}, which never saw the validation rows.")
+    return path.with_name(BEST)
+
+
 def run_config(checkpoint: Path) -> Path | None:
     """The config of a checkpoint's run. Outside a run folder, one next to the checkpoint may describe another model."""
     config = checkpoint.parent / CONFIG

@@ -18,7 +18,7 @@ from fei.data.sources.mnist import FASHION_MNIST, MNIST
 from fei.errors import suggest, warn
 from fei.formats.from_pretrained import PretrainedNet
 
-KEYS = ("train", "val", "batch_size", "drop_last", "transforms", "feed")
+KEYS = ("train", "val", "stratify", "batch_size", "drop_last", "transforms", "feed")
 
 DatasetPair = tuple[Dataset, Dataset | None]
 
@@ -40,6 +40,7 @@ class DataSection:
         self.train = Component(section["train"], SOURCES)
         self.val_entry = section.get("val")
         self.val = None if self.val_entry is None else _fraction_or_source(self.val_entry)
+        self.stratify = "stratify" in section and section["stratify"].as_bool("data.stratify")
         transforms = section["transforms"].as_list("data.transforms") if "transforms" in section else []
         self.transforms = [Component(item, TRANSFORMS).build() for item in transforms]
         self.feed = section["feed"].as_mapping("data.feed") if "feed" in section else {}
@@ -71,19 +72,28 @@ class DataSection:
         return missing
 
     @functools.cached_property
+    def _source(self) -> Dataset:
+        source = self.train.build(**{"like": self.like} if self.like else {"task": self.task, **self._from_base()})
+        return _with_settings(source, self.train, {"batch_size": self.batch_size, "shuffle": True, "seed": self.seed})
+
+    def _for_training(self, dataset: Dataset) -> Dataset:
+        return dataset.rebatch(drop_last=self.drop_last or None).transform(*self.transforms)
+
+    @functools.cached_property
     def datasets(self) -> DatasetPair:
         """The training data, shuffled by the seed, and the validation data if there is any."""
-        train = self.train.build(**{"like": self.like} if self.like else {"task": self.task, **self._from_base()})
-        settings = {"batch_size": self.batch_size, "shuffle": True, "seed": self.seed}
-        train, val = _with_settings(train, self.train, settings), None
+        train, val = self._source, None
         if isinstance(self.val, Component):
             val = _with_settings(self.val.build(like=train), self.val, {"batch_size": self.batch_size}).in_order()
         elif self.val is not None and self.val_entry is not None:
             with self.val_entry.locate_errors():
-                train, val = train.split(self.val, self.seed)
+                train, val = train.split(self.val, self.seed, **{"stratify": True} if self.stratify else {})
         with self.entry.locate_errors():
-            train = train.rebatch(drop_last=self.drop_last or None).transform(*self.transforms)
-            return train, None if val is None else val.transform(*self.transforms)
+            return self._for_training(train), None if val is None else val.transform(*self.transforms)
+
+    def all_rows(self, inputs: Sequence[str], labels: Sequence[str]) -> Dataset:
+        """The training data of `for_model`, with the rows that `val` holds out."""
+        return self._select_arrays(self._for_training(self._source), inputs, labels, self.train.entry)
 
     def _from_base(self) -> dict[str, Any]:
         """The source's arguments that a pretrained model supplies: its tokenizer, or its way to prepare images."""
@@ -106,7 +116,11 @@ class DataSection:
         return {}
 
     def count(self, entry: ConfigEntry) -> int:
-        """The value of `$classes` or `$vocabulary`. `$classes.NAME` counts the ids in the array NAME."""
+        """The value of `$classes`, `$vocabulary` or `$numbers`. `$classes.NAME` counts the ids in the array NAME."""
+        if str(entry.value).partition(".")[0] == "$numbers":
+            if entry.value != "$numbers" or "numbers" not in (fitted := self.datasets[0].preprocessing or {}):
+                raise entry.error("$numbers counts the continuous features of a table with `scaling: robust`.")
+            return len(fitted["numbers"])
         if (text := str(entry.value)) not in self._counts:
             what, _, array = text[1:].partition(".")
             default = "label" if what == "classes" else "data"

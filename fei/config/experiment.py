@@ -9,8 +9,10 @@ from fei.config.component import Component
 from fei.config.loader import write_config
 from fei.config.model.section import Model
 from fei.config.plan import Plan
+from fei.config.refit import Refit
 from fei.config.saved_run import CONFIG as CONFIG
 from fei.config.syntax.entry import ConfigEntry
+from fei.config.train_section import TrainSection
 from fei.data import Dataset
 from fei.filesystem import PathLike
 from fei.graph.naming import located
@@ -18,6 +20,7 @@ from fei.keywords import suggests_keywords
 from fei.metrics import Metric
 from fei.optim import Optimizer
 from fei.train.callbacks.base import Callback
+from fei.train.distributed.communicator import init_communicator
 from fei.train.feature_cache import CACHE_BYTES
 from fei.train.module import Module
 from fei.train.run.context import Run
@@ -45,6 +48,7 @@ class Experiment:
     config: ConfigEntry = field(repr=False)
     accumulate: int = 1
     cache_bytes: int = CACHE_BYTES
+    refit: Refit | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -53,7 +57,7 @@ class Experiment:
         return {key: getattr(self, key) for key in keys}
 
     def run(self, run_dir: PathLike | None = None, *, resume: bool = False, progress: bool = True) -> History:
-        """Train the module.
+        """Train the module. With `train.refit`, `module` is then replaced by one that is trained on all rows.
 
         Args:
             run_dir: A folder for checkpoints and metrics. It also gets config.yaml, which reproduces the run.
@@ -65,9 +69,13 @@ class Experiment:
         """
         settings: dict[str, Any] = self.settings | {"callbacks": [_SaveConfig(self.config), *self.callbacks]}
         with located(self.location):
-            return self.module.fit_dataset(
+            history = self.module.fit_dataset(
                 self.train, self.val, **settings, progress=progress, run_dir=run_dir, resume=resume
             )
+            if self.refit and history:
+                folder = Path(run_dir).expanduser() if run_dir and not init_communicator().rank else None
+                self.module = self.refit.run(history, self.optimizer, self.accumulate, folder, progress)
+        return history
 
 
 @dataclass
@@ -120,8 +128,19 @@ def load_config(path: PathLike, overrides: Iterable[str] = (), *, resume_from: P
     elif plan.data and isinstance(plan.data.val, Component):  # a second source, which the shapes did not come from
         plan.dry_run(module, training, None, val)
     objects = training.optimizer, training.metrics, training.callbacks
-    options = training.accumulate, training.cache_bytes
+    options = training.accumulate, training.cache_bytes, _refit(plan, model, training)
     return Experiment(module, train, val, *objects, training.epochs, training.entry.location, plan.config, *options)
+
+
+def _refit(plan: Plan, model: Model, training: TrainSection) -> Refit | None:
+    if not training.refit or plan.data is None:
+        return None
+    if not isinstance(plan.data.val, float):
+        raise training.section["refit"].error("train.refit needs data.val to be a share. Set train.refit=false.")
+    if plan.base.is_pretrained:
+        raise training.section["refit"].error("train.refit is for models that train from scratch.")
+    rows = plan.data.all_rows(list(model.data), model.labels)
+    return Refit(rows, lambda: plan.bind(model, training, training.context))
 
 
 @suggests_keywords

@@ -60,6 +60,7 @@ def schema(*, built_in_only: bool = False) -> Schema:
         val={"anyOf": [{"type": ["number", "null"]}, _ref("source")]},
         batch_size=_INT,
         drop_last=_BOOL,
+        stratify=_BOOL,
         transforms=_list("transform"),
         feed={"type": "object", "additionalProperties": _TEXT},
     )
@@ -87,6 +88,7 @@ def schema(*, built_in_only: bool = False) -> Schema:
         epochs=_INT,
         accumulate=_INT,
         cache_bytes=_INT,
+        refit=_BOOL,
         metrics=_list("metric"),
         callbacks=_list("callback"),
         trackers=_list("tracker"),

@@ -25,6 +25,7 @@ KEYS = (
     "seed",
     "accumulate",
     "cache_bytes",
+    "refit",
 )
 
 
@@ -42,6 +43,7 @@ class TrainSection:
         self.seed = section["seed"].as_int("train.seed", 0) if "seed" in section else 0
         self.threads = section["threads"].as_int("train.threads", 1) if "threads" in section else None
         self.cuda_graphs = "cuda_graphs" in section and section["cuda_graphs"].as_bool("train.cuda_graphs")
+        self.refit = "refit" in section and section["refit"].as_bool("train.refit")
         self.metrics = self._build_list("metrics", METRICS)
         self.callbacks: list[Callback] = [
             *self._build_list("callbacks", CALLBACKS),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fei.data.batch import Batch, Indices, Visit
 from fei.data.prefetch import PrefetchIterator
@@ -309,12 +309,13 @@ class Dataset(ABC):
         """
         return Subset(self, indices)
 
-    def split(self, share: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Split the rows at random, without stratification.
+    def split(self, share: float, seed: int = 0, *, stratify: bool = False) -> tuple["Dataset", "Dataset"]:
+        """Split the rows at random.
 
         Args:
             share: The fraction to hold out, between 0 and 1.
             seed: The seed of the split.
+            stratify: Whether to hold out that share of each class in "label". A class always keeps a row in the rest.
 
         Returns:
             `(rest, held_out)`. The rest keeps this dataset's settings, and the held-out part is `in_order()`.
@@ -330,7 +331,28 @@ class Dataset(ABC):
         if not 0 < count < self.rows:
             raise BadArgument(f"holding out {share} of {self.rows} rows leaves one part with no rows.")
         order = np.random.default_rng(check_int(seed, "seed", minimum=0)).permutation(self.rows)
+        if stratify:
+            order, count = _stratified(self._class_ids(), order, count)
         return self.select(np.sort(order[count:])), self.in_order().select(np.sort(order[:count]))
+
+    def _class_ids(self) -> NDArray[Any]:
+        batches = self.in_order().rebatch(256).batches()
+        labels = [np.asarray(batch.get("label") if isinstance(batch, dict) else batch[-1]) for batch in batches]
+        if any(x.ndim != 1 or x.dtype.kind not in "iub" for x in labels) or sum(map(len, labels)) != self.rows:
+            raise BadArgument('stratify needs one class id for each row, in "label".')
+        return np.concatenate(labels)
+
+
+def _stratified(labels: NDArray[Any], order: NDArray[Any], count: int) -> tuple[NDArray[Any], int]:
+    """Reorder rows so that the first `count` have the classes' shares. Returns the order, and a count that fits."""
+    position = np.empty(len(labels))  # of each row within its class, from 0 to 1
+    for label in np.unique(labels):
+        rows = order[labels[order] == label]
+        position[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
+        position[rows[-1]] = np.inf
+    if not (count := min(count, int(np.isfinite(position).sum()))):
+        raise BadArgument("each class has only one row, so none can be held out.")
+    return order[np.argsort(position[order], kind="stable")], count
 
 
 def fingerprint(datasets: Sequence[Dataset], random: bool) -> Hashable:

@@ -18,7 +18,8 @@ from fei.graph.types import Array
 
 FORMAT = "fei-checkpoint"
 VERSIONS = ("1", "2")
-LATEST = "last.fei"  # the file that is used when a folder is given
+LATEST = "last.fei"  # where a run resumes from
+FINAL = "final.fei"  # the model that a run ended with, if that is not its last epoch's
 
 
 @dataclass
@@ -38,9 +39,11 @@ class Contents:
 
 
 def locate(path: PathLike) -> Path:
-    """The path of a checkpoint file, given the file or its folder."""
+    """The path of a checkpoint file, given the file or its folder. A folder stands for final.fei, or else last.fei."""
     path = Path(path).expanduser()
-    return path / LATEST if path.is_dir() else path
+    if not path.is_dir():
+        return path
+    return path / FINAL if (path / FINAL).exists() else path / LATEST
 
 
 def write(path: PathLike, contents: Contents) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from fei.data.dataset import Dataset
 from fei.errors import BadArgument, BadInput, DataError, ShapeError
 from fei.filesystem import PathLike
-from fei.formats.checkpoint import LATEST
+from fei.formats.checkpoint import FINAL, LATEST
 from fei.graph.core import require
 from fei.graph.naming import user_line
 from fei.graph.types import Array
@@ -85,6 +85,8 @@ class FitLoop:
             with run.started(), plotting(run.history, folder) as plot:
                 while len(run.history) < epochs and not _must_stop(run, signals):
                     run.epoch, started = len(run.history) + 1, time.monotonic()
+                    if folder:
+                        (folder / FINAL).unlink(missing_ok=True)  # the run goes on
                     if self._train_epoch(run, display, signals):
                         with _checkpoint_on_user_error(run):
                             self._end_epoch(run)
@@ -226,12 +228,13 @@ def _save(run: Run) -> None:
 def _checkpoint_on_user_error(run: Run) -> Iterator[None]:
     """Saves the epoch's training if bad validation data or a callback's settings raise an error."""
     completed, batch, states = len(run.history), run.batch, copy.deepcopy(run.callback_states)
+    arrays = {key: dict(named) for key, named in run.callback_arrays.items()}
     try:
         yield
     except (BadArgument, BadInput, DataError, ShapeError):
         if run.folder and run.world.size == 1:
             del run.history[completed:]
-            run.batch, run.callback_states = batch, states
+            run.batch, run.callback_states, run.callback_arrays = batch, states, arrays
             _save(run)
         raise
 

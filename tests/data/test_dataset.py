@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fei.data import Dataset
+from fei.data import ArrayDataset, Dataset
 from fei.errors import BadArgument
 
 
@@ -121,3 +121,14 @@ def test_only_the_rest_of_a_split_shuffles_and_drops():
 def test_bad_settings(mistake, message):
     with pytest.raises(BadArgument, match=message):
         mistake(Counting(10))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stratified_split_keeps_the_classes_shares_and_a_row_of_each(seed):
+    labels = np.repeat([0, 1, 2, 3], [80, 15, 5, 1])
+    parts = ArrayDataset({"row": np.arange(101), "label": labels}).split(0.2, seed, stratify=True)
+    rest, held_out = (next(part.rebatch(101).batches()) for part in parts)
+    assert np.bincount(held_out["label"]).tolist() == [16, 3, 1]
+    assert sorted([*rest["row"], *held_out["row"]]) == list(range(101))
+    with pytest.raises(BadArgument, match="class id"):
+        ArrayDataset({"label": labels * 0.5}).split(0.2, stratify=True)

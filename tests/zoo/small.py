@@ -6,6 +6,7 @@ from fei import sym, zoo
 # Each network at a small size, with the shapes of a batch and of its labels.
 SMALL = {
     "mlp": (lambda x: zoo.mlp(x, 5), (6, 3, 4), (6,)),
+    "tabm": (lambda x: zoo.tabm(sym.flatten(x), 5, numbers=4, members=3, width=32, dropout=0), (6, 3, 4), (6,)),
     "lenet": (lambda x: zoo.lenet(x, 5), (6, 1, 17, 18), (6,)),
     "vgg": (lambda x: zoo.vgg(x, 5, depth=11, width=6, hidden=32, dropout=0), (6, 3, 32, 32), (6,)),
     "resnet": (lambda x: zoo.resnet(x, 5, depth=8), (6, 3, 9, 10), (6,)),

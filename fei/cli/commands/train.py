@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fei.cli.model_loading import check_not_data
+from fei.cli.model_loading import check_not_data, final_settings
 from fei.cli.options import Config, Overrides
 from fei.cli.terminal import command, echo, note
 from fei.config import Experiment, load_config
@@ -16,7 +16,7 @@ from fei.config.experiment import CONFIG
 from fei.data.chat_format import predicts_tokens
 from fei.errors import BadArgument
 from fei.filesystem import write_text
-from fei.formats.checkpoint import LATEST
+from fei.formats.checkpoint import LATEST, locate
 from fei.train.distributed.communicator import init_communicator
 from fei.train.run.run_dir import METRICS
 
@@ -61,11 +61,19 @@ def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path
         if (folder / LATEST).exists():
             note(f"To go on: {command('train', config, *overrides, '--out', folder, '--resume')}")
         raise
-    echo(f"{folder} holds the model after epoch {len(history)}, and {METRICS}")
+    echo(f"{folder} holds {_final_model(folder, len(history))}, and {METRICS}")
     if predicts_tokens(experiment.train.preprocessing):
         echo(f"Next: {command('generate', folder, 'PROMPT')}")
     else:
         echo(f"Next: {command('predict', folder, 'FILE', '-o', 'predictions.csv')}")
+
+
+def _final_model(folder: Path, epochs: int) -> str:
+    if not (final := final_settings(locate(folder))):
+        return f"the model after epoch {epochs}"
+    if final["refit"]:
+        return f"a model trained anew on all rows up to the best epoch, {final['epoch']}"
+    return f"the model of the best epoch, {final['epoch']} of {epochs}"
 
 
 def _latest_folder(config: Path) -> Path | None:

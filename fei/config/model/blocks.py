@@ -10,9 +10,9 @@ from fei.errors import suggest
 
 MAX_LAYERS = 10_000
 MAX_NESTING = 20
-COUNTS = ("classes", "vocabulary")
+COUNTS = ("classes", "vocabulary", "numbers")
 
-Count = Callable[[ConfigEntry], int]  # resolves `$classes` or `$vocabulary`
+Count = Callable[[ConfigEntry], int]  # resolves one of COUNTS
 
 # Arguments that multiply a function's nodes, and how many layers each unit counts as.
 _COSTS = {"layers": 10, "depth": 1, "indices_or_sections": 1}

@@ -62,9 +62,9 @@ class TableDataset(Dataset):
         part.training, part.ahead = self.training, self.ahead
         return part.rebatch(self.batch_size, shuffle=self.shuffle, seed=self.seed, drop_last=self.drop_last)
 
-    def split(self, share: float, seed: int = 0) -> tuple["TableDataset", "TableDataset"]:
+    def split(self, share: float, seed: int = 0, *, stratify: bool = False) -> tuple["TableDataset", "TableDataset"]:
         """Return `(rest, held_out)`, both scaled by the rest's statistics, or by those of `like=`."""
-        rest, held_out = super().split(share, seed)
+        rest, held_out = super().split(share, seed, stratify=stratify)
         assert isinstance(rest, TableDataset) and isinstance(held_out, TableDataset)
         if self._refits:
             rest._refit()

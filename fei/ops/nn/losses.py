@@ -19,9 +19,11 @@ from fei.ops.math.arithmetic import floor
 from fei.ops.math.exponential import log
 from fei.ops.math.logic import where
 from fei.ops.nn.activation import log_softmax, softplus
+from fei.ops.nn.ensemble import EnsembleMean
 from fei.ops.nn.linear_loss import output_layer
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.gather_scatter import take
+from fei.ops.tensor.manipulation import repeat_axis
 
 # Probabilities that were mixed or normalized in float32 can land this far outside [0, 1].
 _TOLERANCE = 1e-6
@@ -65,7 +67,18 @@ class WeightedLoss(Loss):
         for name, weight in named.items():
             is_weight = (weight >= 0) & (weight < math.inf)
             tracer().check(~is_weight, weight, f"{name} must be finite and 0 or more, not {{}}")
+        if tracer().train and isinstance(prediction.node.op, EnsembleMean):
+            return self._of_members(prediction.node.inputs[0], target, named)
         return self.mean_and_count(prediction, target, named)
+
+    def _of_members(self, members: Symbol, target: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
+        """The mean of the members' losses, as the loss of one batch that holds every member's rows."""
+        count, rows, *rest = lengths(members)
+        if "row_weights" in weights and weights["row_weights"].ndim:
+            weights = weights | {"row_weights": repeat_axis(weights["row_weights"], 0, count, tiled=True)}
+        target = repeat_axis(target, 0, count, tiled=True)
+        mean, total = self.mean_and_count(reshape(members, [count * rows, *rest]), target, weights)
+        return mean, total / count
 
     def mean_and_count(self, prediction: Symbol, target: Symbol, weights: dict[str, Symbol]) -> tuple[Symbol, Symbol]:
         """The mean loss and its divisor."""

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+from fei.formats import checkpoint
+from fei.graph.core import require
 from fei.graph.validation import check_int
+from fei.runtime.parameter import Kind
+from fei.train import checkpointing
 from fei.train.callbacks.base import CALLBACKS, MonitoredCallback
 from fei.train.run.context import Run
 
@@ -10,13 +14,15 @@ from fei.train.run.context import Run
 @CALLBACKS.register("early_stopping")
 @dataclass(kw_only=True)
 class EarlyStopping(MonitoredCallback):
-    """Stops training when a metric stops improving. The module keeps its last weights, not the best.
+    """Stops training when a metric stops improving.
 
     Args:
         monitor: The metric's name. By default "val_loss", or "train_loss" without validation data.
         mode: Whether "min" or "max" is best. By default it is inferred from the name.
         min_delta: The margin by which a value must beat the best to count as an improvement.
         patience: The number of epochs without improvement after which training stops.
+        restore_best: Whether the module gets the best epoch's weights back when training ends, early or not. A run's
+            folder then gets them as final.fei, and stands for that file. By default the module keeps its last weights.
 
     Example:
         >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
@@ -27,15 +33,34 @@ class EarlyStopping(MonitoredCallback):
     """
 
     patience: int = 5
+    restore_best: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.patience = check_int(self.patience, "patience", 1)
+        require(isinstance(self.restore_best, bool), "restore_best must be True or False.")
 
     def on_start(self, run: Run) -> None:
         if run.memory(self).get("waited", 0) >= self.patience:
             run.stop()
 
     def on_epoch_end(self, run: Run) -> None:
-        if self.epochs_since_best(run) >= self.patience:
+        waited = self.epochs_since_best(run)
+        if self.restore_best and not waited:
+            changing = {name: x for name, x in run.module.binding.parameters.items() if x.kind is not Kind.FIXED}
+            run.arrays(self).update({name: x.buffer.read() for name, x in changing.items()})
+            run.memory(self)["epoch"] = run.epoch
+        if waited >= self.patience:
             run.stop()
+
+    def on_end(self, run: Run) -> None:
+        is_finished = run.stopped or len(run.history) >= run.epochs  # not so after an error or Ctrl-C
+        if not (self.restore_best and is_finished and (best := run.arrays(self))):
+            return
+        run.module.set_params(best)
+        scores = run.history[run.memory(self)["epoch"] - 1]
+        run.module.scores = {name: value for name, value in scores.items() if name != "epoch"}
+        if run.folder:
+            contents = checkpointing.capture(run.module)
+            contents.document["final"] = {"epoch": run.memory(self)["epoch"], "refit": False}
+            checkpoint.write(run.folder / checkpoint.FINAL, contents)

@@ -84,6 +84,7 @@ class Run(Generic[ModuleT]):
         self.stopped = False
         self.data_ordering: Mapping[str, Any] = {}  # the settings that a mid-epoch position depends on
         self.callback_states: dict[str, dict[str, Any]] = {}
+        self.callback_arrays: dict[str, dict[str, Array]] = {}
         self._keys = dict(zip(map(id, self.callbacks), state_keys(self.callbacks), strict=True))
         self._log_size = 0
         self._pending_logs: list[tuple[str, float]] | None = None  # scalars logged before all trackers have started
@@ -139,6 +140,10 @@ class Run(Generic[ModuleT]):
         """Returns a callback's state: a dict that starts empty in a new run, and that checkpoints save as JSON."""
         return self.callback_states.setdefault(self._keys[id(callback)], {})
 
+    def arrays(self, callback: RunHooks) -> dict[str, Array]:
+        """Returns a callback's arrays by name. Like `memory`, they start empty, and checkpoints save them."""
+        return self.callback_arrays.setdefault(self._keys[id(callback)], {})
+
     def log(self, key: str, value: float) -> None:
         """Logs the scalar `value` under `key` at the current step, to log.jsonl and to every tracker."""
         number = as_scalar(key, value)
@@ -171,6 +176,8 @@ class Run(Generic[ModuleT]):
     def _capture(self, totals: Mapping[str, Array], earlier: int = 0) -> Contents:
         contents = checkpointing.capture(self.module)
         contents.add("totals", totals)
+        for key, arrays in self.callback_arrays.items():
+            contents.add(f"callback/{key}", arrays)
         contents.document["run"] = {
             "history": self.history[earlier:],
             "earlier_epochs": earlier,
@@ -188,6 +195,7 @@ class Run(Generic[ModuleT]):
         checkpointing.restore(self.module, contents, params)
         self.module.preprocessing = preprocessing or self.module.preprocessing
         self.history, self.batch, self.callback_states = History(saved["history"]), saved["batch"], saved["callbacks"]
+        self.callback_arrays = {key: contents.group(f"callback/{key}") for key in self._keys.values()}
         self.epoch, self._log_size = len(self.history) + 1, saved["log_size"]
         self.group, self.features.is_off = Group(**saved.get("group", {})), saved.get("backbone_changed", False)
         self.scores = self.history[-1] if self.history else {}

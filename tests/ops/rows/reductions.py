@@ -28,6 +28,13 @@ def top_two(x):
 
 ROWS = [
     both("min", lambda m, x: [m.min(x), m.min(x, (0, 2), keepdims=True)], distinct(3, 2, 5)),
+    Row("ensemble_mean", sym.ensemble_mean, lambda x: x.mean(0), [normal(3, 7, 2)]),
+    Row(
+        "ensemble_inputs",
+        lambda x, scale: sym.ensemble_inputs(x, 3, scale=scale),
+        lambda x, scale: np.einsum("bf,mf->mbf", x, scale),
+        [normal(7, 2), normal(3, 2)],
+    ),
     Row("logsumexp", lambda x: sym.logsumexp(x, 1), lambda x: np.logaddexp.reduce(x, 1), [normal(3, 7, 2)]),
     both("prod", lambda m, x: m.prod(x, (0, 2), keepdims=True), uniform(0.5, 1.5, 3, 2, 2)),
     both("prod with zeros", lambda m, x: m.prod(x, -1), ZEROS),
