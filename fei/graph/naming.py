@@ -27,7 +27,8 @@ class Label:
     """The naming record that a layer shares with the variables that it creates.
 
     `name` includes the scope. Without one, the layer is numbered when its graph is known; saving then pins that name,
-    and marks it `automatic`. `note` says why an imported array does not train, and is not saved.
+    and marks it `automatic`. `note` says why an imported array does not train, and is not saved. `module` is where
+    an imported node was in its original model, such as "/encoder/layer.0". It affects no name.
     """
 
     kind: str
@@ -35,6 +36,7 @@ class Label:
     name: str | None = None
     automatic: bool = False
     note: str = ""
+    module: str = ""
     serial: int = field(default_factory=_serials.__next__)
 
 

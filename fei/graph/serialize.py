@@ -35,6 +35,7 @@ def to_json(outputs: Outputs) -> str:
             "name": graph.names[node].removesuffix(node.op.suffix),
             "automatic": node.label.automatic,
             "scope": node.label.scope,
+            "module": node.label.module,
             "settings": _encode(node.op),
             "inputs": [refer(x) for x in node.inputs],
         }
@@ -88,7 +89,8 @@ def _decode_graph(saved: dict[str, Any]) -> Symbol | Group:
         if (extra_outputs := extra_outputs + op.output_count - 1) > _MAX_EXTRA_OUTPUTS:
             raise ValueError(f"its nodes claim more than {_MAX_EXTRA_OUTPUTS:,} outputs")
         name, automatic = str(entry["name"]), bool(entry.get("automatic"))
-        label = labels.setdefault((name, automatic), Label(op.kind, str(entry.get("scope", "")), name, automatic))
+        scope, module = str(entry.get("scope", "")), str(entry.get("module", ""))
+        label = labels.setdefault((name, automatic), Label(op.kind, scope, name, automatic, module=module))
         nodes.append(Node(op, inputs, label=label))
     outputs = as_outputs({name: find(*reference) for name, reference in saved["outputs"].items()})
     return Group(outputs) if saved["group"] else next(iter(outputs.values()))

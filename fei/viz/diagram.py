@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from fei.graph.core import ConstantOp, Node, Role, Symbol, walk
 from fei.runtime.parameter import Kind
+from fei.viz.imported import Scope, imported_modules
 from fei.viz.labels import family, op_key
 from fei.viz.model_info import ModelInfo
-from fei.viz.scopes import Depth, Scope, ScopeGroup, ScopeTree
+from fei.viz.scopes import Depth, ScopeGroup, ScopeTree
 
-_HAS_WEIGHTS = ("convolution", "dense", "sequence", "normalization")
+HAS_WEIGHTS = ("convolution", "dense", "sequence", "normalization")
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Diagram:
     Attributes:
         folded: Constant nodes, which are shown as text in their consumers' boxes.
         weights: The parameters of layers, and reshapes of them.
+        modules: The module of each imported node.
     """
 
     def __init__(self, model: ModelInfo, weights: bool, depth: Depth, expand: Collection[str]) -> None:
@@ -49,7 +51,8 @@ class Diagram:
         self.folded = self._find_folded()
         self.weights = self._find_weights()
         layers = [node for node in nodes if node not in self.folded and node not in self.weights]
-        scopes = ScopeTree(model, layers, self.weights, self._users)
+        self.modules = imported_modules(model, layers)
+        scopes = ScopeTree(model, layers, self.weights, self._users, self.modules, cuts_long_scopes=depth == "auto")
         collapsed = scopes.collapse(depth, expand)
 
         boxes: dict[Node | ScopeGroup, Box] = {}
@@ -70,8 +73,10 @@ class Diagram:
             for symbol in node.inputs:
                 source = self.box_of.get(symbol.node)
                 is_included = among is None or (node in among and symbol.node in among and self.model.is_float(symbol))
-                if source and source is not box and is_included and (symbol, box) not in seen:
-                    seen.add((symbol, box))
+                # Arrows that would look the same are drawn once.
+                key = (source, self.model.shape_text(symbol)) if source and source.collapsed else symbol
+                if source and source is not box and is_included and (key, box) not in seen:
+                    seen.add((key, box))
                     yield symbol, source, box
 
     def parameters(self, box: Box) -> list[Node]:
@@ -109,6 +114,7 @@ class Diagram:
             is_source = isinstance(node.op, ConstantOp) or title in ("constant", "size", "shape")
             is_derived = bool(node.inputs) and all(x.node in folded for x in node.inputs)
             makes_tensor = title in ("arange", "range", "full", "constantofshape", "uniform", "normal")
+            makes_tensor &= node.op.kind != "onnx"  # exporters build positions and fills in many small steps
             if node not in self._output_nodes and (is_source or (is_derived and not makes_tensor)):
                 folded.add(node)
         return folded
@@ -119,14 +125,18 @@ class Diagram:
         candidates = set(model.parameters)
         for node in graph.nodes:
             sources = {x.node for x in node.inputs} - self.folded
-            if sources and sources <= candidates and family(node) == "shape" and node not in self.folded:
+            is_layout = family(node) == "shape" or op_key(node) == "dequantizelinear"
+            if sources and sources <= candidates and is_layout and node not in self.folded:
                 candidates.add(node)
         weights: set[Node] = set()
         for node in reversed(graph.nodes):
             if node in candidates and node not in self._output_nodes:
                 name = graph.names[node]
                 has_role = graph.role(name) in (Role.WEIGHT, Role.BIAS, Role.STATISTIC)
-                is_layer_input = all(user in weights or family(user) in _HAS_WEIGHTS for user in self._users[node])
+                is_layer_input = all(
+                    user in weights or user.op.kind == "onnx" or family(user) in HAS_WEIGHTS
+                    for user in self._users[node]
+                )
                 if has_role or is_layer_input or re.search(r"[._](weight|bias|gamma|beta)$", name):
                     weights.add(node)
         return weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,11 +14,12 @@ from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, as_list
 from fei.runtime.parameter import Kind
 from fei.viz import style
-from fei.viz.diagram import Box, Diagram
+from fei.viz.diagram import HAS_WEIGHTS, Box, Diagram
 from fei.viz.flops import multiply_adds
+from fei.viz.imported import Scope
 from fei.viz.labels import family, format_count, key_attributes, op_key
 from fei.viz.model_info import ModelInfo
-from fei.viz.scopes import Depth, Scope
+from fei.viz.scopes import Depth
 
 if TYPE_CHECKING:
     from fei.viz.rendering import Drawing
@@ -26,6 +28,11 @@ _INFIX = {"add": "+", "subtract": "−", "sub": "−", "multiply": "*", "mul": "
 _INFIX |= {"power": "**", "pow": "**", "greater": ">", "less": "<", "equal": "=="}
 # Laying out more boxes than this would stall a notebook cell that merely ends in a symbol.
 _MAX_NOTEBOOK_BOXES = 400
+# Graphviz places a hidden node wherever an edge crosses a row, which takes minutes if many edges are long. A large
+# drawing therefore cuts the search short, and replaces its longest edges with notes.
+_MAX_POLISHED_BOXES = 100
+_QUICK_LAYOUT = {"nslimit": "0.2", "mclimit": "0.1", "splines": "line"}
+_MAX_EDGE_ROWS = 40
 
 
 @suggests_keywords
@@ -88,6 +95,17 @@ def notebook_svg(model: Any) -> str | None:
         return None
 
 
+def _long_edges(boxes: list[Box], edges: list[tuple[Symbol, Box, Box]]) -> set[tuple[Box, Box]]:
+    """Returns the edges that end many rows below the first box that reads their source."""
+    rows = dict.fromkeys(boxes, 0)
+    for _, source, target in edges:
+        rows[target] = max(rows[target], rows[source] + 1)
+    first: dict[Box, int] = {}
+    for _, source, target in edges:
+        first[source] = min(first.get(source, rows[target]), rows[target])
+    return {(source, target) for _, source, target in edges if rows[target] - first[source] > _MAX_EDGE_ROWS}
+
+
 class _DotBuilder:
     """Builds the Graphviz graph of a diagram."""
 
@@ -110,12 +128,20 @@ class _DotBuilder:
         from fei.viz.rendering import Drawing  # here, so that importing Module does not load graphviz
 
         layout = {"rankdir": self.direction, "ranksep": "0.14", "label": style.caption(self.totals(), has_legend)}
+        is_large = len(self.ids) > _MAX_POLISHED_BOXES
+        layout |= _QUICK_LAYOUT if is_large else {}
         graph = Drawing("model", graph_attr=style.GRAPH | layout, node_attr=style.NODE, edge_attr=style.EDGE)
         graph.attr(tooltip=" ")
         self.add_scope(graph, (), self.diagram.boxes)
-        for symbol, source, target in self.diagram.edges():
-            weight = "1" if self.is_side_edge(symbol, target) else "8"
-            graph.edge(self.ids[source], self.ids[target], self.edge_label(symbol), weight=weight)
+        edges = list(self.diagram.edges())
+        long_edges = _long_edges(self.diagram.boxes, edges) if is_large else set()
+        for number, (symbol, source, target) in enumerate(edges):
+            start, weight = self.ids[source], "1" if self.is_side_edge(symbol, target) else "8"
+            if (source, target) in long_edges:
+                start, text = f"from{number}", f"from {'.'.join([*source.scope, source.name])}"
+                tooltip = style.tooltip(self.model.graph.name(symbol))
+                graph.node(start, style.label("", [text]), shape="plain", tooltip=tooltip)
+            graph.edge(start, self.ids[target], self.edge_label(symbol), weight=weight)
         reverse = {"dir": "back", "color": style.BACKWARD, "fontcolor": style.BACKWARD}
         for symbol, source, target in self.diagram.edges(self.differentiated):
             graph.edge(f"d{self.ids[source]}", f"d{self.ids[target]}", self.edge_label(symbol), weight="4", **reverse)
@@ -162,10 +188,8 @@ class _DotBuilder:
         kinds = {model.kinds[param] for param in parameters} - {Kind.AUXILIARY}
         heading, tooltip = box.name, model.graph.names[node]
         if box.collapsed:
-            category, tooltip = "scope", ", ".join(map(".".join, box.collapsed))
-            count = sum(member not in self.diagram.weights for member in box.nodes) // len(box.collapsed)
-            size, times = self.parameter_count(parameters), f"{len(box.collapsed)} × " * (len(box.collapsed) > 1)
-            details = [f"{times}{count} layers" + (f", {format_count(size)} parameters" if size else "")]
+            tooltip = ", ".join(map(".".join, box.collapsed))
+            category, details = self.describe_scope(box, self.parameter_count(parameters))
         elif node in model.kinds:
             category, kinds = model.kinds[node].value, set()
             is_free = node in model.parameters and node not in self.diagram.weights
@@ -187,6 +211,24 @@ class _DotBuilder:
                 pair.node(box_id)
                 pair.node(f"d{box_id}", style.label(f"∂ {heading}", details), **attrs, **style.box_style("backward"))
             graph.edge(box_id, f"d{box_id}", style="invis")  # keeps the backward pass on one side
+
+    def describe_scope(self, box: Box, size: int | None) -> tuple[str, list[str]]:
+        """Returns the colour and the text of collapsed scopes with `size` parameters."""
+        layers = [node for node in box.nodes if node not in self.diagram.weights]
+        times = f"{len(box.collapsed)} × " * (len(box.collapsed) > 1)
+        text = f"{times}{len(layers) // len(box.collapsed)} layers"
+        details = [text + (f", {format_count(size)} parameters" if size else "")]
+        modules = {self.diagram.modules.get(node) for node in layers}
+        if None in modules or len(modules) > 1:
+            return "scope", details
+        # An imported module with none inside it is described by its operators.
+        main = [node for node in layers if family(node) in HAS_WEIGHTS]
+        if len(main) == 1 and len(layers) <= 3:
+            others = [node.op.title for node in layers if node is not main[0]]
+            return family(main[0]), [", ".join([*self.details(main[0], ""), *others])]
+        counts = Counter(node.op.title for node in layers if family(node) != "shape")
+        titles = sorted(counts, key=lambda title: (all(node.op.title != title for node in main), -counts[title]))
+        return "scope", [*details, ", ".join(titles[:3] + ["…"] * (len(titles) > 3))]
 
     def details(self, node: Node, name: str) -> list[str]:
         """Returns a box's text: the layer's type unless its name shows it, its attributes and its constant inputs."""

@@ -16,6 +16,7 @@ from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns
 from fei.runtime.parameter import Kind
 from fei.viz.flops import multiply_adds
+from fei.viz.imported import Scope, imported_modules
 from fei.viz.labels import format_count, single_line
 from fei.viz.model_info import ModelInfo
 
@@ -60,11 +61,19 @@ class Summary:
         sizes = {node: model.size(node) or 0 for node in model.parameters}
         used = {x.node for node in graph.nodes for x in node.inputs}
         seen: set[Node] = set()
+        modules = imported_modules(model, graph.nodes)
+        module: Scope = ()
         for node in graph.nodes:
             if node in sizes and node in used:
                 continue  # it is counted with the first layer that uses it
             if node.op.kind == "constant" and not node.outputs[0].name:
                 continue
+            # An imported tensor's name may not say where it is, so a heading names its module.
+            is_grouped = bool(modules.get(node)) and not graph.names[node].startswith("/")
+            if is_grouped and modules[node] != module and ".".join(modules[node]) != graph.names[node]:
+                self._rows.append((single_line(".".join(modules[node])) + ":", "", "", "", ""))
+            module = modules.get(node, module)
+            indent = "  " * (is_grouped and ".".join(module) != graph.names[node])
             params = [param for param in dict.fromkeys([node, *(x.node for x in node.inputs)]) if param in sizes]
             counted = [param for param in params if model.kinds[param] is not Kind.AUXILIARY]
             count = sum(sizes[param] for param in counted if param not in seen)
@@ -75,12 +84,14 @@ class Summary:
             for symbol in node.outputs:
                 name, cost = graph.name(symbol), "?" if macs is None else format_count(macs) if macs else ""
                 self.layers.append(LayerSummary(name, title, model.shape(symbol), count, macs))
-                self._rows.append((single_line(name), single_line(title), model.shape_text(symbol) or "?", text, cost))
+                shape = model.shape_text(symbol) or "?"
+                if not (modules and node.op.kind == "constant"):  # a file holds dozens of axes and sizes
+                    self._rows.append((indent + single_line(name), single_line(title), shape, text, cost))
                 count, macs, text = 0, 0, ""
             for param in params if lists_parameters else ():
                 cell = "tied" if param in seen else f"{sizes[param]:,}"
                 name, shape = single_line(graph.names[param]), model.shape_text(param.outputs[0])
-                self._rows.append((f"  {name}", model.kinds[param].value, shape, cell, ""))
+                self._rows.append((f"{indent}  {name}", model.kinds[param].value, shape, cell, ""))
             seen.update(params)
 
         totals = {kind: sum(size for node, size in sizes.items() if model.kinds[node] is kind) for kind in Kind}
@@ -141,7 +152,8 @@ class Summary:
                 continue
             for name, *rest in rows:
                 yield Text(name, overflow="fold")
-                yield block([("", *rest)])
+                if any(rest):
+                    yield block([("", *rest)])
         yield Text(rule, "dim")
         for heading, text in self._totals():
             yield Text.assemble((f"{heading:<15}", "bold"), text)

@@ -10,8 +10,7 @@ from PIL import Image
 import fei
 from fei import sym, zoo
 from fei.errors import BackendError, BadArgument
-from fei.graph.core import Op
-from fei.viz import draw, style, summary
+from fei.viz import draw, summary
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -97,29 +96,24 @@ def test_backward_stops_where_nothing_is_trained():
 def test_scopes_collapse_to_fit_a_page():
     net, data = zoo.resnet(sym.variable("x"), depth=50), {"x": (None, 3, 224, 224)}
     drawing = draw(net, data=data)
-    assert read(drawing)[0]["block2 … block6"] == ["5 × 10 layers, 5.59 M parameters"]
+    assert read(draw(net, data=data, expand="stem"))[0]["block2 … block6"] == ["5 × 10 layers, 5.59 M parameters"]
+    assert ("block1", "add0", "N×256×56×56") in read(drawing)[1]  # the skip connection of the second block
     assert int(re.search(r'height="(\d+)pt"', drawing.pipe("svg", encoding="utf-8"))[1]) < 1200
     assert set(read(draw(net, depth=1))[0]) == {"x", "stem", "stage1", "stage2", "stage3", "stage4", "pooled", "head"}
     assert draw(net, depth=1, expand="stage2.block1").source.count("subgraph cluster") == 2
     assert draw(net, depth=None).source.count("subgraph cluster") == 21
 
 
-class Imported(Op):
-    @property
-    def title(self):
-        return "Conv"
-
-    def expand(self, x, w):
-        return sym.convolution(x, 4, 3, pad=1, weight=w, bias=False)
+def test_a_layer_between_two_of_a_scope_is_drawn_in_it():
+    y = sym.fully_connected(sym.relu(sym.fully_connected(sym.variable("x"), 4, name="mlp.a")), 4, name="mlp.b")
+    assert set(read(draw(y, depth=1))[0]) == {"x", "mlp", "mlp.b"}
 
 
-def test_imported_layers_are_known_by_title_and_by_what_they_trace_to():
-    y = Imported()(sym.variable("x"), sym.variable("onnx::Conv_1"), name="/layer1/layer1.0/conv1/Conv_output_0")
-    y = sym.relu(y, name="/layer1/layer1.0/Relu_output_0")
-    drawing = draw({"y": y}, data=DATA, params={"onnx::Conv_1": (4, 3, 3, 3)})
-    assert read(drawing)[0] == {"x": [], "conv1": ["Conv 3×3, 4"], "Relu": ["relu"], "y": []}
-    assert style.COLOURS["convolution"][0] in drawing.source
-    assert drawing.source.count("subgraph cluster") == 2
+def test_a_large_drawing_has_notes_for_its_longest_edges():
+    y = x = sym.variable("x")
+    for _ in range(120):
+        y = sym.relu(y)
+    assert ("from x", "add0", "") in read(draw(y + x, depth=None))[1]
 
 
 def test_hostile_names_stay_text():

@@ -1,13 +1,13 @@
 """Builds the symbols of a model: a variable or constant for each array, and an `OnnxNode` for each node."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 
 import onnx
 
 from fei.errors import ModelFileError
 from fei.formats.from_onnx.ir import Body, NodeDef, encode
+from fei.formats.from_onnx.module_paths import module_paths, torch_scopes
 from fei.formats.from_onnx.node import MAX_OUTPUTS, OnnxNode
 from fei.formats.from_onnx.parameters.classify import ArrayKind, Decision
 from fei.formats.from_onnx.parameters.sharing import Ties
@@ -44,8 +44,9 @@ def make_net(
     for name, decision in decisions.items():
         builder.add_array(name, arrays[name], decision, is_single, is_default=name not in initializers)
     dtypes = _declared_types(model, body.outputs)
+    modules = module_paths(model)
     for node in body.nodes:
-        builder.add_node(node, dtypes, unsupported_ops.get(node))
+        builder.add_node(node, dtypes, unsupported_ops.get(node), modules.get(node.name, ""))
     outputs = Group({name: builder.symbols[name] for name in body.outputs})
     return Net(outputs, {name: shape for name, shape in inputs.items() if name in read}, builder.params)
 
@@ -105,7 +106,7 @@ class _SymbolBuilder:
         if is_wide:
             self.symbols[name] = self._add(Cast("float64"), [self.symbols[name]], None)[0]
 
-    def add_node(self, node: NodeDef, dtypes: dict[str, str], unsupported: Op | None) -> None:
+    def add_node(self, node: NodeDef, dtypes: dict[str, str], unsupported: Op | None, module: str) -> None:
         """Add a node. A graph node has only one name, so each further output is named through an Identity."""
         if len(node.outputs) > MAX_OUTPUTS:
             raise ModelFileError(f"{node.op_type} {node.name!r} has too many outputs")
@@ -124,10 +125,11 @@ class _SymbolBuilder:
         where = f"the {node.op_type} node that gives {node.name!r}"
         first = node.outputs[0] if node.outputs[0] not in dtypes else ""
         inputs = [self.symbols[name] for name in node.reads if name in self.symbols]
-        outputs = self._add(op, inputs, first or None, where)
+        outputs = self._add(op, inputs, first or None, where, module=module)
         for name, symbol in zip(node.outputs, outputs, strict=True):
             if name and name != first:
-                (symbol,) = self._add(Cast(dtypes[name]) if name in dtypes else Identity(), [symbol], name, where)
+                copy = Cast(dtypes[name]) if name in dtypes else Identity()
+                (symbol,) = self._add(copy, [symbol], name, where, module=module)
             self.symbols[name] = symbol
 
     def _is_literal(self, node: NodeDef) -> bool:
@@ -141,8 +143,10 @@ class _SymbolBuilder:
         is_fixed = all(isinstance(size, int) for size in firsts) and bool(firsts) and not self.declared.batch_axes
         return is_fixed or node.reads[0] not in self.fed or node.reads[-1] in self.fed
 
-    def _add(self, op: Op, inputs: list[Symbol], name: str | None, where: str = "", note: str = "") -> Sequence[Symbol]:
-        label = Label(op.title, name=name, automatic=name is None, note=note)
+    def _add(
+        self, op: Op, inputs: list[Symbol], name: str | None, where: str = "", note: str = "", module: str = ""
+    ) -> Sequence[Symbol]:
+        label = Label(op.title, name=name, automatic=name is None, note=note, module=module)
         return Node(op, inputs, label=label, location=f"{self.source}, {where}" if where else self.source).outputs
 
 
@@ -150,10 +154,8 @@ def _layer_names(model: onnx.ModelProto) -> dict[str, str]:
     """The PyTorch module of each MatMul's weight, from the metadata of an exporter that renames such weights."""
     names = {}
     for node in (node for node in model.graph.node if node.op_type == "MatMul"):
-        notes = {entry.key: entry.value for entry in node.metadata_props}
-        scopes = re.findall("'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))  # the last is the node's own
-        if len(scopes) > 1 and scopes[-2]:
-            names[node.input[-1]] = scopes[-2]
+        if (scopes := torch_scopes(node)) and scopes[-1]:
+            names[node.input[-1]] = scopes[-1]
     return names
 
 
