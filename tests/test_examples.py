@@ -53,3 +53,12 @@ def test_tune_chat_model(example, tmp_path, monkeypatch):
     monkeypatch.setattr(fei.Module, "fit_dataset", scored_fit)
     before, after = tune.main(str(tmp_path / "llama"), lr=0.02)
     assert losses[1] < 0.8 * losses[0] and len(after) == 4 and before != after
+
+
+def test_tune_with_optuna(example, monkeypatch):
+    monkeypatch.setenv("FEI_KERNELS", "0")  # each batch size would compile its own kernels
+    tune = example("tune_with_optuna")
+    study = tune.main(trials=2, epochs=1)
+    assert len({trial.value for trial in study.trials}) == 2 and study.best_value < np.log(10)
+    again = fei.load_config(tune.CONFIG, [*tune.overrides(study.best_trial), "train.epochs=1"]).run(progress=False)
+    assert again[0]["val_loss"] == pytest.approx(study.best_value, rel=1e-4)

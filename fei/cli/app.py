@@ -13,7 +13,20 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import fei
-from fei.cli.commands import check, doctor, draw, eval, export, generate, predict, profile, summary, train
+from fei.cli.commands import (
+    check,
+    compare,
+    doctor,
+    draw,
+    eval,
+    export,
+    generate,
+    predict,
+    profile,
+    report,
+    summary,
+    train,
+)
 from fei.cli.commands.init.command import init
 from fei.cli.terminal import COMMAND_LINE, note, print_error
 from fei.config.overrides import full_key
@@ -27,6 +40,8 @@ _COMMANDS: list[tuple[str, Callable[..., None], str]] = [
     ("check", check.check, "flowers.yaml"),
     ("train", train.train, "flowers.yaml train.epochs=3 --out runs/first"),
     ("eval", eval.evaluate, "runs/first test.csv --best"),
+    ("report", report.report, "runs/first"),
+    ("compare", compare.compare, "runs/first runs/second"),
     ("predict", predict.predict, "runs/first new.csv -o predictions.csv"),
     ("generate", generate.generate, 'runs/chats-1 "How do I reset my router?"'),
     ("summary", summary.summary, "runs/first"),

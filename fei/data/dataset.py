@@ -411,6 +411,25 @@ class Subset(DatasetView):
         return self._source.serve(self._indices[indices], visit)
 
 
+def origin(dataset: Dataset) -> tuple[Dataset, Indices]:
+    """The dataset under the views that keep rows and labels as they are, and the index of each row in it."""
+    rows = np.arange(dataset.rows)
+    while isinstance(dataset, Subset | RenamedDataset | TransformedDataset | NormalizedDataset):
+        rows, dataset = dataset._indices[rows] if isinstance(dataset, Subset) else rows, dataset._source
+    return dataset, rows
+
+
+def with_origin(dataset: Dataset, source: Dataset) -> Dataset:
+    """All rows of `source`, transformed and renamed as `dataset` does those of its `origin`."""
+    if isinstance(dataset, Subset):
+        return with_origin(dataset._source, source)
+    if not isinstance(dataset, RenamedDataset | TransformedDataset | NormalizedDataset):
+        return source
+    view = copy.copy(dataset)
+    DatasetView.__init__(view, with_origin(dataset._source, source))
+    return view
+
+
 class MappedDataset(DatasetView):
     """Another dataset's batches, passed through a function."""
 

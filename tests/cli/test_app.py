@@ -3,7 +3,9 @@ import pytest
 import fei
 
 
-@pytest.mark.parametrize("name", ["init", "check", "train", "eval", "predict", "summary", "draw", "doctor"])
+@pytest.mark.parametrize(
+    "name", ["init", "check", "train", "eval", "report", "compare", "predict", "summary", "draw", "doctor"]
+)
 def test_every_command_has_an_example(cli, name):
     result = cli(name, "--help")
     assert result.code == 0

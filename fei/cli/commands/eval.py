@@ -8,7 +8,16 @@ from typing import Annotated, Any
 import typer
 
 from fei import data
-from fei.cli.model_loading import find_checkpoint, input_renamer, run_config, usual_metrics, with_transforms
+from fei.cli.evaluation.predictions import main_answer
+from fei.cli.evaluation.result import Evaluation, run_data
+from fei.cli.model_loading import (
+    find_checkpoint,
+    held_out_checkpoint,
+    input_renamer,
+    run_config,
+    usual_metrics,
+    with_transforms,
+)
 from fei.cli.options import Best, TableOptions, Trained, table_options
 from fei.cli.terminal import echo, echo_pairs, note, pluralize
 from fei.config.experiment import CONFIG, data_of
@@ -30,24 +39,29 @@ def evaluate(
     best: Best = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as one JSON object.")] = False,
 ) -> None:
-    """Score a trained model on labelled data."""
+    """Score a trained model on labelled data, beside a baseline that always gives the same answer."""
     checkpoint = find_checkpoint(trained, best)
+    checkpoint = held_out_checkpoint(checkpoint) if file is None else checkpoint
     module = Module.load(checkpoint)
     if module.loss is None:
         raise BadArgument(f"{checkpoint} has no loss, so there is nothing to score. Try `fei predict`.")
     config = run_config(checkpoint)
     if file is not None:
         dataset, source = _read_labelled(module.preprocessing or {}, file, table_options(options)), str(file)
-        metrics = _metrics(module, config)
+        train, metrics = _training_data(module, config)
     elif config is not None:
-        train, val, metrics = data_of(module, config)
-        dataset, source = (train.in_order(), "the training data") if val is None else (val, "the validation data")
-        if val is None:
-            note("The run has no validation data, and scores on the training data flatter a model.")
+        dataset, source, (train, _, metrics) = run_data(module, config)
     else:
         raise BadArgument(f"{trained} has no {CONFIG} that names its data. Add a labelled FILE to score it on.")
 
-    scores = module.score(dataset, metrics, make_binding=input_renamer(module))
+    if as_json or main_answer(module) is None:
+        scores = module.score(dataset, metrics, make_binding=input_renamer(module))
+    else:
+        evaluation = Evaluation.run(module, dataset, source, metrics, train)
+        if evaluation.predictions:
+            echo(f"{checkpoint} on {evaluation.subject}\n{evaluation.figures}")
+            return
+        scores = {name: score for name, (score, _) in evaluation.figures.scores.items()}
     if predicts_tokens(module.preprocessing):
         scores.setdefault("perplexity", math.exp(scores["loss"]) if not scores["loss"] > 700 else math.inf)
     if as_json:
@@ -87,11 +101,12 @@ def _read_labelled(preprocessing: dict[str, Any], file: Path, options: dict[str,
     return with_transforms(data.SOURCES.find(source)(file, like=preprocessing or None, **options), preprocessing)
 
 
-def _metrics(module: Module, config: Path | None) -> list[Metric]:
-    """The metrics in the run's config, or else defaults that suit the loss."""
+def _training_data(module: Module, config: Path | None) -> tuple[data.Dataset | None, list[Metric]]:
+    """The training data and the metrics in the run's config, or else None and defaults that suit the loss."""
     if config is not None:
         try:
-            return list(data_of(module, config)[2])
+            train, _, metrics = data_of(module, config)
+            return train, metrics
         except FeiError as error:
             note(f"Using the usual metrics, since the run's config cannot be loaded: {error.message}")
-    return [] if predicts_tokens(module.preprocessing) else usual_metrics(module)
+    return None, [] if predicts_tokens(module.preprocessing) else usual_metrics(module)

@@ -8,7 +8,9 @@ from typing import Annotated
 
 import typer
 
-from fei.cli.model_loading import check_not_data, final_settings
+from fei.cli.evaluation.predictions import main_answer
+from fei.cli.evaluation.result import Evaluation
+from fei.cli.model_loading import check_not_data, final_settings, held_out_checkpoint
 from fei.cli.options import Config, Overrides
 from fei.cli.terminal import command, echo, note
 from fei.config import Experiment, load_config
@@ -18,6 +20,7 @@ from fei.errors import BadArgument
 from fei.filesystem import write_text
 from fei.formats.checkpoint import LATEST, locate
 from fei.train.distributed.communicator import init_communicator
+from fei.train.module import Module
 from fei.train.run.run_dir import METRICS
 
 _RUNS = Path("runs")
@@ -62,6 +65,7 @@ def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path
             note(f"To go on: {command('train', config, *overrides, '--out', folder, '--resume')}")
         raise
     echo(f"{folder} holds {_final_model(folder, len(history))}, and {METRICS}")
+    _show_evaluation(experiment, folder)
     if predicts_tokens(experiment.train.preprocessing):
         echo(f"Next: {command('generate', folder, 'PROMPT')}")
     else:
@@ -74,6 +78,21 @@ def _final_model(folder: Path, epochs: int) -> str:
     if final["refit"]:
         return f"a model trained anew on all rows up to the best epoch, {final['epoch']}"
     return f"the model of the best epoch, {final['epoch']} of {epochs}"
+
+
+def _show_evaluation(experiment: Experiment, folder: Path) -> None:
+    """Print what `fei eval` would. This uses no collective, so rank 0 runs it alone."""
+    if experiment.val is None or main_answer(experiment.module) is None:
+        return
+    try:
+        module = Module.load(held_out_checkpoint(locate(folder))) if experiment.refit else experiment.module
+        evaluation = Evaluation.run(module, experiment.val, "the validation data", experiment.metrics, experiment.train)
+    except Exception as error:  # the run is finished and saved, so nothing here may fail it
+        note(f"The run is saved, but it could not be evaluated. {type(error).__name__}: {error}")
+        return
+    if evaluation.predictions:
+        echo(f"\nOn {evaluation.subject}\n{evaluation.figures}\n")
+        echo(f"For its worst mistakes and more: {command('report', folder)}")
 
 
 def _latest_folder(config: Path) -> Path | None:

@@ -57,13 +57,17 @@ class History(list[dict[str, float]]):
         file = Path(path).expanduser()
         if file.suffix.lower() != ".svg":
             raise BadArgument(f"curves are drawn as SVG, so the file's name must end in .svg, unlike {file}.")
-        epochs = np.array([record.get("epoch", number) for number, record in enumerate(self, 1)], np.float64)
-        columns = {str(name): self._column(name) for name in self._names() if name != "epoch"}
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise cannot_write(file, error) from None
-        write_text(file, draw(epochs, {name: y for name, y in columns.items() if y is not None}))
+        write_text(file, draw(*self._curves()))
+
+    def _curves(self) -> tuple[Floats, dict[str, Floats]]:
+        """The epochs, and the values of each metric that is a number."""
+        epochs = np.array([record.get("epoch", number) for number, record in enumerate(self, 1)], np.float64)
+        columns = {str(name): self._column(name) for name in self._names() if name != "epoch"}
+        return epochs, {name: y for name, y in columns.items() if y is not None}
 
     def __str__(self) -> str:
         rows = [list(map(encodable, row)) for row in self._cells()]

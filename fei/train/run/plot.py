@@ -1,8 +1,8 @@
-"""Plots metric values against epochs as SVG. This runs after every epoch, so it uses no plotting library."""
+"""Plots curves and residuals as SVG. Curves are drawn after every epoch, so this uses no plotting library."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
@@ -69,11 +69,7 @@ def draw(epochs: Floats, columns: Mapping[str, Floats]) -> str:
     rows = max(1, math.ceil(len(panels) / _PER_ROW))
     panel_columns = max(1, math.ceil(len(panels) / rows))
     width, height = panel_columns * _WIDTH, rows * _HEIGHT
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        'font-family="Helvetica, Arial, DejaVu Sans, sans-serif" font-size="11" fill="#4b5563">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-    ]
+    parts = _canvas(width, height)
     for index, (score, lines) in enumerate(panels.items()):
         transform = f"translate({index % panel_columns * _WIDTH} {index // panel_columns * _HEIGHT})"
         parts += [f'<g transform="{transform}">', *_panel(score, epochs, lines), "</g>"]
@@ -82,10 +78,29 @@ def draw(epochs: Floats, columns: Mapping[str, Floats]) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _panel(score: str, epochs: Floats, lines: Mapping[str, Floats]) -> Iterator[str]:
-    values = np.concatenate(list(lines.values()))
-    x_axis, y_axis = _Axis.for_epochs(epochs), _Axis.for_scores(values[~np.isnan(values)])
-    name = printable(score)
+def residuals(name: str, predictions: Floats, errors: Floats) -> str:
+    """Returns an SVG of the residuals `errors` of the label `name` against its predictions."""
+    x_axis, y_axis = (
+        replace(_Axis.for_scores(predictions), start=_LEFT, end=_RIGHT),
+        _Axis.for_scores(np.append(errors, 0)),
+    )
+    parts = [*_canvas(_WIDTH, _HEIGHT), *_frame(f"residuals of {name}", x_axis, y_axis, "prediction")]
+    parts.append(f'<path d="M{_LEFT} {y_axis.to_pixels(0):.1f}H{_RIGHT}" stroke="{_COLOURS[""]}"/>')
+    parts.append(f'<g fill="{_COLOURS["train"]}" fill-opacity="0.45">')
+    points = zip(x_axis.to_pixels(predictions), y_axis.to_pixels(errors), strict=True)
+    return "\n".join([*parts, *(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2"/>' for x, y in points), "</g></svg>\n"])
+
+
+def _canvas(width: int, height: int) -> list[str]:
+    return [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        'font-family="Helvetica, Arial, DejaVu Sans, sans-serif" font-size="11" fill="#4b5563">',
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+    ]
+
+
+def _frame(title: str, x_axis: _Axis, y_axis: _Axis, x_name: str) -> Iterator[str]:
+    name = printable(title)
     short = name if len(name) <= 26 else f"{name[:25]}…"
     yield f"<title>{escape(name)}</title>"
     yield f'<text x="{_LEFT}" y="28" font-size="14" font-weight="bold" fill="#111827">{escape(short)}</text>'
@@ -94,7 +109,13 @@ def _panel(score: str, epochs: Floats, lines: Mapping[str, Floats]) -> Iterator[
     for x, label in x_axis.ticks():
         yield f'<path d="M{x:.1f} {_BOTTOM}v4" stroke="#9ca3af"/>' + _text(x, _BOTTOM + 17, label, "middle")
     yield f'<path d="M{_LEFT} {_BOTTOM}H{_RIGHT}" stroke="#9ca3af"/>'
-    yield _text((_LEFT + _RIGHT) / 2, _BOTTOM + 35, "epoch", "middle")
+    yield _text((_LEFT + _RIGHT) / 2, _BOTTOM + 35, x_name, "middle")
+
+
+def _panel(score: str, epochs: Floats, lines: Mapping[str, Floats]) -> Iterator[str]:
+    values = np.concatenate(list(lines.values()))
+    x_axis, y_axis = _Axis.for_epochs(epochs), _Axis.for_scores(values[~np.isnan(values)])
+    yield from _frame(score, x_axis, y_axis, "epoch")
     for index, split in enumerate(reversed([split for split in lines if split])):
         x = _RIGHT - 36 - 56 * index
         yield f'<path d="M{x} 24h14" stroke="{_COLOURS[split]}" stroke-width="3"/>' + _text(x + 18, 28, split, "start")
