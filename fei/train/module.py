@@ -423,8 +423,8 @@ class Module(ModuleState):
             path: The file.
             data: Input shapes by name. By default every None is dynamic, and so is axis 0 where the graph allows.
             external_data: Whether the weights go to `<path>.data`. By default they do above 1 GiB.
-            raw: Whether the file also prepares images as in training, and gives `label` and `probabilities`, or
-                `prediction`. For texts, tokenizer.json is written beside it. It follows `preprocessing`.
+            raw: Whether the file also prepares images or a table's columns as `preprocessing` says, and gives `label`
+                and `probabilities`, or `prediction`. For texts, tokenizer.json is written beside it.
             past: For a language model, whether the file takes `position_ids` and `past_key_values.*`, and also gives
                 `present.*`, for generation. tokenizer.json is written beside it.
 

@@ -157,15 +157,15 @@ def _usage(file: Path, preprocessing: Mapping[str, Any], raw: bool) -> list[tupl
 
     graph = onnx.load(file, "protobuf", load_external_data=False).graph
     pairs = [
-        (kind, f"{_LAYER.sub('N', value.name)}: {shape(value.type.tensor_type.shape.dim)}")
+        (kind, f"{value.name if raw else _LAYER.sub('N', value.name)}: {shape(value.type.tensor_type.shape.dim)}")
         for kind, values in (("input", graph.input), ("output", graph.output))
         for value in values
     ]
     pairs = list(dict.fromkeys(pairs))  # one line stands for all layers' keys or values
     if "classes" in preprocessing and "vocabulary" not in preprocessing:
         pairs.append(("classes", format_names([str(name) for name in preprocessing["classes"]])))
-    if preprocessing.keys() & {"size", "tokenizer"} and not raw:
+    if preprocessing.keys() & {"size", "tokenizer", "columns"} and not raw:
         pairs.append(("note", "Inputs must be prepared as the metadata fei.preprocessing says, or add --raw."))
-    elif preprocessing.keys() & {"columns", "vocabulary", "transforms"} and not raw:
+    elif preprocessing.keys() & {"vocabulary", "transforms"} and not raw:
         pairs.append(("note", "Inputs must be prepared as the metadata fei.preprocessing says."))
     return pairs

@@ -128,7 +128,8 @@ class FeatureEncoder:
 
 def look_up(table: NDArray[np.float64], codes: Values) -> Values:
     """The table's row for each code, and its last row for a gap."""
-    return np.take(table, np.where(np.isnan(codes), len(table) - 1, codes).astype(np.int64), axis=0)
+    rows = np.where(np.isnan(codes), len(table) - 1, codes).astype(np.int64)
+    return np.take(np.asarray(table, like=codes), rows, axis=0)
 
 
 _DATE_FEATURES = {

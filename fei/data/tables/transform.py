@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,25 +81,31 @@ def _seconds(
 def _codes(
     table: Table, position: int, texts: list[str], known: Sequence[str], kind: str, fix: str | None
 ) -> NDArray[np.float64]:
-    """Return each text's index in `known`. An unseen text raises an error that suggests `fix`, or gets the next."""
+    """Return each text's code. An unseen text raises an error that suggests `fix`, if there is one."""
+    codes = category_codes(texts, known)
+    for text, code in codes.items():
+        if code == len(known) and fix:
+            problem = f"the {kind} {text!r:.60} was not in the training data. {suggest(text, known)} {fix}"
+            raise table.error(texts.index(text), position, problem)
+    return np.fromiter(map(codes.__getitem__, texts), np.float64, len(texts))
+
+
+def category_codes(texts: Iterable[str], known: Sequence[str]) -> dict[str, float]:
+    """Map these texts and the known ones to their index in `known`, an unseen one to its length, and "" to NaN."""
     codes: dict[str, float] = {"": np.nan} | {text: code for code, text in enumerate(known)}
+    if not (others := [text for text in dict.fromkeys(texts) if text not in codes]):
+        return codes
     values = [exact_value(text) for text in known]
     counts = Counter(values)
     by_value = {value: code for code, value in enumerate(values) if value is not None and counts[value] == 1}
     by_spelling = {spelling_key(text): code for code, text in enumerate(known)}
     is_loose = len(by_spelling) == len(known)  # if training kept "a" and "A" apart, match exactly
-    for text in dict.fromkeys(texts):
-        if text in codes:
-            continue
+    for text in others:
         if is_loose and spelling_key(text) in by_spelling:
             codes[text] = by_spelling[spelling_key(text)]
-            continue
-        value = exact_value(text)
-        if value not in by_value and fix:
-            problem = f"the {kind} {text!r:.60} was not in the training data. {suggest(text, known)} {fix}"
-            raise table.error(texts.index(text), position, problem)
-        codes[text] = len(known) if value is None else by_value.get(value, len(known))
-    return np.array([codes[text] for text in texts], np.float64)
+        else:
+            codes[text] = len(known) if (value := exact_value(text)) is None else by_value.get(value, len(known))
+    return codes
 
 
 def warn_of_surprises(fitted: Preprocessing, values: NDArray[np.float64], origin: str) -> None:

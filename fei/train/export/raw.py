@@ -17,6 +17,7 @@ from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import FLOAT32, INT64, Array
 from fei.train.answers import Answer, answers, class_names
 from fei.train.export.raw_images import prepare_images
+from fei.train.export.raw_tables import ML_DOMAIN, ML_OPSET, input_dtype, prepare_table
 from fei.train.export.resize import UINT8
 from fei.train.state import ModuleState
 
@@ -48,9 +49,16 @@ def front_end_for(preprocessing: Mapping[str, Any] | None) -> Prepare:
         return _images
     if preprocessing and source == "texts" and not preprocessing.get("transforms"):
         return lambda *_: FrontEnd()  # standard ONNX has no tokenizer, so that goes in a file of its own
-    origin = "a table" if source == "csv" else f"{source} data" if source else "data whose preparation was not saved"
+    if preprocessing and source == "csv" and not preprocessing.get("transforms"):
+        results = {"label", "probabilities"} if "classes" in preprocessing else {"prediction"}
+        for name in results & {*_column_names(preprocessing)}:
+            message = f"a raw export keeps the name {name!r} for an output. Rename that column and train again."
+            raise BadArgument(message, location=user_line())
+        return _table
+    origin = f"{source} data" if source else "data whose preparation was not saved"
+    origin += " with transforms" if source in ("csv", "texts") else ""
     raise BadArgument(
-        f"a raw export takes images or texts, but this model was trained on {origin}. Export it without raw.",
+        f"a raw export takes images, texts or a table, but this model was trained on {origin}. Export it without raw.",
         location=user_line(),
     )
 
@@ -63,8 +71,9 @@ def with_preparation(network: OnnxModel, module: ModuleState) -> OnnxModel:
     model.CopyFrom(network.proto)
     graph = model.graph
     names = {*network.arrays, *(x.name for x in graph.input), *(name for node in graph.node for name in node.output)}
-    onnx = Emitter(names, portable=True)
-    renamed = {name: onnx.fresh() for name in _FIXED_NAMES if name in names}
+    fixed = [*_FIXED_NAMES, *_column_names(module.preprocessing or {})]
+    onnx = Emitter({*names, *fixed}, portable=True)
+    renamed = {name: onnx.fresh() for name in fixed if name in names}
     rename_tensors(graph.node, renamed)
     outputs = {value.name: value for value in graph.output}
     for value in (*graph.input, *graph.output, *graph.value_info):
@@ -90,6 +99,8 @@ def with_preparation(network: OnnxModel, module: ModuleState) -> OnnxModel:
     graph.value_info.extend([*(x for x in graph.input if x.name in front.prepared), outputs[answer.name]])
     declared = [declare(name, row) for name, (_, row) in results.items()] + others
     graph.CopyFrom(helper.make_graph(nodes, graph.name, inputs, declared, value_info=graph.value_info))
+    if any(node.domain == ML_DOMAIN for node in front_nodes):
+        model.opset_import.add(domain=ML_DOMAIN, version=ML_OPSET)
     # A reader of fei.preprocessing would prepare the inputs a second time.
     metadata = {entry.key: entry.value for entry in model.metadata_props if entry.key != "fei.preprocessing"}
     helper.set_model_props(model, metadata | ({"fei.classes": json.dumps(classes)} if classes else {}))
@@ -105,6 +116,19 @@ def _images(onnx: Emitter, preprocessing: Mapping[str, Any], inputs: Sequence[Va
         raise ShapeError(f"{message} Export it without raw.", location=user_line())
     pixels = onnx.node("Cast", onnx.node("Reshape", pixels, [0, *row]), to=inputs[0].type.tensor_type.elem_type)
     return FrontEnd({"image": (UINT8, ["height", "width", 3])}, {inputs[0].name: pixels})
+
+
+def _table(onnx: Emitter, preprocessing: Mapping[str, Any], inputs: Sequence[ValueInfoProto]) -> FrontEnd:
+    features, width = prepare_table(onnx, preprocessing)
+    if (shapes := [_shape(value)[1:] for value in inputs]) != [[width]]:
+        message = f"the saved preparation gives {width} features, but the model takes rows of {shapes}."
+        raise ShapeError(f"{message} Export it without raw.", location=user_line())
+    columns: dict[str, RowType] = {column["name"]: (input_dtype(column), []) for column in preprocessing["columns"]}
+    return FrontEnd(columns, {inputs[0].name: onnx.node("Cast", features, to=inputs[0].type.tensor_type.elem_type)})
+
+
+def _column_names(preprocessing: Mapping[str, Any]) -> list[str]:
+    return [column["name"] for column in preprocessing["columns"]] if preprocessing.get("source") == "csv" else []
 
 
 def _back_end(
