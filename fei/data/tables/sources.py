@@ -170,15 +170,17 @@ def data_frame(
         >>> batch["data"].tolist(), batch["label"].tolist()
         ([[-1.0], [1.0]], [[1.5], [2.5]])
     """
-    table = frame_table(frame)
+    fitted = None if like is None else saved_preprocessing(like)
+    reads_dates = bool(as_columns(dates)) if fitted is None else any("date" in column for column in fitted["columns"])
+    table = frame_table(frame, reads_dates)
     options = CellOptions(
         missing, missing_markers(missing_values), unknown, decimal, merge_spellings, drop_unlabelled, day_first
     )
-    if like is None:
+    if fitted is None:
         feature_options = FeatureOptions(standardize, scaling, max_categories)
         dataset = _fit(table, label, task, columns, ignore, categorical, dates, keep_na, feature_options, options)
     else:
-        dataset = _apply(table, saved_preprocessing(like), label, ignore, options)
+        dataset = _apply(table, fitted, label, ignore, options)
     return dataset.rebatch(batch_size, shuffle=shuffle, seed=seed)
 
 

@@ -138,7 +138,7 @@ class Table:
         )
 
 
-def frame_table(frame: Any) -> Table:
+def frame_table(frame: Any, reads_dates: bool = False) -> Table:
     """Convert a data frame or a dict of columns to text, losslessly, so that it is read like a CSV file."""
     if hasattr(frame, "items"):
         named = list(frame.items())
@@ -149,6 +149,8 @@ def frame_table(frame: Any) -> Table:
             f"data_frame takes a pandas or polars DataFrame or a dict of columns, not {type(frame).__name__}."
         )
     header = [str(name).strip() for name, _ in named]
+    if reads_dates:  # `tolist` turns NumPy's nanoseconds into integers, which are otherwise read as numbers
+        named = [(name, x.astype("datetime64[us]") if _is_datetime_array(x) else x) for name, x in named]
     values = [_as_list(str(name), column) for name, column in named]
     columns = [TextColumn.of("" if value is None else str(value) for value in column) for column in values]
     floats = frozenset(position for position, column in enumerate(values) if any(map(_is_fraction, column)))
@@ -156,6 +158,10 @@ def frame_table(frame: Any) -> Table:
     if not columns or not columns[0]:
         raise DataError("the data frame has no rows.")
     return Table("the data frame", header, columns, np.arange(len(columns[0])), unit="row", floats=floats)
+
+
+def _is_datetime_array(column: object) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind == "M"
 
 
 def _is_fraction(value: object) -> bool:

@@ -48,7 +48,7 @@ def test_untidy_columns_are_used(cli):
         "flag": [True, False] * 60,
         "sparse": [1.5, 2.5, 4, *[""] * 117],
         "constant": [7] * 120,
-        "ratio": ["inf", 1, 2, 3] * 30,
+        "ratio": ["inf", ".", 2, 3] * 30,
         "case": ["a", "A", "b"] * 40,
         "many": [f"shop {row % 70}" for row in ROWS],
         "unlabelled": [*[""] * 119, 1],
@@ -56,6 +56,7 @@ def test_untidy_columns_are_used(cli):
     }
     _, fitted = init(cli, columns)
     assert [column["name"] for column in fitted["columns"]] == list(columns)[:6]
+    assert fitted["columns"][3]["flag"] == [2, 3]
 
 
 def test_a_raw_export_answers_as_predict_does(cli):

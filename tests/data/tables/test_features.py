@@ -80,6 +80,12 @@ def test_spellings_of_dates(text, fields):
     assert seconds([text]) == [utc(*fields)]
 
 
+@pytest.mark.parametrize("unit", ["D", "s", "ns"])
+def test_numpy_dates(unit):
+    found = seconds(np.array(["2024-03-25", "NaT"], f"datetime64[{unit}]"))
+    np.testing.assert_equal(found, [utc(2024, 3, 25), np.nan])
+
+
 def test_the_column_settles_day_and_month_and_prediction_keeps_that():
     train = data_frame({"when": ["01/02/2024", "13/05/2024"]}, dates="when")
     assert data_frame({"when": ["03/04/2024"]}, like=train)._values[0, 0] == utc(2024, 4, 3)

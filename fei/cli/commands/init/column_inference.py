@@ -123,7 +123,7 @@ def _handle_markers(
     features: list[int],
     label: int,
 ) -> dict[int, str]:
-    """Decide where NA is a value and whether inf is a gap, and renew `texts`. Return notes on NA that is left a gap."""
+    """Decide which of NA, inf and . mark gaps, and renew `texts`. Return notes on the NA that may be a value."""
     written = {index: set(table.texts(index)) for index in [*features, label]}
     values = {index: set(texts[index]) - {""} for index in written}
     with_na = [index for index in written if "NA" in written[index] and "NA" not in values[index] and values[index]]
@@ -134,11 +134,15 @@ def _handle_markers(
             reason = f"has NA among codes such as {min(values[index])!r}, so it is read as one of them, not as a gap."
             inferred.add("keep_na", column_key(table, index), reason)
     kept = frozenset(table.find(column) for column in as_list(inferred.arguments.get("keep_na")))
-    infinite = {text for index in written for text in values[index] & _INFINITIES}
-    if infinite and "missing_values" not in inferred.arguments:
-        inferred.choose("missing_values", [*MISSING_VALUES, *sorted(infinite)], f"{min(infinite)!r} is read as a gap.")
+    markers = {text for index in written for text in values[index] & _INFINITIES}
+    # SAS and Stata write a gap among numbers or dates as a period.
+    dotted = [values[index] - {"."} for index in written if "." in values[index]]
+    markers |= {"."} if dotted and all(all(map(is_amount, rest)) or _all_dates(rest) for rest in dotted) else set()
+    if markers and "missing_values" not in inferred.arguments:
+        reason = f"Also read as a gap: {', '.join(map(repr, sorted(markers)))}."
+        inferred.choose("missing_values", [*MISSING_VALUES, *sorted(markers)], reason)
         cleaning = replace(cleaning, missing_values=inferred.arguments["missing_values"])
-    for index in [index for index in written if index in kept or values[index] & infinite]:
+    for index in [index for index in written if index in kept or values[index] & markers]:
         texts[index] = replace(cleaning, keep_na=kept).texts(table, index)
 
     def note(columns: list[int]) -> str:
@@ -248,6 +252,9 @@ def _classify_column(table: Table, position: int, texts: list[str], is_last: boo
         return None
     if (is_nearly_unique and len(set(unify_spellings(filled))) > FEW_VALUES) or (is_unique and len(words) > 5):
         return "ignore", f"has {len(distinct):,} different texts, such as {min(words)!r:.30}: too many for categories."
+    if are_dates(distinct):
+        odd = min(text for text in distinct if not is_date(text))
+        return "categorical", f"mixes dates with texts such as {odd!r:.30}."
     if words != distinct:
         return "categorical", f"mixes numbers with words such as {min(words)!r:.30}."
     return None
