@@ -1,7 +1,7 @@
 """Fits preprocessing to a training table: column types, categories, classes and statistics, as plain JSON."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -81,7 +81,7 @@ def _is_index_or_empty(table: Table, position: int) -> bool:
 
 def fit_features(
     table: Table,
-    columns: dict[int, list[str]],
+    columns: Mapping[int, Sequence[str]],
     categorical: set[int],
     dates: set[int],
     options: CellOptions,
@@ -137,7 +137,7 @@ def _most_frequent(codes: NDArray[Any], count: int) -> list[int]:
 
 
 def fit_classes(
-    table: Table, columns: dict[int, list[str]], categorical: set[int], task: Task | None, options: CellOptions
+    table: Table, columns: Mapping[int, Sequence[str]], categorical: set[int], task: Task | None, options: CellOptions
 ) -> list[str] | None:
     """Return the label's classes, or None for regression."""
     if task not in (None, "classification", "regression"):
@@ -167,7 +167,7 @@ def fit_classes(
     return sorted(spellings.values(), key=lambda text: (value_of[text], text))
 
 
-def fit_notation(table: Table, columns: dict[int, list[str]], decimal: str | None) -> Preprocessing:
+def fit_notation(table: Table, columns: Mapping[int, Sequence[str]], decimal: str | None) -> Preprocessing:
     """Return the units and decimal marks of numeric columns, for those that show any."""
     fitted: Preprocessing = {}
     if units := {table.header[col]: unit for col in columns if (unit := strip_units(table, col, columns[col])[1])}:
@@ -210,6 +210,8 @@ def _check_categories(table: Table, position: int, texts: Sequence[str], fix: st
         if are_dates(distinct):
             kind = f"dates. To use them as features, pass dates=[{table.header[position]!r}]"
         raise table.error(row, position, f"{problem}, look like {kind}. {fix}, {keep}")
+    if not spelling_variants(list(distinct)):  # quicker than counting every cell
+        return
     for text, first in spelling_variants(texts).items():
         raise table.error(
             texts.index(text),

@@ -9,6 +9,7 @@ import numpy as np
 
 from fei.data.tables.number_parsing import exact_value
 from fei.data.tables.table import Table
+from fei.data.tables.text_column import TextColumn
 from fei.data.validation import FLOAT32_MAX, check_bool
 from fei.errors import BadArgument, DataError
 
@@ -47,25 +48,26 @@ class CellOptions:
         if self.decimal not in (None, ".", ","):
             raise BadArgument(f"decimal must be '.' or ',', not {self.decimal!r:.80}.")
 
-    def texts(self, table: Table, position: int) -> list[str]:
+    def texts(self, table: Table, position: int) -> TextColumn:
         """Return one column, with each missing value as an empty string."""
         words = frozenset(MISSING_VALUES if self.missing_values is None else self.missing_values)
         words -= {"NA"} if position in self.keep_na else set()
-        texts = table.texts(position)
+        texts = table.stripped(position)
         if numbers := set(map(exact_value, words)) - {None}:  # -999 also stands for -999.0
             words |= {text for text in set(texts) if exact_value(text) in numbers}
-        return texts if words.isdisjoint(texts) else ["" if text in words else text for text in texts]
+        return texts.blanked(words)
 
     def complete_rows(
         self, table: Table, features: Sequence[int], labels: Sequence[int]
-    ) -> tuple[Table, dict[int, list[str]]]:
+    ) -> tuple[Table, dict[int, TextColumn]]:
         """Return the rows to use, and these columns by position. Only values to be imputed stay missing."""
         columns = {position: self.texts(table, position) for position in [*features, *labels]}
         gaps = [position for position, texts in columns.items() if "" in texts]
         unlabelled = [position for position in labels if position in gaps] if self.drop_unlabelled else []
         if dropped := unlabelled or (gaps if self.missing == "drop" else []):
-            kept = np.flatnonzero(np.all([list(map(bool, columns[position])) for position in dropped], axis=0))
+            kept = np.flatnonzero(np.all([np.fromiter(map(bool, columns[col]), bool) for col in dropped], axis=0))
             if kept.size:
+                del columns
                 return self.complete_rows(table.take(kept), features, labels)
             worst = table.header[max(gaps, key=lambda position: columns[position].count(""))]
             problem = "no row has a label." if unlabelled else f"missing='drop' leaves no rows. Try ignore=[{worst!r}]."

@@ -34,7 +34,6 @@ def _grammar(mark: str, other: str) -> re.Pattern[str]:
 _GRAMMAR = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 _TO_PLAIN = {".": str.maketrans("−", "-", "," + _SPACERS), ",": str.maketrans("−,", "-.", "." + _SPACERS)}
 _PLAIN = {".": frozenset("-+eE."), ",": frozenset("-+eE,")}
-_TRAILING_MINUS = re.compile(rf"-(?![^{JOINT}])")
 
 
 def is_number(text: str) -> bool:
@@ -142,7 +141,7 @@ def strip_units(
     """Return a column without its units, and the unit or "". Cells that are not amounts are unchanged."""
     texts = TextColumn.of(texts)
     is_bare = texts.symbols <= _PLAIN["."] | _PLAIN[","]
-    if trained != "%" and is_bare and not ("-" in texts.symbols and any(map(_TRAILING_MINUS.search, texts.blocks))):
+    if trained != "%" and is_bare and not texts.has_trailing_minus:
         return texts, ""
     parts = {text: split for text in set(texts) if is_number((split := split_unit(text))[0])}
     # Zero is the same in every unit, and is often typed with none.

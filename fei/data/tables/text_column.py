@@ -83,6 +83,11 @@ class TextColumn(Sequence[str]):
                 known = bytes({*known, *(byte for byte in set(new) if byte < 128)})
         return frozenset(found)
 
+    @functools.cached_property
+    def has_trailing_minus(self) -> bool:
+        """Whether a text ends with a minus, as an accountant's negative number does."""
+        return "-" in self.symbols and any(f"-{JOINT}" in block or block.endswith("-") for block in self.blocks)
+
     def _may_hold(self, text: str) -> bool:
         return not text or self.symbols.issuperset(set(pack([text])) - set("0123456789"))
 

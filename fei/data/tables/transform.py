@@ -17,6 +17,7 @@ from fei.data.tables.table import Table
 from fei.errors import BadArgument, suggest, warn
 
 _KEYS = {"columns", "label", "standardize", "missing", "missing_values", "unknown"}
+_ROWS_IN_CACHE = 4096
 
 
 def saved_preprocessing(like: object) -> Preprocessing:
@@ -36,7 +37,7 @@ def read_values(
     table: Table,
     features: Sequence[int],
     labels: Sequence[int],
-    texts: Mapping[int, list[str]],
+    texts: Mapping[int, Sequence[str]],
     options: CellOptions,
 ) -> tuple[NDArray[np.float64], NDArray[Any] | None]:
     """Return the features and the labels. A cell gives a number, a date's seconds, a category's code, or NaN for a gap.
@@ -56,7 +57,10 @@ def read_values(
             values[position] = _codes(table, position, texts[position], column["categories"], "category", fix)
         elif "date" in column:
             values[position] = _seconds(table, position, texts[position], column, options.day_first)
-    data = np.array([values[position] for position in features]).T
+    data = np.empty((len(table), len(features)))
+    for start in range(0, len(data) if features else 0, _ROWS_IN_CACHE):
+        rows = slice(start, start + _ROWS_IN_CACHE)
+        data[rows].T[...] = [values[position][rows] for position in features]
 
     if not labels:
         return data, None
@@ -67,7 +71,7 @@ def read_values(
 
 
 def _seconds(
-    table: Table, position: int, texts: list[str], column: Preprocessing, day_first: bool | None
+    table: Table, position: int, texts: Sequence[str], column: Preprocessing, day_first: bool | None
 ) -> NDArray[np.float64]:
     seconds, found = read_dates(table, position, texts, column.get("day_first") if day_first is None else day_first)
     if not column["date"]:
@@ -79,7 +83,7 @@ def _seconds(
 
 
 def _codes(
-    table: Table, position: int, texts: list[str], known: Sequence[str], kind: str, fix: str | None
+    table: Table, position: int, texts: Sequence[str], known: Sequence[str], kind: str, fix: str | None
 ) -> NDArray[np.float64]:
     """Return each text's code. An unseen text raises an error that suggests `fix`, if there is one."""
     codes = category_codes(texts, known)

@@ -3,6 +3,7 @@
 import datetime
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import polars
@@ -12,6 +13,7 @@ import pytest
 import xlsxwriter
 
 import fei
+from fei.cli.commands.init.command import init
 from fei.data.tables import csv, data_frame
 from fei.errors import BadArgument, DataError
 
@@ -95,6 +97,17 @@ def test_a_sheets_totals_and_failed_formulas_are_not_data():
         sheet.write_formula(2, 0, "=1/0", None, "#DIV/0!")
     with pytest.raises(DataError, match="row 3, column 'x': '#DIV/0!' is not a number"):
         csv("t.xlsx", missing="mean")
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "parquet"])
+def test_init_writes_the_config_of_the_csv_file(suffix):
+    columns = {"size": [row / 8 for row in range(40)], "code": ["007", "012"] * 20, "kind": ["a", "a", "b", "b"] * 10}
+    polars.DataFrame(columns).write_csv("t.csv")
+    workbook(Sales=[list(columns), *zip(*columns.values(), strict=True)]), parquet(columns)
+    for name in ("csv", suffix):
+        init(Path(f"t.{name}"), out=Path(f"{name}.yaml"))
+    assert "categorical" in (config := Path("csv.yaml").read_text())
+    assert Path(f"{suffix}.yaml").read_text().replace(f"t.{suffix}", "t.csv").split() == config.split()
 
 
 def test_text_named_as_a_workbook_is_text(clean, tmp_path):

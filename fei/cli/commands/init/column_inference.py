@@ -14,14 +14,16 @@ from fei.data.tables.files import read_table
 from fei.data.tables.fit import FEW_VALUES, MAX_CATEGORIES, Task, are_dates
 from fei.data.tables.layout import Layout
 from fei.data.tables.missing_values import MISSING_VALUES, CellOptions
-from fei.data.tables.number_parsing import is_amount, read_numbers
+from fei.data.tables.number_parsing import is_amount, plain_numbers, read_numbers
 from fei.data.tables.table import Column, Table, name_key
+from fei.data.tables.text_column import JOINT, TextColumn
 
 _LABEL_NAMES = ("label", "target", "class", "outcome", "species", "survived", "churn", "diagnosis", "saleprice")
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|row|unnamed: \d+)|.*[a-z](Id|ID)")
 _POSTCODE_NAME = re.compile(r"(.*[\W_])?(zip|zip.?code|post(al)?.?code|plz|fips)", re.IGNORECASE)
 _SHORT_CODE = re.compile(r"(?!(TRUE|FALSE|YES)$)[A-Z]{2,5}")
 _INFINITIES = {sign + word for sign in ("", "-") for word in ("inf", "Inf", "Infinity")}
+_LEADING_ZERO = re.compile(rf"{JOINT}0\d")
 _ONE_HOT = 64
 ENCODING = ("dates", "keep_na", "scaling", "max_categories")
 
@@ -85,7 +87,8 @@ def infer_csv_arguments(path: Path, label: str | None, task: Task | None, option
         categorical.add(label_index)
 
     labelled = list(map(bool, texts[label_index]))
-    for index in [index for index in features if index not in categorical | dates]:
+    amounts = {index for index in features if _are_amounts(table.header[index], texts[index], labelled)}
+    for index in [index for index in features if index not in categorical | dates | amounts]:
         # Only the rows with a label are trained on, but it takes all rows to see that a column counts them.
         cells = texts[index] if all(labelled) or _counts_rows(texts[index]) else list(compress(texts[index], labelled))
         if verdict := _classify_column(table, index, cells, len(features) == 1):
@@ -94,7 +97,9 @@ def infer_csv_arguments(path: Path, label: str | None, task: Task | None, option
                 features.remove(index)
             else:
                 (dates if verdict[0] == "dates" else categorical).add(index)
-    mergeable = {index: texts[index] for index in [*features, label_index] if index not in categorical | dates}
+    mergeable = {
+        index: texts[index] for index in [*features, label_index] if index not in categorical | dates | amounts
+    }
     handle_spellings(inferred, table, mergeable)
     handle_missing(inferred, texts[label_index])
     _choose_encoding(inferred, sum(texts[index].count("") for index in features))
@@ -119,30 +124,33 @@ def _handle_markers(
     inferred: InferredArguments,
     table: Table,
     cleaning: CellOptions,
-    texts: list[list[str]],
+    texts: list[TextColumn],
     features: list[int],
     label: int,
 ) -> dict[int, str]:
     """Decide which of NA, inf and . mark gaps, and renew `texts`. Return notes on the NA that may be a value."""
-    written = {index: set(table.texts(index)) for index in [*features, label]}
-    values = {index: set(texts[index]) - {""} for index in written}
-    with_na = [index for index in written if "NA" in written[index] and "NA" not in values[index] and values[index]]
-    worded = [index for index in with_na if not all(is_amount(text) or is_date(text) for text in values[index])]
+    used = [*features, label]
+    with_na = [
+        index for index in used if "NA" in table.stripped(index) and "NA" not in texts[index] and any(texts[index])
+    ]
+    values = {index: set(texts[index]) - {""} for index in with_na if plain_numbers(texts[index]) is None}
+    worded = [index for index in values if not all(is_amount(text) or is_date(text) for text in values[index])]
     # NA among numbers shows that the file marks its gaps so, as R does.
     if len(worded) == len(with_na) and not inferred.arguments:
         for index in [index for index in worded if all(map(_SHORT_CODE.fullmatch, values[index]))]:
             reason = f"has NA among codes such as {min(values[index])!r}, so it is read as one of them, not as a gap."
             inferred.add("keep_na", column_key(table, index), reason)
     kept = frozenset(table.find(column) for column in as_list(inferred.arguments.get("keep_na")))
-    markers = {text for index in written for text in values[index] & _INFINITIES}
+    markers = {text for index in used for text in _INFINITIES if text in texts[index]}
     # SAS and Stata write a gap among numbers or dates as a period.
-    dotted = [values[index] - {"."} for index in written if "." in values[index]]
-    markers |= {"."} if dotted and all(all(map(is_amount, rest)) or _all_dates(rest) for rest in dotted) else set()
+    dotted = [texts[index].blanked({"."}) for index in used if "." in texts[index]]
+    others = (set(cells) - {""} for cells in dotted if plain_numbers(cells) is None)
+    markers |= {"."} if dotted and all(all(map(is_amount, rest)) or _all_dates(rest) for rest in others) else set()
     if markers and "missing_values" not in inferred.arguments:
         reason = f"Also read as a gap: {', '.join(map(repr, sorted(markers)))}."
         inferred.choose("missing_values", [*MISSING_VALUES, *sorted(markers)], reason)
         cleaning = replace(cleaning, missing_values=inferred.arguments["missing_values"])
-    for index in [index for index in written if index in kept or values[index] & markers]:
+    for index in [index for index in used if index in kept or any(text in texts[index] for text in markers)]:
         texts[index] = replace(cleaning, keep_na=kept).texts(table, index)
 
     def note(columns: list[int]) -> str:
@@ -178,20 +186,20 @@ def column_key(table: Table, position: int) -> Column:
     return name if name and name.isprintable() and table.header.count(name) == 1 else position
 
 
-def guess_label(table: Table, texts: list[list[str]], usable: list[int], names: Sequence[str] = ()) -> tuple[int, str]:
+def guess_label(table: Table, texts: list[TextColumn], usable: list[int], names: Sequence[str] = ()) -> tuple[int, str]:
     """The position of the label, and the reason. `names` are further usual names for one."""
     for name in (*_LABEL_NAMES, *names):
         if named := [index for index in usable if name_key(table.header[index]) == name]:
             return named[0], "it is named like a label"
-    candidates = [
-        index for index in usable if len(set(texts[index]) - {""}) > 1 and not is_useless(table, index, texts[index])
-    ]
-    last = (candidates or usable)[-1]
+    varied = (index for index in reversed(usable) if len(set(texts[index]) - {""}) > 1)
+    last = next((index for index in varied if not is_useless(table, index, texts[index])), usable[-1])
     return last, "it is the last column" if last == usable[-1] else "it is the last column that could be one"
 
 
-def is_useless(table: Table, position: int, texts: list[str]) -> bool:
+def is_useless(table: Table, position: int, texts: Sequence[str]) -> bool:
     """Whether a column is too empty or too varied to be a label, or holds dates."""
+    if _are_amounts(table.header[position], TextColumn.of(texts), [True] * len(texts)):
+        return 2 * texts.count("") > len(texts)
     verdict = _classify_column(table, position, texts, is_last=False)
     distinct = set(texts) - {""}
     is_named = _ID_NAME.fullmatch(table.header[position]) and len(distinct) > max(FEW_VALUES, len(texts) / 10)
@@ -201,7 +209,7 @@ def is_useless(table: Table, position: int, texts: list[str]) -> bool:
     return 2 * texts.count("") > len(texts) or (is_varied and sum(not is_amount(text) for text in distinct) > 3)
 
 
-def guess_task(table: Table, position: int, texts: list[str], decimal: str | None) -> tuple[Task, str]:
+def guess_task(table: Table, position: int, texts: Sequence[str], decimal: str | None) -> tuple[Task, str]:
     """The task for one label column, and the reason."""
     distinct = set(texts) - {""}
     other = "Or give --task"
@@ -218,7 +226,16 @@ def guess_task(table: Table, position: int, texts: list[str], decimal: str | Non
     return "regression", f"A guess, since it has {len(values):,} different numbers. {other} classification."
 
 
-def _classify_column(table: Table, position: int, texts: list[str], is_last: bool) -> tuple[str, str] | None:
+def _are_amounts(name: str, texts: TextColumn, labelled: list[bool]) -> bool:
+    """Whether a column is plainly one of numbers, which spares a long one the look at each of its distinct texts."""
+    if not name or "date" in name.lower() or _ID_NAME.fullmatch(name) or _POSTCODE_NAME.fullmatch(name):
+        return False
+    if not texts.symbols and (_counts_rows(texts) or any(_LEADING_ZERO.search(JOINT + part) for part in texts.blocks)):
+        return False
+    return any(compress(texts, labelled)) and any(plain_numbers(texts, mark) is not None for mark in ".,")
+
+
+def _classify_column(table: Table, position: int, texts: Sequence[str], is_last: bool) -> tuple[str, str] | None:
     """The list for a column ("ignore", "categorical" or "dates") and the reason, or None for an ordinary feature."""
     name, filled = table.header[position], [text for text in texts if text]
     distinct = set(filled)
@@ -273,11 +290,11 @@ def _code_with_zeros(distinct: set[str]) -> str | None:
     return min((text for text in distinct if len(text) > 1 and text[0] == "0"), default=None)
 
 
-def _counts_rows(texts: list[str]) -> bool:
+def _counts_rows(texts: Sequence[str]) -> bool:
     return any(all(text == str(row + first) for row, text in enumerate(texts)) for first in (0, 1))
 
 
-def handle_spellings(inferred: InferredArguments, table: Table, columns: dict[int, list[str]]) -> None:
+def handle_spellings(inferred: InferredArguments, table: Table, columns: Mapping[int, Sequence[str]]) -> None:
     reasons = [
         f"In {table.header[index]!r:.30}, {text!r:.30} is read as {canonical!r:.30}."
         for index, texts in columns.items()
@@ -288,6 +305,6 @@ def handle_spellings(inferred: InferredArguments, table: Table, columns: dict[in
         inferred.choose("merge_spellings", True, " ".join([*reasons, advice]))
 
 
-def handle_missing(inferred: InferredArguments, labels: list[str]) -> None:
+def handle_missing(inferred: InferredArguments, labels: Sequence[str]) -> None:
     if lost := labels.count(""):
         inferred.choose("drop_unlabelled", True, f"A label cannot be filled in, so {pluralize(lost, 'row')} will go.")

@@ -14,6 +14,7 @@ from fei.data.tables.fit import FEW_VALUES, are_dates
 from fei.data.tables.labels import LabelTask
 from fei.data.tables.missing_values import CellOptions
 from fei.data.tables.table import Table, name_key
+from fei.data.tables.text_column import TextColumn
 from fei.errors import DataError
 
 _LABEL_NAMES = ("labels", "tags", "stars", "rating", "sentiment", "topic", "category", "intent", "score")
@@ -93,7 +94,7 @@ def find_sentences(path: Path, label: Sequence[str], options: dict[str, Any]) ->
 
 def _read(
     path: Path, expected: Sequence[str], options: Mapping[str, Any], max_rows: int | None = None
-) -> tuple[Table, list[list[str]], list[int]]:
+) -> tuple[Table, list[TextColumn], list[int]]:
     """The table, each column's cells with "" for a gap, and the columns that are neither ignored nor empty."""
     if path.suffix.lower() in json_lines.SUFFIXES:
         table = json_lines.parse_json_lines(path, options.get("encoding"))
@@ -113,7 +114,7 @@ def _find(table: Table, written: Sequence[str]) -> list[int]:
     return [table.find(int(name) if name.isdecimal() else name) for name in names]
 
 
-def _mean_words(cells: list[str]) -> float:
+def _mean_words(cells: Sequence[str]) -> float:
     """The mean number of words in a row, or 0 for dates and lists. Scripts with no spaces count two letters as one."""
     sample = cells[:: -(-len(cells) // _SAMPLE) or 1]
     filled = set(sample) - {""}
@@ -125,15 +126,15 @@ def _mean_words(cells: list[str]) -> float:
     )
 
 
-def _are_sentences(cells: list[str]) -> bool:
+def _are_sentences(cells: Sequence[str]) -> bool:
     return _mean_words(cells) >= _SENTENCE and len(set(cells)) > min(len(cells) / 2, max(FEW_VALUES, len(cells) / 10))
 
 
-def _are_flags(cells: list[str]) -> bool:
+def _are_flags(cells: Sequence[str]) -> bool:
     return {cell.lower() for cell in set(cells)} <= {"", "0", "1", "0.0", "1.0", "true", "false", "yes", "no"}
 
 
-def _guess_labels(table: Table, cells: list[list[str]], usable: list[int]) -> tuple[list[int], str]:
+def _guess_labels(table: Table, cells: list[TextColumn], usable: list[int]) -> tuple[list[int], str]:
     position, reason = columns.guess_label(table, cells, usable, _LABEL_NAMES)
     flags = [index for index in usable if _are_flags(cells[index])]
     if len(flags) > 1 and position in flags and "named" not in reason:
@@ -141,7 +142,7 @@ def _guess_labels(table: Table, cells: list[list[str]], usable: list[int]) -> tu
     return [position], reason
 
 
-def _guess_task(table: Table, cells: list[list[str]], labels: list[int], decimal: str | None) -> tuple[LabelTask, str]:
+def _guess_task(table: Table, cells: list[TextColumn], labels: list[int], decimal: str | None) -> tuple[LabelTask, str]:
     if len(labels) > 1:
         if all(_are_flags(cells[index]) for index in labels):
             return "multilabel", "Each column says whether a row has that class."
