@@ -31,7 +31,7 @@ _MAX_NOTEBOOK_BOXES = 400
 # Graphviz places a hidden node wherever an edge crosses a row, which takes minutes if many edges are long. A large
 # drawing therefore cuts the search short, and replaces its longest edges with notes.
 _MAX_POLISHED_BOXES = 100
-_QUICK_LAYOUT = {"nslimit": "0.2", "mclimit": "0.1", "splines": "line"}
+_QUICK_LAYOUT = {"mclimit": "0.1", "splines": "line"}
 _MAX_EDGE_ROWS = 40
 
 
@@ -96,14 +96,18 @@ def notebook_svg(model: Any) -> str | None:
 
 
 def _long_edges(boxes: list[Box], edges: list[tuple[Symbol, Box, Box]]) -> set[tuple[Box, Box]]:
-    """Returns the edges that end many rows below the first box that reads their source."""
+    """Returns the edges that pass many rows. An input sits just above the first box that reads it."""
     rows = dict.fromkeys(boxes, 0)
     for _, source, target in edges:
         rows[target] = max(rows[target], rows[source] + 1)
     first: dict[Box, int] = {}
     for _, source, target in edges:
         first[source] = min(first.get(source, rows[target]), rows[target])
-    return {(source, target) for _, source, target in edges if rows[target] - first[source] > _MAX_EDGE_ROWS}
+    return {
+        (source, target)
+        for _, source, target in edges
+        if rows[target] - (rows[source] or first[source]) > _MAX_EDGE_ROWS
+    }
 
 
 class _DotBuilder:
@@ -129,11 +133,14 @@ class _DotBuilder:
 
         layout = {"rankdir": self.direction, "ranksep": "0.14", "label": style.caption(self.totals(), has_legend)}
         is_large = len(self.ids) > _MAX_POLISHED_BOXES
-        layout |= _QUICK_LAYOUT if is_large else {}
+        if is_large:
+            # nslimit is the number of iterations for each box, and an iteration visits every box.
+            layout |= _QUICK_LAYOUT | {"nslimit": f"{min(0.2, 50_000 / len(self.ids) ** 2):.6f}"}
         graph = Drawing("model", graph_attr=style.GRAPH | layout, node_attr=style.NODE, edge_attr=style.EDGE)
         graph.attr(tooltip=" ")
         self.add_scope(graph, (), self.diagram.boxes)
         edges = list(self.diagram.edges())
+        fanout = Counter(source for _, source, _ in edges)
         long_edges = _long_edges(self.diagram.boxes, edges) if is_large else set()
         for number, (symbol, source, target) in enumerate(edges):
             start, weight = self.ids[source], "1" if self.is_side_edge(symbol, target) else "8"
@@ -141,7 +148,10 @@ class _DotBuilder:
                 start, text = f"from{number}", f"from {'.'.join([*source.scope, source.name])}"
                 tooltip = style.tooltip(self.model.graph.name(symbol))
                 graph.node(start, style.label("", [text]), shape="plain", tooltip=tooltip)
-            graph.edge(start, self.ids[target], self.edge_label(symbol), weight=weight)
+            # In a cluster that a skip connection passes, Graphviz bends an edge whose label has its own place.
+            is_chain = weight == "8" and fanout[source] == 1 and source.scope == target.scope != ()
+            floats = {"labelfloat": "true"} if is_chain and self.direction == "TB" else {}
+            graph.edge(start, self.ids[target], self.edge_label(symbol), weight=weight, **floats)
         reverse = {"dir": "back", "color": style.BACKWARD, "fontcolor": style.BACKWARD}
         for symbol, source, target in self.diagram.edges(self.differentiated):
             graph.edge(f"d{self.ids[source]}", f"d{self.ids[target]}", self.edge_label(symbol), weight="4", **reverse)
