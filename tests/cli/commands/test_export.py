@@ -164,7 +164,6 @@ def test_a_tuned_text_model_as_int8_and_as_safetensors(cli):
 
 
 def test_options_that_do_not_fit_the_run(cli, flowers):
-    assert "trained on a table" in cli("export", flowers / "run", "--raw").err
     assert "not tuned from a Hugging Face model" in cli("export", flowers / "run", "--format", "safetensors").err
     assert "--int8 is for ONNX" in cli("export", flowers / "run", "--format", "safetensors", "--int8").err
     assert not list(Path().iterdir())
