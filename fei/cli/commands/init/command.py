@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fei import data
-from fei.cli.commands.init import fine_tuning, language, templates, text_columns
+from fei.cli.commands.init import fine_tuning, language, tabular, templates, text_columns
 from fei.cli.commands.init.backbone import IMAGE_MODEL, LANGUAGE_MODEL, TEXT_MODEL
 from fei.cli.commands.init.column_inference import ENCODING, InferredArguments, infer_csv_arguments
 from fei.cli.commands.init.user_data import Findings, image_splits, read_images, read_labels, relative
@@ -17,6 +17,7 @@ from fei.cli.options import TableOptions, check_output_path, destination, table_
 from fei.cli.terminal import command, echo, echo_pairs, format_names, pluralize
 from fei.data.io.image import decode_image
 from fei.data.tables import json_lines
+from fei.data.tables.encoder import FeatureEncoder
 from fei.data.tables.fit import Task
 from fei.errors import BadArgument, DataError
 from fei.filesystem import write_text
@@ -143,7 +144,12 @@ def _table(
         if key in inferred.reasons:
             findings.append((_TITLES.get(key, key), "\n".join(inferred.reasons[key])))
     mean_and_std = float(labels.mean()), float(labels.std())
-    return templates.for_table(relative(path, out), inferred, dataset.rows, classes, mean_and_std), findings
+    recipe = tabular.choose_table_recipe(
+        dataset.rows, len(FeatureEncoder(preprocessing).features), len(preprocessing.get("numbers", ()))
+    )
+    refit = ", and then anew on all rows" * recipe.refit
+    findings.append(("model", f"TabM with {recipe.members} members, for up to {recipe.epochs} epochs{refit}"))
+    return tabular.table_config(relative(path, out), inferred, recipe, classes, mean_and_std), findings
 
 
 def _images(path: Path, out: Path) -> tuple[str, Findings]:

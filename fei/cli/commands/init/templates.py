@@ -47,39 +47,6 @@ def source_lines(path: str, inferred: InferredArguments) -> list[str]:
     return source
 
 
-def for_table(
-    path: str, inferred: InferredArguments, rows: int, classes: Sequence[str], mean_and_std: tuple[float, float]
-) -> str:
-    """A config for a small MLP. With no classes it is a regression, whose labels have `mean_and_std`."""
-    source = source_lines(path, inferred)
-    if "missing" not in inferred.arguments:
-        source.append("# missing: mean  # fill gaps, which are otherwise an error")
-    if "unknown" not in inferred.arguments:
-        source.append("# unknown: ignore  # accept new categories when predicting")
-
-    units = 32 if rows < 1000 else 64 if rows < 20_000 else 128
-    layers = ["# Numbers arrive standardized, and text as one input for each category."]
-    layers += [
-        line for index in (1, 2) for line in (f"- fully_connected: {{units: {units}, name: hidden{index}}}", "- relu")
-    ]
-    optimizer = f"lr: 3e-3, weight_decay: {1.0 if rows < 2000 else 0.1}"  # small tables overfit quickly
-    if classes:
-        layers += ["- dropout: {rate: 0.2}  # raise it if val_loss starts to climb", *_classifier(classes)]
-    else:
-        mean, deviation = mean_and_std
-        layers += [
-            "- fully_connected: {units: 1, name: standardized}",
-            "# A network learns best near 0. The label's deviation and mean bring",
-            "# its answer back to your units.",
-            f"- multiply: {{b: {float(f'{deviation:.4g}')}}}",
-            f"- add: {{b: {float(f'{mean:.7g}')}, name: prediction}}",
-        ]
-        if not 0.01 < deviation < 1e4:  # such gradients would vanish beside Adam's eps, or overflow when squared
-            optimizer += f", rescale_grad: {deviation**-2:.1e}"
-    epochs = _epochs(rows, updates=800, minimum=10, maximum=100)
-    return _config(["train:", "  csv:", *indented(source, 4)], layers, bool(classes), optimizer, epochs)
-
-
 def for_images(
     path: str, val: str | None, rows: int, classes: Sequence[str], size: Sequence[int], channels: int
 ) -> str:
@@ -101,7 +68,7 @@ def for_images(
             side //= 2
     layers += ["- flatten", "- dropout: {rate: 0.3}  # raise it if val_loss starts to climb", *_classifier(classes)]
     epochs = _epochs(rows, updates=400, minimum=8, maximum=60)
-    return _config(data, layers, True, "lr: 1e-3, weight_decay: 0.05", epochs, has_val=val is not None)
+    return _config(data, layers, epochs, has_val=val is not None)
 
 
 def value(given: object) -> str:
@@ -124,9 +91,7 @@ def _epochs(rows: int, updates: int, minimum: int, maximum: int) -> int:
     return min(maximum, max(minimum, 5 * math.ceil(updates / per_epoch / 5)))
 
 
-def _config(
-    data: list[str], layers: list[str], has_classes: bool, optimizer: str, epochs: int, has_val: bool = False
-) -> str:
+def _config(data: list[str], layers: list[str], epochs: int, has_val: bool) -> str:
     share = [] if has_val else [f"val: {VAL_FRACTION}  # the share that is held out, to score each epoch on"]
     lines = [
         "# A starting point. After a change, `fei check` finds mistakes without training.",
@@ -136,13 +101,13 @@ def _config(
         "model:",
         "  layers:",
         *indented(layers, 4),
-        f"  loss: {'softmax_cross_entropy' if has_classes else 'mean_squared_error'}",
+        "  loss: softmax_cross_entropy",
         "",
         "train:",
         "  # Lower lr if the loss jumps about, and raise it if the loss barely moves.",
         "  # Raise weight_decay if val_loss is far above train_loss.",
-        f"  optimizer: {{adamw: {{{optimizer}}}}}",
-        f"  metrics: {'[accuracy]' if has_classes else '[rmse, mae]'}",
+        "  optimizer: {adamw: {lr: 1e-3, weight_decay: 0.05}}",
+        "  metrics: [accuracy]",
         f"  epochs: {epochs}  # passes over the training data",
         "  seed: 0  # decides the split, the order and the starting weights",
     ]

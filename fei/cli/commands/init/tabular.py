@@ -1,0 +1,93 @@
+"""The config for a table: TabM, sized by rules on the table's rows and features."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fei.cli.commands.init.column_inference import InferredArguments
+from fei.cli.commands.init.templates import comment, indented, source_lines
+from fei.cli.terminal import format_names
+
+_WIDTH, _DEPTH = 256, 2  # the defaults of `zoo.tabm`
+_MULTIPLY_ADDS = 6e11  # in the forward passes of a whole run: under a minute on two cores
+_EMBEDDED = 512  # the most features that all embeddings add
+_ROWS_TO_REFIT = 3000  # with more, the held-out rows add little
+
+
+@dataclass(frozen=True)
+class TableRecipe:
+    """How to train on a table. `val` is the share of rows that is held out."""
+
+    val: float
+    batch_size: int
+    epochs: int
+    updates: int
+    members: int
+    embedding: int
+    refit: bool
+
+
+def choose_table_recipe(rows: int, features: int, numbers: int) -> TableRecipe:
+    """The recipe for `features` inputs, of which `numbers` are continuous."""
+    val = 0.2 if rows < 1000 else 0.15 if rows < 5000 else 0.1 if rows < 100_000 else 0.05
+    training, refit = rows * (1 - val), rows <= _ROWS_TO_REFIT
+    batch_size = min(max(2 ** round(math.log2(training / 12)), 16), 256 if rows < 100_000 else 1024)
+    per_epoch, embedding = math.ceil(training / batch_size), min(8, _EMBEDDED // max(numbers, 1))
+    epochs = min(max(math.ceil(1000 / per_epoch), 60), 120)
+    # How many passes over the data one member could make within the budget.
+    passes = _MULTIPLY_ADDS / (training * _WIDTH * (features + numbers * embedding + (_DEPTH - 1) * _WIDTH))
+    passes /= 1.5 if refit else 1
+    members = next((count for count in (32, 16) if count * epochs <= passes), 8)
+    epochs = min(epochs, max(int(passes / members), 30 if rows < 50_000 else 10 if rows < 500_000 else 5))
+    return TableRecipe(val, batch_size, epochs, epochs * per_epoch, members, embedding, refit)
+
+
+def table_config(
+    path: str,
+    inferred: InferredArguments,
+    recipe: TableRecipe,
+    classes: Sequence[str],
+    mean_and_std: tuple[float, float],
+) -> str:
+    """The config's text. With no classes it is a regression, whose labels have `mean_and_std`."""
+    (mean, deviation), warmup = mean_and_std, max(1, recipe.updates // 30)
+    network = f"units: {len(classes) or 1}, members: {recipe.members}"
+    if inferred.arguments.get("scaling") == "robust":
+        network += f", numbers: $numbers, embedding: {recipe.embedding}"
+    schedule = f"{{cosine: {{lr: 3e-3, steps: {max(1, recipe.updates - warmup)}}}}}"
+    optimizer = [f"lr: {{warmup: {{steps: {warmup}, lr: {schedule}}}}}", "weight_decay: 0.1", "betas: [0.9, 0.95]"]
+    if classes:
+        about = f"There is one unit for each class: {format_names(classes)}."
+    else:
+        about = "The label's mean and deviation bring the answer back to your units."
+        network += f", label_mean: {float(f'{mean:.7g}')}, label_scale: {float(f'{deviation:.4g}')}"
+        if not 0.01 < deviation < 1e4:  # such gradients would vanish beside Adam's eps, or overflow when squared
+            optimizer.append(f"rescale_grad: {deviation**-2:.1e}")
+    lines = [
+        "# A starting point. After a change, `fei check` finds mistakes without training.",
+        "data:",
+        "  train:",
+        "    csv:",
+        *indented(source_lines(path, inferred), 6),
+        f"  val: {recipe.val}  # the share that is held out, to score each epoch on",
+        *["  stratify: true  # the same share of each class"] * bool(classes),
+        f"  batch_size: {recipe.batch_size}",
+        "",
+        "model:",
+        "  layers:",
+        *indented(comment(f"An ensemble of small networks. More members are a little better, and slower. {about}"), 4),
+        f"    - tabm: {{{network}}}",
+        f"  loss: {'softmax_cross_entropy' if classes else 'mean_squared_error'}",
+        "",
+        "train:",
+        "  optimizer:",
+        "    adamw:",
+        "      # The rate falls to 0 over all epochs. Change `steps` in proportion to them.",
+        *indented(optimizer, 6),
+        f"  metrics: {'[accuracy]' if classes else '[rmse, mae]'}",
+        f"  epochs: {recipe.epochs}  # the most passes over the training data",
+        f"  callbacks: [{{early_stopping: {{patience: {max(3, recipe.epochs // 3)}, restore_best: true}}}}]",
+        *["  refit: true  # then train anew on all rows, up to the best epoch"] * recipe.refit,
+        "  seed: 0  # decides the split, the order and the starting weights",
+    ]
+    return "\n".join(lines) + "\n"
