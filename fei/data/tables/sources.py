@@ -87,7 +87,7 @@ def csv(
         unknown: For a category unseen in training: "error" (the default), or "warn" or "ignore" for all zeros.
         like: A dataset or its `preprocessing`, which is applied in place of fitting a new one.
         separator, decimal, encoding: Override what is detected.
-        sheet: A workbook's sheet, by name or by position from 0. By default, the first.
+        sheet: A workbook's sheet, by name or by position from 0. By default, the first with the named columns.
         header: False or a list of names for a file with no header, and True for a header of numbers.
         skip_lines: The number of lines to skip at the start.
         skip_last: The number of rows to skip at the end.

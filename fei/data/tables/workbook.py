@@ -3,13 +3,14 @@
 import contextlib
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fei.data.tables.layout import Layout, Record, build_table
-from fei.data.tables.table import Table
+from fei.data.tables.layout import SAMPLE_ROWS, Layout, Record, build_table
+from fei.data.tables.table import Table, name_key
 from fei.data.tables.typed_cells import cell_text, check_cell_count, check_unpacked_size, reading
 from fei.errors import BadArgument, DataError, suggest, warn
 
@@ -26,14 +27,14 @@ def is_workbook(path: Path) -> bool:
 
 
 def read_workbook(path: Path, sheet: str | int | None, layout: Layout) -> Table:
-    """Read one sheet, by default the first that is visible and not empty."""
+    """Read one sheet, given by name or by position, or else chosen by its columns."""
     if isinstance(sheet, bool) or not isinstance(sheet, str | int | None):
         raise BadArgument(f"sheet must be a sheet's name, or its position from 0, not {sheet!r:.80}.")
     with reading(path, "a workbook", "python_calamine") as calamine:
         _check_size(path)
         with calamine.CalamineWorkbook.from_path(path) as book:
             if sheet is None:
-                cells = _first_sheet(path, book, calamine)
+                cells = _default_sheet(path, book, calamine, layout.expected)
             else:
                 cells = book.get_sheet_by_name(_sheet_name(path, book.sheet_names, sheet), load_merged_cells=False)
         floats: set[int] = set()
@@ -52,15 +53,21 @@ def read_workbook(path: Path, sheet: str | int | None, layout: Layout) -> Table:
     return replace(table, floats=frozenset(floats))
 
 
-def _first_sheet(path: Path, book: Any, calamine: Any) -> Any:
+def _default_sheet(path: Path, book: Any, calamine: Any, expected: Sequence[str]) -> Any:
+    """The first visible sheet that is not empty and has as many of the expected column names as any."""
     shown = (calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible)
     names = [sheet.name for sheet in book.sheets_metadata if (sheet.typ, sheet.visible) == shown]
+    keys, best, most = set(map(name_key, expected)), None, -1
     for name in names:
-        if (cells := book.get_sheet_by_name(name, load_merged_cells=False)).start is not None:
-            if len(names) > 1:
-                warn(f"{path} has the sheets {names}, and {name!r} is read. Pass sheet= to choose.")
-            return cells
-    raise DataError(f"{path} is empty.")
+        if most < len(keys) and (cells := book.get_sheet_by_name(name, load_merged_cells=False)).start is not None:
+            found = keys & {name_key(cell_text(cell)) for row in islice(cells.iter_rows(), SAMPLE_ROWS) for cell in row}
+            if len(found) > most:
+                best, most = cells, len(found)
+    if best is None:
+        raise DataError(f"{path} is empty.")
+    if len(names) > 1:
+        warn(f"{path} has the sheets {names}, and {best.name!r} is read. Pass sheet= to choose.")
+    return best
 
 
 def _sheet_name(path: Path, names: list[str], sheet: str | int) -> str:

@@ -76,10 +76,10 @@ def test_a_sheet_with_titles_margins_and_empty_rows(clean):
 
 
 def test_the_sheet_is_chosen_or_named(clean):
-    path = workbook(Empty=[], Sales=ROWS, Old=ROWS[:3])
+    path = workbook(Empty=[], Notes=[["Exported in 2024"]], Sales=ROWS, Old=ROWS[:3])
     with pytest.warns(UserWarning, match="'Sales' is read"):
         assert_same(csv(path, **OPTIONS), clean)
-    assert [csv(path, **OPTIONS, sheet=sheet).rows for sheet in ("old", 1, "2")] == [2, 3, 2]
+    assert [csv(path, **OPTIONS, sheet=sheet).rows for sheet in ("old", 2, "3")] == [2, 3, 2]
     with pytest.raises(DataError, match=r"no sheet 'Sale'.*Sales"):
         csv(path, sheet="Sale")
     with pytest.raises(DataError, match="is empty"):
