@@ -7,9 +7,6 @@ from fei.graph.core import Symbol, function, require
 from fei.graph.validation import check_int, check_number
 from fei.zoo.blocks import maybe_dropout
 
-_BOUND = 3  # of a robustly scaled feature
-_WIDENING = 3  # the outermost bins are cosh(3), or 10, times as wide as the central ones
-
 
 @function
 def tabm(
@@ -20,9 +17,10 @@ def tabm(
     members: int = 16,
     width: int = 256,
     depth: int = 2,
-    bins: int = 32,
+    bins: int = 48,
     embedding: int = 8,
     dropout: float = 0.1,
+    input_dropout: float = 0,
     label_mean: float = 0,
     label_scale: float = 1,
 ) -> Symbol:
@@ -38,6 +36,7 @@ def tabm(
         width, depth: The size and the number of the hidden layers.
         bins, embedding: An embedding is a piecewise linear function, of `bins` pieces, to `embedding` values.
         dropout: The dropout rate after each hidden layer.
+        input_dropout: The rate at which each member drops features, which helps where many say the same.
         label_mean, label_scale: For a regression, these bring the answer from about ±1 to the label's units.
 
     Returns:
@@ -52,7 +51,7 @@ def tabm(
     if check_int(numbers, "numbers", 0) and check_int(embedding, "embedding", 0):
         with sym.scope("embedding"):
             x = sym.concatenate([x, _piecewise_linear(x[:, :numbers], numbers, bins, embedding)], axis=1)
-    x = sym.ensemble_inputs(x, members, name="inputs")
+    x = maybe_dropout(sym.ensemble_inputs(x, members, name="inputs"), input_dropout)
     for number in range(1, check_int(depth, "depth", 1) + 1):
         with sym.scope(f"layer{number}"):
             shared = sym.variable("weight", init=init.Xavier(fan="in", gain=3**-0.5))
@@ -68,8 +67,10 @@ def tabm(
 
 
 def _piecewise_linear(x: Symbol, count: int, bins: int, size: int) -> Symbol:
-    """From (batch, count) to (batch, count * size). The bins are narrowest at the median, where most values are."""
-    edges = np.sinh(np.linspace(-_WIDENING, _WIDENING, check_int(bins, "bins", 1) + 1)) * _BOUND / np.sinh(_WIDENING)
+    """From (batch, count) to (batch, count * size)."""
+    # Bins widen from the median out to 50 interquartile ranges, and so resolve a long tail that the clip has squeezed.
+    edges = np.sinh(np.linspace(-6, 6, check_int(bins, "bins", 1) + 1)) / 4
+    edges /= np.hypot(1, edges / 3)  # the smooth clip of robust scaling
     filled = sym.clip((sym.expand_dims(x.T, 2) - edges[:-1]) * (1 / np.diff(edges)), 0, 1) - 0.5
     weight = sym.variable("weight", shape=(count, bins, size), init=init.Uniform(bins**-0.5))
     return sym.flatten((filled @ weight).transpose(1, 0, 2))

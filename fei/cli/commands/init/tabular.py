@@ -24,6 +24,8 @@ class TableRecipe:
     updates: int
     members: int
     embedding: int
+    input_dropout: float
+    smoothing: float
     refit: bool
 
 
@@ -32,14 +34,17 @@ def choose_table_recipe(rows: int, features: int, numbers: int) -> TableRecipe:
     val = 0.2 if rows < 1000 else 0.15 if rows < 5000 else 0.1 if rows < 100_000 else 0.05
     training, refit = rows * (1 - val), rows <= _ROWS_TO_REFIT
     batch_size = min(max(2 ** round(math.log2(training / 12)), 16), 256 if rows < 100_000 else 1024)
-    per_epoch, embedding = math.ceil(training / batch_size), min(8, _EMBEDDED // max(numbers, 1))
+    per_epoch = math.ceil(training / batch_size)
+    # Few rows for many features overfit within a few epochs, and a few held-out rows cannot show overconfidence.
+    embedding = 0 if rows < 5 * numbers else min(8, _EMBEDDED // max(numbers, 1))
+    input_dropout, smoothing = 0.2 if numbers >= 15 and rows < 100 * numbers else 0, 0.02 if rows < 1000 else 0
     epochs = min(max(math.ceil(1000 / per_epoch), 60), 120)
     # How many passes over the data one member could make within the budget.
     passes = _MULTIPLY_ADDS / (training * _WIDTH * (features + numbers * embedding + (_DEPTH - 1) * _WIDTH))
     passes /= 1.5 if refit else 1
     members = next((count for count in (32, 16) if count * epochs <= passes), 8)
     epochs = min(epochs, max(int(passes / members), 30 if rows < 50_000 else 10 if rows < 500_000 else 5))
-    return TableRecipe(val, batch_size, epochs, epochs * per_epoch, members, embedding, refit)
+    return TableRecipe(val, batch_size, epochs, epochs * per_epoch, members, embedding, input_dropout, smoothing, refit)
 
 
 def table_config(
@@ -54,6 +59,9 @@ def table_config(
     network = f"units: {len(classes) or 1}, members: {recipe.members}"
     if inferred.arguments.get("scaling") == "robust":
         network += f", numbers: $numbers, embedding: {recipe.embedding}"
+    network += f", input_dropout: {recipe.input_dropout}" if recipe.input_dropout else ""
+    loss = "softmax_cross_entropy" if classes else "mean_squared_error"
+    loss = f"{{{loss}: {{smoothing: {recipe.smoothing}}}}}" if classes and recipe.smoothing else loss
     schedule = f"{{cosine: {{lr: 3e-3, steps: {max(1, recipe.updates - warmup)}}}}}"
     optimizer = [f"lr: {{warmup: {{steps: {warmup}, lr: {schedule}}}}}", "weight_decay: 0.1", "betas: [0.9, 0.95]"]
     if classes:
@@ -77,7 +85,7 @@ def table_config(
         "  layers:",
         *indented(comment(f"An ensemble of small networks. More members are a little better, and slower. {about}"), 4),
         f"    - tabm: {{{network}}}",
-        f"  loss: {'softmax_cross_entropy' if classes else 'mean_squared_error'}",
+        f"  loss: {loss}",
         "",
         "train:",
         "  optimizer:",
