@@ -21,6 +21,7 @@ from tests.ops import test_table
 
 X, IDS = (2, 4, 3, 6), np.array([[1, 0, 1], [0, 1, 1]])
 FLAGS = IDS > 0
+NIBBLES = np.arange(0, 240, 5, dtype="uint8").reshape(3, 16)  # three rows of 32 four-bit codes
 
 
 class Subject(NamedTuple):
@@ -131,6 +132,8 @@ ONNX_CASES = [
     case("Unsqueeze", 17, X, ints(1, 5)),
     case("Where", 17, FLAGS, (2, 3), (2, 3)),
     case("com.microsoft.SimplifiedLayerNormalization", 17, X, (6,)),
+    case("com.microsoft.MatMulNBits", 17, (2, 32), NIBBLES.reshape(3, 2, 8), (3, 2), K=32, N=3, bits=4, block_size=16),
+    case("com.microsoft.GatherBlockQuantized", 17, NIBBLES, IDS, (3, 2), block_size=16),
     case("ConvInteger", 17, quantized(*X)[0], quantized(3, 4, 2, 2)[0], *quantized()[2:] * 2),
     case("MatMulInteger", 17, quantized(2, 3)[0], quantized(3, 4)[0], *quantized()[2:] * 2),
     case("QLinearConv", 17, *quantized(*X), *quantized(3, 4, 2, 2), *quantized()[1:], ints(1, 2, 3, dtype="int32")),

@@ -130,3 +130,13 @@ def test_a_split_folder_is_not_taken_for_classes(cli, write_images):
     Path("pets/train/dark/photo.HEIC").touch()
     assert "such as dark/photo.HEIC" in cli("init", "pets").err
     assert "split into parts" in cli("check", "pets.yaml", "data.train.image_folder.path=pets").err
+
+
+def test_a_long_tail_is_not_lost_to_the_bounded_scaling(cli):
+    x = np.random.default_rng(0).lognormal(sigma=1.2, size=1200)
+    write_table("t.csv", {"x": x, "y": x})
+    assert cli("init", "t.csv", "--label", "y").code == 0
+    assert cli("train", "t.yaml", "train.refit=false", "model.layers.0.tabm.members=4", "--out", "run").code == 0
+    write_table("new.csv", {"x": [1, 8, 16]})
+    predictions = [float(row["prediction"]) for row in cli("predict", "run", "new.csv").rows]
+    assert predictions == pytest.approx([1, 8, 16], rel=0.1)
