@@ -144,9 +144,8 @@ def _table(
         if key in inferred.reasons:
             findings.append((_TITLES.get(key, key), "\n".join(inferred.reasons[key])))
     mean_and_std = float(labels.mean()), float(labels.std())
-    recipe = tabular.choose_table_recipe(
-        dataset.rows, len(FeatureEncoder(preprocessing).features), len(preprocessing.get("numbers", ()))
-    )
+    features, numbers = len(FeatureEncoder(preprocessing).features), len(preprocessing.get("numbers", ()))
+    recipe = tabular.choose_table_recipe(dataset.rows, features, numbers, len(classes) or 1)
     refit = ", and then anew on all rows" * recipe.refit
     findings.append(("model", f"TabM with {recipe.members} members, for up to {recipe.epochs} epochs{refit}"))
     return tabular.table_config(relative(path, out), inferred, recipe, classes, mean_and_std), findings

@@ -29,8 +29,8 @@ class TableRecipe:
     refit: bool
 
 
-def choose_table_recipe(rows: int, features: int, numbers: int) -> TableRecipe:
-    """The recipe for `features` inputs, of which `numbers` are continuous."""
+def choose_table_recipe(rows: int, features: int, numbers: int, units: int) -> TableRecipe:
+    """The recipe for `features` inputs, of which `numbers` are continuous, and `units` outputs."""
     val = 0.2 if rows < 1000 else 0.15 if rows < 5000 else 0.1 if rows < 100_000 else 0.05
     training, refit = rows * (1 - val), rows <= _ROWS_TO_REFIT
     batch_size = min(max(2 ** round(math.log2(training / 12)), 16), 256 if rows < 100_000 else 1024)
@@ -40,7 +40,7 @@ def choose_table_recipe(rows: int, features: int, numbers: int) -> TableRecipe:
     input_dropout, smoothing = 0.2 if numbers >= 15 and rows < 100 * numbers else 0, 0.02 if rows < 1000 else 0
     epochs = min(max(math.ceil(1000 / per_epoch), 60), 120)
     # How many passes over the data one member could make within the budget.
-    passes = _MULTIPLY_ADDS / (training * _WIDTH * (features + numbers * embedding + (_DEPTH - 1) * _WIDTH))
+    passes = _MULTIPLY_ADDS / (training * _WIDTH * (features + numbers * embedding + (_DEPTH - 1) * _WIDTH + units))
     passes /= 1.5 if refit else 1
     members = next((count for count in (32, 16) if count * epochs <= passes), 8)
     epochs = min(epochs, max(int(passes / members), 30 if rows < 50_000 else 10 if rows < 500_000 else 5))
