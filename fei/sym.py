@@ -63,6 +63,7 @@ from fei.ops.nn.activation import (
     swiglu,
 )
 from fei.ops.nn.attention import attention, multi_head_attention
+from fei.ops.nn.boxes import box_iou
 from fei.ops.nn.convolution import conv_transpose, convolution
 from fei.ops.nn.embedding import embedding, one_hot
 from fei.ops.nn.ensemble import ensemble_inputs, ensemble_mean
@@ -107,8 +108,9 @@ from fei.ops.tensor.manipulation import (
     unstack,
 )
 from fei.ops.tensor.padding import pad, tril, triu
+from fei.ops.tensor.segments import segment_max, segment_mean, segment_sum
 from fei.ops.tensor.slicing import concatenate
-from fei.ops.tensor.sorting import argmax, argmin, top_k
+from fei.ops.tensor.sorting import argmax, argmin, argsort, sort, top_k
 from fei.passes.grad_ops import custom_gradient, grad
 from fei.passes.recompute import recompute
 
@@ -131,10 +133,12 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "at",
     "attention",
     "avg_pool",
     "batch_norm",
+    "box_iou",
     "broadcast_to",
     "cast",
     "ceil",
@@ -236,6 +240,9 @@ __all__ = [
     "rotary_embedding",
     "round",
     "scope",
+    "segment_max",
+    "segment_mean",
+    "segment_sum",
     "selu",
     "shared",
     "sigmoid",
@@ -248,6 +255,7 @@ __all__ = [
     "softmax",
     "softmax_cross_entropy",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",

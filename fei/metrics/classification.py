@@ -152,6 +152,41 @@ class Perplexity(CrossEntropy):
             return float(np.exp(super().result(totals)))
 
 
+def _class_totals(predicted: Array, actual: Array, classes: int) -> Array:
+    """Returns the true positives, predicted positives and actual positives of each class, as three rows."""
+    correct = actual[predicted == actual]
+    return np.array([np.bincount(ids, minlength=classes) for ids in (correct, predicted, actual)])
+
+
+@METRICS.register("mcc")
+@dataclass(frozen=True, kw_only=True)
+class MCC(ThresholdMetric):
+    """The Matthews correlation coefficient, from -1 to 1. It is 0 if the labels or the predictions are of one class.
+
+    The columns of a multilabel output are pooled. The shapes and arguments are those of `Accuracy`.
+
+    Example:
+        >>> metric = fei.metrics.MCC(threshold=0.5)
+        >>> totals = metric.measure(np.array([0.9, 0.8, 0.1]), np.array([1, 0, 0]))
+        >>> round(metric.result(totals), 3)
+        0.5
+    """
+
+    default_name = "mcc"
+
+    def among_classes(self, scores: Array, labels: Array) -> Any:
+        return _class_totals(self.choices(scores), as_ids(labels), scores.shape[1])
+
+    def yes_or_no(self, scores: Array, labels: Array, counts: Array) -> Any:
+        return _class_totals(self.says_yes(scores)[counts].astype(np.intp), (labels > 0.5)[counts].astype(np.intp), 2)
+
+    def result(self, totals: Any) -> float:
+        correct, predicted, actual = np.asarray(totals, np.float64)
+        count = actual.sum()
+        spread = np.sqrt((count**2 - predicted @ predicted) * (count**2 - actual @ actual))
+        return float((correct.sum() * count - predicted @ actual) / spread) if spread else 0.0
+
+
 @METRICS.register("f1")
 @dataclass(frozen=True)
 class F1(ThresholdMetric):
@@ -196,9 +231,7 @@ class F1(ThresholdMetric):
         return [mask.reshape(-1, columns).sum(0) for mask in (predicted & actual, predicted, actual)]
 
     def _class_counts(self, predicted: Array, actual: Array, classes: int) -> Array:
-        """Returns the true positives, predicted positives and actual positives of each class, as three rows."""
-        correct = actual[predicted == actual]
-        totals = np.array([np.bincount(ids, minlength=classes) for ids in (correct, predicted, actual)])
+        totals = _class_totals(predicted, actual, classes)
         if self.average == "micro":
             totals = totals.sum(1, keepdims=True)
         return totals[:, 1:] if classes == 2 and self.average in (None, "binary") else totals

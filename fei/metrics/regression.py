@@ -84,3 +84,38 @@ class RMSE(MSE):
 
     def result(self, totals: Any) -> float:
         return math.sqrt(super().result(totals))
+
+
+def r_squared(errors: Array, labels: Array) -> Array:
+    """The R² of each column of (samples, columns) arrays. It is NaN where the label is constant."""
+    variances = np.where(np.ptp(labels, axis=0) == 0, np.nan, labels.var(0, dtype=np.float64))
+    return np.asarray(1 - np.square(errors).mean(0) / variances)
+
+
+@METRICS.register("r2")
+@dataclass(frozen=True, kw_only=True)
+class R2(_Regression):
+    """The coefficient of determination: 1 minus the mean squared error over the label's variance.
+
+    With several columns on the last axis, it is the mean of theirs. It is NaN if a label is constant. All samples are
+    kept until the epoch ends. The shapes are those of `MSE`, and the arguments those of `Metric`.
+
+    Example:
+        >>> metric = fei.metrics.R2()
+        >>> totals = metric.measure(np.array([1.0, 4.0]), np.array([0.0, 4.0]))
+        >>> round(metric.result(totals), 3)
+        0.875
+    """
+
+    default_name = "r2"
+
+    @property
+    def keeps_rows(self) -> bool:
+        return True
+
+    def measure(self, prediction: Array, label: Array) -> Any:
+        columns = label.shape[-1] if label.ndim > 1 else 1
+        return self._errors(prediction, label).reshape(-1, columns), label.reshape(-1, columns)
+
+    def result(self, totals: Any) -> float:
+        return float(r_squared(*totals).mean()) if len(totals[1]) else math.nan

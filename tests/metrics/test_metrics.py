@@ -237,3 +237,20 @@ def test_totals_can_be_saved_and_combined():
     assert list(combined.running_scores()) == ["loss", "accuracy", "f1"]
     with pytest.raises(BadArgument, match=r"average=micro.*same metrics"):
         module.steps.scorer(F1()).restore(module.steps.scorer(F1("micro")).state())
+
+
+@pytest.mark.parametrize("size", [5, 24])
+def test_mcc_is_the_correlation_of_one_hot_labels_and_predictions(size):
+    chosen, actual = (np.eye(4)[ids] - np.eye(4)[ids].mean(0) for ids in (X.argmax(1), IDS))
+    expected = (chosen * actual).sum() / np.sqrt((chosen**2).sum() * (actual**2).sum())
+    assert plain().score(ArrayDataset({"x": X, "y": IDS}, size), ["mcc"])["mcc"] == pytest.approx(expected)
+    found = plain(sym.sigmoid_cross_entropy).score(ArrayDataset({"x": X, "y": BITS}, size), ["mcc"])
+    assert found["mcc"] == pytest.approx(np.corrcoef(X.ravel() > 0, BITS.ravel())[0, 1])
+
+
+@pytest.mark.parametrize("size", [5, 24])
+def test_r2_averages_the_columns_and_survives_a_large_mean(size):
+    x, y = X + 1e6, X + BITS + 1e6
+    expected = np.mean([1 - BITS[:, i].sum() / ((y[:, i] - y[:, i].mean()) ** 2).sum() for i in range(4)])
+    found = plain(sym.mean_squared_error).score(ArrayDataset({"x": x, "y": y}, size), ["r2"])
+    assert found["r2"] == pytest.approx(expected)

@@ -13,6 +13,7 @@ from fei.graph.types import Array
 from fei.metrics import AUC, MAE, MSE, RMSE, Accuracy, CrossEntropy, Metric
 from fei.metrics.output_analysis import OutputInfo
 from fei.metrics.prediction_kind import ClassificationMetric
+from fei.metrics.regression import r_squared
 
 _MAX_ROWS = 20  # of a table with a row for each class or label
 _MAX_MATRIX = 12  # classes
@@ -55,7 +56,8 @@ def figures(
     usual = [RMSE(), MAE()] if found.kind == "numbers" else [Accuracy(), CrossEntropy()]
     pairs = {x.title: (_measure(x, found, found.values), _measure(x, found, constant)) for x in usual}
     if found.kind == "numbers":
-        pairs["r2"] = _mean(_r_squared(found.values, found.labels)), _mean(_r_squared(constant, found.labels))
+        own, trivial = (_mean(r_squared(found.labels - values, found.labels)) for values in (found.values, constant))
+        pairs["r2"] = own, trivial
         means = format_names([number(mean) for mean in found.baseline], 4)
         result.baseline = f"The baseline always answers {means}, the mean of {fitted_to}."
         result.tables = [_residuals(found)]
@@ -95,15 +97,11 @@ def _ratio(numerators: Array, denominators: Array) -> Array:
     return np.asarray(numerators / np.where(denominators == 0, np.nan, denominators))
 
 
-def _r_squared(values: Array, labels: Array) -> Array:
-    variances = np.where(np.ptp(labels, axis=0) == 0, 0, labels.var(0))
-    return np.asarray(1 - _ratio(np.square(labels - values).mean(0), variances))
-
-
 def _residuals(found: Predictions) -> Table:
-    residuals, r_squared = found.labels - found.values, _r_squared(found.values, found.labels)
-    columns = np.array([r_squared, residuals.mean(0), *np.quantile(residuals, [0, 0.05, 0.5, 0.95, 1], axis=0)]).T
-    shown, which = _worst(r_squared, "labels with the lowest r2")
+    residuals = found.labels - found.values
+    explained = r_squared(residuals, found.labels)
+    columns = np.array([explained, residuals.mean(0), *np.quantile(residuals, [0, 0.05, 0.5, 0.95, 1], axis=0)]).T
+    shown, which = _worst(explained, "labels with the lowest r2")
     rows = [[shorten(found.names[index], 30), *map(number, columns[index])] for index in shown]
     header = ["", "r2", "mean", "min", "5%", "median", "95%", "max"]
     return Table(f"Residuals: the label minus the prediction{which}", [header, *rows])

@@ -1,4 +1,4 @@
-"""`argmax`, `argmin` and `top_k`."""
+"""`argmax`, `argmin`, `top_k`, `sort` and `argsort`."""
 
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from fei.ops.base.reshape import reshape
 from fei.ops.math import reduction
 from fei.ops.math.logic import isnan, where
 from fei.ops.math.reduction import Reduction
-from fei.ops.tensor.gather_scatter import take_along_axis
+from fei.ops.tensor.gather_scatter import GatherElements, flat_or_axis, take_along_axis
 
 
 class OnnxArgReduce(Reduction):
@@ -88,6 +88,54 @@ class TopKOp(Op, kind="top_k"):
         # NaN is unordered, and would corrupt the order of the other elements.
         indices = TopKIndices(self.k, self.axis)(where(isnan(x), np.inf, x) if x.dtype.kind == "f" else x)
         return take_along_axis(x, indices, self.axis), indices
+
+
+class AscendingIndices(Op):
+    """The stable ascending order along an axis, as ONNX's TopK gives it. It does not handle NaN."""
+
+    axis: int
+
+    def infer(self, x: Symbol) -> TensorType:
+        return TensorType(x.shape, INT64)
+
+    def emit(self, onnx: Emitter, x: Symbol) -> str:
+        return onnx.node_with_outputs(2, "TopK", x, [onnx.lengths(x)[self.axis]], axis=self.axis, largest=0)[1]
+
+
+class ArgSort(Op, kind="argsort"):
+    axis: int | None = -1
+    operands = "number"
+
+    def expand(self, x: Symbol) -> Symbol:
+        x, axis = flat_or_axis(x, self.axis)
+        if 0 in x.shape:
+            return cast(x, INT64)
+        if x.dtype.kind != "f":
+            return AscendingIndices(axis)(x)
+        # NaN ties with infinity in the first pass, and the second moves it behind.
+        order = AscendingIndices(axis)(where(isnan(x), np.inf, x))
+        is_nan = GatherElements(axis)(cast(isnan(x), INT64), order)
+        return GatherElements(axis)(order, AscendingIndices(axis)(is_nan))
+
+
+class Sort(Op, kind="sort"):
+    axis: int | None = -1
+
+    def expand(self, x: Symbol) -> Symbol:
+        x, axis = flat_or_axis(x, self.axis)
+        return take_along_axis(x, ArgSort(axis)(x), axis)
+
+
+@function
+def sort(x: Operand, axis: int | None = -1, *, name: str | None = None) -> Symbol:
+    """The elements in ascending order along an axis, or of the flattened x. NaN comes last."""
+    return Sort(None if axis is None else check_int(axis, "axis"))(x, name=name)
+
+
+@function
+def argsort(x: Operand, axis: int | None = -1, *, name: str | None = None) -> Symbol:
+    """The indices that would `sort` x. Equal elements keep their order."""
+    return ArgSort(None if axis is None else check_int(axis, "axis"))(x, name=name)
 
 
 @function

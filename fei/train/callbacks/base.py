@@ -11,7 +11,7 @@ from fei.registry import Registry
 from fei.train.run.context import Run
 
 CALLBACKS: Registry["Callback"] = Registry("callback", homes=("fei.callbacks", "fei.trackers"))
-_HIGHER_IS_BETTER = {"accuracy", "auc", "f1", "top", "precision", "recall"}
+_HIGHER_IS_BETTER = {"accuracy", "auc", "f1", "mcc", "r2", "top", "precision", "recall"}
 _LOWER_IS_BETTER = {"loss", "entropy", "perplexity", "mae", "mse", "rmse", "error"}
 
 

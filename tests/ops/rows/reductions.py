@@ -26,7 +26,47 @@ def top_two(x):
     return np.take_along_axis(x, indices, 1), indices
 
 
+def ordered(m, x):
+    stable = {"kind": "stable"} if m is np else {}
+    return [m.sort(x), m.sort(x, 0), m.sort(x, None), m.argsort(x, **stable), m.argsort(x, 0, **stable)]
+
+
+def segments(name, reduce, x, ids=(3, 0, 3, 1, 3, 0)):
+    """`reduce` takes one segment's rows, of which there may be none."""
+    return Row(
+        name,
+        lambda x, ids: getattr(sym, name.split()[0])(x, ids, 4),
+        lambda x, ids: np.stack([reduce(x[ids == segment]) for segment in range(4)]),
+        [x, np.array(ids)],
+    )
+
+
+def counted_iou(a, b):
+    """By counting the unit squares that whole-numbered boxes cover."""
+    a, b = ([{(x, y) for x in range(x1, x2) for y in range(y1, y2)} for x1, y1, x2, y2 in boxes] for boxes in (a, b))
+    return np.array([[len(one & other) / max(len(one | other), 1) for other in b] for one in a])
+
+
+def pairwise_iou(a, b):
+    def iou(p, q):
+        shared = np.prod([max(0, min(p[i + 2], q[i + 2]) - max(p[i], q[i])) for i in (0, 1)])
+        return shared / (np.prod(p[2:] - p[:2]) + np.prod(q[2:] - q[:2]) - shared)
+
+    return np.array([[[iou(p, q) for q in b] for p in picture] for picture in a])
+
+
+def boxes(*shape):
+    return lambda rng: distinct(*shape, 4)(rng) * 0.6 + [0, 0, 3, 3]
+
+
 ROWS = [
+    both("sort", ordered, distinct(3, 5)),
+    both("sort of equal integers", ordered, integers(0, 3, 4, 9)),
+    segments("segment_sum", lambda rows: rows.sum(0), normal(6, 2, 3)),
+    segments("segment_mean", lambda rows: rows.sum(0) / max(len(rows), 1), normal(6, 3)),
+    segments("segment_max", lambda rows: rows.max(0), distinct(6, 2, 3), ids=(3, 0, 3, 1, 2, 0)),
+    Row("box_iou", sym.box_iou, pairwise_iou, [boxes(2, 3), lambda rng: boxes(2)(rng) + 0.013]),
+    Row("box_iou of whole numbers", sym.box_iou, counted_iou, [integers(0, 5, 30, 4), integers(0, 5, 20, 4)]),
     both("min", lambda m, x: [m.min(x), m.min(x, (0, 2), keepdims=True)], distinct(3, 2, 5)),
     Row("ensemble_mean", sym.ensemble_mean, lambda x: x.mean(0), [normal(3, 7, 2)]),
     Row(

@@ -5,45 +5,14 @@ from fei.formats.from_onnx.converters.arithmetic import cast_back
 from fei.formats.from_onnx.converters.gather import coordinate_count, merged_ids, require_within, wrapped_ids
 from fei.formats.from_onnx.converters.registry import converts
 from fei.formats.from_onnx.ir import NodeDef
-from fei.graph.core import Op, Symbol, lift
-from fei.graph.onnx.emitter import Emitter
-from fei.graph.types import TensorType, agree, one_axis
-from fei.ops.base.elementwise import cast
+from fei.graph.core import Symbol, lift
+from fei.graph.types import agree, one_axis
 from fei.ops.base.reshape import along, filled_like, reshape
 from fei.ops.base.size import length, lengths, product
 from fei.ops.math.logic import where
 from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows, take_along_axis
-
-
-class CombineRows(Op):
-    """Scatters the rows of `updates` into the matrix x at `ids`, reducing with "mul", "max" or "min"."""
-
-    reduction: str
-
-    def infer(self, x: Symbol, ids: Symbol, updates: Symbol) -> TensorType:
-        return TensorType(x.shape, x.dtype)
-
-    def emit(self, onnx: Emitter, x: Symbol, ids: Symbol, updates: Symbol) -> str:
-        places = onnx.node("Expand", onnx.node("Unsqueeze", ids, [1]), onnx.node("Shape", updates))
-        return onnx.node("ScatterElements", x, places, updates, axis=0, reduction=self.reduction)
-
-    def gradient(self, dy: Symbol, y: Symbol, x: Symbol, ids: Symbol, updates: Symbol) -> list[Symbol | None]:
-        def at_ids(rows: Symbol) -> Symbol:
-            return GatherRows(0)(rows, ids)
-
-        def count(in_x: Symbol, in_updates: Symbol) -> Symbol:
-            return cast(in_x, x.dtype) + ScatterRows(0)(cast(in_updates, x.dtype), ids, length(x, 0))
-
-        if self.reduction != "mul":
-            old, given = x == y, updates == at_ids(y)
-            share = dy / count(old, given)
-            return [where(old, share, 0), None, where(given, at_ids(share), 0)]
-        # Each factor gets the product of the others. Zeros cannot be divided out, so they are counted.
-        old, given = where(x == 0, 1, x), where(updates == 0, 1, updates)
-        zeros, scaled = count(x == 0, updates == 0), dy * self(old, ids, given)
-        dupdates = where(at_ids(zeros) == (updates == 0), at_ids(scaled) / given, 0)
-        return [where(zeros == (x == 0), scaled / old, 0), None, dupdates]
+from fei.ops.tensor.gather_scatter import take_along_axis
+from fei.ops.tensor.segments import CombineRows
 
 
 def _write(node: NodeDef, x: Symbol, axes: int, ids: Symbol, updates: Symbol) -> Symbol:
