@@ -28,6 +28,7 @@ from fei.sym import group
 from fei.train.batches import MakeBinding
 from fei.train.module import Module
 from fei.train.run.run_dir import BEST, METRICS
+from fei.train.state import for_inference
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
@@ -126,6 +127,11 @@ def find_checkpoint(path: Path, best: bool) -> Path:
     if not path.is_dir() and path.name != BEST:
         raise BadArgument(f"--best picks from a run's folder, but {path} is one checkpoint. Leave one of them out.")
     return path / BEST if path.is_dir() else path
+
+
+def load_trained(path: Path) -> Module:
+    """The module in a checkpoint, with the averaged weights if it has them."""
+    return for_inference(Module.load(path))
 
 
 def final_settings(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from fei.optim.adagrad import Adadelta, Adagrad
 from fei.optim.adam import LAMB, Adam, Adamax, AdamW
 from fei.optim.from_function import from_function
+from fei.optim.muon import Muon
 from fei.optim.optimizer import OPTIMIZERS, Optimizer, Update
 from fei.optim.rmsprop import RMSprop
 from fei.optim.schedules import SCHEDULES, Constant, Cosine, Factor, MultiFactor, OneCycle, Polynomial, Schedule, Warmup
@@ -23,6 +24,7 @@ __all__ = [
     "Cosine",
     "Factor",
     "MultiFactor",
+    "Muon",
     "OneCycle",
     "Optimizer",
     "Polynomial",

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from fei.graph.core import Symbol
+from fei.graph.core import Symbol, require
+from fei.graph.graph import Graph
 from fei.graph.validation import check_number
 from fei.ops.math.arithmetic import maximum, minimum
 from fei.ops.math.exponential import sqrt
@@ -61,6 +62,7 @@ class Optimizer:
         clip_value: Clips each gradient element to ±`clip_value`, after `rescale_grad`.
         clip_norm: Scales the gradients down to a global L2 norm of at most `clip_norm`, after `clip_value`.
         rescale_grad: Multiplies the gradients, before any clipping.
+        ema_decay: Keeps an exponential moving average of the weights, `Module.averaged`, with this decay per update.
 
     Example:
         >>> class Descent(fei.optim.Optimizer):
@@ -80,6 +82,7 @@ class Optimizer:
     clip_value: float | None = None
     clip_norm: float | None = None
     rescale_grad: float = 1.0
+    ema_decay: float | None = None
 
     def __post_init__(self) -> None:
         self.lr = self.lr if callable(self.lr) else check_number(self.lr, "lr", 0)
@@ -87,11 +90,17 @@ class Optimizer:
         self.rescale_grad = check_number(self.rescale_grad, "rescale_grad")
         self.clip_value = None if self.clip_value is None else check_number(self.clip_value, "clip_value", 0)
         self.clip_norm = None if self.clip_norm is None else check_number(self.clip_norm, "clip_norm", 0)
+        self.ema_decay = None if self.ema_decay is None else check_number(self.ema_decay, "ema_decay", 0, 1)
+        require(self.ema_decay != 1, "ema_decay must be below 1.")
 
     @property
     def kind(self) -> str:
         """The rule's identity. A module keeps its optimizer state until this changes."""
         return type(self).__qualname__
+
+    def assign_rules(self, graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, "Optimizer"]:
+        """Returns the optimizer whose `slots` and `step` apply to each parameter in `shapes`. By default, this one."""
+        return dict.fromkeys(shapes, self)
 
     def slots(self) -> Mapping[str, float]:
         """The name and initial value of each state tensor. Each has its parameter's shape."""

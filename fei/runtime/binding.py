@@ -1,6 +1,7 @@
 """A graph bound to its parameters, with a cache of compiled steps."""
 
 import contextlib
+import copy
 import hashlib
 import struct
 import threading
@@ -106,6 +107,16 @@ class Binding:
         self.always_run_time_sizes = False  # even on plain ONNX, which otherwise has a step for each shape
         # A user's own operator may read any size as a number.
         self._has_custom_ops = any(not type(node.op).__module__.startswith("fei.") for node in graph.nodes)
+
+    def with_buffers(self, buffers: Mapping[str, Buffer]) -> "Binding":
+        """A binding of the same graph that has other buffers for some parameters, and shares the rest."""
+        other = copy.copy(self)
+        other.parameters = {
+            x.name: Parameter(x.name, x.kind, buffers.get(x.name, x.buffer)) for x in self.parameters.values()
+        }
+        other.trained = {name: other.parameters[name] for name in self.trained}
+        other._steps = StepCache(self._steps.declared)
+        return other
 
     def _shared_buffers(self, graph: Graph, names: Iterable[str]) -> dict[str, Buffer]:
         """The buffers to share with another graph: those of the same variables, or of the same explicit names."""

@@ -81,6 +81,7 @@ def _state(module: ModuleState, without: Container[str]) -> Contents:
         "param", {name: param.buffer.stored() for name, param in binding.parameters.items() if name not in without}
     )
     contents.add("slot", {f"{slot}/{name}": buffer.view() for (name, slot), buffer in updater.slots.items()})
+    contents.add("average", {name: buffer.view() for name, buffer in updater.average.current().items()})
     if module.steps.gradient_state == "summing":
         contents.add("gradient", {name: param.gradient_buffer.view() for name, param in binding.trained.items()})
     contents.document = {
@@ -99,6 +100,7 @@ def _state(module: ModuleState, without: Container[str]) -> Contents:
             "last_lr": updater.last_lr,
             "count": updater.count,
             "skipped": updater.skipped,
+            "average_total": updater.average.total,
         },
     }
     return contents
@@ -132,6 +134,12 @@ def arguments(contents: Contents, moved_to: PathLike | None = None) -> dict[str,
     }
 
 
+def inference_arguments(contents: Contents) -> dict[str, Any]:
+    """Like `arguments`, but with the averaged weights if the checkpoint has them."""
+    saved = arguments(contents)
+    return saved | {"params": saved["params"] | contents.group("average")}
+
+
 def matching_params(module: ModuleState, contents: Contents, source: object, ignore: Patterns = ()) -> dict[str, Array]:
     """Returns the saved parameters, or raises one error that lists every difference from the module's.
 
@@ -159,13 +167,14 @@ def matching_params(module: ModuleState, contents: Contents, source: object, ign
             if shapes.get(name, value.shape) != value.shape
         ],
     }
-    if lines := [f"\n  {problem}: {_abbreviate(names)}" for problem, names in problems.items() if names]:
+    if lines := [f"\n  {problem}: {abbreviate(names)}" for problem, names in problems.items() if names]:
         advice = "\nTo take only the values that fit, use load_params with patterns to ignore."
         raise CheckpointError(f"{source} does not fit this model.{''.join(lines)}{advice}")
     return saved
 
 
-def _abbreviate(names: list[str], limit: int = 20) -> str:
+def abbreviate(names: list[str], limit: int = 20) -> str:
+    """Joins the first names, and counts the rest."""
     return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)
 
 
@@ -186,6 +195,7 @@ def restore(module: ModuleState, contents: Contents, params: Mapping[str, Array]
             updater.slots = {(name, slot): binding.parameters[name].buffer.new_like() for name, slot in slots}
         for (name, slot), buffer in updater.slots.items():
             buffer.write(contents.arrays[f"slot/{slot}/{name}"])
+        updater.average.restore(state.get("average_total", 0.0), contents.group("average"))
         is_summing = bool(gradients) and gradients.keys() == binding.trained.keys()
         module.steps.gradient_state = "summing" if is_summing else "missing"
         for name in gradients if is_summing else ():

@@ -33,7 +33,7 @@ from fei.train.run.history import RECENT_EPOCHS, History, plotting
 from fei.train.run.progress import ProgressDisplay
 from fei.train.run.run_dir import METRICS, append_line, locked, prepare, write_lines
 from fei.train.run.signals import DeferredSignals
-from fei.train.state import ModuleState, across_ranks
+from fei.train.state import ModuleState, across_ranks, for_inference
 from fei.train.step.divergence import diverged
 from fei.train.step.memory_estimate import checking_memory
 from fei.train.step.metric_totals import MetricsLike, Scorer
@@ -127,6 +127,17 @@ class FitLoop:
             write_lines(run.folder / METRICS, run.history)
         if run.world.size > 1:
             run.sync_from_rank_0()
+        if isinstance(self.optimizer, Optimizer) and len(run.history) < run.epochs:  # the first step refuses another
+            self._announce(display)
+
+    def _announce(self, display: ProgressDisplay) -> None:
+        """Says what the optimizer chose, and which weights the validation scores are of."""
+        groups = self.module.update_rules(self.optimizer)
+        if list(groups) != [type(self.optimizer).__name__]:
+            for rule, names in groups.items():
+                display.message(f"{rule} updates {checkpointing.abbreviate(names, 6)}")
+        if self.optimizer.ema_decay is not None and self.val is not None:
+            display.message("validation uses the average of the weights")
 
     def _train_epoch(self, run: Run, display: ProgressDisplay, signals: DeferredSignals) -> bool:
         """Trains on the rest of the epoch. Returns False if it was stopped before the end of the data."""
@@ -177,7 +188,8 @@ class FitLoop:
             append_line(run.folder / METRICS, run.scores)
 
     def _validate(self, run: Run) -> dict[str, float]:
-        module, scorer, cause = self.module, self.module.steps.scorer(self.metrics), ""
+        module = for_inference(self.module)
+        scorer, cause = module.steps.scorer(self.metrics), ""
         batches = inference_batches(self.val, module.steps.score_splitter, self.make_binding)
         cached, inputs = run.features.batches(batches, "validation"), module.binding.inputs
         for arrays in map(

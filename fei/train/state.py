@@ -1,8 +1,9 @@
 """The state of a module, which checkpointing, export and the training loop operate on."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -18,6 +19,8 @@ from fei.train.distributed.data_parallel import DataParallel
 from fei.train.step.compiled_steps import CompiledSteps
 from fei.train.step.objective import Objective
 from fei.train.step.optimizer_state import Updater
+
+ModuleT = TypeVar("ModuleT", bound="ModuleState")
 
 
 class ModuleState:
@@ -39,6 +42,7 @@ class ModuleState:
         self.step_runner: CompiledSteps | DataParallel = self.data_parallel if len(devices) > 1 else self.steps
         self.scores: dict[str, float] = {}  # loss and metrics of the latest step or epoch
         self.preprocessing: dict[str, Any] | None = None  # fitted on the training data, and saved in checkpoints
+        self._averaged: Self | None = None
 
     @property
     def contexts(self) -> list[str]:
@@ -59,6 +63,46 @@ class ModuleState:
     def optimizer(self) -> Optimizer | None:
         """The optimizer of the last update. After `load` it is None if it held a user-defined function."""
         return self.updater.optimizer
+
+    def averaged(self) -> Self:
+        """Returns this module with the averaged weights that an optimizer's `ema_decay` keeps.
+
+        It is a view, not a copy: it follows further training, and shares the frozen parameters.
+
+        Example:
+            >>> y = sym.variable("w", init=np.ones(1)) * sym.variable("x")
+            >>> module = fei.Module({"y": y}, sym.mean(y), data={"x": (None,)})
+            >>> for _ in range(2):
+            ...     _ = module.train_step({"x": [1.0]}, fei.optim.SGD(3, ema_decay=0.5))
+            >>> module.predict([1.0]), module.averaged().predict([1.0])  # (0.5 * -2 + -5) / 1.5
+            (array([-5.], dtype=float32), array([-4.], dtype=float32))
+        """
+        if not (buffers := self.updater.average.current()):
+            message = "this module has no average of its weights. Train it with an optimizer that has ema_decay=."
+            raise BadArgument(message, location=user_line())
+        if (other := self._averaged) is None:
+            other = self._averaged = copy.copy(self)
+            binding = self.binding.with_buffers(buffers)
+            ModuleState.__init__(other, binding, self.outputs, self.loss, self.data_parallel.devices)
+        other.binding.seed, other.binding.rng_steps = self.binding.seed, self.binding.rng_steps
+        other.preprocessing, other.scores = self.preprocessing, self.scores
+        return other
+
+    def update_rules(self, optimizer: Optimizer) -> dict[str, list[str]]:
+        """Returns the names of the trained parameters under each update rule that an optimizer would give them.
+
+        Args:
+            optimizer: An optimizer. `Muon` has two rules, and the others one.
+
+        Example:
+            >>> y = sym.fully_connected(sym.variable("x"), 3, name="fc")
+            >>> fei.Module(y, sym.mean(y), data={"x": (None, 4)}).update_rules(fei.optim.Muon())
+            {'Muon': ['fc.weight'], 'AdamW': ['fc.bias']}
+        """
+        groups: dict[str, list[str]] = {}
+        for name, rule in self.updater.rules(optimizer).items():
+            groups.setdefault(type(rule).__name__ if rule is optimizer else rule.kind, []).append(name)
+        return groups
 
     def get_params(self) -> dict[str, Array]:
         """Returns copies of all parameters by name, including frozen ones and running statistics.
@@ -94,6 +138,11 @@ class ModuleState:
         with self.binding.lock:
             for name, values in checked.items():
                 parameters[name].buffer.write(values)
+
+
+def for_inference(module: ModuleT) -> ModuleT:
+    """The module that validation and the commands use: the one with the averaged weights, if there are any."""
+    return module.averaged() if module.updater.average.total else module
 
 
 @contextlib.contextmanager

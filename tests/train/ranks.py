@@ -29,7 +29,7 @@ def build(context="cpu", seed=0):
     return fei.Module(outputs, loss, data={"x": (None, 4)}, labels=["label", "amount"], context=context, seed=seed)
 
 
-def fit(module, epochs, as_list=False, **options):
+def fit(module, epochs, as_list=False, ema_decay=None, **options):
     """Batches of 7, 7 and 1, and 11 rows to validate on."""
     train = fei.data.ArrayDataset(ROWS, batch_size=7, shuffle=not as_list)
     val = fei.data.ArrayDataset({name: rows[:11] for name, rows in ROWS.items()}, batch_size=9)
@@ -39,9 +39,8 @@ def fit(module, epochs, as_list=False, **options):
         fei.metrics.RMSE(output="guess"),
     ]
     train, val = (list(train), list(val)) if as_list else (train, val)
-    return module.fit_dataset(
-        train, val, optimizer=fei.optim.SGD(0.1, momentum=0.5), epochs=epochs, metrics=metrics, **options
-    )
+    optimizer = fei.optim.SGD(0.1, momentum=0.5, ema_decay=ema_decay)
+    return module.fit_dataset(train, val, optimizer=optimizer, epochs=epochs, metrics=metrics, **options)
 
 
 class Mishap(fei.callbacks.Callback):
@@ -78,6 +77,7 @@ if __name__ == "__main__":
             sys.exit()
     epochs, folder = 3 + rank * (mode == "longer"), None if rank and mode == "list" else "run"
     options = {"run_dir": folder, "resume": True, "callbacks": faults, "accumulate": int(os.getenv("ACCUMULATE", "1"))}
+    options["ema_decay"] = 0.8 if mode == "averaged" else None
     with fei.Session("session", {"only": module}) if mode == "list" else contextlib.nullcontext() as session:
         history = fit(module, epochs, mode in ("list", "unequal"), **options)
         if session:

@@ -14,6 +14,7 @@ from fei.cli.model_loading import (
     find_checkpoint,
     held_out_checkpoint,
     input_renamer,
+    load_trained,
     run_config,
     usual_metrics,
     with_transforms,
@@ -42,7 +43,7 @@ def evaluate(
     """Score a trained model on labelled data, beside a baseline that always gives the same answer."""
     checkpoint = find_checkpoint(trained, best)
     checkpoint = held_out_checkpoint(checkpoint) if file is None else checkpoint
-    module = Module.load(checkpoint)
+    module = load_trained(checkpoint)
     if module.loss is None:
         raise BadArgument(f"{checkpoint} has no loss, so there is nothing to score. Try `fei predict`.")
     config = run_config(checkpoint)

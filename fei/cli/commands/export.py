@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fei.cli.int8_export import export_int8
-from fei.cli.model_loading import find_checkpoint, run_config
+from fei.cli.model_loading import find_checkpoint, load_trained, run_config
 from fei.cli.options import Best, Shapes, Trained, check_output_path, destination, parse_input_shape
 from fei.cli.terminal import echo, echo_pairs, format_names
 from fei.config.model.model_files import is_foreign, load_model_file
@@ -66,7 +66,7 @@ def export(
         module, given = _convert(trained, shapes or ())
     else:
         checkpoint = find_checkpoint(trained, best)
-        module, config = Module.load(checkpoint), run_config(checkpoint)
+        module, config = load_trained(checkpoint), run_config(checkpoint)
         given = dict(parse_input_shape(text, list(module.binding.inputs.data), []) for text in shapes or ())
     file, tokenizer = destination(out), None
     if raw:  # what these refuse is refused before any slow work
@@ -104,7 +104,7 @@ def _export_pretrained(trained: Path, best: bool, folder: Path, format: Format) 
     """Write the tuned pretrained part in its published form, and say what differs from the base's files."""
     # No module is made, so the base's weights stay in their files until each is written.
     contents = None if is_foreign(trained) else checkpointing.read(find_checkpoint(trained, best))
-    model = checkpointing.arguments(contents) if contents else {}
+    model = checkpointing.inference_arguments(contents) if contents else {}
     if contents is None or (origin := origin_of(model["outputs"].values())) is None:
         raise BadArgument(
             f"{trained} was not tuned from a Hugging Face model, so transformers could not load it. "

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fei.cli.model_loading import find_checkpoint, is_pretrained
+from fei.cli.model_loading import find_checkpoint, is_pretrained, load_trained
 from fei.cli.options import Best
 from fei.errors import BadArgument
 from fei.formats.from_pretrained import load_pretrained
@@ -46,7 +46,7 @@ def _load(model: Path, weights: str | None, best: bool) -> Module:
     if not is_pretrained(model) and not is_bare_name:
         if weights:
             raise BadArgument(f"--weights is for a pretrained model. {model} keeps the weights that it trained with.")
-        return Module.load(find_checkpoint(model, best))
+        return load_trained(find_checkpoint(model, best))
     if best:
         raise BadArgument(f"--best picks from a run's folder, but {model} is a pretrained model.")
     options: dict[str, Any] = {"weights": weights} if weights else {}

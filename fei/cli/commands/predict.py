@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fei import data
-from fei.cli.model_loading import find_checkpoint, input_renamer, with_transforms
+from fei.cli.model_loading import find_checkpoint, input_renamer, load_trained, with_transforms
 from fei.cli.options import Best, TableOptions, Trained, check_output_path, table_options
 from fei.cli.prediction_csv import Columns, prediction_columns, write_csv
 from fei.cli.terminal import command, echo, pluralize
@@ -14,7 +14,6 @@ from fei.data.chat_format import predicts_tokens
 from fei.data.next_tokens import NextTokenDataset
 from fei.data.sources.texts import TextDataset
 from fei.errors import BadArgument
-from fei.train.module import Module
 
 _BATCH_SIZE = 256
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".parquet", ".npy", ".npz", ".tsv")
@@ -42,7 +41,7 @@ def predict(
     if out is not None and out.suffix.lower() in _OTHER_FORMATS:
         raise BadArgument(f"predictions are written as CSV, not as {out.suffix}. Give -o {out.with_suffix('.csv')}.")
     checkpoint, out = find_checkpoint(trained, best), None if out == Path("-") else out
-    module = Module.load(checkpoint)
+    module = load_trained(checkpoint)
     if predicts_tokens(module.preprocessing):
         raise BadArgument(
             f"{trained} is a language model, which writes text. Try: {command('generate', trained, 'PROMPT')}"

@@ -11,13 +11,12 @@ from fei.cli.evaluation import page
 from fei.cli.evaluation.importance import permutation_importance
 from fei.cli.evaluation.mistakes import worst_mistakes
 from fei.cli.evaluation.result import Evaluation, run_data
-from fei.cli.model_loading import find_run, graph_arguments, held_out_checkpoint
+from fei.cli.model_loading import find_run, graph_arguments, held_out_checkpoint, load_trained
 from fei.cli.options import Best, check_output_path, destination
 from fei.cli.terminal import echo, note
 from fei.config.saved_run import saved_model
 from fei.errors import BackendError
 from fei.filesystem import write_text
-from fei.train.module import Module
 from fei.train.run.history import History
 
 
@@ -37,7 +36,7 @@ def report(
     out = out or folder / "report.html"
     check_output_path(out, [config, *folder.glob("*.fei"), *folder.glob("*.jsonl")])
     drawing = list(_drawing(checkpoint))  # first, so that the weights are not in memory twice
-    module = Module.load(checkpoint)
+    module = load_trained(checkpoint)
     dataset, source, data = run_data(module, config)
     evaluation = Evaluation.run(module, dataset, source, data.metrics, data.train)
 

@@ -10,7 +10,7 @@ import typer
 
 from fei.cli.evaluation.predictions import main_answer
 from fei.cli.evaluation.result import Evaluation
-from fei.cli.model_loading import check_not_data, final_settings, held_out_checkpoint
+from fei.cli.model_loading import check_not_data, final_settings, held_out_checkpoint, load_trained
 from fei.cli.options import Config, Overrides
 from fei.cli.terminal import command, echo, note
 from fei.config import Experiment, load_config
@@ -20,8 +20,8 @@ from fei.errors import BadArgument
 from fei.filesystem import write_text
 from fei.formats.checkpoint import LATEST, locate
 from fei.train.distributed.communicator import init_communicator
-from fei.train.module import Module
 from fei.train.run.run_dir import METRICS
+from fei.train.state import for_inference
 
 _RUNS = Path("runs")
 _ORIGIN = ".origin"  # which config a numbered run came from, since several may share a name
@@ -65,6 +65,8 @@ def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path
             note(f"To go on: {command('train', config, *overrides, '--out', folder, '--resume')}")
         raise
     echo(f"{folder} holds {_final_model(folder, len(history))}, and {METRICS}")
+    if experiment.module.updater.average.total:
+        echo("The commands use the average of its weights.")
     _show_evaluation(experiment, folder)
     if predicts_tokens(experiment.train.preprocessing):
         echo(f"Next: {command('generate', folder, 'PROMPT')}")
@@ -85,7 +87,9 @@ def _show_evaluation(experiment: Experiment, folder: Path) -> None:
     if experiment.val is None or main_answer(experiment.module) is None:
         return
     try:
-        module = Module.load(held_out_checkpoint(locate(folder))) if experiment.refit else experiment.module
+        module = (
+            load_trained(held_out_checkpoint(locate(folder))) if experiment.refit else for_inference(experiment.module)
+        )
         evaluation = Evaluation.run(module, experiment.val, "the validation data", experiment.metrics, experiment.train)
     except Exception as error:  # the run is finished and saved, so nothing here may fail it
         note(f"The run is saved, but it could not be evaluated. {type(error).__name__}: {error}")

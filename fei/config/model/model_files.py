@@ -28,7 +28,7 @@ def load_model_file(path: Path, trainable: Sequence[str] = (), constants: Sequen
     if (trainable or constants) and not (is_foreign(path) and path.suffix.lower() == ".onnx"):
         raise BadArgument("`trainable` and `constants` are for ONNX files. Use model.fixed to freeze a parameter.")
     if not is_foreign(path):
-        saved = checkpointing.arguments(checkpointing.read(path))
+        saved = checkpointing.inference_arguments(checkpointing.read(path))
         inputs = {name: None if shape is None else as_shape(shape, name) for name, shape in saved["data"].items()}
         return Net(Group(saved["outputs"]), inputs, saved["params"], saved["loss"], tuple(saved["labels"]))
     if path.suffix.lower() == ".onnx":

@@ -10,6 +10,8 @@ from fei.train import checkpointing
 from fei.train.callbacks.base import CALLBACKS, MonitoredCallback
 from fei.train.run.context import Run
 
+_AVERAGE = "average/"  # before the name of a parameter's average, among the best arrays
+
 
 @CALLBACKS.register("early_stopping")
 @dataclass(kw_only=True)
@@ -49,7 +51,9 @@ class EarlyStopping(MonitoredCallback):
         if self.restore_best and not waited:
             changing = {name: x for name, x in run.module.binding.parameters.items() if x.kind is not Kind.FIXED}
             run.arrays(self).update({name: x.buffer.read() for name, x in changing.items()})
-            run.memory(self)["epoch"] = run.epoch
+            average = run.module.updater.average
+            run.arrays(self).update({_AVERAGE + name: x.read() for name, x in average.current().items()})
+            run.memory(self).update(epoch=run.epoch, average_total=average.total)
         if waited >= self.patience:
             run.stop()
 
@@ -57,7 +61,9 @@ class EarlyStopping(MonitoredCallback):
         is_finished = run.stopped or len(run.history) >= run.epochs  # not so after an error or Ctrl-C
         if not (self.restore_best and is_finished and (best := run.arrays(self))):
             return
-        run.module.set_params(best)
+        run.module.set_params({name: x for name, x in best.items() if name in run.module.binding.parameters})
+        averages = {name.removeprefix(_AVERAGE): x for name, x in best.items() if name.startswith(_AVERAGE)}
+        run.module.updater.average.restore(run.memory(self).get("average_total", 0.0), averages)
         scores = run.history[run.memory(self)["epoch"] - 1]
         run.module.scores = {name: value for name, value in scores.items() if name != "epoch"}
         if run.folder:

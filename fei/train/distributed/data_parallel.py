@@ -1,5 +1,6 @@
 """Synchronous data parallelism, over replicas in this process and over MPI ranks."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -152,11 +153,14 @@ class DataParallel:
             if not is_finite:
                 self.steps.deferred_cause = cause
                 return outputs
-            if optimizer is not None:
-                self.steps.update(optimizer, frozenset())
-            for name, param in self.binding.parameters.items():
-                if param.kind is Kind.AUXILIARY and summed.buffers[name].view().any():
-                    param.buffer.write(param.buffer.view() + summed.buffers[name].view())
+            with contextlib.ExitStack() as undo:  # the statistics come first, since the update may average them
+                for name, param in self.binding.parameters.items():
+                    if param.kind is Kind.AUXILIARY and summed.buffers[name].view().any():
+                        undo.callback(param.buffer.write, old := param.buffer.read())
+                        param.buffer.write(old + summed.buffers[name].view())
+                if optimizer is not None:
+                    self.steps.update(optimizer, frozenset())
+                undo.pop_all()
         return outputs
 
     def _split(self, arrays: Arrays) -> list[dict[str, Array]]:

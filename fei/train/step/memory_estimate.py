@@ -95,11 +95,16 @@ def _estimate(steps: CompiledSteps, arrays: Arrays, find: StepFinder, optimizer:
     step, resident = find(arrays).step, resident_bytes()
     if resident is None or not isinstance(step, CpuStep):
         return None
-    types = [param.buffer.type for param in steps.binding.trained.values()]
-    trained = sum(math.prod(static_shape(type.shape)) * type.dtype.itemsize for type in types)
     # Zeroed pages take no memory until they are written.
-    state = 0 if steps.updater.count else trained * len(optimizer.slots())
+    state = 0 if steps.updater.count else _slot_bytes(steps, optimizer)
     return MemoryEstimate(resident, int(step.peak_bytes() * _FRAGMENTATION), state)
+
+
+def _slot_bytes(steps: CompiledSteps, optimizer: Optimizer) -> int:
+    slots = [
+        (steps.binding.trained[name].buffer.type, rule.slots()) for name, rule in steps.updater.rules(optimizer).items()
+    ]
+    return sum(math.prod(static_shape(type.shape)) * type.dtype.itemsize * len(names) for type, names in slots)
 
 
 def _lengthened(steps: CompiledSteps, arrays: Arrays, length: int) -> Arrays:

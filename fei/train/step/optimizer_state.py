@@ -10,6 +10,7 @@ from fei.graph.naming import user_line
 from fei.optim import Optimizer, Update
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
+from fei.train.step.weight_average import WeightAverage
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ class Updater:
         self.slots: dict[tuple[str, str], Buffer] = {}
         self.count = 0
         self.skipped: dict[str, int] = {}
+        self.average = WeightAverage(binding)
         self._lr = HostBuffer((), binding.inputs.float_type)
         self._counts: dict[str | None, Buffer] = {None: HostBuffer((), binding.inputs.float_type)}
         self._multipliers = {name: self._read_multipliers(name) for name in binding.trained}
@@ -54,6 +56,7 @@ class Updater:
         self.optimizer, self.last_lr = optimizer, self._rate
         self.num_updates += 1
         self.count += 1
+        self.average.count(optimizer.ema_decay)
         for param in self.binding.trained.values():
             param.buffer.version += 1
         for name in skip:
@@ -74,6 +77,8 @@ class Updater:
         self._counts[None].write(self.count + 1)
         for name, missed in self.skipped.items():
             self._counts.setdefault(name, HostBuffer((), self._lr.type.dtype)).write(self.count + 1 - missed)
+        if optimizer.ema_decay is not None:
+            self.average.prepare(optimizer.ema_decay)
         return optimizer.signature(), *self.skipped
 
     def fork(self, optimizer: Optimizer) -> "Updater":
@@ -94,12 +99,18 @@ class Updater:
         slots = {f"slot/{slot}/{name}": buffer for (name, slot), buffer in self.slots.items()}
         return {"lr": self._lr} | self.counts() | slots
 
+    def rules(self, optimizer: Optimizer) -> Mapping[str, Optimizer]:
+        """Returns the update rule of each trained parameter."""
+        shapes = self.binding.shapes
+        return optimizer.assign_rules(self.binding.graph, {name: shapes[name] for name in self.binding.trained})
+
     def build(self, step: StepBuilder, optimizer: Optimizer, gradients: Mapping[str, Symbol]) -> None:
         """Adds the update of the parameters in `gradients` to a step."""
         step.tracer.phase = "update"
+        rules = self.rules(optimizer)
         for name, gradient in zip(gradients, optimizer.condition(list(gradients.values())), strict=True):
             weight = self.binding.trained[name].buffer
-            slots = {slot: self._slot(name, slot, initial) for slot, initial in optimizer.slots().items()}
+            slots = {slot: self._slot(name, slot, initial) for slot, initial in rules[name].slots().items()}
             lr_mult, wd_mult = self._multipliers[name]
             update = Update(
                 step.read(weight),
@@ -109,13 +120,15 @@ class Updater:
                 optimizer.weight_decay * wd_mult,
                 step.read(self._counts[name if name in self.skipped else None]),
             )
-            next_weight, next_slots = optimizer.step(update)
+            next_weight, next_slots = rules[name].step(update)
             shapes = {x.shape for x in (next_weight, *next_slots.values())}
             if next_slots.keys() != slots.keys() or shapes != {gradient.shape}:
                 raise ShapeError(f"{self.kind}.step must give {name} and the slots {list(slots)} in its shape.")
             step.update(weight, next_weight)
             for slot, buffer in slots.items():
                 step.update(buffer, next_slots[slot])
+        if optimizer.ema_decay is not None:
+            self.average.build(step)
 
     def _slot(self, name: str, slot: str, initial: float) -> Buffer:
         if (name, slot) not in self.slots:

@@ -125,3 +125,9 @@ def test_a_launcher_of_another_mpi():
     assert result.returncode != 0
     assert "the launcher is not that of its MPI" in result.stderr
     assert not Path("run").exists()
+
+
+def test_ranks_validate_the_same_average_as_one_process():
+    result = launch(2, ranks.__file__, "averaged")
+    assert result.returncode == 0, result.stderr
+    assert_all_match_one_process(2, ema_decay=0.8)
