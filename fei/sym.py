@@ -7,6 +7,9 @@ from fei.ops.base.elementwise import cast, identity, stop_gradient
 from fei.ops.base.reshape import broadcast_to, flatten, reshape, transpose
 from fei.ops.base.size import size
 from fei.ops.base.variables import constant, group, variable
+from fei.ops.control.cond import cond
+from fei.ops.control.scan import scan
+from fei.ops.control.while_loop import while_loop
 from fei.ops.math.arithmetic import (
     abs,
     add,
@@ -144,6 +147,7 @@ __all__ = [
     "ceil",
     "clip",
     "concatenate",
+    "cond",
     "constant",
     "conv_transpose",
     "convolution",
@@ -239,6 +243,7 @@ __all__ = [
     "roll",
     "rotary_embedding",
     "round",
+    "scan",
     "scope",
     "segment_max",
     "segment_mean",
@@ -281,6 +286,7 @@ __all__ = [
     "var",
     "variable",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -12,6 +12,7 @@ from fei import sym
 TOPICS = {  # each topic's modules, by their last name
     "Graphs and gradients": "core naming serialize variables grad_ops recompute size",
     "Layers": "linear convolution pooling resize normalization embedding rnn attention rotary ensemble",
+    "Loops and conditions": "scan cond while_loop",
     "Activations": "activation",
     "Losses": "losses",
     "Dropout and random numbers": "random",

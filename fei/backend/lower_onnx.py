@@ -1,16 +1,20 @@
 """Lowering to standard ONNX operators: the GPU path, and the fallback and reference for the JIT C backend."""
 
 from fei.backend.program import Lowered, Program
-from fei.graph.core import walk
+from fei.graph.core import Node, Symbol, walk
 from fei.graph.tracer import Tracer, keep_onnx_ops
+from fei.ops.control.scan import Scan
 
 
-def lower(program: Program) -> Lowered:
+def lower(program: Program, unroll: bool = False) -> Lowered:
     """Lowers a program to standard ONNX nodes.
 
     Updates become outputs. Only data dependencies order nodes, so an update in place would be a race.
+    With `unroll`, each scan is repeated in full, since a CUDA graph cannot hold a loop.
     """
     program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots()))
+    while unroll and any(isinstance(node.op, Scan) for node in walk(program.roots())):
+        program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots(), _unrolled))
     result = Lowered()
     for node in walk(program.roots()):
         result.emitter.emit(node)
@@ -19,3 +23,7 @@ def lower(program: Program) -> Lowered:
     if program.guard is not None:
         result.guard = result.export(program.guard, program.guard.type)
     return result
+
+
+def _unrolled(node: Node, inputs: list[Symbol]) -> list[Symbol] | None:
+    return node.op.unrolled(*inputs) if isinstance(node.op, Scan) else None

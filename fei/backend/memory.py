@@ -12,6 +12,7 @@ import numpy as np
 
 from fei.backend.device import cgroup_folders
 from fei.backend.program import Lowered
+from fei.graph.onnx import protos
 from fei.graph.symbolic_dim import Dim, SizeValues, is_known
 
 _VIEWS = ("Reshape", "Identity")  # ONNX Runtime gives their output the input's memory
@@ -31,7 +32,7 @@ class Lifetimes:
         spans: dict[str, list[int]] = {}
         records = []
         for position, node in enumerate(nodes):
-            for name in node.input:
+            for name in (name for inner in protos.all_nodes([node]) for name in inner.input):
                 if name in spans:
                     spans[name][1] = position
             for name in (*node.output, node.name):  # under its own name, a node's scratch memory

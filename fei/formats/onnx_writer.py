@@ -15,6 +15,7 @@ from fei.formats import onnx_signature
 from fei.formats.from_onnx.signature import Signature
 from fei.graph.core import Symbol, walk
 from fei.graph.naming import user_line
+from fei.graph.onnx import protos
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import Array
 from fei.ops.math.dequantize import Dequantize
@@ -124,7 +125,7 @@ def constant_nodes(arrays: Mapping[str, Array]) -> list[onnx.NodeProto]:
 
 def rename_tensors(nodes: Iterable[onnx.NodeProto], renamed: Mapping[str, str]) -> None:
     """Rename the nodes' inputs and outputs, and name each node after its first output."""
-    for proto in nodes:
+    for proto in protos.all_nodes(nodes):
         proto.input[:] = [renamed.get(name, name) for name in proto.input]
         proto.output[:] = [renamed.get(name, name) for name in proto.output]
         proto.name = proto.output[0]

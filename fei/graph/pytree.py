@@ -18,6 +18,13 @@ def flatten(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
     return leaves, rebuild
 
 
+def by_path(tree: Any, path: str = "") -> dict[str, Any]:
+    """The leaves in order, each under the subscripts that reach it, such as "[0]['h']"."""
+    if (parts := _parts(tree)) is None:
+        return {} if tree is None else {path: tree}
+    return {key: leaf for name, child in parts.items() for key, leaf in by_path(child, f"{path}[{name!r}]").items()}
+
+
 def structure(tree: Any) -> Hashable:
     """A key that is equal for trees that differ only in their leaves."""
     if (parts := _parts(tree)) is None:

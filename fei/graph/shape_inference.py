@@ -1,12 +1,16 @@
 """Shape inference: traces the user's graph, and solves for the shapes of its variables on the way."""
 
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+import contextlib
+import functools
+from collections import ChainMap, Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
 
 from fei.errors import FeiError, GraphError, ShapeError, UnknownShape
 from fei.graph.core import ConstantOp, Node, Role, Symbol, walk
+from fei.graph.functions import BodyStart, Closure, Function, enclosing_bodies
 from fei.graph.graph import Graph
 from fei.graph.integer_inputs import IntegerTracker
+from fei.graph.subgraph import nodes_between
 from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import INT64, DType, PartialShape, Shape, TensorType, agree
@@ -37,7 +41,7 @@ def trace(
     solver = _Solver(graph, nodes, tracer, dtypes or {}, supply or tracer.input)
     with tracer.active():
         solver.solve(shapes, optional)
-    return solver.traced
+    return dict(solver.traced)
 
 
 def infer_types(graph: Graph, shapes: Mapping[str, PartialShape]) -> dict[Symbol, TensorType]:
@@ -61,7 +65,10 @@ def merge_declared(graph: Graph, name: str, shape: PartialShape) -> PartialShape
 
 
 class _Solver:
-    """Propagates shapes forward, and from layers back to their parameters, until nothing changes."""
+    """Propagates shapes forward, and from layers back to their parameters, until nothing changes.
+
+    The nodes of a body are traced in their place for their shapes alone, and again whenever its function is called.
+    """
 
     def __init__(
         self,
@@ -72,7 +79,8 @@ class _Solver:
         supply: Callable[[str, TensorType], Symbol],
     ) -> None:
         self.graph, self.nodes, self.tracer, self.dtypes, self.supply = graph, nodes, tracer, dtypes, supply
-        self.traced: dict[Symbol, Symbol] = {}
+        self.traced: MutableMapping[Symbol, Symbol] = {}
+        self.bodies = enclosing_bodies(nodes)
         self.partial: dict[Node, Sequence[Dim | None]] = {}
         self.integers = IntegerTracker(tracer)
         self.watched = {symbol for node in nodes for symbol in node.op.watches(*node.inputs)}
@@ -143,26 +151,55 @@ class _Solver:
         """Trace a node, if its inputs are known or follow from each other."""
         if node.outputs[0] in self.traced:
             return True
-        try:
+        with self.explaining(node):
             if not self.is_ready(node):
                 for symbol, shape in zip(node.inputs, node.op.infer_inputs(*self.known(node)), strict=False):
                     if shape is not None and symbol not in self.traced:
                         self.infer_back(symbol, tuple(shape))
                 if not self.is_ready(node):
                     return False
-            self.tracer.origin, self.tracer.layer = node, self.graph.names[node]
+            with self.tracer.nested(self.tracer.key) if node in self.bodies else contextlib.nullcontext():
+                self.apply(node)
+        return True
+
+    def apply(self, node: Node) -> None:
+        self.tracer.origin, self.tracer.layer = node, self.graph.names[node]
+        if isinstance(node.op, Function):
+            outputs = Closure(functools.partial(self.call, node, node.op.arity, self.traced)).apply()
+        else:
             outputs = self.integers.apply(node, [self.traced[x] for x in node.inputs])
-        except FeiError as error:
-            if error.location:
-                raise
-            raise type(error)(self.explain(node, error.message), location=node.location or "a loaded graph") from None
         if len(outputs) != len(node.outputs):
             raise GraphError(f"{node.op.kind} gave {len(outputs)} outputs, but its output_count differs.")
         for symbol, typed in zip(node.outputs, outputs, strict=True):
-            if symbol in self.watched and symbol in self.integers.symbols and typed.dtype.kind == "i":
-                typed = typed.astype(self.tracer.float_type)
-            self.traced[symbol] = IdentityBarrier()(typed) if symbol in self.watched else typed
-        return True
+            self.assign(symbol, typed)
+
+    def assign(self, symbol: Symbol, typed: Symbol) -> None:
+        if symbol in self.watched and symbol in self.integers.symbols and typed.dtype.kind == "i":
+            typed = typed.astype(self.tracer.float_type)
+        self.traced[symbol] = IdentityBarrier()(typed) if symbol in self.watched else typed
+
+    def call(
+        self, function: Node, arity: int, outside: MutableMapping[Symbol, Symbol], *values: Symbol
+    ) -> list[Symbol]:
+        """Trace the body of a function on some arguments. A body within it is traced by its own function."""
+        start, arguments, results = (
+            function.inputs[0].node,
+            function.inputs[1 : 1 + arity],
+            function.inputs[1 + arity :],
+        )
+        if not isinstance(start.op, BodyStart) or len(values) != arity:
+            raise GraphError("its function does not fit it")
+        caller, self.traced = (self.traced, self.tracer.origin, self.tracer.layer), ChainMap({}, outside)
+        for argument, value in zip(arguments, values, strict=True):
+            self.assign(argument, value)
+        given = set(arguments)
+        for node in nodes_between(results, lambda x: x in given or start not in self.bodies.get(x.node, ())):
+            if self.bodies[node][-1] is start:
+                with self.explaining(node):
+                    self.apply(node)
+        typed = [self.traced[x] for x in results]
+        self.traced, self.tracer.origin, self.tracer.layer = caller
+        return typed
 
     def infer_back(self, symbol: Symbol, shape: Shape) -> None:
         """Propagate a required shape back to a variable, as through the transpose of a tied weight."""
@@ -184,11 +221,22 @@ class _Solver:
     def is_ready(self, node: Node) -> bool:
         return all(x in self.traced for x in node.inputs)
 
+    @contextlib.contextmanager
+    def explaining(self, node: Node) -> Iterator[None]:
+        """Add the node's name, its inputs' shapes and the user's line to a rule's error."""
+        try:
+            yield
+        except FeiError as error:
+            if error.location:
+                raise
+            raise type(error)(self.explain(node, error.message), location=node.location or "a loaded graph") from None
+
     def explain(self, node: Node, reason: str) -> str:
         shown = [
             f"{self.graph.name(x)} {self.traced[x].shape}"
             for x in node.inputs
-            if x in self.traced and (not isinstance(x.node.op, ConstantOp) or self.traced[x].ndim)
+            if x in self.traced
+            and (not isinstance(x.node.op, ConstantOp | Function | BodyStart) or self.traced[x].ndim)
         ]
         listed = " and ".join(filter(None, [", ".join(shown[:-1][:7]), *shown[-1:]]))
         return f"cannot compute {self.graph.names[node]}{listed and ' from '}{listed}: {reason.rstrip('.')}."

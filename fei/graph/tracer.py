@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fei.errors import BackendError, GraphError, ShapeError
 from fei.graph import host_values
-from fei.graph.core import ACTIVE_TRACER, ConstantOp, Node, Op, Symbol, walk
+from fei.graph.core import ACTIVE_TRACER, ConstantOp, Node, Op, Symbol
 from fei.graph.naming import user_line
+from fei.graph.pruning import prune
+from fei.graph.subgraph import ControlFlow, Parameter, Subgraph, nodes_between
 from fei.graph.symbolic_dim import ASSUMPTIONS, SymbolicDim, exceeds
 from fei.graph.types import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, TensorType, is_static, static_shape
 from fei.graph.variable import Input
 
 Keep = Callable[[Op, Sequence[Symbol]], bool]
+Rewrite = Callable[[Node, list[Symbol]], Sequence[Symbol] | None]
 
 # Folding may make a constant this large, or as large as its inputs.
 _FOLD_LIMIT = 4096
@@ -49,6 +52,14 @@ class Check(NamedTuple):
     values: Symbol
     message: str
     location: str | None
+
+
+class Effects(NamedTuple):
+    """The side effects of a loop's or a branch's body, and the running statistics as they were before it."""
+
+    checks: list[Check]
+    updates: dict[Symbol, Symbol]
+    outer_updates: Mapping[Symbol, Symbol]
 
 
 class Tracer:
@@ -83,6 +94,19 @@ class Tracer:
             yield self
         finally:
             ACTIVE_TRACER.reset(token)
+
+    @contextlib.contextmanager
+    def nested(self, key: Symbol) -> Iterator[Effects]:
+        """Trace a body, with its own RNG key and side effects. Nothing outside will reuse its nodes."""
+        outer, cached = (self.checks, self.updates, self.key), len(self._cse_cache)
+        effects = Effects([], {}, self.updates)
+        self.checks, self.updates, self.key = effects.checks, effects.updates, key
+        try:
+            yield effects
+        finally:
+            self.checks, self.updates, self.key = outer
+            while len(self._cse_cache) > cached:
+                self._cse_cache.popitem()
 
     @property
     def trains_layer(self) -> bool:
@@ -206,24 +230,45 @@ class Tracer:
             results = results if op.output_count > 1 or isinstance(results, tuple) else (results,)
             return tuple(_as_value(result, typed.dtype) for result, typed in zip(results, types, strict=True))
 
-    def retrace(
-        self, symbols: Iterable[Symbol], rewrite: Callable[[Node, list[Symbol]], Sequence[Symbol] | None] | None = None
-    ) -> dict[Symbol, Symbol]:
-        """Trace a typed graph again under this tracer's `keep`. `rewrite` may give a node's outputs itself."""
-        new: dict[Symbol, Symbol] = {}
-        with self.active():
-            for node in walk(symbols):
+    def reapply(self, results: Sequence[Symbol], replacements: Mapping[Symbol, Symbol]) -> list[Symbol]:
+        """Some results, computed from other symbols. Only the nodes that depend on those are applied again."""
+        new, caller = dict(replacements), (self.origin, self.phase)
+        for node in nodes_between(results, replacements.__contains__):
+            if any(x in new for x in node.inputs):
                 self.origin, self.phase = node.origin, node.phase
-                inputs = [new[x] for x in node.inputs]
+                for old, y in zip(node.outputs, self.apply(node.op, [new.get(x, x) for x in node.inputs]), strict=True):
+                    new.setdefault(old, y)
+        self.origin, self.phase = caller
+        return [new.get(x, x) for x in results]
+
+    def inline(self, body: Subgraph, arguments: Sequence[Symbol]) -> list[Symbol]:
+        """The results of a subgraph, as nodes of the enclosing graph."""
+        return self.reapply(body.results, dict(zip(body.parameters, arguments, strict=True)))
+
+    def retrace(self, symbols: Iterable[Symbol], rewrite: Rewrite | None = None) -> dict[Symbol, Symbol]:
+        """Trace a typed graph and its subgraphs again under this tracer's `keep`, without what nothing reads.
+
+        `rewrite` may give a node's outputs itself.
+        """
+        new: dict[Symbol, Symbol] = {}
+        nodes, aliases = prune(list(symbols))
+        with self.active():
+            for node in nodes:
+                op, inputs = node.op, [new[x] for x in node.inputs]
+                if isinstance(op, ControlFlow):
+                    results = [map(self.retrace(body.results, rewrite).__getitem__, body.results) for body in op.bodies]
+                    op = op.restricted(range(len(inputs) - 1), map(tuple, results))
+                self.origin, self.phase = node.origin, node.phase
                 try:
                     outputs = rewrite(node, inputs) if rewrite else None
-                    if isinstance(node.op, host_values.HostValue):
-                        outputs = self._cse_cache.setdefault(node.op.name, node.outputs)
+                    if isinstance(op, host_values.HostValue):
+                        outputs = self._cse_cache.setdefault(op.name, node.outputs)
                     elif outputs is None:
-                        outputs = node.outputs if isinstance(node.op, Input) else self.apply(node.op, inputs)
+                        outputs = node.outputs if isinstance(op, Input | Parameter) else self.apply(op, inputs)
                 except BackendError as error:
                     raise BackendError(f"{error.message.rstrip('.')}.", location=node.location) from None
-                new.update(zip(node.outputs, outputs, strict=True))
+                for old, y in zip(node.outputs, outputs, strict=True):
+                    new.update(dict.fromkeys(aliases.get(old, (old,)), y))
         return new
 
 

@@ -1,9 +1,10 @@
 """Reverse-mode differentiation of a traced graph. Gradients are ordinary symbols, so they have gradients too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fei.errors import NoGradient, ShapeError
 from fei.graph.core import Node, Op, Symbol, walk
+from fei.graph.subgraph import ControlFlow
 from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import BOOL, agree
 from fei.graph.variable import IdentityBarrier
@@ -12,6 +13,7 @@ from fei.ops.base.reshape import filled_like
 from fei.ops.base.size import Size
 from fei.ops.math.arithmetic import Ceil, Floor, FloorDivide, Round, Sign
 from fei.ops.math.reduction import sum_to
+from fei.passes.control_flow_grad import Autodiff, control_flow_vjp
 from fei.passes.recompute import RegionOutput, Replayer
 
 # Their gradient is zero by definition, so none is lost in them.
@@ -24,7 +26,17 @@ def gradients(cotangents: Mapping[Symbol, Symbol], wrt: Sequence[Symbol]) -> lis
 
     An input that the outputs do not depend on gets zeros.
     """
-    nodes = walk(cotangents)
+    found = _vjp_of_graph(cotangents.items(), wrt)
+    if missing := [x for x in wrt if x not in found]:
+        _check_reachable(walk(cotangents), cotangents, missing)
+    tracer().has_gradients = True
+    return [found[x] if x in found else filled_like(x, 0) for x in wrt]
+
+
+def _vjp_of_graph(seeds: Iterable[tuple[Symbol, Symbol]], wrt: Sequence[Symbol]) -> dict[Symbol, Symbol]:
+    """The cotangent of each symbol between `wrt` and the outputs, given as (output, cotangent), unless it is zero."""
+    seeds = list(seeds)
+    nodes = walk(output for output, _ in seeds)
     active = _active(nodes, wrt)
     severed = _severed(nodes, active)
     accumulated: dict[Symbol, Symbol] = {}
@@ -35,7 +47,7 @@ def gradients(cotangents: Mapping[Symbol, Symbol], wrt: Sequence[Symbol]) -> lis
         if x in active:
             accumulated[x] = accumulated[x] + gradient if x in accumulated else gradient
 
-    for output, cotangent in cotangents.items():
+    for output, cotangent in seeds:
         accumulate(output, cotangent)
     context, forward = tracer(), Replayer(nodes)
     caller, context.phase = (context.origin, context.phase), "backward"
@@ -50,11 +62,7 @@ def gradients(cotangents: Mapping[Symbol, Symbol], wrt: Sequence[Symbol]) -> lis
             if gradient is not None:
                 accumulate(x, _unbroadcast(gradient, x, node) if x in active else gradient)
     context.origin, context.phase = caller
-
-    if missing := [x for x in wrt if x not in accumulated]:
-        _check_reachable(nodes, cotangents, missing)
-    context.has_gradients = True
-    return [accumulated[x] if x in accumulated else filled_like(x, 0) for x in wrt]
+    return accumulated
 
 
 def _active(nodes: list[Node], wrt: Sequence[Symbol]) -> set[Symbol]:
@@ -79,7 +87,7 @@ def _severed(nodes: list[Node], active: set[Symbol]) -> dict[Symbol, Node]:
     """
     severed: dict[Symbol, Node] = {}
     for node in nodes:
-        if node.phase == "backward" or isinstance(node.op, _ZERO_GRADIENT):
+        if node.phase == "backward" or isinstance(node.op, (*_ZERO_GRADIENT, ControlFlow)):  # as a loop's counter
             continue
         operands = node.inputs[:1] if node.op.rearranges else node.inputs
         for y in (y for y in node.outputs if y not in active and y.dtype != BOOL):
@@ -101,6 +109,8 @@ def _vjp(
 ) -> Sequence[Symbol | None]:
     """The cotangents of one node's inputs."""
     inputs, outputs = forward.values(node.inputs), tuple(forward.values(node.outputs))
+    if isinstance(node.op, ControlFlow):
+        return control_flow_vjp(node, inputs, cotangents, [x in active for x in node.inputs], _AUTODIFF)
     if not node.op.has("gradient"):
         if node.op.has("expand"):
             return _vjp_of_expansion(node.op, inputs, cotangents, [x in active for x in node.inputs])
@@ -108,6 +118,9 @@ def _vjp(
     if len(node.outputs) == 1:
         return as_tuple(node.op.gradient(cotangents[0], outputs[0], *inputs))
     return as_tuple(node.op.gradient(cotangents, outputs, *inputs))
+
+
+_AUTODIFF = Autodiff(_vjp_of_graph, _active)
 
 
 def _vjp_of_expansion(

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from fei.errors import NoGradient, ShapeError
-from fei.graph.core import Op, Operand, Symbol, lift, require, walk
+from fei.graph.core import Op, Operand, Symbol, lift, require
 from fei.graph.pytree import flatten
-from fei.graph.tracer import as_tuple
+from fei.graph.tracer import as_tuple, tracer
 from fei.graph.types import TensorType, agree
 from fei.keywords import suggests_keywords
 from fei.ops.base.elementwise import StopGradient, cast
@@ -100,12 +100,9 @@ class CustomGradient(Op, kind="custom_gradient"):
         count = len(rest) // 3
         inside, arguments, rule = rest[:count], rest[count : 2 * count], rest[2 * count :]
         # With the real arguments in place, the rule can itself be differentiated.
-        new = {placeholder: cotangent, **dict(zip(inside, arguments, strict=True))}
-        for node in walk(rule):
-            if node.outputs[0] not in new and any(x in new for x in node.inputs):
-                new.update(zip(node.outputs, node.op.apply(*(new.get(x, x) for x in node.inputs)), strict=True))
+        grads = tracer().reapply(rule, {placeholder: cotangent, **dict(zip(inside, arguments, strict=True))})
         # The result passes the cotangent on too, for any weights that the function uses besides its arguments.
-        return [cotangent, None, *[None] * count, *(new.get(gradient, gradient) for gradient in rule)]
+        return [cotangent, None, *[None] * count, *grads]
 
 
 def custom_gradient(function: Callable[..., tuple[Symbol, Callable[[Symbol], Any]]]) -> Callable[..., Symbol]:

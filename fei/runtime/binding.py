@@ -18,6 +18,7 @@ from fei.backend.cpu.step import takes_run_time_sizes
 from fei.backend.device import Device
 from fei.errors import BadArgument
 from fei.graph.core import Node, Role, Symbol, walk
+from fei.graph.functions import check_outside_bodies
 from fei.graph.graph import Graph
 from fei.graph.shape_inference import trace
 from fei.graph.symbolic_dim import Dim
@@ -73,6 +74,7 @@ class Binding:
         if share and share.device.gpu != device.gpu:
             raise BadArgument(f"a module on {device} cannot share the parameters of one on {share.device}.")
         self.graph = graph = Graph(symbols)
+        check_outside_bodies(graph)
         self.inputs = Inputs(graph, data, labels)
         self.device: Device = device
         self.seed = check_int(seed, "seed", 0)

@@ -8,10 +8,12 @@ import numpy as np
 
 from fei.errors import FeiError
 from fei.graph.core import Node, Symbol, walk
+from fei.graph.subgraph import ControlFlow
 from fei.graph.tracer import keep_primitives
 from fei.graph.types import Array, is_static
 from fei.graph.variable import Input
-from fei.ops.base.size import Size
+from fei.ops.base.size import Size, dim_of
+from fei.ops.control.scan import Scan
 from fei.ops.math.matmul import Gemm
 from fei.ops.math.reduction import ReduceSum
 from fei.ops.nn.normalization import Standardize
@@ -79,8 +81,13 @@ class BatchSplitter:
 
 
 def reduces_rows(node: Node) -> bool:
-    """Whether a primitive sums over a symbolic dimension, which marks the batch axis."""
+    """Whether a primitive sums or loops over a symbolic dimension, which marks the batch axis."""
     op = node.op
+    if isinstance(op, Scan):
+        is_over_rows = op.carried > 0 and not isinstance(dim_of(node.inputs[0]), int)
+        return is_over_rows or any(map(reduces_rows, walk(op.bodies[0].results)))
+    if isinstance(op, ControlFlow):  # one condition decides for all rows
+        return True
     if isinstance(op, Gemm):
         axes = [-2 if op.transpose_a else -1, -1 if op.transpose_b else -2]
         return not is_static(tuple(x.shape[axis] for x, axis in zip(node.inputs, axes, strict=True)))

@@ -19,6 +19,7 @@ from fei.data.dataset import fingerprint
 from fei.errors import FeiError
 from fei.formats.lora import adapters_of
 from fei.graph.core import Node, Role, Symbol, walk
+from fei.graph.functions import enclosing_bodies
 from fei.graph.tracer import keep_primitives
 from fei.graph.types import Array, is_static
 from fei.graph.variable import Variable
@@ -53,9 +54,10 @@ class Frontier(NamedTuple):
 
 
 def frozen_nodes(binding: Binding) -> list[Node]:
-    """The nodes that depend only on data inputs and on parameters that training leaves alone."""
+    """The nodes that depend only on data inputs and on parameters that training leaves alone, up to any loop."""
     graph = binding.graph
     changing = {graph.variables[name] for name in (*binding.trained, *binding.inputs.labels)}
+    changing.update(enclosing_bodies(graph.nodes))
     for node in graph.nodes:
         if node.op.watches(*node.inputs):
             return []  # a gradient within the graph may pass through the backbone

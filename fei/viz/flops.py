@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 
 from fei.graph.core import Node, walk
+from fei.graph.subgraph import ControlFlow
 from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.tracer import Tracer, as_tuple
 from fei.graph.types import TensorType, element_count
+from fei.ops.base.size import dim_of
+from fei.ops.control.scan import Scan
 from fei.ops.math.matmul import Gemm
 from fei.ops.nn.convolution import Conv, ConvInputGrad, ConvWeightGrad
 from fei.ops.nn.rnn import FusedRNN, RNNGrad, RNNScan
@@ -22,6 +25,9 @@ def multiply_adds(primitives: Iterable[Node]) -> int | None:
 def _count(node: Node) -> Dim:
     op, shapes, output = node.op, [x.shape for x in node.inputs], node.outputs[0].shape
     match op:
+        case ControlFlow():  # the first branch of a conditional, and one step of a while loop
+            steps = dim_of(node.inputs[0]) if isinstance(op, Scan) else 1
+            return steps * sum(map(_count, walk(op.bodies[0].results)), start=0)
         case Gemm():
             return element_count(output) * shapes[0][-2 if op.transpose_a else -1]
         case Conv():

@@ -121,10 +121,15 @@ def describe_call(kernel: Kernel, addresses: Mapping[str, int], threads: int, in
     return [addresses[field.function] if isinstance(field, Address) else field for field in fields]
 
 
-def make_node(call: Array, inputs: Sequence[str], outputs: Sequence[str], name: str) -> onnx.NodeProto:
-    """The ONNX node for a call descriptor: an int64 vector that must outlive the session.
+def make_node(inputs: Sequence[str], outputs: Sequence[str], name: str) -> onnx.NodeProto:
+    """The ONNX node for a kernel call, which `link_node` completes."""
+    return protos.make_node("Kernel", inputs, outputs, name, {"domain": DOMAIN, "call": 0})
+
+
+def link_node(node: onnx.NodeProto, call: Array) -> None:
+    """Gives a node its call descriptor: an int64 vector that must outlive the session.
 
     The node holds the descriptor's address, so it is valid only in this process. As attributes, the same numbers would
     cost ONNX Runtime five kilobytes for each node of each cached step.
     """
-    return protos.make_node("Kernel", inputs, outputs, name, {"domain": DOMAIN, "call": call.ctypes.data})
+    node.attribute[0].i = call.ctypes.data

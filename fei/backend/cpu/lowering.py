@@ -16,7 +16,7 @@ from fei.backend.cpu.fusion.inplace_updates import update_loops
 from fei.backend.cpu.fusion.op_table import C_TEMPLATES
 from fei.backend.cpu.fusion.rematerialize import rematerialize
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, TiledGroup, Work, eliminate_dead_loops
-from fei.backend.cpu.kernel import Kernel, describe_call, make_node
+from fei.backend.cpu.kernel import Kernel, describe_call, link_node, make_node
 from fei.backend.cpu.kernels import (  # noqa: F401
     all_finite,
     attention,
@@ -35,6 +35,7 @@ from fei.backend.cpu.registry import has_elements, select_kernel
 from fei.backend.program import CallTable, Lowered, Program
 from fei.errors import BackendError
 from fei.graph.core import ConstantOp, Node, Op, Symbol
+from fei.graph.onnx import protos
 from fei.graph.symbolic_dim import Dim, is_known, nominal
 from fei.graph.tracer import Tracer, keep_onnx_ops
 from fei.graph.types import BOOL, FLOAT32, TensorType
@@ -106,10 +107,11 @@ class _GraphBuilder:
     def __init__(self, threads: int) -> None:
         self.lowered = Lowered(kernels=jit.runtime_path(), has_heavy_nodes=False)
         self.onnx = self.lowered.emitter
+        self.onnx.emit_body = self.add_body
         self.threads = threads
         self.sizes = Tracer()  # makes the inputs that hold run-time sizes
         self.names: dict[Tensor, str] = {}
-        self.unlinked: list[tuple[int, Kernel, list[str], list[str], str, list[Dim]]] = []
+        self.unlinked: dict[str, tuple[Kernel, list[Dim]]] = {}  # with its inputs' bytes, by the name of its node
 
     def add_all(self, work: list[Work], needed: set[Tensor]) -> None:
         for item in work:
@@ -126,33 +128,44 @@ class _GraphBuilder:
                 self.onnx.emit(item.node)
                 self.lowered.has_heavy_nodes |= _is_heavy(item.node, [x.op_type for x in self.onnx.nodes[first:]])
 
+    def add_body(self, results: Sequence[Symbol]) -> None:
+        """Emits the body of a loop or a branch, which the runtime then runs as a subgraph."""
+        fuser = Fuser(Program(dict(enumerate(results))))
+        tensors = {y: fuser.tensor_from_kernel(y) for y in results}
+        fuser.scheduler.finish_all()
+        check_operands(fuser.scheduler.work)
+        self.add_all(*eliminate_dead_loops(fuser.scheduler.work, filter(None, tensors.values())))
+        for y, tensor in tensors.items():
+            self.as_symbol(y, tensor)
+
     def add_kernel(self, call: BoundKernel, origin: Node | None, after: Sequence[str] = ()) -> None:
         kernel, inputs, outputs = call
         names = [*map(self.name, inputs), *dict.fromkeys(after)] or [self.onnx.name(np.zeros((), FLOAT32))]
         self.names.update((tensor, self.onnx.fresh()) for tensor in outputs)
         results = [self.names[tensor] for tensor in outputs]
         sizes = [*map(expected_bytes, inputs), *[0] * (len(names) - len(inputs))]
-        self.unlinked.append((len(self.onnx.nodes), kernel, names, results, name := f"Kernel_{results[0]}", sizes))
+        self.unlinked[name := f"Kernel_{results[0]}"] = kernel, sizes
         self.lowered.sizes |= {self.names[tensor]: 4 * tensor.size for tensor in outputs}
         if kernel.scratch:
             self.lowered.sizes[name] = 4 * kernel.scratch
         if origin:
             self.onnx.sources[name] = origin
-        self.onnx.nodes.append(None)  # type: ignore[arg-type]
+        self.onnx.nodes.append(make_node(names, results, name))
 
     def link(self) -> None:
         """Compile all the kernels together, and fill in their nodes."""
         try:
-            addresses = jit.addresses(kernel for _, kernel, *_ in self.unlinked)
+            addresses = jit.addresses(kernel for kernel, _ in self.unlinked.values())
         except BackendError as error:
             if jit.required():
                 raise
             raise CompilerFailed(error.message) from None
-        calls = [describe_call(kernel, addresses, self.threads, sizes) for _, kernel, *_, sizes in self.unlinked]
+        calls = [describe_call(kernel, addresses, self.threads, sizes) for kernel, sizes in self.unlinked.values()]
         self.lowered.calls = table = CallTable([field for call in calls for field in call])
-        starts = itertools.accumulate(map(len, calls), initial=0)
-        for (position, _, inputs, outputs, name, _), start in zip(self.unlinked, starts, strict=False):
-            self.onnx.nodes[position] = make_node(table.vector[start:], inputs, outputs, name)
+        starts = dict(zip(self.unlinked, itertools.accumulate(map(len, calls), initial=0), strict=False))
+        for node in protos.all_nodes(self.onnx.nodes):
+            if node.name in starts:
+                link_node(node, table.vector[starts[node.name] :])
 
     def name(self, tensor: Tensor) -> str:
         """The ONNX name of a tensor in the form that kernels take, with booleans as float32."""

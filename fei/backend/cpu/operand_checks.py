@@ -11,8 +11,10 @@ from fei.backend.cpu.fusion.expr import Load, Tensor, offset_range
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, Work
 from fei.backend.cpu.kernel import Extent, Sizes
 from fei.errors import ShapeError
+from fei.graph.core import ConstantOp
 from fei.graph.symbolic_dim import Dim, differ, exceeds
 from fei.graph.types import BOOL, FLOAT32, agree
+from fei.graph.variable import Input
 
 _KEY_BYTES = 8
 
@@ -29,7 +31,8 @@ def check_operands(work: Iterable[Work]) -> None:
 def expected_bytes(tensor: Tensor) -> Dim:
     """The size in bytes to check at each run, for an ONNX node's result, whose shape is only inferred. Else 0."""
     size, dtype = _extent(tensor)
-    return size * dtype.itemsize if tensor.source is not None and tensor.source.node.inputs else 0
+    is_inferred = tensor.source is not None and not isinstance(tensor.source.node.op, Input | ConstantOp)
+    return size * dtype.itemsize if is_inferred else 0
 
 
 def _extent(tensor: Tensor) -> Extent:

@@ -24,7 +24,7 @@ class GpuStep(ThreadOwner):
         self, program: Program, state: Mapping[Symbol, Buffer], stores: Mapping[Hashable, Buffer], device: Device
     ) -> None:
         super().__init__()
-        lowered, self._device = lower_onnx.lower(program), device
+        lowered, self._device = lower_onnx.lower(program, unroll=device.graphs), device
         with self.busy:
             self._session = _open(lowered, device)
             self._binding = self._session.io_binding()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fei.graph.core import ConstantOp, Node, Symbol
+from fei.graph.core import ConstantOp, Node, Symbol, walk
 from fei.graph.onnx import protos
+from fei.graph.subgraph import Parameter
 from fei.graph.tracer import as_tuple
 from fei.graph.types import Array, TensorType, is_static, static_shape
 from fei.graph.variable import Input
@@ -38,6 +39,7 @@ class Emitter:
         self.names: dict[Symbol, str] = {}
         self.sources: dict[str, Node] = {}  # the traced node behind each ONNX node, by the latter's name
         self._constants: dict[Hashable, str] = {}
+        self.emit_body: Callable[[Sequence[Symbol]], None] = self._emit_all  # a backend may lower bodies its own way
         taken = set(reserved)
         self._fresh = (name for number in itertools.count() if (name := f"t{number}") not in taken)
 
@@ -57,10 +59,31 @@ class Emitter:
 
     def emit(self, node: Node) -> None:
         """Add a traced node whose inputs are already there. Leaves are added when first used."""
-        if not isinstance(node.op, Input | ConstantOp):
+        if not isinstance(node.op, Input | ConstantOp | Parameter):
             first = len(self.nodes)
             self.names.update(zip(node.outputs, as_tuple(node.op.emit(self, *node.inputs)), strict=True))
             self.sources.update((proto.name, node) for proto in self.nodes[first:])
+
+    def subgraph(
+        self, formal: Sequence[Symbol], results: Sequence[Symbol], captured: Iterable[tuple[Symbol, Symbol]]
+    ) -> onnx.GraphProto:
+        """A body as a node's attribute. Its parameters are its `formal` inputs, or `captured` tensors of this graph."""
+        from onnx import helper
+
+        names = {x: self.name(outer) for x, outer in captured} | {x: self.fresh() for x in formal}
+        enclosing, self.nodes, self.names = (self.nodes, self.names), [], names
+        self.emit_body(results)
+        outputs: dict[str, TensorType] = {}
+        for y in results:  # an output must be a node's, and must not be another output
+            is_own = y.node.inputs and self.name(y) not in outputs and any(self.name(y) in x.output for x in self.nodes)
+            outputs[self.name(y) if is_own else self.node("Identity", y)] = y.type
+        inputs = [protos.declare(names[x], x.type) for x in formal]
+        nodes, (self.nodes, self.names) = self.nodes, enclosing
+        return helper.make_graph(nodes, self.fresh(), inputs, [protos.declare(*pair) for pair in outputs.items()])
+
+    def _emit_all(self, results: Sequence[Symbol]) -> None:
+        for node in walk(results):
+            self.emit(node)
 
     def lengths(self, x: Symbol) -> list[int | str]:
         """A shape, with constants for static sizes, because ONNX Runtime runs shape arithmetic on the CPU."""
@@ -111,7 +134,8 @@ class Emitter:
         from onnx import ModelProto, numpy_helper
 
         model = ModelProto(ir_version=IR_VERSION, producer_name="fei")
-        for domain, version in ({"": OPSET} | {node.domain: 1 for node in self.nodes if node.domain}).items():
+        domains = {node.domain: 1 for node in protos.all_nodes(self.nodes) if node.domain}
+        for domain, version in ({"": OPSET} | domains).items():
             model.opset_import.add(domain=domain, version=version)
         graph = model.graph
         graph.name = "fei"

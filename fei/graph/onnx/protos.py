@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +32,15 @@ def make_node(
         elif value is not None:
             node.attribute.append(helper.make_attribute(key, value))
     return node
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Some nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        if node.op_type in ("If", "Loop", "Scan"):
+            for attribute in node.attribute:
+                yield from all_nodes(attribute.g.node)
 
 
 def declare(name: str, type: TensorType) -> onnx.ValueInfoProto:

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,12 @@ from fei.graph.types import FLOAT32, TensorType
 from fei.graph.validation import check_number
 from fei.ops.base.elementwise import ShapePreserving, cast
 from fei.ops.base.reshape import broadcast_to
+from fei.ops.base.rng_key import emit_hash, with_constant
 from fei.ops.base.size import DimSize, as_lengths, dim_of, lengths
 from fei.ops.math.exponential import log, sqrt
 from fei.ops.math.logic import where
 from fei.ops.math.trigonometric import cos
 from fei.ops.tensor.dims import as_length
-
-# Odd multipliers that mix well: the golden ratio, and two from Chris Wellons's search for integer hashes.
-HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
 
 
 class HashUniform(Op):
@@ -36,22 +33,15 @@ class HashUniform(Op):
         return TensorType(tuple(dim_of(size) for size in sizes), FLOAT32)
 
     def emit(self, onnx: Emitter, key: Symbol, *sizes: Symbol) -> str:
-        def apply(op_type: str, x: str, operand: int, **attributes: Any) -> str:
-            return onnx.node(op_type, x, np.array(operand, np.uint32), **attributes)
-
-        def xorshift(x: str, bits: int) -> str:
-            return onnx.node("BitwiseXor", x, apply("BitShift", x, bits, direction="RIGHT"))
-
-        key0, key1 = (apply("BitwiseXor", onnx.node("Gather", key, np.array(i)), self.salt) for i in (0, 1))
+        key0, key1 = (
+            with_constant(onnx, "BitwiseXor", onnx.node("Gather", key, np.array(i)), self.salt) for i in (0, 1)
+        )
         if all(isinstance(size.node.op, ConstantOp) for size in sizes):  # ONNX Runtime runs ReduceProd on the CPU
             count = onnx.name(np.array([size.value for size in sizes], np.int64).prod())
         else:
             count = onnx.node("ReduceProd", [1, *sizes], keepdims=0)
-        x = onnx.node("Cast", onnx.node("Range", np.array(0), count, np.array(1)), to=np.dtype("uint32"))
-        x = onnx.node("Add", apply("Mul", x, HASH_MULTIPLIERS[0]), key0)
-        x = onnx.node("BitwiseXor", apply("Mul", xorshift(x, 16), HASH_MULTIPLIERS[1]), key1)
-        x = apply("Mul", xorshift(x, 15), HASH_MULTIPLIERS[2])
-        x = onnx.node("Cast", apply("BitShift", x, 8, direction="RIGHT"), to=FLOAT32)
+        x = emit_hash(onnx, onnx.node("Range", np.array(0), count, np.array(1)), key0, key1)
+        x = onnx.node("Cast", with_constant(onnx, "BitShift", x, 8, direction="RIGHT"), to=FLOAT32)
         return onnx.node("Reshape", onnx.node("Mul", x, np.array(2**-24, FLOAT32)), sizes, allowzero=1)
 
 

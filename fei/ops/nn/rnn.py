@@ -6,7 +6,7 @@ and u the projected previous state.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import Transpose, broadcast_to, filled_like, reshape, transpose
 from fei.ops.base.size import length, lengths
 from fei.ops.base.variables import check_parameters, layer
+from fei.ops.control.scan import scan
 from fei.ops.math.hyperbolic import tanh
 from fei.ops.math.logic import where
 from fei.ops.nn.activation import relu, sigmoid
@@ -118,14 +119,13 @@ class FusedRNN(RNNBase):
         return history, *[state] * n, gates, *[history] * n
 
     def expand(self, xs: Symbol, weight: Symbol, bias: Symbol, active: Symbol, *initial: Symbol) -> Outputs:
-        (count,) = static_shape(xs.shape[:1])
-        state: Symbols = initial
-        records = []
-        for x, mask in zip(_unstack_steps(xs, count), _unstack_steps(active, count), strict=True):
+        def step(state: Symbols, rows: Symbols) -> tuple[Symbols, Symbols]:
+            x, mask = rows
             gates, new = _cell_forward(self.cell, x, _add_optional(state[0] @ weight.T, bias), state)
-            records.append((_masked(mask, new[0], 0), _masked(mask, gates, 0), *state))
-            state = [_masked(mask, *pair) for pair in zip(new, state, strict=True)]
-        y, *saved = map(_stack_steps, zip(*records, strict=True))
+            kept = [_masked(mask, *pair) for pair in zip(new, state, strict=True)]
+            return kept, (_masked(mask, new[0], 0), _masked(mask, gates, 0), *state)
+
+        state, (y, *saved) = _scan_steps(step, initial, (xs, active))
         return y, *state, *saved
 
     def gradient(self, cotangents: Sequence[Symbol | None], outputs: Symbols, *inputs: Symbol) -> list[Symbol | None]:
@@ -159,17 +159,20 @@ class RNNGrad(RNNBase):
         return *[side] * (self.output_count - self.state_count), *[state] * self.state_count
 
     def expand(self, weight: Symbol, active: Symbol, gates: Symbol, *rest: Symbol) -> Outputs:
-        (count,), n = static_shape(gates.shape[:1]), self.state_count
+        n = self.state_count
         before, (dy, *dfinal), dsaved = rest[:n], rest[n : 2 * n + 1], rest[2 * n + 1 :]
-        steps = zip(*(_unstack_steps(x, count) for x in (active, gates, dy, *dsaved, *before)), strict=True)
-        dstate, records = [broadcast_to(dh, lengths(before[0])[1:]) for dh in dfinal], []
-        for mask, saved, dh, dgates, *states in reversed(list(steps)):
+
+        def step(dstate: Symbols, rows: Symbols) -> tuple[Symbols, Symbols]:
+            mask, saved, dh, dgates, *states = rows
             dnew = [_add_optional(dstate[0], dh), *dstate[1:]]
             sides, dold = _cell_backward(self.cell, saved, states[n:], dgates, dnew)
-            records.append([_masked(mask, side, 0) for side in sides])
-            dstate = [_add_optional(_masked(mask, a, b), c) for a, b, c in zip(dold, dstate, states[:n], strict=True)]
-            dstate[0] += records[-1][-1] @ weight
-        return *map(_stack_steps, zip(*records[::-1], strict=True)), *dstate
+            sides = [_masked(mask, side, 0) for side in sides]
+            dold = [_add_optional(_masked(mask, a, b), c) for a, b, c in zip(dold, dstate, states[:n], strict=True)]
+            return [dold[0] + sides[-1] @ weight, *dold[1:]], sides
+
+        last = [broadcast_to(dh, lengths(before[0])[1:]) for dh in dfinal]
+        dinitial, sides = _scan_steps(step, last, (active, gates, dy, *dsaved, *before), reverse=True)
+        return *sides, *dinitial
 
 
 def _masked(active: Symbol, new: Symbol, old: Symbol | int) -> Symbol:
@@ -180,14 +183,15 @@ def _add_optional(x: Symbol, other: Symbol) -> Symbol:
     return x + other if other.ndim else x
 
 
-def _unstack_steps(x: Symbol, count: int) -> list[Symbol]:
-    if x.ndim == 0:
-        return [x] * count
-    return [reshape(step, lengths(x)[1:]) for step in split_axis(x, 0, [1] * count)]
+def _scan_steps(
+    step: Callable[[Symbols, Symbols], tuple[Symbols, Symbols]], state: Symbols, xs: Symbols, reverse: bool = False
+) -> tuple[Symbols, Symbols]:
+    """A scan in which a scalar among `xs` is the same in every step."""
 
+    def with_scalars(state: Symbols, rows: Sequence[Symbol | None]) -> tuple[Symbols, Symbols]:
+        return step(state, [x if row is None else row for x, row in zip(xs, rows, strict=True)])
 
-def _stack_steps(steps: Symbols) -> Symbol:
-    return concatenate([reshape(step, [1, *lengths(step)]) for step in steps], 0)
+    return scan(with_scalars, state, [x if x.ndim else None for x in xs], reverse=reverse)
 
 
 class RNNScan(RNNBase):
@@ -350,8 +354,8 @@ class Recurrent(Op):
         for level in range(self.layers):
             outputs = []
             for i in range(level * self.directions, (level + 1) * self.directions):
-                scan = RNNScan(self.cell, reverse=bool(i % self.directions))
-                y, *state = scan.apply(x, counts, *rest[4 * i : 4 * i + 4], *initial[i])
+                direction = RNNScan(self.cell, reverse=bool(i % self.directions))
+                y, *state = direction.apply(x, counts, *rest[4 * i : 4 * i + 4], *initial[i])
                 outputs.append(y)
                 last.append([reshape(part, (1, batch, self.hidden)) for part in state])
             x = concatenate(outputs, 2)

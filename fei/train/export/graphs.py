@@ -14,7 +14,7 @@ from fei.formats.onnx_writer import ExportGraph
 from fei.graph.core import Node, Op, Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.tracer import Tracer, keep_onnx_ops, keep_primitives
+from fei.graph.tracer import Tracer, keep_onnx_ops, keep_primitives, tracer
 from fei.graph.types import FLOAT32, INT64, PartialShape, TensorType
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import filled_like
@@ -139,8 +139,11 @@ def to_exported(
     graph = binding.graph
 
     def use_runtime_rng(node: Node, inputs: list[Symbol]) -> Sequence[Symbol] | None:
-        op = node.op
-        return RuntimeUniform(op.salt).apply(*inputs) if type(op) is HashUniform and "key" not in state else None
+        if "key" in state:
+            return None
+        if node is step.tracer.key.node:  # a loop would still derive its steps' keys from it
+            return [tracer().constant(np.zeros(2, step.tracer.key.dtype))]
+        return RuntimeUniform(node.op.salt).apply(*inputs) if type(node.op) is HashUniform else None
 
     retraced = Tracer(keep_onnx_ops, float_type=step.tracer.float_type).retrace(outputs.values(), use_runtime_rng)
     variables = {name: graph.variables[name].outputs[0] for name in binding.inputs.names}

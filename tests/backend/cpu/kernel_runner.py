@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from fei.backend.cpu import jit
 from fei.backend.cpu.fusion import batch_tiling
-from fei.backend.cpu.kernel import DOMAIN, UNBOUNDED, describe_call, make_node
+from fei.backend.cpu.kernel import DOMAIN, UNBOUNDED, describe_call, link_node, make_node
 
 
 def batch_tiling_at_any_size(tile_size=1):
@@ -26,8 +26,9 @@ def make_session(kernel, inputs, threads):
     for extent, value in zip(kernel.inputs, inputs, strict=bool(kernel.inputs)):
         assert extent.size == 0 or extent == (value.size, value.dtype)
     call = np.array(describe_call(kernel, jit.addresses([kernel]), threads, [x.nbytes for x in inputs]), np.int64)
+    link_node(node := make_node(names, results, "kernel"), call)
     graph = helper.make_graph(
-        [make_node(call, names, results, "kernel")],
+        [node],
         "test",
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)

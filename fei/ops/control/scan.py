@@ -1,0 +1,171 @@
+"""`scan`: a loop over the rows of some tensors, with values carried from each step to the next."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fei.errors import ShapeError
+from fei.graph.core import ACTIVE_TRACER, Op, Symbol, lift, require
+from fei.graph.functions import FlatFunction, as_callable, define
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.pytree import flatten
+from fei.graph.subgraph import ControlFlow, close, parameter, parameter_like, varying
+from fei.graph.symbolic_dim import differ, is_known
+from fei.graph.tracer import tracer
+from fei.graph.types import INT64, TensorType, static_shape
+from fei.keywords import suggests_keywords
+from fei.ops.base.elementwise import cast
+from fei.ops.base.reshape import broadcast_to, reshape
+from fei.ops.base.rng_key import FoldIn
+from fei.ops.base.size import DimSize, as_lengths, dim_of, lengths, size
+from fei.ops.control.carry import CHANGED_CARRY, check_callable, leaves_of, matched, trace_body
+from fei.ops.control.effects import commit
+from fei.ops.control.hoisting import hoist_rows
+from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.slicing import concatenate, split_axis
+
+
+class Scan(ControlFlow):
+    """Runs its body as often as the first input says. The results that are not carried are stacked."""
+
+    reverse: bool = False
+
+    def infer(self, count: Symbol, *arguments: Symbol) -> tuple[TensorType, ...]:
+        stacked = [TensorType((dim_of(count), *y.shape), y.dtype) for y in self.bodies[0].results[self.carried :]]
+        return *(TensorType(x.shape, x.dtype) for x in arguments[: self.carried]), *stacked
+
+    def emit(self, onnx: Emitter, count: Symbol, *arguments: Symbol) -> list[str]:
+        (body,), passed = self.bodies, self.carried + self.scanned
+        inputs: list[Symbol | str] = list(arguments[:passed])
+        formal = list(body.parameters[:passed])
+        if not self.scanned:  # ONNX takes the number of steps from a scanned input
+            inputs.append(Iota().emit(onnx, count))
+            formal.append(parameter(TensorType((), INT64)))
+        scanned, stacked = len(inputs) - self.carried, self.output_count - self.carried
+        return onnx.node_with_outputs(
+            self.output_count,
+            "Scan",
+            *inputs,
+            body=onnx.subgraph(formal, body.results, zip(body.parameters[passed:], arguments[passed:], strict=True)),
+            num_scan_inputs=scanned,
+            scan_input_directions=[1] * scanned if self.reverse else None,
+            scan_output_directions=[1] * stacked if self.reverse and stacked else None,
+        )
+
+    def unrolled(self, count: Symbol, *arguments: Symbol) -> list[Symbol]:
+        """The outputs with no loop, for a static number of steps."""
+        (steps,), passed = static_shape((dim_of(count),)), self.carried + self.scanned
+        carries, rows = (
+            arguments[: self.carried],
+            [split_axis(x, 0, [1] * steps) for x in arguments[self.carried : passed]],
+        )
+        stacked: list[Sequence[Symbol]] = [()] * steps
+        for i in range(steps)[:: -1 if self.reverse else 1]:
+            current = [reshape(x[i], lengths(x[i])[1:]) for x in rows]
+            results = tracer().inline(self.bodies[0], [*carries, *current, *arguments[passed:]])
+            carries, stacked[i] = tuple(results[: self.carried]), results[self.carried :]
+        return [
+            *carries,
+            *(concatenate([reshape(y, [1, *lengths(y)]) for y in ys]) for ys in zip(*stacked, strict=True)),
+        ]
+
+
+def trace_scan(
+    step: FlatFunction,
+    count: DimSize,
+    initial: Sequence[Symbol],
+    xs: Sequence[Symbol],
+    reverse: bool = False,
+    names: Sequence[str] = (),
+) -> list[Symbol]:
+    """A scan under a tracer. `step(*carries, *rows)` gives the next carries and then the values to stack."""
+    context, steps = tracer(), dim_of(lift(count))
+    for x in xs:
+        if not x.ndim or differ(x.shape[0], steps):
+            raise ShapeError(f"each scanned tensor needs {steps} rows, but one has the shape {x.shape}")
+    rows = {parameter_like(x, 1): x for x in map(context.resolve_weak, xs)}
+    body = trace_body(step, initial, names or ["a carry"] * len(initial), *rows)
+    if steps == 0:
+        shapes = [[lift(dim if is_known(dim) else 0) for dim in (0, *y.shape)] for y in body.others]
+        empty = [broadcast_to(cast(0, y.dtype), shape) for y, shape in zip(body.others, shapes, strict=True)]
+        return [*body.initial[: len(initial)], *empty]
+    if any(x is body.key for node in body.nodes for x in node.inputs):
+        rows[body.key] = FoldIn()(context.key, Iota()(count))
+    inside = varying(body.nodes, [*body.before, *rows])
+    rows |= hoist_rows([node for node in body.nodes if node in inside], rows, body.before)
+    stacked = [y for y in body.others if y not in rows]
+    bodies, captured = close([*body.before, *rows], [[*body.after, *stacked]], inside)
+    op = Scan(bodies, len(body.before), len(rows), reverse)
+    outputs = op.apply(count, *body.initial, *rows.values(), *captured) if op.output_count else ()
+    commit(body.effects, body.by_state(outputs[: op.carried]))
+    rows.update(zip(stacked, outputs[op.carried :], strict=True))
+    return [*outputs[: len(initial)], *(rows[y] for y in body.others)]
+
+
+class ScanFunction(Op, kind="scan"):
+    """`scan` in the user's graph. The inputs are the step, the number of steps, the carries and the scanned tensors."""
+
+    carries: tuple[str, ...] = ()
+    stacked: int = 0
+    reverse: bool = False
+
+    @property
+    def output_count(self) -> int:
+        return len(self.carries) + self.stacked
+
+    def expand(self, step: Symbol, count: Symbol, *operands: Symbol) -> tuple[Symbol, ...]:
+        initial, xs = operands[: len(self.carries)], operands[len(self.carries) :]
+        return tuple(trace_scan(as_callable(step), count, initial, xs, self.reverse, self.carries))
+
+
+@suggests_keywords
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    *,
+    reverse: bool = False,
+    length: DimSize | None = None,
+    name: str | None = None,
+) -> tuple[Any, Any]:
+    """Run `step` on each row of `xs`, carrying a value from one step to the next, as `jax.lax.scan` does.
+
+    `step` is called once, to build the loop's body, so the layers that it makes have one set of parameters. The number
+    of steps may vary between batches. Random numbers are drawn anew in each step.
+
+    Args:
+        step: `step(carry, x)` gives `(carry, y)`. The carry must keep its structure and shapes.
+        init: The first carry. Like `xs` and y, it is a symbol, or tuples, lists and dicts of symbols, or None.
+        xs: (steps, ...). Each step gets one row of each.
+        reverse: Whether to start at the last row. The ys keep the order of the rows.
+        length: The number of steps, if `xs` is None.
+
+    Returns:
+        The last carry, and the ys stacked along a new axis 0.
+
+    Example:
+        >>> running_sum = lambda xs: sym.scan(lambda total, x: (total + x, total + x), 0.0, xs)[1]
+        >>> fei.evaluate(running_sum)(np.array([1.0, 2.0, 3.0]))
+        array([1., 3., 6.])
+    """
+    check_callable(step=step)
+    initial, rows = leaves_of(init, "carry"), list(leaves_of(xs, "xs").values())
+    require(rows or length is not None, "scan needs xs, or else a length.")
+    (_, build_carry), (_, build_x) = flatten(init), flatten(xs)
+    ys: list[Any] = []  # the leaves of y, and what rebuilds it
+
+    def flat_step(*arguments: Symbol) -> list[Symbol]:
+        returned = step(build_carry(arguments[: len(initial)]), build_x(arguments[len(initial) :]))
+        is_pair = isinstance(returned, tuple | list) and len(returned) == 2
+        require(is_pair, f"the step must return a pair (carry, y), not {returned!r:.80}. Either may be None.")
+        ys[:] = flatten(returned[1])
+        return [*matched(returned[0], initial, "carry", CHANGED_CARRY), *map(lift, ys[0])]
+
+    count = size(rows[0], 0) if length is None else as_lengths(length, "length")[0]
+    if ACTIVE_TRACER.get():
+        outputs: Sequence[Symbol] = trace_scan(flat_step, count, [*initial.values()], rows, reverse, list(initial))
+    else:
+        function = define(flat_step, [*initial.values()], rows)
+        op = ScanFunction(tuple(initial), len(ys[0]), bool(reverse))
+        require(op.output_count, "the step returns nothing.")
+        outputs = op.apply(function, count, *initial.values(), *rows, name=name)
+    return build_carry(outputs[: len(initial)]), ys[1](outputs[len(initial) :])

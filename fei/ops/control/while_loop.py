@@ -1,0 +1,112 @@
+"""`while_loop`: repeats a function while a condition holds."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fei.graph.core import ACTIVE_TRACER, Op, Operand, Symbol, lift, require
+from fei.graph.functions import FlatFunction, as_callable, define
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.pytree import flatten
+from fei.graph.subgraph import ControlFlow, close, made_since, parameter, varying
+from fei.graph.tracer import tracer
+from fei.graph.types import BOOL, INT64, TensorType
+from fei.keywords import suggests_keywords
+from fei.ops.base.rng_key import FoldIn
+from fei.ops.base.size import DimSize, as_lengths
+from fei.ops.control.carry import CHANGED_CARRY, as_predicate, check_callable, leaves_of, matched, trace_body
+from fei.ops.control.effects import commit, failures
+
+UNBOUNDED = np.iinfo(INT64).max
+
+
+class While(ControlFlow):
+    """Runs its body while the first carry is true, and at most as often as the first input says."""
+
+    own_results = 1
+
+    def infer(self, limit: Symbol, *arguments: Symbol) -> tuple[TensorType, ...]:
+        return tuple(TensorType(x.shape, x.dtype) for x in arguments[: self.carried])
+
+    def emit(self, onnx: Emitter, limit: Symbol, *arguments: Symbol) -> list[str]:
+        (body,), n = self.bodies, self.carried
+        formal = [parameter(TensorType((), INT64)), parameter(TensorType((), BOOL)), *body.parameters[:n]]
+        captured = zip(body.parameters[n:], arguments[n:], strict=True)
+        graph = onnx.subgraph(formal, [body.results[0], *body.results], captured)
+        return onnx.node_with_outputs(n, "Loop", limit, arguments[0], *arguments[:n], body=graph)
+
+
+def trace_while(
+    condition: FlatFunction, step: FlatFunction, initial: Sequence[Symbol], limit: DimSize, names: Sequence[str] = ()
+) -> list[Symbol]:
+    """A while loop under a tracer. Both functions take the carries, and `condition` gives a list of one value."""
+    context = tracer()
+
+    def counted_step(is_running: Symbol, index: Symbol, *carries: Symbol) -> list[Symbol]:
+        results = step(*carries)
+        return [as_predicate(*condition(*results)), index + 1, *results]
+
+    start = [as_predicate(*condition(*initial)), lift(0), *initial]
+    body = trace_body(counted_step, start, ["", "", *(names or ["a carry"] * len(initial))])
+    after = context.reapply(body.after, {body.key: FoldIn()(context.key, body.before[1])})
+    for has_failed in failures(body.effects, body.by_state(after)):
+        after[0] &= ~has_failed  # with a bad index replaced, the loop might never end
+    bodies, captured = close(body.before, [after], varying(made_since(body.key.node, after), body.before))
+    outputs = While(bodies, len(after)).apply(limit, *body.initial, *captured)
+    commit(body.effects, body.by_state(outputs))
+    return list(outputs[2 : len(start)])
+
+
+class WhileFunction(Op, kind="while_loop"):
+    """`while_loop` in the user's graph. The inputs are the condition, the body, the most steps, and the carries."""
+
+    carries: tuple[str, ...] = ()
+
+    @property
+    def output_count(self) -> int:
+        return len(self.carries)
+
+    def expand(self, condition: Symbol, body: Symbol, limit: Symbol, *initial: Symbol) -> tuple[Symbol, ...]:
+        return tuple(trace_while(as_callable(condition), as_callable(body), initial, limit, self.carries))
+
+
+@suggests_keywords
+def while_loop(
+    condition: Callable[[Any], Operand],
+    body: Callable[[Any], Any],
+    init: Any,
+    *,
+    max_steps: DimSize | None = None,
+    name: str | None = None,
+) -> Any:
+    """Replace a carry by `body(carry)` for as long as `condition(carry)` is true, and give the last one.
+
+    Args:
+        condition: It gives one value, which is true unless it is 0.
+        body: It gives the next carry, of the same structure and shapes.
+        init: The first carry: a symbol, or tuples, lists and dicts of symbols.
+        max_steps: The loop also stops after this many steps. A gradient needs it, and keeps that many carries.
+
+    Example:
+        >>> halve = lambda x: sym.while_loop(lambda x: x > 1, lambda x: x / 2, x, max_steps=50)
+        >>> value, (gradient,) = fei.value_and_grad(halve)(6.0)
+        >>> float(value), float(gradient)
+        (0.75, 0.125)
+    """
+    check_callable(condition=condition, body=body)
+    initial, (_, build) = leaves_of(init, "carry"), flatten(init)
+    require(initial, "while_loop needs something to carry.")
+    limit = UNBOUNDED if max_steps is None else as_lengths(max_steps, "max_steps")[0]
+
+    def flat_condition(*carries: Symbol) -> list[Symbol]:
+        return [lift(condition(build(carries)))]
+
+    def flat_body(*carries: Symbol) -> list[Symbol]:
+        return matched(body(build(carries)), initial, "carry", CHANGED_CARRY)
+
+    values = list(initial.values())
+    if ACTIVE_TRACER.get():
+        return build(trace_while(flat_condition, flat_body, values, limit, list(initial)))
+    functions = [define(function, values) for function in (flat_condition, flat_body)]
+    return build(WhileFunction(tuple(initial)).apply(*functions, limit, *values, name=name))
