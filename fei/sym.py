@@ -66,7 +66,7 @@ from fei.ops.nn.activation import (
     swiglu,
 )
 from fei.ops.nn.attention import attention, multi_head_attention
-from fei.ops.nn.boxes import box_iou
+from fei.ops.nn.boxes import box_iou, nms, roi_align
 from fei.ops.nn.convolution import conv_transpose, convolution
 from fei.ops.nn.embedding import embedding, one_hot
 from fei.ops.nn.ensemble import ensemble_inputs, ensemble_mean
@@ -222,6 +222,7 @@ __all__ = [
     "multi_head_attention",
     "multiply",
     "negative",
+    "nms",
     "norm",
     "normal",
     "not_equal",
@@ -240,6 +241,7 @@ __all__ = [
     "resize",
     "rms_norm",
     "rnn",
+    "roi_align",
     "roll",
     "rotary_embedding",
     "round",

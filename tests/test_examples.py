@@ -41,6 +41,10 @@ def test_characters(example):
         assert characters.complete(module, start) in characters.SENTENCES
 
 
+def test_detector(example):
+    assert example("detector").main()[-1]["val_map"] > 0.8
+
+
 def test_tune_chat_model(example, tmp_path, monkeypatch):
     tiny_models.write("llama", tmp_path / "llama")
     tune, losses, fit = example("tune_chat_model"), [], fei.Module.fit_dataset

@@ -156,6 +156,7 @@ def page(verdicts: list[tuple[TestCase, str]]) -> Iterator[str]:
     yield "## Converted, with gradients"
     yield "These become fei's own operators. Gradients flow through float inputs, except ones that act as attributes."
     yield "The classifiers and regressors of `ai.onnx.ml` are the exception: ONNX Runtime runs them, with no gradient."
+    yield "The same holds for `RoiAlign` in the mode `max`."
     yield listed(converted)
     yield "## Run by their ONNX definition"
     yield "The standard defines these by other operators, so they have gradients wherever those do."

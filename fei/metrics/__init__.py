@@ -3,6 +3,7 @@
 from fei.metrics.base import METRICS, Metric
 from fei.metrics.classification import AUC, F1, MCC, Accuracy, CrossEntropy, Perplexity, TopK
 from fei.metrics.custom import Custom
+from fei.metrics.detection import MeanAveragePrecision
 from fei.metrics.regression import MAE, MSE, R2, RMSE
 from fei.metrics.statistics import Mean, Norm
 
@@ -19,6 +20,7 @@ __all__ = [
     "CrossEntropy",
     "Custom",
     "Mean",
+    "MeanAveragePrecision",
     "Metric",
     "Norm",
     "Perplexity",

@@ -52,6 +52,7 @@ KERNEL_FILES = {
     "gather_scatter.c": ("gather_rows", "scatter_rows"),
     "linear_loss.c": ("linear_cross_entropy", "linear_cross_entropy_weight_grad"),
     "rnn.c": ("rnn_forward", "rnn_backward"),
+    "roi_align.c": ("roi_align", "roi_align_grad"),
     "transpose.c": ("transpose",),
 }
 _FILE_OF = {function: file for file, functions in KERNEL_FILES.items() for function in functions}

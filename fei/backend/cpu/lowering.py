@@ -27,6 +27,7 @@ from fei.backend.cpu.kernels import (  # noqa: F401
     matmul,
     pool,
     rnn,
+    roi_align,
 )
 from fei.backend.cpu.operand_checks import check_operands, expected_bytes
 from fei.backend.cpu.passes.channels_last import channels_last

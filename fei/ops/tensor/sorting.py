@@ -1,4 +1,4 @@
-"""`argmax`, `argmin`, `top_k`, `sort` and `argsort`."""
+"""`argmax`, `argmin`, `top_k`, `sort` and `argsort`, and stream compaction."""
 
 from typing import Any, ClassVar
 
@@ -11,10 +11,12 @@ from fei.graph.types import INT64, Array, TensorType, one_axis
 from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
+from fei.ops.base.size import DimSize
 from fei.ops.math import reduction
 from fei.ops.math.logic import isnan, where
 from fei.ops.math.reduction import Reduction
-from fei.ops.tensor.gather_scatter import GatherElements, flat_or_axis, take_along_axis
+from fei.ops.tensor.cumulative import cumsum
+from fei.ops.tensor.gather_scatter import GatherElements, ScatterElements, flat_or_axis, take_along_axis
 
 
 class OnnxArgReduce(Reduction):
@@ -124,6 +126,13 @@ class Sort(Op, kind="sort"):
     def expand(self, x: Symbol) -> Symbol:
         x, axis = flat_or_axis(x, self.axis)
         return take_along_axis(x, ArgSort(axis)(x), axis)
+
+
+def compact(ids: Symbol, keep: Symbol, count: DimSize) -> Symbol:
+    """The first `count` of each row's integers where `keep` is true, in order and padded with -1."""
+    place = cumsum(cast(keep, INT64), 1) - 1
+    keep = keep & (place < count)
+    return ScatterElements(1)(where(keep, ids + 1, 0), where(keep, place, 0), count) - 1
 
 
 @function

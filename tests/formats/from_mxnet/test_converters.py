@@ -3,6 +3,7 @@ import pytest
 
 import fei
 from tests.formats.from_mxnet.mxnet_files import Model, run, run_export
+from tests.ops.rows.boxes import PICTURES, REGIONS, sampled
 
 RNG = np.random.default_rng(0)
 X, SMALL, W = (RNG.standard_normal(shape).astype("float32") for shape in [(2, 4, 5, 7), (2, 4, 3, 2), (3, 1, 1, 7)])
@@ -28,7 +29,43 @@ def pooled(x, reduce, fill):
 
 
 FULL = {"kernel": "[2L, 2L]", "stride": (3, 3), "pooling_convention": "full"}
+# Class, score and box. The first two overlap by 3/4, and the last is as large as the second, in another class.
+RECORDS = np.array([[0, 0.6, 1, 1, 5, 4], [0, 0.9, 1, 1, 5, 5], [2, 0.1, 7, 7, 9, 8], [1, 0.7, 1, 1, 5, 5]])
+CENTRED = np.hstack([RECORDS[:, :2], [[3, 2.5, 4, 3], [3, 3, 4, 4], [8, 7.5, 2, 1], [3, 3, 4, 4]]])
+OVERLAPS = np.array([[1, 0.75, 0, 0.75], [0.75, 1, 0, 1], [0, 0, 1, 0], [0.75, 1, 0, 1]])
+ROIS, ROI_BINS = np.c_[PICTURES, REGIONS], {"pooled_size": (1, 2), "spatial_scale": 0.5}
+
+
+def survivors(*indices, records=RECORDS):
+    return np.vstack([records[list(indices)], np.full((4 - len(indices), 6), -1)])
+
+
 CASES = [
+    ("_contrib_box_nms", [RECORDS], {}, survivors(1, 2)),
+    ("_contrib_box_nms", [np.stack([RECORDS, RECORDS[::-1]])], {"id_index": 0}, [survivors(1, 3, 2)] * 2),
+    ("_contrib_box_nms", [RECORDS], {"id_index": 0, "force_suppress": True, "background_id": 0}, survivors(3, 2)),
+    ("_contrib_box_nms", [RECORDS], {"overlap_thresh": 0.8, "valid_thresh": 0.2}, survivors(1, 0)),
+    ("_contrib_box_nms", [RECORDS], {"topk": 3, "out_format": "center"}, survivors(1, records=CENTRED)),
+    (
+        "_contrib_box_nms",
+        [np.roll(CENTRED, -2, 1)],
+        {"in_format": "center", "coord_start": 0, "score_index": 5},
+        np.roll(survivors(1, 2), -2, 1),
+    ),
+    ("_contrib_box_iou", [RECORDS[:, 2:].reshape(2, 2, 4), RECORDS[:, 2:]], {}, OVERLAPS.reshape(2, 2, 4)),
+    ("_contrib_box_iou", [CENTRED[:, 2:], CENTRED[:3, 2:]], {"format": "center"}, OVERLAPS[:, :3]),
+    (
+        "_contrib_ROIAlign",
+        [X, np.vstack([ROIS, [-1, 0, 0, 4, 4]])],
+        ROI_BINS,
+        np.vstack([sampled(X, REGIONS, PICTURES, (1, 2), 0.5), np.zeros((1, 4, 1, 2))]),
+    ),
+    (
+        "_contrib_ROIAlign",
+        [X, ROIS],
+        ROI_BINS | {"sample_ratio": 2, "aligned": True, "position_sensitive": True},
+        sampled(X, REGIONS, PICTURES, (1, 2), 0.5, 2, True)[:, [[[0, 1]], [[2, 3]]], 0, [0, 1]],
+    ),
     ("Reshape", [X], {"shape": (0, -4, 2, -1, -3)}, X.reshape(2, 2, 2, 35)),
     ("Reshape", [X], {"shape": (-1, 0), "reverse": 1}, X.reshape(-1, 7)),
     ("Reshape", [X], {"target_shape": (0, 0), "keep_highest": "true"}, X.reshape(2, -1)),

@@ -145,7 +145,7 @@ def test_a_missing_file_is_named(tmp_path):
         fei.load_mxnet(tmp_path / "gone.json")
 
 
-@pytest.mark.parametrize("tail", [("_contrib_box_nms",), ("WarpCTC", "label")])
+@pytest.mark.parametrize("tail", [("_contrib_MultiBoxDetection",), ("WarpCTC", "label")])
 def test_a_model_is_cut_before_an_unsupported_tail(tmp_path, tail):
     model, x, w = Model(), np.float32([[1, 2]]), [[3, 4]]
     model.add(tail[0], model.add("FullyConnected", "data", "w", name="fc", num_hidden=1, no_bias=True), *tail[1:])

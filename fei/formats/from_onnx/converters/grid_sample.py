@@ -1,4 +1,4 @@
-"""GridSample and AffineGrid."""
+"""GridSample, AffineGrid and RoiAlign."""
 
 import itertools
 import math
@@ -14,6 +14,7 @@ from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.math import arithmetic
 from fei.ops.math.arithmetic import floor, maximum, minimum
 from fei.ops.math.logic import where
+from fei.ops.nn.boxes import roi_align
 from fei.ops.nn.resize import Resize
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.dims import max_dim
@@ -74,3 +75,13 @@ def _affine_grid(node: NodeDef, theta: Symbol, shape: Symbol) -> Symbol:
         coordinates.insert(0, along(places - 1, axis, len(image)))
     points = stack([reshape(broadcast_to(coordinate, image), product(image)) for coordinate in coordinates], 1)
     return reshape(points @ swapaxes(theta, 1, 2), (length(theta, 0), *image, len(image)))
+
+
+@converts("RoiAlign")
+def _roi_align(node: NodeDef, x: Symbol, boxes: Symbol, rows: Symbol) -> Symbol:
+    if node.get("mode", "avg") != "avg":
+        raise Unconverted("the mode max")
+    size = node.get("output_height", 1), node.get("output_width", 1)
+    aligned = node.get("coordinate_transformation_mode", "half_pixel" if node.opset >= 16 else "") == "half_pixel"
+    scale, ratio = node.get("spatial_scale", 1), node.get("sampling_ratio", 0)
+    return roi_align(x, boxes, rows, size, scale=scale, sampling_ratio=ratio, aligned=aligned)

@@ -45,7 +45,7 @@ SETTINGS: dict[str, slice] = _table(
 # Inputs that need not be known at trace time, but must not train.
 UNTRAINED: dict[str, slice] = _table(
     {
-        "QuantizeLinear DequantizeLinear RotaryEmbedding": slice(1, None),
+        "QuantizeLinear DequantizeLinear RoiAlign RotaryEmbedding": slice(1, None),
         "com.microsoft.RotaryEmbedding": slice(1, None),
         "com.microsoft.GroupQueryAttention": slice(5, 10),
         "com.microsoft.MatMulNBits": slice(1, 5),

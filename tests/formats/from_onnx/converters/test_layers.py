@@ -64,8 +64,12 @@ def multi_head(*inputs, **attributes):
 IMAGE, TEXT, GRID = ("?2", 4, "?7", "?6"), ("?2", "?3", 8), ("?2", 3, 4, 2)
 COUNTS, STATE, IDS = ints(4, 0, 2, dtype=np.int32), (2, 3, 3), np.array([[2, 0, 1], [1, 1, 3]])
 SOME_KEYS = np.array([[1, 0, 1], [1, 1, 0]], np.int32)
+REGIONS = floats([0.7, 1.2, 9, 8.5], [-3, 4, 3.3, 4.5], [2, 2, 14, 17]), ints(1, 0, 1)
 
 CASES = [
+    case("RoiAlign", 10, IMAGE, *REGIONS, output_height=2, output_width=3, spatial_scale=0.5),
+    case("RoiAlign", 16, IMAGE, *REGIONS, output_height=3, spatial_scale=0.5),
+    case("RoiAlign", 16, IMAGE, *REGIONS, sampling_ratio=2, coordinate_transformation_mode="output_half_pixel"),
     case("Conv", 9, IMAGE, (6, 2, 3, 2), (6,), group=2, pads=[0, 2, 1, 0], strides=[2, 1], dilations=[1, 2]),
     case("Conv", 11, IMAGE, (3, 4, 2, 3), auto_pad="SAME_LOWER", strides=[2, 2]),
     case("Conv", 22, ("?2", 2, "?7"), (3, 2, 4), auto_pad="SAME_UPPER"),
@@ -310,6 +314,27 @@ def test_scaler_attributes_must_fit_the_last_axis(shape, offsets, scales):
     model, feed = scaler(shape, offset=[1.0] * offsets, scale=[2.0] * scales)
     with pytest.raises(fei.errors.ShapeError, match="last axis"):
         bind(model, feed).forward(feed)
+
+
+@pytest.mark.parametrize("lowest", [0.5, 0.95], ids=["two boxes", "no box"])
+def test_roi_align_trains_on_the_boxes_that_survive(lowest):
+    values = {"boxes": floats([[0, 0, 3, 3], [0, 0, 3, 2.9], [2, 1, 4, 4]]), "scores": floats([[0.9, 0.8, 0.7]])}
+    values |= {"most": ints(9), "iou": floats(0.5), "lowest": floats(lowest), "zero": np.array(0), "two": np.array(2)}
+    nodes = [
+        *(constant(name, array) for name, array in values.items()),
+        helper.make_node("NonMaxSuppression", ["boxes", "scores", "most", "iou", "lowest"], ["triples"]),
+        helper.make_node("Gather", ["triples", "zero"], ["rows"], axis=1),
+        helper.make_node("Gather", ["triples", "two"], ["kept"], axis=1),
+        helper.make_node("Gather", ["boxes", "zero"], ["all"]),
+        helper.make_node("Gather", ["all", "kept"], ["regions"]),
+        helper.make_node("RoiAlign", ["x", "regions", "rows"], ["bins"], output_height=2),
+        helper.make_node("ReduceSum", ["bins"], ["y"], keepdims=0),
+    ]
+    model, x = model_of(nodes, 16, {"x": (1, 2, 5, 5)}, ["y"]), np.random.default_rng(0).random((1, 2, 5, 5), "f4")
+    executor = fei.bind(dict(fei.load_onnx(model, constants=list(values)).outputs), {"x": x.shape}, input_grads=["x"])
+    expected = run(model, {"x": x})
+    assert_same(executor.forward({"x": x}), expected)
+    assert (executor.backward({"y": np.float32(1)})["x"] * x).sum() == pytest.approx(expected["y"], rel=1e-5)
 
 
 def test_group_norm_of_opset_18_scales_whole_groups():

@@ -13,7 +13,7 @@ einsum equal erf expand eyelike flatten gather gatherelements gathernd greater i
 min mod
 mul neg nonzero not_ onehot pad pow rangeop reducel1 reducel2 reducemax reducemean reducemin reduceprod reducesum
 reduce_log_sum_exp reshape reversesequence round scatter scatterelements scatternd shape sign size slice spacetodepth
-split squeeze sub sum tile topk transpose trilu unsqueeze where xor cumprod tensorscatter
+split squeeze sub sum tile topk transpose trilu unsqueeze where xor cumprod tensorscatter roialign
 """.split()  # noqa: SIM905
 UNSUPPORTED_TYPES = ("FLOAT8", "FLOAT6", "FLOAT4", "INT4", "INT2", "e8m0", "string")
 
