@@ -113,8 +113,8 @@ def gradients(replicas: Sequence[Replica], shares: Sequence[Any]) -> list[dict[s
     binding = replicas[0].original.binding
     with binding.lock:
         data_parallel.differentiate(replicas, _prepare_shards(replicas, shares, binding.inputs.names), Communicator())
-        buckets = [replica.bucket for replica in replicas[: len(shares)]]
-        return [{name: bucket.buffers[name].read() for name in binding.trained} for bucket in buckets]
+        buffers = [replica.bucket.buffers | replica.sparse for replica in replicas[: len(shares)]]
+        return [{name: own[name].read() for name in binding.trained} for own in buffers]
 
 
 @suggests_keywords
@@ -133,7 +133,8 @@ def reduce(parts: Sequence[Mapping[str, Array]], onto: Module | None = None) -> 
     total = {name: np.asarray(sum((part[name] for part in parts[1:]), parts[0][name].copy())) for name in parts[0]}
     if onto is not None:
         require(total.keys() == onto.binding.trained.keys(), "the gradients are not those of that module's parameters.")
-        onto.steps.store_gradients({name: onto.binding.trained[name].checked(x) for name, x in total.items()}, False)
+        checked = {name: onto.binding.trained[name].checked(x) for name, x in total.items()}
+        onto.steps.store_gradients(checked, {}, accumulate=False)
     return total
 
 

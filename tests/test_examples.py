@@ -66,3 +66,9 @@ def test_tune_with_optuna(example, monkeypatch):
     assert len({trial.value for trial in study.trials}) == 2 and study.best_value < np.log(10)
     again = fei.load_config(tune.CONFIG, [*tune.overrides(study.best_trial), "train.epochs=1"]).run(progress=False)
     assert again[0]["val_loss"] == pytest.approx(study.best_value, rel=1e-4)
+
+
+def test_recommender(example):
+    history, best = example("recommender").main(users=2000)
+    assert history[-1]["val_rmse"] < 0.45  # the noise alone is 0.3, and always answering 0 scores 1.04
+    assert best.shape == (3, 5)

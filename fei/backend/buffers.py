@@ -4,17 +4,21 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fei.backend.ort import explained, runtime
+from fei.backend import cuda
+from fei.backend.ort import explained, open_session, runtime, session_options
 from fei.backend.packed_array import PackedArray
 from fei.errors import BadInitValue
 from fei.filesystem import release_pages
-from fei.graph.types import FLOAT32, Array, DType, TensorType, static_shape
+from fei.graph.onnx.emitter import Emitter
+from fei.graph.symbolic_dim import SymbolicDim
+from fei.graph.tracer import Tracer
+from fei.graph.types import FLOAT32, INT64, Array, DType, TensorType, static_shape
 
 _CACHE_LINE = 64
 
@@ -25,6 +29,7 @@ class Buffer(abc.ABC):
     type: TensorType
     gpu: int | None
     version = 0  # grows with each write, and with each optimizer update
+    row_change: tuple[int, Sequence[Array]] = (0, ())  # a version, and the only rows in which it differs from the last
 
     @abc.abstractmethod
     def view(self) -> Array:
@@ -37,6 +42,14 @@ class Buffer(abc.ABC):
     def read(self) -> Array:
         """A copy that the caller owns."""
         return self.view().copy()
+
+    def read_rows(self, ids: Array) -> Array:
+        """A copy of some rows of a matrix."""
+        return self.view().take(ids, 0)
+
+    def write_rows(self, ids: Array, values: Array) -> None:
+        """Overwrite some rows of a matrix in place, as an update does. A negative id is skipped."""
+        raise NotImplementedError
 
     def stored(self) -> Array | PackedArray:
         """The contents in the form that they are held in, to bind elsewhere."""
@@ -94,6 +107,9 @@ class HostBuffer(Buffer):
         self._array[...] = values
         self.version += 1
 
+    def write_rows(self, ids: Array, values: Array) -> None:
+        self._array[ids[ids >= 0]] = values[ids >= 0]
+
 
 class GpuBuffer(Buffer):
     """A double buffer in GPU memory.
@@ -122,6 +138,45 @@ class GpuBuffer(Buffer):
         self.version += 1
         if array.size:
             self.value.update_inplace(np.asarray(array, order="C"))
+
+    def read_rows(self, ids: Array) -> Array:
+        rows: Array = self._run(self._gather, [ids[:, None]], None).copy_outputs_to_cpu()[0]
+        return rows
+
+    def write_rows(self, ids: Array, values: Array) -> None:
+        # ScatterND copies the table to its output first, unless the two are the same memory.
+        self._run(self._scatter, [ids[ids >= 0, None], values[ids >= 0]], self.value)
+
+    @functools.cached_property
+    def _gather(self) -> Any:
+        return self._row_session("GatherND")
+
+    @functools.cached_property
+    def _scatter(self) -> Any:
+        return self._row_session("ScatterND")
+
+    def _row_session(self, op_type: str) -> Any:
+        onnx, count = Emitter(), SymbolicDim("count")
+        ids, rows = TensorType((count, 1), INT64), self.type._replace(shape=(count, *self.type.shape[1:]))
+        *inputs, result = (self.type, ids, rows, self.type) if op_type == "ScatterND" else (self.type, ids, rows)
+        model = onnx.model({onnx.node(op_type, *(Tracer().input("x", type) for type in inputs)): result})
+        return open_session(model.SerializeToString(), session_options(1), cuda.PROVIDER, {"device_id": str(self.gpu)})
+
+    def _run(self, session: Any, arrays: Sequence[Array], output: Any) -> Any:
+        """Runs a session on the table and some arrays. Without an `output`, the runtime allocates one on the host."""
+        binding, (table, *inputs), (result,) = session.io_binding(), session.get_inputs(), session.get_outputs()
+        with explained("the runtime failed"):
+            binding.bind_ortvalue_input(table.name, self.value)
+            for declared, array in zip(inputs, arrays, strict=True):
+                binding.bind_cpu_input(declared.name, array)
+            if output is None:
+                binding.bind_output(result.name)
+            else:
+                binding.bind_ortvalue_output(result.name, output)
+            binding.synchronize_inputs()
+            session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+        return binding
 
 
 class PackedBuffer(Buffer):
@@ -156,6 +211,16 @@ class PackedBuffer(Buffer):
         if not self.array.is_quantized:
             self.parts[0].write(np.asarray(values, FLOAT32))
         self.version += 1
+
+
+def commit(changes: Sequence[Callable[[], None]]) -> None:
+    """Makes all the changes to some buffers, even after Ctrl-C. Each must be safe to repeat."""
+    try:
+        for change in changes:
+            change()
+    except KeyboardInterrupt:
+        commit(changes)  # never leave the weights half updated
+        raise
 
 
 def allocate_frozen(array: PackedArray, gpu: int | None) -> Buffer:

@@ -1,6 +1,6 @@
 """Lowering to standard ONNX operators: the GPU path, and the fallback and reference for the JIT C backend."""
 
-from fei.backend.program import Lowered, Program
+from fei.backend.program import Lowered, Program, Rows
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.tracer import Tracer, keep_onnx_ops
 from fei.ops.control.scan import Scan
@@ -20,6 +20,8 @@ def lower(program: Program, unroll: bool = False) -> Lowered:
         result.emitter.emit(node)
     result.outputs = {key: result.export(value, value.type) for key, value in program.outputs.items()}
     result.updates = {state: result.export(value, value.type) for state, value in program.updates.items()}
+    for table, rows in program.row_updates.items():
+        result.row_updates[table] = Rows(*(result.export(x, x.type) for x in rows))
     if program.guard is not None:
         result.guard = result.export(program.guard, program.guard.type)
     return result

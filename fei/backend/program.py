@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,23 +16,38 @@ from fei.graph.types import Shape, TensorType
 if TYPE_CHECKING:
     import onnx
 
+T = TypeVar("T")
+
+
+class Rows(NamedTuple, Generic[T]):
+    """Some rows of a table: `ids` is (n,) and `values` is (n, width). The id -1 marks a place that holds no row."""
+
+    ids: T
+    values: T
+
 
 @dataclass
 class Program:
     """A traced graph: its outputs, and the next value of each input that holds state.
 
     The `updates` take effect together after a run. `guard` is the skip-update predicate: a float32 scalar that cancels
-    all updates if it is 0.
+    all updates if it is 0. `row_updates` overwrite only some rows of a table, and none of them twice.
     """
 
     outputs: dict[Hashable, Symbol] = field(default_factory=dict)
     updates: dict[Symbol, Symbol] = field(default_factory=dict)
     guard: Symbol | None = None
     trained: set[Symbol] = field(default_factory=set)  # the inputs that training changes, in this step or another
+    row_updates: dict[Symbol, Rows[Symbol]] = field(default_factory=dict)
 
     def roots(self) -> list[Symbol]:
         """Every value that must be computed."""
-        return [*self.outputs.values(), *self.updates.values(), *([] if self.guard is None else [self.guard])]
+        return [*self.results(), *self.updates.values()]
+
+    def results(self) -> list[Symbol]:
+        """The values that must be in memory at the end of a run: all roots but the updates, which may be fused."""
+        rows = (x for rows in self.row_updates.values() for x in rows)
+        return [*self.outputs.values(), *rows, *([] if self.guard is None else [self.guard])]
 
     def translated(self, mapping: dict[Symbol, Symbol]) -> Program:
         """The same program with its values mapped into a retraced graph, which has the same inputs."""
@@ -41,6 +56,7 @@ class Program:
             {state: mapping[value] for state, value in self.updates.items()},
             None if self.guard is None else mapping[self.guard],
             self.trained,
+            {table: Rows(mapping[ids], mapping[values]) for table, (ids, values) in self.row_updates.items()},
         )
 
 
@@ -70,6 +86,7 @@ class Lowered:
     sizes: dict[str, Dim] = field(default_factory=dict)  # the bytes of kernels' results, and of their nodes' scratch
     outputs: dict[Hashable, str] = field(default_factory=dict)
     updates: dict[Symbol, str] = field(default_factory=dict)
+    row_updates: dict[Symbol, Rows[str]] = field(default_factory=dict)
     guard: str | None = None
     kernels: bytes | None = None  # the library that runs generated kernels, if the graph has any
     has_heavy_nodes: bool = True  # whether any standard node would gain from threads of the session's own

@@ -45,7 +45,8 @@ class _AdamBase(Optimizer):
         square = slots["square"] = slots["square"] * beta2 + gradient * gradient * (1 - beta2)
         if "largest" in slots:
             square = slots["largest"] = maximum(slots["largest"], square)
-        denom = sqrt(square) * (1 / sqrt(_bias_correction(beta2, update.count)) if beta2 else 1.0) + self.eps
+        scale = 1 / sqrt(_bias_correction(beta2, update.count)) if beta2 else 1.0
+        denom = sqrt(square) * scale + (self.eps * scale if update.sparse else self.eps)
         return mean * (rate / _bias_correction(beta1, update.count)) / denom, slots
 
 
@@ -60,6 +61,9 @@ class Adam(_AdamBase):
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g**2
         w = w - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    For the rows of a sparse embedding, the denominator is (sqrt(v) + eps) / sqrt(1 - beta2**t), as in PyTorch's
+    SparseAdam.
 
     Args:
         lr: The learning rate, or a schedule. `Optimizer` describes `weight_decay`, `rescale_grad` and clipping.

@@ -25,6 +25,7 @@ class Update:
         lr: The scalar learning rate, multiplied by the parameter's `lr_mult`.
         weight_decay: The weight decay, multiplied by the parameter's `wd_mult`.
         count: The scalar number of this update of the parameter, starting at 1.
+        sparse: Whether the tensors hold only some rows of a sparse embedding's table. The rule must be elementwise.
 
     Example:
         >>> sgd = fei.optim.from_function(lambda update: update.weight - update.lr * update.gradient)
@@ -41,6 +42,7 @@ class Update:
     lr: Symbol
     weight_decay: float
     count: Symbol
+    sparse: bool = False
 
     @property
     def decayed_gradient(self) -> Symbol:

@@ -221,6 +221,7 @@ class Binding:
 
         def trace(shapes: Mapping[str, Shape]) -> StepBuilder:
             builder, dtypes = self.new_step_builder(train), {name: array.dtype for name, array in arrays.items()}
+            builder.feeds = {name: TensorType(shape, dtypes[name]) for name, shape in shapes.items()}
             self.trace(builder, symbols, shapes, dtypes, builder.tracer.input)
             return builder
 
@@ -232,7 +233,7 @@ class Binding:
 
         def find(batch: Mapping[str, Array]) -> CompiledStep:
             return self._steps.repeated(purpose, batch) or self._steps.get(
-                purpose, batch, trace, finish, static=self._needs_static_shapes()
+                purpose, batch, trace, finish, static=self.needs_static_shapes()
             )
 
         with self.lock:
@@ -250,7 +251,8 @@ class Binding:
                 self.rng_steps[mode] += 1
         return outputs, passed
 
-    def _needs_static_shapes(self) -> bool:
+    def needs_static_shapes(self) -> bool:
+        """Whether each shape of a batch gets a step of its own."""
         return self._has_custom_ops or not (self.always_run_time_sizes or takes_run_time_sizes(self.device))
 
     @property

@@ -1,6 +1,7 @@
 """The parameters and placeholders of a bound graph."""
 
 import enum
+import functools
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,7 +28,6 @@ class Parameter:
         self.name = name
         self.kind = kind
         self._buffer = buffer
-        self._gradient: Buffer | None = None
 
     def __repr__(self) -> str:
         return f"<Parameter {self.name}: {self.kind}{'' if self._buffer is None else f' {self.buffer.type.shape}'}>"
@@ -38,12 +38,10 @@ class Parameter:
         assert self._buffer is not None
         return self._buffer
 
-    @property
+    @functools.cached_property
     def gradient_buffer(self) -> Buffer:
         """The memory for the gradient, allocated on first use."""
-        if self._gradient is None:
-            self._gradient = self.buffer.new_like()
-        return self._gradient
+        return self.buffer.new_like()
 
     @property
     def value(self) -> Array | None:

@@ -10,12 +10,12 @@ from fei.backend.buffers import Buffer, PackedBuffer
 from fei.backend.cpu.step import CpuStep
 from fei.backend.device import Device
 from fei.backend.gpu.step import GpuStep
-from fei.backend.program import Program
+from fei.backend.program import Program, Rows
 from fei.errors import BadInput
 from fei.graph.core import Symbol, walk
 from fei.graph.symbolic_dim import ASSUMPTIONS, NeedsStaticSizes, SizeValues
 from fei.graph.tracer import Check
-from fei.graph.types import FLOAT32, Array, DType
+from fei.graph.types import FLOAT32, Array, DType, TensorType
 from fei.graph.variable import Input
 from fei.ops.base.elementwise import cast
 from fei.passes.patterns.fuse import PatternFuser
@@ -31,6 +31,7 @@ class StepBuilder:
         self.traced: dict[Symbol, Symbol] = {}
         self.state = {self.tracer.key: key}
         self.stores: dict[Hashable, Buffer] = {}
+        self.feeds: dict[str, TensorType] = {}  # the types of the batch's arrays, with any run-time sizes
         self._symbols = {key: self.tracer.key}
         self._conditions: list[Symbol] = []
 
@@ -53,6 +54,11 @@ class StepBuilder:
         """Give a buffer its next value, if the run passes its checks."""
         assert value.shape == buffer.type.shape
         self.program.updates[self.read(buffer)] = cast(value, buffer.type.dtype)
+
+    def update_rows(self, buffer: Buffer, ids: Symbol, values: Symbol) -> None:
+        """Overwrite some rows of a table, if the run passes its checks. The id -1 is skipped, and no other repeats."""
+        assert values.shape == (*ids.shape, buffer.type.shape[1])
+        self.program.row_updates[self.read(buffer)] = Rows(ids, cast(values, buffer.type.dtype))
 
     def update_statistics(self) -> None:
         """Commit the running statistics that the traced layers computed, except those fed with the batch."""

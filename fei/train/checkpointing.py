@@ -11,6 +11,7 @@ import numpy as np
 
 from fei import optim
 from fei.backend.buffers import Buffer
+from fei.backend.program import Rows
 from fei.errors import CheckpointError
 from fei.filesystem import PathLike
 from fei.formats import checkpoint
@@ -24,6 +25,7 @@ from fei.name_patterns import match
 from fei.runtime.name_patterns import Patterns, as_list
 from fei.runtime.parameter import Kind
 from fei.train.state import ModuleState
+from fei.train.step.sparse_gradients import SparseGradient
 
 _CHECKSUMS: weakref.WeakKeyDictionary[Buffer, tuple[int, str]] = weakref.WeakKeyDictionary()  # with the version hashed
 
@@ -83,7 +85,10 @@ def _state(module: ModuleState, without: Container[str]) -> Contents:
     contents.add("slot", {f"{slot}/{name}": buffer.view() for (name, slot), buffer in updater.slots.items()})
     contents.add("average", {name: buffer.view() for name, buffer in updater.average.current().items()})
     if module.steps.gradient_state == "summing":
-        contents.add("gradient", {name: param.gradient_buffer.view() for name, param in binding.trained.items()})
+        rows = {name: gradient.rows() for name, gradient in module.steps.sparse.items()}
+        dense = {name: param.gradient_buffer.view() for name, param in binding.trained.items() if name not in rows}
+        contents.add("gradient", dense | {name: values for name, (_, values) in rows.items()})
+        contents.add("gradient_ids", {name: ids for name, (ids, _) in rows.items()})
     contents.document = {
         "data": {name: inputs.shapes.get(name) for name in inputs.data},
         "labels": {name: inputs.shapes.get(name) for name in inputs.labels},
@@ -199,4 +204,11 @@ def restore(module: ModuleState, contents: Contents, params: Mapping[str, Array]
         is_summing = bool(gradients) and gradients.keys() == binding.trained.keys()
         module.steps.gradient_state = "summing" if is_summing else "missing"
         for name in gradients if is_summing else ():
-            binding.trained[name].gradient_buffer.write(gradients[name])
+            buffer, ids = binding.trained[name].gradient_buffer, contents.arrays.get(f"gradient_ids/{name}")
+            if ids is None:
+                buffer.write(gradients[name])
+                continue
+            sparse = module.steps.sparse.get(name) or SparseGradient(buffer)
+            sparse.parts = [Rows(ids.copy(), gradients[name].astype(buffer.type.dtype))]
+            if sparse is not buffer:  # this module's embedding is dense
+                buffer.write(sparse.view())

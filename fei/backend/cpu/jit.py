@@ -53,6 +53,7 @@ KERNEL_FILES = {
     "linear_loss.c": ("linear_cross_entropy", "linear_cross_entropy_weight_grad"),
     "rnn.c": ("rnn_forward", "rnn_backward"),
     "roi_align.c": ("roi_align", "roi_align_grad"),
+    "sparse_rows.c": ("merge_rows", "write_rows"),
     "transpose.c": ("transpose",),
 }
 _FILE_OF = {function: file for file, functions in KERNEL_FILES.items() for function in functions}

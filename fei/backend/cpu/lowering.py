@@ -28,12 +28,13 @@ from fei.backend.cpu.kernels import (  # noqa: F401
     pool,
     rnn,
     roi_align,
+    sparse_rows,
 )
 from fei.backend.cpu.operand_checks import check_operands, expected_bytes
 from fei.backend.cpu.passes.channels_last import channels_last
 from fei.backend.cpu.passes.fold_conv_scale import fold_scales
 from fei.backend.cpu.registry import has_elements, select_kernel
-from fei.backend.program import CallTable, Lowered, Program
+from fei.backend.program import CallTable, Lowered, Program, Rows
 from fei.errors import BackendError
 from fei.graph.core import ConstantOp, Node, Op, Symbol
 from fei.graph.onnx import protos
@@ -62,24 +63,37 @@ def lower(program: Program, threads: int, batch_tiling: bool = True) -> Lowered:
     in_place = {state: value for state, value in program.updates.items() if state.dtype == FLOAT32}
     copied = {state: value for state, value in program.updates.items() if state not in in_place}
     loops = update_loops(fuser, in_place)
-    results = {x: fuser.tensor_from_kernel(x) for x in (*program.outputs.values(), *copied.values())}
+    tables = {table: rows for table, rows in program.row_updates.items() if table.dtype == FLOAT32}
+    copied_rows = {table: rows for table, rows in program.row_updates.items() if table not in tables}
+    returned = (*program.outputs.values(), *copied.values(), *itertools.chain(*copied_rows.values()))
+    results = {x: fuser.tensor_from_kernel(x) for x in returned}
+    row_inputs = [fuser.operand(x) for table, rows in tables.items() for x in (table, *rows)]
     guard = None if program.guard is None else fuser.tensor(program.guard)
     fuser.scheduler.finish_all()
     check_operands([*fuser.scheduler.work, *loops])
 
     graph = _GraphBuilder(threads)
     update_inputs = [load.tensor for loop in loops for load in loop.loads]
-    wanted = [*filter(None, (*results.values(), guard)), *update_inputs]
+    wanted = [*filter(None, (*results.values(), guard)), *update_inputs, *row_inputs]
     work, _ = eliminate_dead_loops(fuser.scheduler.work, wanted)
     work = rematerialize(tile_batch(work, threads) if batch_tiling else work, wanted)
     graph.add_all(*eliminate_dead_loops(work, wanted))
     lowered = graph.lowered
     lowered.outputs = {key: graph.export(x, results[x]) for key, x in program.outputs.items()}
     lowered.updates = {state: lowered.export(graph.as_symbol(x, results[x]), x.type) for state, x in copied.items()}
+    for table, rows in copied_rows.items():
+        lowered.row_updates[table] = Rows(*(lowered.export(graph.as_symbol(x, results[x]), x.type) for x in rows))
+    # Every other node is an ancestor of one of these or of a loop's input, so all reads of the old state come first.
+    after = [*lowered.types, *map(graph.name, row_inputs)]
     if loops:
-        # Every other node is an ancestor of an output or of an input here, so all reads of the old state come first.
-        graph.add_kernel(updates := generate_updates(loops, guard), origin=None, after=list(lowered.types))
+        graph.add_kernel(updates := generate_updates(loops, guard), origin=None, after=after)
         (guard,) = updates.outputs
+    if tables:
+        assert guard is not None
+        kernel = sparse_rows.write_rows([(*table.shape, *rows.ids.shape) for table, rows in tables.items()])
+        write = KernelCall(kernel, [guard, *row_inputs], [guard := Tensor(())], None, lambda: kernel, None)
+        check_operands([write])
+        graph.add_kernel(BoundKernel(kernel, list(write.inputs), [guard]), origin=None, after=after)
     if guard is not None:
         lowered.guard = lowered.export(graph.name(guard), TensorType(guard.shape, FLOAT32))
     graph.link()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fei.backend import lower_onnx
-from fei.backend.buffers import Buffer, HostBuffer
+from fei.backend.buffers import Buffer, HostBuffer, commit
 from fei.backend.device import Device
 from fei.backend.memory import Lifetimes
 from fei.backend.ort import failure, open_session, runtime, session_options
@@ -79,6 +79,7 @@ class CpuStep(ThreadOwner):
                 self._large[key] = name
         self._guard = None if lowered.guard is None else self._reserve(lowered.guard)
         self._updates = [(name, state[symbol]) for symbol, name in lowered.updates.items()]
+        self._row_updates = [(names, state[symbol]) for symbol, names in lowered.row_updates.items()]
         self._options = runtime().RunOptions()
         # The Python wrapper looks this up at each run, and a missing entry costs a slow C++ exception.
         self._options.add_run_config_entry("gpu_graph_id", "0")
@@ -129,7 +130,9 @@ class CpuStep(ThreadOwner):
         for name, feed in self._feeds:
             self._feed(name, arrays[feed])
         outputs = {key: self._fresh_output(name) for key, name in self._large.items()}
-        pending = [(buffer, self._fresh_output(name)) for name, buffer in self._updates]
+        pending = [functools.partial(buffer.write, self._fresh_output(name)) for name, buffer in self._updates]
+        for names, buffer in self._row_updates:
+            pending.append(functools.partial(buffer.write_rows, *map(self._fresh_output, names)))
         for name in self._unsized.values():
             self._binding.bind_output(name)
         with self.busy:
@@ -139,7 +142,7 @@ class CpuStep(ThreadOwner):
                 raise failure("the runtime failed", error) from None
             passed = self._guard is None or bool(self._guard)
             if passed and pending:
-                _commit(pending)
+                commit(pending)
         for key, array in self._small.items():
             outputs[key] = array.copy()
         for key, name in self._unsized.items():
@@ -171,15 +174,6 @@ def _input_binder(binding: Any) -> Callable[[str, Array], None]:
     # The private C++ binding saves 5% of a small prediction. If it goes, a test fails and the public call is used.
     inner = getattr(binding, "_iobinding", None)
     return functools.partial(_bind, binding.bind_input) if inner is None else inner.bind_input
-
-
-def _commit(pending: list[tuple[Buffer, Array]]) -> None:
-    try:
-        for buffer, value in pending:
-            buffer.write(value)
-    except KeyboardInterrupt:
-        _commit(pending)  # never leave the weights half updated
-        raise
 
 
 def takes_run_time_sizes(device: Device) -> bool:

@@ -1,10 +1,11 @@
 """Runs a program on a GPU. The state stays on the device: only the batch, a few scalars and the outputs are copied."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 from fei.backend import cuda, lower_onnx
-from fei.backend.buffers import Buffer, GpuBuffer
+from fei.backend.buffers import Buffer, GpuBuffer, commit
 from fei.backend.device import Device
 from fei.backend.ort import explained, open_session, runtime, session_options
 from fei.backend.program import Lowered, Program
@@ -54,6 +55,8 @@ class GpuStep(ThreadOwner):
             self._guard = self._outputs[lowered.guard] = self._on_gpu(None, lowered.types[lowered.guard])
         self._updates = {name: self._on_gpu(state[symbol], symbol.type) for symbol, name in lowered.updates.items()}
         assert all(self._updates[name] is state[symbol] for symbol, name in lowered.updates.items())
+        self._row_updates = [(state[table], names) for table, names in lowered.row_updates.items()]
+        self._outputs |= {name: self._on_gpu(None, lowered.types[name]) for _, x in self._row_updates for name in x}
         self._graph_ids: dict[tuple[int, ...], int] = {}
 
     def _on_gpu(self, buffer: Buffer | None, type: TensorType) -> GpuBuffer:
@@ -76,7 +79,10 @@ class GpuStep(ThreadOwner):
             self._binding.synchronize_outputs()
         passed = self._guard is None or bool(self._guard.view())
         if passed:
-            _swap([(buffer, buffer.spare, buffer.value) for buffer in self._updates.values()])
+            changes = [partial(_assign, buffer, buffer.spare, buffer.value) for buffer in self._updates.values()]
+            for table, names in self._row_updates:
+                changes.append(partial(table.write_rows, *(self._outputs[name].view() for name in names)))
+            commit(changes)
         for buffer, target in self._downloads:
             target.write(buffer.view())
         outputs = {key: buffer.read() for key, buffer in self._returned.items()}
@@ -114,13 +120,8 @@ class GpuStep(ThreadOwner):
         return self._graph_ids.get(addresses, _UNCAPTURED)
 
 
-def _swap(changes: list[tuple[GpuBuffer, Any, Any]]) -> None:
-    try:
-        for buffer, value, spare in changes:
-            buffer.value, buffer.spare = value, spare
-    except KeyboardInterrupt:
-        _swap(changes)  # never leave the weights half updated
-        raise
+def _assign(buffer: GpuBuffer, value: Any, spare: Any) -> None:
+    buffer.value, buffer.spare = value, spare
 
 
 def _open(lowered: Lowered, device: Device) -> Any:

@@ -6,11 +6,12 @@ from fei.graph.types import Shape
 from fei.graph.validation import check_int
 from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import reshape
-from fei.ops.base.size import DimSize, lengths
+from fei.ops.base.size import DimSize, lengths, product
 from fei.ops.base.variables import check_parameters, layer
 from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.dims import as_length
 from fei.ops.tensor.gather_scatter import checked_ids, gather_rows
+from fei.ops.tensor.sparse_rows import SparseLookup
 
 IDS = Slot("ids", Role.INDEX)
 
@@ -26,6 +27,7 @@ class OneHot(Op, kind="one_hot"):
 class Embedding(Op, kind="embedding"):
     count: int
     size: int
+    sparse: bool = False
     operands, promoted = "float", slice(1, None)
     slots = (IDS, Slot("weight", Role.WEIGHT, '["normal", {"sigma": 1.0}]'))
 
@@ -34,7 +36,10 @@ class Embedding(Op, kind="embedding"):
 
     def expand(self, ids: Symbol, weight: Symbol) -> Symbol:
         check_parameters(self, [ids, weight])
-        return gather_rows(weight, checked_ids(ids, self.count, wrap=False), 0)
+        ids = checked_ids(ids, self.count, wrap=False)
+        if not (self.sparse and tracer().train) or 0 in ids.shape:
+            return gather_rows(weight, ids, 0)
+        return reshape(SparseLookup()(weight, reshape(ids, [product(lengths(ids))])), [*lengths(ids), self.size])
 
 
 @function
@@ -56,7 +61,9 @@ def one_hot(ids: Operand, count: DimSize, *, name: str | None = None) -> Symbol:
 
 
 @function
-def embedding(ids: Operand, count: int, size: int, *, weight: Operand | None = None, name: str | None = None) -> Symbol:
+def embedding(
+    ids: Operand, count: int, size: int, *, weight: Operand | None = None, sparse: bool = False, name: str | None = None
+) -> Symbol:
     """An embedding layer: the row of `weight` for each id.
 
     Args:
@@ -64,6 +71,8 @@ def embedding(ids: Operand, count: int, size: int, *, weight: Operand | None = N
         count: The number of rows, such as the size of the vocabulary.
         size: The size of each vector.
         weight: A value to use instead of creating the table.
+        sparse: Whether a module updates only the rows that a batch uses, and their optimizer state, so that a step's
+            time does not grow with `count`. The loss must then read the table only through sparse lookups.
 
     Parameters created:
         <name>.weight: (count, size), initially standard normal.
@@ -75,4 +84,5 @@ def embedding(ids: Operand, count: int, size: int, *, weight: Operand | None = N
         >>> sym.embedding(sym.variable("tokens", shape=(8, 20)), 1000, 64).shape
         (8, 20, 64)
     """
-    return layer(Embedding(check_int(count, "count", 1), check_int(size, "size", 1)), [ids], [weight], name)[0]
+    op = Embedding(check_int(count, "count", 1), check_int(size, "size", 1), bool(sparse))
+    return layer(op, [ids], [weight], name)[0]

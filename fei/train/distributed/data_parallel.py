@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fei.backend.device import Device
+from fei.backend.program import Rows
 from fei.errors import ShapeError
 from fei.graph.naming import user_line
 from fei.graph.tracer import keep_typed
@@ -22,6 +23,7 @@ from fei.train.distributed.communicator import Communicator
 from fei.train.distributed.replica import LOSS, GradientBucket, Replica
 from fei.train.distributed.sharding import batched_inputs, row_count, split
 from fei.train.step.compiled_steps import CompiledSteps, StepOutputs
+from fei.train.step.sparse_gradients import SparseGradient
 
 T = TypeVar("T")
 
@@ -136,20 +138,23 @@ class DataParallel:
                     self.replicas, shards, self.world, with_outputs, group_totals
                 )
                 summed = self._all_reduce(len(results))
-                grads = {name: summed.buffers[name].view() for name in self.binding.trained}
-                is_finite = all(np.isfinite(vector).all() for vector in summed.vectors)  # the same on every rank
+                grads = {name: summed.buffers[name].view() for name in self.binding.trained if name in summed.buffers}
+                rows = {name: self._all_gather(name, len(results)) for name in self.steps.sparse}
+                parts = [(name, part.values) for name in rows for part in rows[name]]
+                bad = {name: values for name, values in parts if not np.isfinite(values).all()}
+                is_finite = not bad and all(np.isfinite(x).all() for x in summed.vectors)  # the same on every rank
                 if not is_finite:
                     self.binding.rng_steps["train"] = rng_step
                     cause = next(filter(None, parallel_apply(Replica.cause, self.replicas, shards)), "")
                     cause = self.world.first_message(cause)
                     self.steps.reject(
-                        summed.buffers[LOSS].view(), grads, cause, defer=optimizer is None and not group_totals
+                        summed.buffers[LOSS].view(), grads | bad, cause, defer=optimizer is None and not group_totals
                     )
                 outputs = self._gather(results, shards) if results else {}
             except BaseException:
                 self.binding.rng_steps["train"] = rng_step
                 raise
-            self.steps.store_gradients(grads, accumulate)
+            self.steps.store_gradients(grads, rows, accumulate)
             if not is_finite:
                 self.steps.deferred_cause = cause
                 return outputs
@@ -182,6 +187,12 @@ class DataParallel:
                 vector += other.bucket.vectors[i]
             self.world.all_reduce_sum(vector)
         return first
+
+    def _all_gather(self, name: str, active: int) -> list[Rows[Array]]:
+        """Collects the rows of a sparse gradient from the first `active` replicas of each rank, in order."""
+        local = SparseGradient(self.binding.trained[name].buffer)
+        local.parts = [part for replica in self.replicas[:active] for part in replica.sparse[name].parts]
+        return [Rows(**arrays) for arrays in self.world.all_gather(local.rows()._asdict())]
 
     def _forward(self, arrays: Arrays, with_loss: bool) -> StepOutputs:
         with self.binding.lock:

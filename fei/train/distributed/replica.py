@@ -19,6 +19,7 @@ from fei.train.distributed.sharding import row_count
 from fei.train.step.compiled_steps import CompiledSteps, StepOutputs, parameter_gradients
 from fei.train.step.loss_validation import warn_unless_row_mean
 from fei.train.step.objective import Objective
+from fei.train.step.sparse_gradients import SparseGradient, output_rows, split_gradients, take_rows
 
 LOSS = "\0loss"  # a name that no variable has
 _SCALES = "\0scales"
@@ -40,7 +41,8 @@ class GradientBucket:
 class Replica:
     """A copy of a module on one device, with its own random stream. `fei.parallel.replicate` makes them.
 
-    On the original's device it shares the parameter buffers. On another, it copies them before each step.
+    On the original's device it shares the parameter buffers. On another, it copies them before each step, and
+    of a sparse embedding's table only the rows that have changed.
 
     Args:
         original: The compiled steps of the module to copy.
@@ -64,12 +66,14 @@ class Replica:
         )
         self.binding.lock = forking.lock()
         self._bucket: GradientBucket | None = None
+        self.sparse = {name: SparseGradient(source.trained[name].buffer) for name in original.sparse}  # not in `bucket`
+        self._versions = {name: source.trained[name].buffer.version for name in self.sparse}  # that its copies have
 
     @property
     def bucket(self) -> GradientBucket:
         """This replica's contribution to the loss, the gradients and the change in running statistics."""
         if self._bucket is None:
-            parameters = self.binding.parameters.items()
+            parameters = [item for item in self.binding.parameters.items() if item[0] not in self.sparse]
             types = {name: param.buffer.type for name, param in parameters if param.kind is not Kind.FIXED}
             self._bucket = GradientBucket(types | {LOSS: TensorType((), self.binding.inputs.float_type)})
         return self._bucket
@@ -108,7 +112,7 @@ class Replica:
         return np.array([*counts, *(counts * means), row_count(arrays)])
 
     def differentiate(self, arrays: Arrays, objective: Objective, totals: Array, with_outputs: bool) -> StepOutputs:
-        """Fills `bucket`, given the global `totals`. The buckets sum to the result for the whole batch."""
+        """Fills `bucket` and `sparse`, given the global `totals`. The replicas' sums are the whole batch's."""
         terms, dtype, binding = objective.terms, self.binding.inputs.float_type, self.binding
         counts, sums, rows = totals[: len(terms)], totals[len(terms) : -1], totals[-1]
         inverse = np.divide(1, counts, out=np.zeros_like(counts), where=counts > 0)
@@ -128,7 +132,9 @@ class Replica:
                 # d(S/C) = (dS - mean * dC) / C. Subtracting the global mean gives the dC term.
                 centered += scale * (step[term.mean].mean() - factors[len(terms) + i])
             step.store(self.bucket.buffers[LOSS], cast(loss, dtype))
-            for name, gradient in parameter_gradients(centered, step, binding).items():
+            dense, sparse = split_gradients(parameter_gradients(centered, step, binding), step, binding)
+            output_rows(step, sparse)
+            for name, gradient in dense.items():
                 step.store(self.bucket.buffers[name], gradient)
             for name, param in binding.parameters.items():
                 if param.kind is Kind.AUXILIARY:
@@ -139,7 +145,10 @@ class Replica:
 
         inputs = {**arrays, _SCALES: scales}
         symbols = self.original.symbols if with_outputs else self.original.loss_symbols
-        return self._run(("gradients", with_outputs), symbols, inputs, build, "train")
+        outputs = self._run(("gradients", with_outputs), symbols, inputs, build, "train")
+        for name, parts in take_rows(outputs, self.sparse).items():
+            self.sparse[name].parts = parts
+        return outputs
 
     def cause(self, arrays: Arrays) -> str:
         """Runs `CompiledSteps.cause` on the shard that just failed, with the same random numbers."""
@@ -147,9 +156,17 @@ class Replica:
         return self.original.cause(arrays, train=True, binding=self.binding)
 
     def _sync_parameters(self) -> None:
-        if not self._shares_memory:
-            for name, param in self.original.binding.parameters.items():
-                self.binding.parameters[name].buffer.write(param.buffer.view())
+        for name, param in () if self._shares_memory else self.original.binding.parameters.items():
+            source, copy, version = param.buffer, self.binding.parameters[name].buffer, self._versions.get(name)
+            if version == source.version:
+                continue
+            if version == source.version - 1 and source.row_change[0] == source.version:
+                ids = np.setdiff1d(np.concatenate([[-1], *source.row_change[1]]), [-1])
+                copy.write_rows(ids, source.read_rows(ids))
+            else:
+                copy.write(source.view())
+            if version is not None:
+                self._versions[name] = source.version
 
     def _run(
         self, key: Hashable, symbols: Iterable[Symbol], arrays: Arrays, build: Callable[[StepBuilder], None], mode: str

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fei.backend.buffers import Buffer, PackedBuffer
-from fei.errors import NoGradient
+from fei.errors import BadArgument, NoGradient
 from fei.formats.from_onnx.node import signature_of
 from fei.formats.from_onnx.signature import Signature
 from fei.formats.onnx_writer import ExportGraph
@@ -102,6 +102,9 @@ def training_step(module: ModuleState, optimizer: Optimizer, data: Shapes | None
     binding, loss = module.binding, module.loss
     if loss is None:
         raise NoGradient("this module has no loss, so it has no training step.", location=user_line())
+    for name in module.steps.sparse:
+        message = f"{name} is the table of a sparse embedding, and an ONNX graph cannot update some rows in place."
+        raise BadArgument(f"{message} Use sparse=False to export a training step.", location=user_line())
 
     def build(shapes: Mapping[str, PartialShape]) -> ExportGraph:
         step = trace_for_export(binding, module.steps.symbols, shapes, keep_primitives, True)
@@ -111,7 +114,7 @@ def training_step(module: ModuleState, optimizer: Optimizer, data: Shapes | None
             weights = [step.read(param.buffer) for param in binding.trained.values()]
             grads = gradients({outputs["loss"]: filled_like(outputs["loss"], 1)}, weights)
             step.update_statistics()
-            updater.build(step, optimizer, dict(zip(binding.trained, grads, strict=True)))
+            updater.build(step, optimizer, dict(zip(binding.trained, grads, strict=True)), {})
             for count in updater.counts().values():
                 step.update(count, step.read(count) + 1)
             state = {name: param.buffer for name, param in binding.parameters.items()} | updater.state()

@@ -1,10 +1,11 @@
 """The compiled steps of a module on one device: predict, score, train and update."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from fei.backend.program import Rows
 from fei.errors import NoGradient
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.naming import user_line
@@ -20,7 +21,16 @@ from fei.train.step.divergence import diverged, find_cause
 from fei.train.step.metric_totals import MetricsLike, Scorer
 from fei.train.step.objective import Objective
 from fei.train.step.optimizer_state import Updater
+from fei.train.step.sparse_gradients import (
+    SparseGradient,
+    merged,
+    output_rows,
+    sparse_tables,
+    split_gradients,
+    take_rows,
+)
 
+T = TypeVar("T")
 StepOutputs = dict[Any, Array]  # the module's outputs by name, and the objective's under non-string keys
 
 
@@ -45,6 +55,9 @@ class CompiledSteps:
         self.gradient_state: Literal["missing", "summing", "applied"] = "missing"
         self.deferred_cause = ""  # why the stored gradients are not finite, for `update` to report
         self.validated_metrics: set[str] = set()  # metrics that have been computed on a training batch
+        self.sparse = {name: SparseGradient(binding.trained[name].buffer) for name in sparse_tables(binding)}
+        for name, gradient in self.sparse.items():
+            binding.trained[name].gradient_buffer = gradient
 
     def scorer(self, metrics: MetricsLike) -> Scorer:
         """Returns empty running totals for the loss and `metrics`."""
@@ -90,26 +103,31 @@ class CompiledSteps:
                 self.build_outputs(step)
             loss = objective.build(step, binding)
             step.update_statistics()
-            grads = parameter_gradients(loss, step, binding)
+            dense, rows = split_gradients(parameter_gradients(loss, step, binding), step, binding)
+            rows = {name: merged(gradient) for name, gradient in rows.items()}
+            grads = dense | {name: gradient.values for name, gradient in rows.items()}
             step.require(all_finite([loss, *grads.values(), *step.program.updates.values()]))
-            for name, gradient in grads.items():
+            output_rows(step, rows)
+            for name, gradient in dense.items():
                 buffer = binding.trained[name].gradient_buffer
                 if accumulate:
                     step.update(buffer, step.read(buffer) + gradient)
                 else:
                     step.store(buffer, gradient)
             if optimizer is not None:
-                self.updater.build(step, optimizer, grads)
+                self.updater.build(step, optimizer, grads, {name: ids for name, (ids, _) in rows.items()})
 
         def run(rule: Hashable) -> StepOutputs:
             if not accumulate:
                 self.gradient_state, self.deferred_cause = "missing", ""  # until the step succeeds
             outputs, passed = binding.run((rule, accumulate, with_outputs), symbols, arrays, build, train=True)
+            if self.sparse and (passed or not accumulate):
+                self._store_rows(take_rows(outputs, self.sparse), accumulate)
             if not passed and accumulate and np.isfinite(outputs[objective]):
                 # The step skipped the accumulation. Add the bad gradients anyway, so that `update` raises.
                 earlier = {name: param.gradient_buffer.read() for name, param in binding.trained.items()}
                 self.train(arrays, None, accumulate=False, with_outputs=True)
-                self.store_gradients(earlier, accumulate=True)
+                self.store_gradients(earlier, {}, accumulate=True)
             elif not passed:
                 cause = self.cause(arrays, train=True)
                 stored = {name: param.gradient_buffer.view() for name, param in binding.trained.items()}
@@ -119,24 +137,42 @@ class CompiledSteps:
             return outputs
 
         with binding.lock:
-            return run(None) if optimizer is None else self.updater.apply(optimizer, run)
+            return run(None) if optimizer is None else self._apply(optimizer, run)
 
     def update(self, optimizer: Optimizer, skipped: frozenset[str]) -> None:
         """Applies the stored gradients, except those of the parameters in `skipped`."""
         buffers = {name: param.gradient_buffer for name, param in self.binding.trained.items() if name not in skipped}
+        # The number of rows varies, so sparse gradients are fed like a batch.
+        fed: dict[str, Rows[str]] = {}
+        arrays: dict[str, Array] = {}
+        for name in (name for name in self.sparse if name in buffers):
+            if (rows := self.sparse[name].rows(padded=self.binding.needs_static_shapes())).ids.size:
+                fed[name] = Rows(f"{name}\0ids", f"{name}\0values")
+                arrays.update(zip(fed[name], rows, strict=True))
 
         def build(step: StepBuilder) -> None:
-            stored = {name: step.read(buffer) for name, buffer in buffers.items()}
-            step.require(all_finite(stored.values()))
-            self.updater.build(step, optimizer, stored)
+            grads, row_ids = {name: step.read(x) for name, x in buffers.items() if name not in self.sparse}, {}
+            for name, feeds in fed.items():
+                row_ids[name], grads[name] = merged(Rows(*(step.tracer.input(x, step.feeds[x]) for x in feeds)))
+            step.require(all_finite(grads.values()))
+            self.updater.build(step, optimizer, grads, row_ids)
 
         def run(rule: Hashable) -> None:
-            if buffers and not self.binding.run(("update", rule, skipped), (), {}, build)[1]:
+            has_work = fed or buffers.keys() - self.sparse.keys()
+            if has_work and not self.binding.run(("update", rule, skipped), (), arrays, build)[1]:
                 self.gradient_state = "missing"  # so that nothing accumulates onto the bad gradients
                 self.reject(0, {name: buffer.view() for name, buffer in buffers.items()}, self.deferred_cause)
 
-        self.updater.apply(optimizer, run, sorted(skipped))
+        self._apply(optimizer, run, sorted(skipped))
         self.gradient_state = "applied"
+
+    def _apply(self, optimizer: Optimizer, run: Callable[[Hashable], T], skip: Sequence[str] = ()) -> T:
+        """Makes an update, and notes which rows of each sparse table it changed, for replicas on other devices."""
+        result = self.updater.apply(optimizer, run, skip)
+        for name, gradient in self.sparse.items():
+            table = self.binding.trained[name].buffer
+            table.row_change = table.version, [part.ids for part in gradient.parts]
+        return result
 
     def cause(self, arrays: Arrays, *, train: bool, binding: Binding | None = None) -> str:
         """Explains why a batch gives non-finite values, or returns "". `binding` may be a replica's."""
@@ -161,14 +197,19 @@ class CompiledSteps:
         step = self.updater.num_updates + 1
         raise diverged(f"{symptom} at step {step}, so that step was not applied.", cause)
 
-    def store_gradients(self, gradients: Arrays, accumulate: bool) -> None:
-        """Stores gradients that were computed elsewhere, or adds them to the stored ones."""
+    def store_gradients(self, gradients: Arrays, rows: Mapping[str, list[Rows[Array]]], accumulate: bool) -> None:
+        """Stores dense and sparse gradients that were computed elsewhere, or adds them to the stored ones."""
         with self.binding.lock:
+            self._store_rows(rows, accumulate)
             for name, gradient in gradients.items():
                 buffer = self.binding.trained[name].gradient_buffer
                 buffer.write(buffer.view() + gradient if accumulate else gradient)
             self.deferred_cause = self.deferred_cause if accumulate else ""
             self.gradient_state = "summing"
+
+    def _store_rows(self, rows: Mapping[str, list[Rows[Array]]], accumulate: bool) -> None:
+        for name, parts in rows.items():
+            self.sparse[name].parts = self.sparse[name].parts + parts if accumulate else parts
 
     def require_loss(self) -> Objective:
         """Returns the objective, or raises if the module has no loss."""

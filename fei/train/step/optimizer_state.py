@@ -1,15 +1,17 @@
 """A module's optimizer state, and the part of a step that updates the parameters."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from fei.backend.buffers import Buffer, HostBuffer
 from fei.errors import BadArgument, ShapeError
-from fei.graph.core import Role, Symbol
+from fei.graph.core import Role, Symbol, walk
 from fei.graph.naming import user_line
+from fei.ops.tensor.gather_scatter import GatherRows
 from fei.optim import Optimizer, Update
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
+from fei.train.step.sparse_gradients import sparse_tables
 from fei.train.step.weight_average import WeightAverage
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ class Updater:
         self.slots: dict[tuple[str, str], Buffer] = {}
         self.count = 0
         self.skipped: dict[str, int] = {}
+        self._sparse_tables = sparse_tables(binding)
         self.average = WeightAverage(binding)
         self._lr = HostBuffer((), binding.inputs.float_type)
         self._counts: dict[str | None, Buffer] = {None: HostBuffer((), binding.inputs.float_type)}
@@ -78,6 +81,11 @@ class Updater:
         for name, missed in self.skipped.items():
             self._counts.setdefault(name, HostBuffer((), self._lr.type.dtype)).write(self.count + 1 - missed)
         if optimizer.ema_decay is not None:
+            for name in self._sparse_tables:
+                message = f"{name} is the table of a sparse embedding, but ema_decay would move the average of each row"
+                raise BadArgument(
+                    f"{message} at each step. Remove ema_decay, or use sparse=False.", location=user_line()
+                )
             self.average.prepare(optimizer.ema_decay)
         return optimizer.signature(), *self.skipped
 
@@ -104,29 +112,43 @@ class Updater:
         shapes = self.binding.shapes
         return optimizer.assign_rules(self.binding.graph, {name: shapes[name] for name in self.binding.trained})
 
-    def build(self, step: StepBuilder, optimizer: Optimizer, gradients: Mapping[str, Symbol]) -> None:
-        """Adds the update of the parameters in `gradients` to a step."""
+    def build(
+        self, step: StepBuilder, optimizer: Optimizer, gradients: Mapping[str, Symbol], row_ids: Mapping[str, Symbol]
+    ) -> None:
+        """Adds the update of the parameters in `gradients` to a step.
+
+        The gradient of a table in `row_ids` holds only the rows with those ids, and the rule is applied to them alone.
+        """
         step.tracer.phase = "update"
         rules = self.rules(optimizer)
         for name, gradient in zip(gradients, optimizer.condition(list(gradients.values())), strict=True):
-            weight = self.binding.trained[name].buffer
+            weight, ids = self.binding.trained[name].buffer, row_ids.get(name)
             slots = {slot: self._slot(name, slot, initial) for slot, initial in rules[name].slots().items()}
             lr_mult, wd_mult = self._multipliers[name]
             update = Update(
-                step.read(weight),
+                _read(step, weight, ids),
                 gradient,
-                {slot: step.read(buffer) for slot, buffer in slots.items()},
+                {slot: _read(step, buffer, ids) for slot, buffer in slots.items()},
                 step.read(self._lr) * lr_mult,
                 optimizer.weight_decay * wd_mult,
                 step.read(self._counts[name if name in self.skipped else None]),
+                sparse=ids is not None,
             )
             next_weight, next_slots = rules[name].step(update)
             shapes = {x.shape for x in (next_weight, *next_slots.values())}
             if next_slots.keys() != slots.keys() or shapes != {gradient.shape}:
                 raise ShapeError(f"{self.kind}.step must give {name} and the slots {list(slots)} in its shape.")
-            step.update(weight, next_weight)
-            for slot, buffer in slots.items():
-                step.update(buffer, next_slots[slot])
+            if update.sparse and not _is_elementwise(update, [next_weight, *next_slots.values()]):
+                raise BadArgument(
+                    f"{name} is the table of a sparse embedding, but {type(rules[name]).__name__} has no lazy form: "
+                    "its rule is not elementwise. Use an optimizer such as SGD, Adagrad or Adam, or sparse=False.",
+                    location=user_line(),
+                )
+            for buffer, value in ((weight, next_weight), *((slots[slot], next_slots[slot]) for slot in slots)):
+                if ids is None:
+                    step.update(buffer, value)
+                else:
+                    step.update_rows(buffer, ids, value)
         if optimizer.ema_decay is not None:
             self.average.build(step)
 
@@ -134,3 +156,19 @@ class Updater:
         if (name, slot) not in self.slots:
             self.slots[name, slot] = self.binding.trained[name].buffer.new_like(initial or None)
         return self.slots[name, slot]
+
+
+def _read(step: StepBuilder, buffer: Buffer, ids: Symbol | None) -> Symbol:
+    return step.read(buffer) if ids is None else GatherRows(0)(step.read(buffer), ids)
+
+
+def _is_elementwise(update: Update, results: Iterable[Symbol]) -> bool:
+    """Whether a rule computes each element of its results from that element of its inputs, and from scalars."""
+    inputs = {x.node for x in (update.weight, update.gradient, *update.slots.values())}
+    derived = set(inputs)
+    for node in walk(results, inputs):
+        if node not in inputs and any(x.node in derived for x in node.inputs):
+            if not node.op.is_elementwise:
+                return False
+            derived.add(node)
+    return True

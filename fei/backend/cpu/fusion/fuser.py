@@ -76,7 +76,7 @@ class Fuser:
         for node in nodes:
             for operand in node.inputs:
                 self._users[operand].add(node)
-        for result in (*program.outputs.values(), *([] if program.guard is None else [program.guard])):
+        for result in program.results():
             self._users[result].add(None)
         # Values that only feed updates are recomputed inside the update loops, however many use them.
         self._updated = set(program.updates.values())
@@ -133,7 +133,7 @@ class Fuser:
             self._set_stored(node.outputs[0], Load(self.tensor(x), contiguous(x.shape)))
             self.scheduler.finish_all()  # an open loop would keep the previous region's activations alive
         elif selection := select_kernel(node.op, node.inputs):
-            call = PendingCall(selection.make, list(map(self._operand, selection.inputs)), node, selection.tiling)
+            call = PendingCall(selection.make, list(map(self.operand, selection.inputs)), node, selection.tiling)
             if isinstance(node.op, Dequantize):
                 self._packed[node.outputs[0]] = call
             elif selection.has_epilogue:
@@ -175,7 +175,7 @@ class Fuser:
         self.scheduler.add(KernelCall(call.make(), call.inputs, results, call.origin, call.make, call.tiling))
         return [Load(result, contiguous(result.shape)) for result in results]
 
-    def _operand(self, x: Symbol) -> Tensor:
+    def operand(self, x: Symbol) -> Tensor:
         """The tensor for a kernel's input. Integers are never computed in fused loops, so they come from ONNX nodes."""
         return self.tensor(x) if is_fusible(x) else Tensor(x.shape, source=x)
 
