@@ -49,7 +49,7 @@ def floats(*shapes: Dims) -> tuple[Extent, ...]:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A C function, its integer parameters, and the shapes of its float32 outputs. Any may be run-time sizes.
+    """A C function, its integer parameters, and the shapes of its outputs. Any may be run-time sizes.
 
     `source` is the text of a generated function, and is empty for the hand-written ones in `csrc/`.
     With a `driver`, the node calls that hand-written function instead, passing this one's address as the first
@@ -65,6 +65,7 @@ class Kernel:
     driver: str = ""
     inputs: tuple[Extent, ...] = ()
     scratch: Dim = 0  # floats, if they are enough to matter to an estimate of the step's memory
+    dtype: DType = FLOAT32  # of the outputs: float32, or for a generated loop also float64
 
 
 @functools.lru_cache(4096)
@@ -121,9 +122,10 @@ def describe_call(kernel: Kernel, addresses: Mapping[str, int], threads: int, in
     return [addresses[field.function] if isinstance(field, Address) else field for field in fields]
 
 
-def make_node(inputs: Sequence[str], outputs: Sequence[str], name: str) -> onnx.NodeProto:
+def make_node(inputs: Sequence[str], outputs: Sequence[str], name: str, dtype: DType = FLOAT32) -> onnx.NodeProto:
     """The ONNX node for a kernel call, which `link_node` completes."""
-    return protos.make_node("Kernel", inputs, outputs, name, {"domain": DOMAIN, "call": 0})
+    kind = "Kernel" if dtype == FLOAT32 else "Kernel64"
+    return protos.make_node(kind, inputs, outputs, name, {"domain": DOMAIN, "call": 0})
 
 
 def link_node(node: onnx.NodeProto, call: Array) -> None:

@@ -13,7 +13,7 @@ from fei.backend.cpu.fusion.batch_tiling import tile_batch
 from fei.backend.cpu.fusion.expr import Tensor
 from fei.backend.cpu.fusion.fuser import Fuser
 from fei.backend.cpu.fusion.inplace_updates import update_loops
-from fei.backend.cpu.fusion.op_table import C_TEMPLATES
+from fei.backend.cpu.fusion.op_table import template_for
 from fei.backend.cpu.fusion.rematerialize import rematerialize
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, TiledGroup, Work, eliminate_dead_loops
 from fei.backend.cpu.kernel import Kernel, describe_call, link_node, make_node
@@ -56,7 +56,7 @@ class CompilerFailed(BackendError):
 def lower(program: Program, threads: int, batch_tiling: bool = True) -> Lowered:
     """Runs the passes, fusion, batch tiling and code generation, and compiles the kernels.
 
-    Whatever no kernel covers, such as float64 and integers, stays as standard ONNX nodes in the same graph.
+    Whatever no kernel covers, such as integers and float64 matmuls, stays as standard ONNX nodes in the same graph.
     """
     program = fold_scales(channels_last(program, _is_primitive), _is_primitive)
     fuser = Fuser(program)
@@ -102,7 +102,7 @@ def lower(program: Program, threads: int, batch_tiling: bool = True) -> Lowered:
 
 def _is_primitive(op: Op, inputs: Sequence[Symbol]) -> bool:
     """Whether to leave an operator undecomposed. In float32, decompose where possible, since the parts can be fused."""
-    if inputs and inputs[-1].dtype == FLOAT32 and type(op) in C_TEMPLATES and all(map(has_elements, inputs)):
+    if inputs and inputs[-1].dtype.kind == "f" and template_for(op, inputs) and all(map(has_elements, inputs)):
         return True
     if select_kernel(op, inputs):
         return True
@@ -160,12 +160,12 @@ class _GraphBuilder:
         results = [self.names[tensor] for tensor in outputs]
         sizes = [*map(expected_bytes, inputs), *[0] * (len(names) - len(inputs))]
         self.unlinked[name := f"Kernel_{results[0]}"] = kernel, sizes
-        self.lowered.sizes |= {self.names[tensor]: 4 * tensor.size for tensor in outputs}
+        self.lowered.sizes |= {self.names[tensor]: tensor.dtype.itemsize * tensor.size for tensor in outputs}
         if kernel.scratch:
             self.lowered.sizes[name] = 4 * kernel.scratch
         if origin:
             self.onnx.sources[name] = origin
-        self.onnx.nodes.append(make_node(names, results, name))
+        self.onnx.nodes.append(make_node(names, results, name, kernel.dtype))
 
     def link(self) -> None:
         """Compile all the kernels together, and fill in their nodes."""

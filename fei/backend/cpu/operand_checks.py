@@ -13,7 +13,7 @@ from fei.backend.cpu.kernel import Extent, Sizes
 from fei.errors import ShapeError
 from fei.graph.core import ConstantOp
 from fei.graph.symbolic_dim import Dim, differ, exceeds
-from fei.graph.types import BOOL, FLOAT32, agree
+from fei.graph.types import FLOAT32, FLOAT64, agree
 from fei.graph.variable import Input
 
 _KEY_BYTES = 8
@@ -37,8 +37,7 @@ def expected_bytes(tensor: Tensor) -> Dim:
 
 def _extent(tensor: Tensor) -> Extent:
     """The size and dtype that a kernel receives. Booleans arrive as floats."""
-    source = tensor.source
-    return Extent(tensor.size, FLOAT32 if source is None or source.dtype == BOOL else source.dtype)
+    return Extent(tensor.size, tensor.dtype)
 
 
 def _fits(given: Extent, expected: Extent) -> bool:
@@ -66,7 +65,7 @@ def _loop_problems(loop: FusedLoop) -> Iterator[str]:
             yield f"a loop over {loop.shape} cannot read {_extent(load.tensor).dtype} of the shape {load.tensor.shape}"
     for target, _, reducer in loop.assignments.values():
         written = math.prod(size for axis, size in enumerate(loop.shape) if not (reducer and axis in loop.axes))
-        if not _fits(_extent(target), Extent(written)):
+        if not _fits(_extent(target), Extent(written, FLOAT32 if reducer else target.dtype)):
             yield f"a loop over {loop.shape} cannot write {_extent(target).dtype} of the shape {target.shape}"
 
 
@@ -77,4 +76,4 @@ def _is_in_bounds(load: Load, shape: Sizes) -> bool:
     if load.salt is not None:
         return size * dtype.itemsize == _KEY_BYTES
     low, high = offset_range(load, shape)
-    return dtype == FLOAT32 and not exceeds(0, low) and not exceeds(high + 1, size)
+    return dtype in (FLOAT32, FLOAT64) and not exceeds(0, low) and not exceeds(high + 1, size)

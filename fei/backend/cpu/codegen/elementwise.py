@@ -11,19 +11,20 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from fei.backend.cpu.fusion.expr import Expression, Immediate, Load, Pointwise, Tensor
-from fei.backend.cpu.fusion.op_table import CLAMPS
+from fei.backend.cpu.fusion.op_table import CLAMPS, FRAME
 from fei.backend.cpu.fusion.schedule import MAX_OPERANDS, Assignment, FusedLoop
 from fei.backend.cpu.kernel import Kernel, Sizes, contiguous, entry
 from fei.errors import BackendError
 from fei.graph.symbolic_dim import Dim
+from fei.graph.types import FLOAT32, FLOAT64
 
-_KINDS = {"input": 0, "random": 1, "output": 2, "update": 3, "sum": 4, "max": 5}  # as in csrc/fused/loops.c
-_INPUT_KINDS = ("input", "random", "update")
+_KINDS = ("input", "random", "input64", "output64", "output", "update", "sum", "max")  # as in csrc/fused/loops.c
+_INPUT_KINDS = ("input", "random", "input64", "update")
 _IDENTITIES = {"sum": "0", "max": "-__builtin_inff()"}
 _COMBINE = {"sum": "{0} + {1}", "max": "vmax({0}, {1})"}
 
 _TEMPLATE = """#include <fused/loops.h>
-void NAME(const Tile *tile) {{
+{attribute}void NAME(const Tile *tile) {{
   const int64_t rows = tile->rows, columns = tile->columns;
   {setup}
   for (int64_t r = 0; r < rows; r++) {{
@@ -61,10 +62,10 @@ def generate(loop: FusedLoop, needed: Container[Tensor], slots: dict[Tensor, int
     in_place, inputs = slots is not None, {} if slots is None else slots
     loaded = [load for load in loop.loads if in_place or load.tensor not in loop.assignments]
     stored = [store for store in loop.assignments.values() if in_place or store.target in needed]
-    operands = [_Operand("input" if load.salt is None else "random", *load[:3]) for load in loaded]
+    operands = [_Operand(_typed("input", load.tensor) if load.salt is None else "random", *load[:3]) for load in loaded]
     for target, _, reducer in stored:
         shape = tuple(1 if reducer and axis in loop.axes else size for axis, size in enumerate(loop.shape))
-        kind: str = "update" if in_place else reducer or "output"
+        kind: str = "update" if in_place else reducer or _typed("output", target)
         operands.append(_Operand(kind, target, contiguous(shape), size=math.prod(shape)))
     if len(operands) > MAX_OPERANDS:
         raise BackendError(f"a fused loop has {len(operands)} operands.")
@@ -79,12 +80,14 @@ def generate(loop: FusedLoop, needed: Container[Tensor], slots: dict[Tensor, int
 
     outputs = [] if in_place else [store.target for store in stored]
     params: list[Dim] = [len(sizes), len(operands), len(writer.scalars), len(operands) + loop.op_count // 4]
-    params += [any(reduced[:-2]), *reduced[-2:], *sizes, *writer.scalars]
+    params += [any(reduced[:-2]), *reduced[-2:], FRAME in source, *sizes]
+    params += [scalar.bits for scalar in writer.scalars]
     for kind, tensor, steps, offset, size in operands:
         slot = inputs.setdefault(tensor, len(inputs)) if kind in _INPUT_KINDS else outputs.index(tensor)
-        params += [_KINDS[kind], slot, offset, size, *steps]
+        params += [_KINDS.index(kind), slot, offset, size, *steps]
     shapes = tuple(tensor.shape for tensor in outputs)
-    kernel = Kernel(name, tuple(params), shapes, source.replace("NAME", name), driver="run_fused_loop")
+    dtype = outputs[0].dtype if outputs else FLOAT32
+    kernel = Kernel(name, tuple(params), shapes, source.replace("NAME", name), driver="run_fused_loop", dtype=dtype)
     return BoundKernel(kernel, [] if in_place else list(inputs), outputs)
 
 
@@ -95,6 +98,10 @@ def generate_updates(loops: Sequence[FusedLoop], guard: Tensor | None) -> BoundK
     starts = itertools.accumulate(map(len, calls[:-1]), initial=2 + len(calls))
     params = (len(calls), guard is not None, *starts, *itertools.chain(*calls))
     return BoundKernel(Kernel("run_updates", params, ((),)), list(slots), [Tensor(())])
+
+
+def _typed(kind: str, tensor: Tensor) -> str:
+    return f"{kind}64" if tensor.dtype == FLOAT64 else kind
 
 
 def _merge_axes(loop: FusedLoop, operands: list[_Operand]) -> tuple[list[Dim], list[bool], list[_Operand]]:
@@ -123,7 +130,7 @@ class _LoopWriter:
 
     def __init__(self, loaded: list[Load], operands: list[_Operand]) -> None:
         self.operands = operands
-        self.scalars: list[int] = []
+        self.scalars: list[Immediate] = []
         self.lines: list[str] = []
         self.values: dict[Expression, str] = {}
         self.defined: dict[str, str] = {}  # common subexpression elimination
@@ -133,7 +140,9 @@ class _LoopWriter:
         has_rows = any(operand.strides[-2] != 0 for operand in operands)
         for k, load in enumerate(loaded):
             if load.salt is not None:
-                self.values[load] = self.define(f"read_random(x{k}, r, i, {self.scalar(load.salt)})")
+                self.values[load] = self.define(f"read_random(x{k}, r, i, {self.scalar(Immediate(load.salt))})")
+            elif load.tensor.dtype == FLOAT64:
+                self.values[load] = self.define(f"read_64({FRAME}, tile, {k}, r, i)")
             else:
                 row, stride = operands[k].strides[-2:]
                 dense = "repeated" if has_rows and row == 0 else "dense"
@@ -144,8 +153,8 @@ class _LoopWriter:
         self.lines.append(f"const __auto_type v{len(self.lines)} = {text};")
         return f"v{len(self.lines) - 1}"
 
-    def scalar(self, bits: int) -> str:
-        self.scalars.append(bits)
+    def scalar(self, value: Immediate) -> str:
+        self.scalars.append(value)
         return f"c{len(self.scalars) - 1}"
 
     def value(self, value: Expression) -> str:
@@ -153,7 +162,7 @@ class _LoopWriter:
             return self.registers[value.tensor]
         if value not in self.values:
             if isinstance(value, Immediate):
-                self.values[value] = self.scalar(value.bits)
+                self.values[value] = self.scalar(value)
             elif isinstance(value, Pointwise):
                 text = _template(value).format(*map(self.value, value.arguments))
                 self.values[value] = self.defined[text] = self.defined.get(text) or self.define(text)
@@ -165,8 +174,11 @@ class _LoopWriter:
             self.registers[assignment.target] = self.results[assignment.target]
 
     def source(self, stored: list[Assignment], down_columns: bool) -> str:
-        setup = [f"const Operand x{k} = tile->operand[{k}];" for k in range(len(self.operands))]
-        setup += [f"const vec c{k} = scalar(tile, {k});" for k in range(len(self.scalars))]
+        narrow = [k for k, operand in enumerate(self.operands) if operand.tensor.dtype != FLOAT64]
+        setup = [f"const Operand x{k} = tile->operand[{k}];" for k in narrow]
+        for k, scalar in enumerate(self.scalars):
+            value = f"scalar_64({FRAME}, tile, {k})" if scalar.is_float64 else f"scalar(tile, {k})"
+            setup.append(f"const __auto_type c{k} = {value};")
         before, body, after = [], list(self.lines), []
         for k, (target, _, reducer) in enumerate(stored, self.first_store):
             result = self.results[target]
@@ -174,6 +186,9 @@ class _LoopWriter:
                 # State that keeps its value, such as the moments of an embedding's unused rows, is not written back.
                 body.insert(len(self.lines), f"const int changed{k} = differs(x{k}, r, i, {result});")
                 body.append(f"if (changed{k}) write_dense(x{k}, r, i, {result});")
+                continue
+            if target.dtype == FLOAT64:
+                body.append(f"write_64(tile, {k}, r, i, {result});")
                 continue
             if reducer is None:
                 body.append(f"write_dense(x{k}, r, i, {result});")
@@ -186,5 +201,9 @@ class _LoopWriter:
                 body.append(f"total{k} = {combine(f'total{k}', result)};")
                 both = combine(f"splat(*cell(x{k}, r))", f"splat(lane_{reducer}(mask_lanes(tile, total{k}, {start})))")
                 after.append(f"*cell(x{k}, r) = ({both})[0];")
+        constants, results = (sum(FRAME in line for line in lines) for lines in (setup, body))
+        if constants or results:
+            setup[:0] = [f"double memory[{constants + results}][LANES];", "Frame frame = {memory, tile->lanes};"]
+            body.insert(0, f"frame.next = memory + {constants};")
         parts = {"setup": "\n  ".join(setup), "before": "\n    ".join(before), "after": "\n    ".join(after)}
-        return _TEMPLATE.format(body="\n      ".join(body), **parts)
+        return _TEMPLATE.format(attribute="" if narrow else "UNOPTIMIZED ", body="\n      ".join(body), **parts)

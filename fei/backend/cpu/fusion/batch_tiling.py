@@ -12,6 +12,7 @@ from fei.backend.cpu.fusion.expr import Load, Tensor, is_cheap, offset_range
 from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, Stage, TiledGroup, Work, inputs_of, outputs_of
 from fei.backend.cpu.kernel import Sizes
 from fei.graph.symbolic_dim import Dim, computed, exceeds, nominal, quotient
+from fei.graph.types import FLOAT64
 
 # Sizes count the floats in one kernel's operands. The values were tuned by measurement.
 _MAX_TILE = 1 << 18  # larger tiles do not fit in the cache
@@ -54,6 +55,8 @@ def _as_stage(work: Work) -> Stage | None:
         stage = Stage(work, tiling.batch, set(work.inputs[:count]), set(work.inputs[count:]), set())
         (stage.sums if tiling.reduces else stage.tiled).update(work.outputs)
     elif isinstance(work, FusedLoop) and work.shape:
+        if any(tensor.dtype == FLOAT64 for tensor in (*inputs_of(work), *outputs_of(work))):
+            return None  # a tile's offsets and buffers count floats
         stage = Stage(work, work.shape[0], set(), set(), set())
         for load in work.loads:
             if load.strides[0] and (load.salt is not None or not _is_per_sample(load, work.shape)):

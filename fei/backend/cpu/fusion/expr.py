@@ -13,19 +13,26 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 from fei.backend.cpu.kernel import Sizes, contiguous
 from fei.graph.core import Symbol
 from fei.graph.symbolic_dim import Dim, nominal, quotient
+from fei.graph.types import BOOL, FLOAT32, DType
 
 CHEAP_OPS = 8
 
 
 @dataclass(eq=False)
 class Tensor:
-    """Contiguous float32 memory. `source` is set if no kernel produces it: for inputs, constants and ONNX nodes."""
+    """Contiguous memory. `source` is set if no kernel produces it: for inputs, constants and ONNX nodes.
+
+    Booleans are stored in float32, as 0.0 and 1.0.
+    """
 
     shape: Sizes
     source: Symbol | None = None
+    dtype: DType = FLOAT32
 
     def __post_init__(self) -> None:
         self.size = math.prod(self.shape)
+        dtype = self.dtype if self.source is None else self.source.dtype
+        self.dtype = FLOAT32 if dtype == BOOL else dtype
 
 
 class Load(NamedTuple):
@@ -38,9 +45,10 @@ class Load(NamedTuple):
 
 
 class Immediate(NamedTuple):
-    """A float32 constant, as its bits."""
+    """A float constant, as its bits."""
 
     bits: int
+    is_float64: bool = False
 
 
 class Pointwise:

@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from fei.backend.cpu.fusion import expr
+from fei.backend.cpu.fusion import expr, op_table
 from fei.backend.cpu.fusion.epilogue import PendingCall
 from fei.backend.cpu.fusion.expr import Expression, Immediate, Load, Pointwise, Tensor, is_cheap, loads
-from fei.backend.cpu.fusion.op_table import C_TEMPLATES, COSTLY, FROM_STORED, TO_BOOL, TO_FLOAT, UNIFORM
+from fei.backend.cpu.fusion.op_table import C_TEMPLATES, FROM_STORED, TO_FLOAT, UNIFORM, is_costly, template_for
 from fei.backend.cpu.fusion.schedule import FallbackNode, KernelCall, Reducer, Scheduler
 from fei.backend.cpu.kernel import Sizes, contiguous
 from fei.backend.cpu.kernels.transpose import transpose
@@ -19,7 +19,7 @@ from fei.backend.cpu.registry import has_elements, select_kernel
 from fei.backend.program import Program
 from fei.graph.core import ConstantOp, Node, Symbol, walk
 from fei.graph.symbolic_dim import is_known, nominal
-from fei.graph.types import BOOL, FLOAT32, static_shape
+from fei.graph.types import BOOL, FLOAT32, FLOAT64, Array, DType, static_shape
 from fei.ops.base.elementwise import Cast
 from fei.ops.base.reshape import BroadcastTo, Reshape, Transpose
 from fei.ops.base.size import dim_of
@@ -40,7 +40,7 @@ _MAX_LOADS = 10
 
 def is_fusible(x: Symbol) -> bool:
     """Whether a symbol can be computed in a fused loop. Booleans are stored as 0.0 and 1.0."""
-    return x.dtype in (FLOAT32, BOOL) and has_elements(x)
+    return x.dtype in (FLOAT32, FLOAT64, BOOL) and has_elements(x)
 
 
 def _operands(node: Node) -> Sequence[Symbol]:
@@ -49,13 +49,15 @@ def _operands(node: Node) -> Sequence[Symbol]:
 
 
 def _is_elementwise(node: Node) -> bool:
-    return type(node.op) in C_TEMPLATES or isinstance(node.op, Cast)
+    return template_for(node.op, node.inputs) is not None or isinstance(node.op, Cast)
 
 
 def _runs_in_loops(node: Node) -> bool:
     is_supported = _is_elementwise(node) or isinstance(node.op, (*_VIEWS, ReduceSum, ReduceMax, HashUniform))
     if isinstance(node.op, Slice) and not is_known(dim_of(node.inputs[1])):
         return False  # its start depends on the batch
+    if isinstance(node.op, ReduceSum | ReduceMax | HashUniform) and node.outputs[0].dtype == FLOAT64:
+        return False
     return is_supported and all(map(is_fusible, (*_operands(node), *node.outputs)))
 
 
@@ -97,7 +99,7 @@ class Fuser:
             self._set_stored(x, *self._call(self._packed.pop(x), [x]))
         if x not in self._values:
             if isinstance(x.node.op, ConstantOp) and x.node.op.value.size == 1:
-                self._set_stored(x, Immediate(int(x.node.op.value.astype(np.float32).view(np.uint32).item())))
+                self._set_stored(x, _immediate(x.node.op.value))
             else:
                 self._set_stored(x, Load(Tensor(x.shape, source=x), contiguous(x.shape)))
         return self._values[x]
@@ -110,7 +112,7 @@ class Fuser:
         if not (isinstance(value, Load) and expr.is_identity(value, shape)):
             if x.dtype != BOOL and is_cheap(value) and _traffic(value, shape) < 1.5:
                 self._recomputable[x] = value
-            target = Tensor(shape)
+            target = Tensor(shape, dtype=x.dtype)
             self.scheduler.assign(target, value, shape)
             self._set_stored(x, value := Load(target, contiguous(shape)))
         return value.tensor
@@ -184,19 +186,19 @@ class Fuser:
         if isinstance(op, HashUniformRows):
             columns = Load(Tensor((2,), source=x), contiguous((1, *shape[1:])), salt=op.salt)
             rows = Load(self.tensor(node.inputs[1]), (1, *[0] * (len(shape) - 1)))
-            return [Pointwise(UNIFORM, columns, rows, Immediate(*static_shape((math.prod(shape[1:]),))))]
+            return [Pointwise(UNIFORM, columns, rows, Immediate(math.prod(static_shape(shape[1:]))))]
         if isinstance(op, HashUniform):
             return [Pointwise(UNIFORM, Load(Tensor((2,), source=x), contiguous(shape), salt=op.salt), *[_ZERO] * 2)]
         if isinstance(op, Cast):
-            return [_as_float(self.value(x)) if x.dtype == BOOL else Pointwise(TO_BOOL, self.value(x))]
-        if type(op) in C_TEMPLATES:
+            return [_cast(self.value(x), x.dtype, node.outputs[0].dtype)]
+        if template := template_for(op, node.inputs):
             arguments = [self._broadcast(operand, shape) for operand in node.inputs]
             if isinstance(op, Comparison) and x in self._recomputable and x.shape == shape:
                 # The mask of a ReLU after a norm. Recompute it, since the norm's gradient reads the same input.
                 arguments[0] = source = self._recomputable[x]
                 if isinstance(op, Greater) and arguments[1] == _ZERO and source.text == C_TEMPLATES[Relu]:
                     arguments[0] = source.arguments[0]
-            return [Pointwise(C_TEMPLATES[type(op)], *arguments, costly=type(op) in COSTLY)]
+            return [Pointwise(template, *arguments, costly=is_costly(op, node.inputs))]
         if isinstance(op, ReduceSum | ReduceMax):
             target = Tensor(shape)
             reducer: Reducer = "sum" if isinstance(op, ReduceSum) else "max"
@@ -232,6 +234,8 @@ class Fuser:
         last = max((axis for axis, size in enumerate(shape) if size != 1), default=None)
         if last is None or all(load.strides[last] in (0, 1) or load.salt is not None for load in loads(view)):
             return view
+        if x.dtype == FLOAT64:
+            return view  # the kernel below moves only float32
         # A fused loop would gather single elements, whereas the transpose kernel works on SIMD blocks.
         make = partial(transpose, x.shape, order)
         (moved,) = self._call(PendingCall(make, [self.tensor(x)], self.scheduler.origin), [y])
@@ -254,6 +258,22 @@ class Fuser:
 def _traffic(value: Expression, shape: Sizes) -> float:
     """How much memory a value reads, as a multiple of its own size."""
     return sum(nominal(expr.footprint(load, shape)) for load in loads(value)) / nominal(math.prod(shape))
+
+
+def _immediate(value: Array) -> Immediate:
+    if value.dtype == FLOAT64:
+        return Immediate(value.view(np.int64).item(), is_float64=True)
+    return Immediate(value.astype(np.float32).view(np.uint32).item())
+
+
+def _cast(value: Expression, source: DType, target: DType) -> Expression:
+    """Converts between float32, float64 and booleans."""
+    if source == FLOAT64:
+        return Pointwise(op_table.FLOAT64_TO_BOOL if target == BOOL else op_table.NARROW, value)
+    if target == BOOL:
+        return Pointwise(op_table.TO_BOOL, value)
+    value = _as_float(value) if source == BOOL else value
+    return Pointwise(op_table.WIDEN, value) if target == FLOAT64 else value
 
 
 def _as_float(condition: Expression) -> Expression:

@@ -47,7 +47,7 @@ def rematerialize(work: Sequence[Work], wanted: Collection[Tensor]) -> list[Work
         for x in inputs:
             is_idle = x in writers and written - used_at[x] >= _wait(writers[x])
             if is_idle and all(is_available(operand, x, i) for operand in inputs_of(writers[x])):
-                copies[x] = Tensor(x.shape)
+                copies[x] = Tensor(x.shape, dtype=x.dtype)
                 result.append(_renamed_loop(writers[x], copies))
                 used_at.update(dict.fromkeys(inputs_of(writers[x]), written))
         result.append(_renamed(item, {x: copies[x] for x in inputs if x in copies}))

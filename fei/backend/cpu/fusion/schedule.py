@@ -48,6 +48,8 @@ class FusedLoop:
         """Whether an assignment can join this loop. Of the loop's results it may load only the current element."""
         if shape != self.shape or (axes and self.axes and axes != self.axes) or self.op_count > _MERGED_OPS:
             return False
+        if assignment.target.dtype != next(iter(self.assignments)).dtype:  # a node's outputs have one dtype
+            return False
         wanted = set(loads(assignment.value))
         for load in wanted:
             if (earlier := self.assignments.get(load.tensor)) and (earlier.reducer or not is_identity(load, shape)):

@@ -2,9 +2,10 @@
    threads, handles the SIMD remainder columns, and combines the threads' partial reductions. */
 #include "fused/loops.h"
 
+#include "runtime/float_mode.h"
 #include "runtime/parallel.h"
 
-enum { INPUT, RANDOM, OUTPUT, UPDATE, SUM, MAX }; /* where an operand lives, and how it is written */
+enum { INPUT, RANDOM, INPUT64, OUTPUT64, OUTPUT, UPDATE, SUM, MAX }; /* where an operand lives, and how it is written */
 enum {
   TILE = 8192,                            /* elements. Along a row, this is also the block size of the summation. */
   MAX_COLUMNS = 1024,                     /* columns of a tile that is folded, or that is reduced down its columns */
@@ -21,6 +22,7 @@ typedef struct {
   int64_t rank, operands, scalars;
   int64_t cost; /* the work per element */
   int64_t reduces_outer, reduces_rows, reduces_columns;
+  int64_t has_float64; /* whose denormals are not flushed to zero */
   int64_t rest[]; /* the sizes, then the scalars, then a Layout for each operand */
 } LoopParams;
 
@@ -50,7 +52,8 @@ static int64_t choose_fold(const LoopParams *loop, int64_t rows, int64_t columns
   if (loop->reduces_columns) return 1;
   for (int64_t k = 0; k < loop->operands; k++) {
     const int64_t *steps = layout(loop, k)->strides + loop->rank - 2;
-    const bool repeats = !steps[0] && (steps[1] == 0 || steps[1] == 1) && layout(loop, k)->kind != RANDOM;
+    const int64_t kind = layout(loop, k)->kind;
+    const bool repeats = !steps[0] && (steps[1] == 0 || (steps[1] == 1 && kind != INPUT64)) && kind != RANDOM;
     if (!repeats && !(steps[0] == columns && steps[1] == 1)) return 1;
   }
   const int64_t multiple = LINE / min(LINE, columns & -columns);
@@ -109,8 +112,8 @@ static void run_edge(const Job *job, const Tile *tile, int64_t first, int64_t la
       Operand x = tile->operand[k];
       x.at += row * x.row + first * x.column;
       edge.operand[k] = x;
-      if (job->is_buffered[k] || spec->kind == RANDOM || spec->kind >= SUM || (spec->kind == INPUT && !x.column))
-        continue;
+      const bool is_copied = spec->kind == INPUT ? x.column != 0 : spec->kind == OUTPUT || spec->kind == UPDATE;
+      if (job->is_buffered[k] || !is_copied) continue;
       edge.operand[k] = (Operand){(float *)copies[k], 0, LANES, 1};
       for (int64_t r = 0; spec->kind == INPUT && r < edge.rows; r++)
         copies[k][r] = x.column == 1 ? load_part(cell(x, r), lanes) : load_strided(cell(x, r), x.column, lanes);
@@ -165,7 +168,8 @@ static void run_tiles(const Job *job, int64_t task, int64_t first, int64_t end) 
   int64_t used = task * job->partial;
   for (int64_t k = 0; k < loop->operands; k++) {
     const Layout *x = layout(loop, k);
-    float *base = x->kind == OUTPUT || x->kind >= SUM ? job->call->out[x->slot] : (float *)job->call->in[x->slot];
+    const bool is_result = x->kind == OUTPUT || x->kind == OUTPUT64 || x->kind >= SUM;
+    float *base = is_result ? job->call->out[x->slot] : (float *)job->call->in[x->slot];
     if (x->kind >= SUM && job->partial) {
       start_totals(base = job->partials + used, x->size, x->kind);
       used += x->size;
@@ -175,6 +179,8 @@ static void run_tiles(const Job *job, int64_t task, int64_t first, int64_t end) 
 
   const int64_t across = ceil_div(columns, job->tile_columns), down = ceil_div(rows, job->tile_rows);
   float *buffers = job->buffers + task * padded_stride(job->buffer_count * BUFFER_STRIDE);
+  const uint64_t mode = loop->has_float64 ? float_mode() : 0;
+  if (loop->has_float64) set_float_mode(mode & ~(uint64_t)FLUSH_DENORMALS);
   for (int64_t t = first; t < end; t++) {
     const int64_t column = t % across * job->tile_columns, row = t / across % down * job->tile_rows;
     for (int64_t k = 0; k < loop->operands; k++)
@@ -189,6 +195,7 @@ static void run_tiles(const Job *job, int64_t task, int64_t first, int64_t end) 
     for (int64_t k = 0; k < loop->operands; k++) operands[k].at += (height - remainder) * operands[k].row;
     run_block(job, operands, buffers, cached, 1, remainder, width);
   }
+  if (loop->has_float64) set_float_mode(mode);
 }
 
 static void loop_task(const void *data, int64_t task, int64_t tasks) {

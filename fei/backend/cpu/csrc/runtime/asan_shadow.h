@@ -17,16 +17,12 @@ static void *shadow_scratch(Call *call, size_t bytes) {
 }
 
 static void call_kernel(const Node *node, Run *run) {
-  const int64_t count = node->inputs + node->outputs, *shape = node->shapes;
+  const int64_t count = node->inputs + node->outputs;
   void *real[count], *copies[count];
   size_t bytes[count];
-  for (int64_t i = 0; i < node->inputs; i++) {
-    real[i] = (void *)run->call.in[i];
-    if ((run->status = input_bytes(run->context, i, &bytes[i]))) return;
-  }
-  for (int64_t i = node->inputs; i < count; i++, shape += 1 + shape[0]) {
-    real[i] = run->call.out[i - node->inputs], bytes[i] = sizeof(float);
-    for (int64_t axis = 1; axis <= shape[0]; axis++) bytes[i] *= shape[axis];
+  for (int64_t i = 0; i < count; i++) {
+    real[i] = i < node->inputs ? (void *)run->call.in[i] : run->call.out[i - node->inputs];
+    if ((run->status = tensor_bytes(run->values[i], &bytes[i]))) return;
   }
   bool repeated[count]; /* a tensor that is given twice has one copy */
   for (int64_t i = 0; i < count; i++) {

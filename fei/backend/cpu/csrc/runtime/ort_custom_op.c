@@ -1,4 +1,5 @@
 /* The ONNX Runtime custom operator fei.Kernel, which calls the C function whose address its node carries.
+   fei.Kernel64 is the same with float64 outputs.
 
    The ONNX Runtime wheel ships no headers, and none are needed: its C API is an append-only table of functions. Each
    returns a status, which is NULL on success. tests/backend/cpu/test_ort_api.py exercises every slot used here. */
@@ -8,6 +9,7 @@
 #include "runtime/thread_pool.h"
 
 enum { API_VERSION = 18, OP_VERSION = 17, FAIL = 1, VARIADIC = 2, DEFAULT_MEMORY = 0, ALIGNMENT = 64 };
+enum { FLOAT32 = 1, FLOAT64 = 11 }; /* ONNX's numbers for the types */
 
 enum { /* slots in OrtApi */
   CREATE_STATUS = 0, CREATE_DOMAIN = 26, DOMAIN_ADD = 27, ADD_DOMAIN = 28, TENSOR_DATA = 51, GET_INT = 86,
@@ -45,7 +47,7 @@ typedef struct {
 /* One run of a node. Kernels see only the first member. */
 typedef struct {
   Call call;
-  void *context, *memory;
+  void **values, *memory; /* the runtime's tensors: the inputs, then the outputs */
   Allocator *arena;
   uint64_t callers_mode;
   Status status;
@@ -68,11 +70,10 @@ static void parallel(Call *call, Task *task, const void *data, int64_t count) {
   if (!((Run *)call)->status) run_region(task, data, count, call->threads);
 }
 
-static Status input_bytes(void *context, int64_t index, size_t *bytes) {
+static Status tensor_bytes(void *value, size_t *bytes) {
   static const int sizes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 8, 16, 2}; /* by ONNX's number for the type */
-  void *value, *shape;
+  void *shape;
   unsigned type;
-  TRY(API(GET_INPUT, void *, size_t, void **)(context, index, &value));
   TRY(API(GET_SHAPE, void *, void **)(value, &shape));
   Status status = API(ELEMENT_TYPE, void *, unsigned *)(shape, &type);
   if (!status) status = API(ELEMENT_COUNT, void *, size_t *)(shape, bytes);
@@ -81,9 +82,9 @@ static Status input_bytes(void *context, int64_t index, size_t *bytes) {
   return status;
 }
 
-static Status check_input_size(const Node *node, void *context, int64_t index) {
+static Status check_input_size(const Node *node, void *value, int64_t index) {
   size_t bytes;
-  TRY(input_bytes(context, index, &bytes));
+  TRY(tensor_bytes(value, &bytes));
   if (bytes == (size_t)node->input_bytes[index]) return NULL;
   return API(CREATE_STATUS, int, const char *)(FAIL, "an operator's result does not have the shape inferred for it");
 }
@@ -97,22 +98,23 @@ static void call_kernel(const Node *node, Run *run) { ((Kernel *)(uintptr_t)node
 
 static Status compute(void *kernel, void *context) {
   const Node *node = kernel;
-  void *in[node->inputs], *value;
+  void *in[node->inputs], *values[node->inputs + node->outputs];
   float *out[node->outputs];
   for (int64_t i = 0; i < node->inputs; i++) {
-    if (node->input_bytes[i]) TRY(check_input_size(node, context, i));
-    TRY(API(GET_INPUT, void *, size_t, void **)(context, i, &value));
-    TRY(API(TENSOR_DATA, void *, void **)(value, &in[i]));
+    TRY(API(GET_INPUT, void *, size_t, void **)(context, i, &values[i]));
+    if (node->input_bytes[i]) TRY(check_input_size(node, values[i], i));
+    TRY(API(TENSOR_DATA, void *, void **)(values[i], &in[i]));
   }
   const int64_t *shape = node->shapes;
   for (int64_t i = 0; i < node->outputs; i++, shape += 1 + shape[0]) {
-    TRY(API(GET_OUTPUT, void *, size_t, const int64_t *, size_t, void **)(context, i, shape + 1, shape[0], &value));
-    TRY(API(TENSOR_DATA, void *, float **)(value, &out[i]));
+    void **value = &values[node->inputs + i];
+    TRY(API(GET_OUTPUT, void *, size_t, const int64_t *, size_t, void **)(context, i, shape + 1, shape[0], value));
+    TRY(API(TENSOR_DATA, void *, float **)(*value, &out[i]));
   }
   Run run = {
       .call = {node->params, (const void *const *)in, out, node->inputs, node->outputs, node->threads, scratch,
                parallel},
-      .context = context,
+      .values = values,
       .arena = node->arena,
       .callers_mode = float_mode(),
   };
@@ -150,25 +152,29 @@ static Status create(void *op, void *table, void *info, void **kernel) {
   return status;
 }
 
-static const char *name(void) { return "Kernel"; }
+static const char *name32(void) { return "Kernel"; }
+static const char *name64(void) { return "Kernel64"; }
 static size_t zero(void) { return 0; }
 static size_t one(void) { return 1; }
 static size_t variadic(void) { return VARIADIC; }
+static size_t float32(void) { return FLOAT32; }
+static size_t float64(void) { return FLOAT64; }
 
-/* OrtCustomOp: variadic inputs of any type, variadic float outputs. */
+/* OrtCustomOp: variadic inputs of any type, and variadic outputs of one type. */
+#define OPERATOR(name, output_type) {OP_VERSION, {                                            \
+  NULL, name, zero,            /* CreateKernel, GetName, GetExecutionProviderType */          \
+  zero, one, output_type, one, /* input type and count, output type and count */              \
+  NULL, destroy,               /* KernelCompute, KernelDestroy */                             \
+  variadic, variadic,          /* input and output characteristic */                          \
+  zero,                        /* input memory type */                                        \
+  one, zero, one, one,         /* minimum arity and homogeneity of inputs, then of outputs */ \
+  create, compute,             /* CreateKernelV2, KernelComputeV2 */                          \
+  NULL, one, NULL,             /* InferOutputShapeFn, GetStartVersion, GetEndVersion */       \
+}}
 static const struct {
   uint32_t version;
   void *methods[21];
-} op = {OP_VERSION, {
-  NULL, name, zero,    /* CreateKernel, GetName, GetExecutionProviderType */
-  zero, one, one, one, /* input type and count, output type and count */
-  NULL, destroy,       /* KernelCompute, KernelDestroy */
-  variadic, variadic,  /* input and output characteristic */
-  zero,                /* input memory type */
-  one, zero, one, one, /* minimum arity and homogeneity of inputs, then of outputs */
-  create, compute,     /* CreateKernelV2, KernelComputeV2 */
-  NULL, one, NULL,     /* InferOutputShapeFn, GetStartVersion, GetEndVersion */
-}};
+} operators[] = {OPERATOR(name32, float32), OPERATOR(name64, float64)};
 
 /* Called for each session, with the GIL held. They all share one domain, which must outlive them. */
 Status RegisterCustomOps(void *options, void **base) {
@@ -177,7 +183,7 @@ Status RegisterCustomOps(void *options, void **base) {
     void *created;
     api = ((void **(*)(uint32_t))base[0])(API_VERSION);
     TRY(API(CREATE_DOMAIN, const char *, void **)("fei", &created));
-    TRY(API(DOMAIN_ADD, void *, const void *)(created, &op));
+    for (int i = 0; i < 2; i++) TRY(API(DOMAIN_ADD, void *, const void *)(created, &operators[i]));
     domain = created;
   }
   return API(ADD_DOMAIN, void *, void *)(options, domain);

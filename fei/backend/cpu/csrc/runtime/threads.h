@@ -6,6 +6,8 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "runtime/float_mode.h"
+
 typedef struct {
   pthread_mutex_t mutex;
   pthread_cond_t condition;
@@ -31,24 +33,10 @@ static int64_t microseconds(void) {
   return now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
 }
 
-/* Arithmetic on denormals can be a hundred times slower, and decaying optimizer state is full of them. */
 #if defined(__x86_64__)
-enum { FLUSH_DENORMALS = 0x8040 };
-static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
-static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((uint32_t)mode); }
 static void spin_hint(void) { __builtin_ia32_pause(); }
 #elif defined(__aarch64__)
-enum { FLUSH_DENORMALS = 1 << 24 };
-static uint64_t float_mode(void) {
-  uint64_t mode;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
 static void spin_hint(void) { __asm__ volatile("isb"); }
 #else
-enum { FLUSH_DENORMALS = 0 };
-static uint64_t float_mode(void) { return 0; }
-static void set_float_mode(uint64_t mode) { (void)mode; }
 static void spin_hint(void) {}
 #endif
