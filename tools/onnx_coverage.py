@@ -36,6 +36,8 @@ PASS, REFUSED, WRONG = "pass", "refused", "WRONG"
 HALVES = {"float16": 4e-3, "bfloat16": 3e-2}
 # fei holds these in whole bytes.
 PACKED = {"int4": np.int8, "int2": np.int8, "uint4": np.uint8, "uint2": np.uint8}
+# fei holds these in float32, with exactly their values.
+NARROW_FLOATS = ("float8_", "float6_", "float4_")
 # ONNX Runtime gives the expected values for these, whose own are wrong. NOTES says why.
 MISTAKEN = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 # Their expected values are NumPy's random numbers, so only shapes and dtypes can be compared.
@@ -61,10 +63,14 @@ def as_array(value: Any) -> Any:
 
 
 def widened(array: Any) -> Any:
-    """Half precision as float32, and packed integers as bytes."""
+    """Narrow floats as float32, and packed integers as bytes."""
     if not isinstance(array, np.ndarray):
         return array
-    return array.astype(np.float32 if array.dtype.name in HALVES else PACKED.get(array.dtype.name, array.dtype))
+    return array.astype(
+        np.float32
+        if array.dtype.name.startswith((*HALVES, *NARROW_FLOATS))
+        else PACKED.get(array.dtype.name, array.dtype)
+    )
 
 
 def run(model: onnx.ModelProto, inputs: dict[str, Any], stored: list[str], train: bool) -> list[np.ndarray]:
@@ -81,12 +87,12 @@ def run(model: onnx.ModelProto, inputs: dict[str, Any], stored: list[str], train
 
 def compare(case: TestCase, actual: np.ndarray, expected: np.ndarray, rounding: float) -> None:
     """Raise unless shape, dtype and values agree."""
-    expected = widened(expected)
+    is_exact, expected = expected.dtype.name.startswith(NARROW_FLOATS), widened(expected)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise AssertionError(f"{actual.dtype} {actual.shape}, expected {expected.dtype} {expected.shape}")
     if case.name.startswith(RANDOM) and "zero_ratio" not in case.name:
         return
-    if expected.dtype.kind != "f":
+    if is_exact or expected.dtype.kind != "f":
         np.testing.assert_array_equal(actual, expected)
         return
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
@@ -184,9 +190,10 @@ NOTES = """\
 ## Limits
 
 - A shape must follow from constants and from the shapes of inputs. `NonZero` and `Compress` need such values too.
-- float16 and bfloat16 are computed in float32. Stored 8-bit and 4-bit floats are read as float32, and stored 4-bit and
-  2-bit integers as 8-bit ones. `QuantizeLinear` to those integers saturates at their range. Any other rounding to a
-  low-precision type is refused, and so are text and complex numbers.
+- float16 and bfloat16 are computed in float32. Narrower floats are held in float32, and 4-bit and 2-bit integers in
+  8-bit ones, also as a model's inputs and outputs. `Cast` and `QuantizeLinear` round to their values, with a
+  straight-through gradient for floats. A float outside such an integer's range is cast to 0, as in ONNX's reference.
+- Text and complex numbers are refused.
 - A model's inputs and outputs must be tensors, not sequences or optionals.
 - The random operators follow fei's seed, not their `seed` attribute.
 - `Squeeze` without axes keeps an axis of symbolic size, so an export keeps it even when it is fed a size of 1.
@@ -198,9 +205,10 @@ the integers, scalars and vectors after its first input stored as constants, as 
 runs with all inputs stored. It is wrong if any run is wrong, and otherwise passes if any run passes.
 A test with "training" in its name runs with `train=True`.
 
-Shapes, dtypes and integers must be equal. Floats must be within the test's own tolerance, plus 1e-6 of the largest
-expected value. A test in float16 is allowed 4e-3, and one in bfloat16 3e-2. Random results are compared by shape and
-dtype only. The totals include the tests that decompose a function into other operators.
+Shapes and dtypes must be equal, after widening as above, and so must integers and floats of under 16 bits. Other floats
+must be within the test's own tolerance, plus 1e-6 of the largest expected value. A test in float16 is allowed 4e-3, and
+one in bfloat16 3e-2. Random results are compared by shape and dtype only.
+The totals include the tests that decompose a function into other operators.
 
 One test is compared with ONNX Runtime, because its own answer is wrong: the 3-D `AveragePool` with `ceil_mode` and
 `count_include_pad`. It has no `pads`, but its answer counts as padding the places where the last window hangs over the

@@ -96,6 +96,7 @@ ONNX_CASES = [
     case("Not", 17, FLAGS),
     case("Mod", 17, (2, 3), (2, 3), fmod=1),
     case("BatchNormalization", 15, X, *[(4,)] * 4),
+    case("BitShift", 17, IDS.astype("uint8"), IDS.astype("uint8"), direction="LEFT"),
     case("Cast", 17, X, to=TensorProto.INT32),
     case("Clip", 17, X, (), ()),
     case("Compress", 17, (2, 3), FLAGS[0], axis=1),

@@ -11,7 +11,6 @@ from fei.formats.from_onnx.converters.control_flow import CONTROL
 from fei.formats.from_onnx.converters.passthrough import why_no_passthrough
 from fei.formats.from_onnx.converters.registry import CONVERTERS
 from fei.formats.from_onnx.ir import Body, NodeDef, walk_nested
-from fei.formats.from_onnx.reader.low_precision import unsupported_rounding
 from fei.formats.from_onnx.reader.schemas import has_body, schema_of
 from fei.formats.unsupported import Unsupported
 from fei.graph.types import Array
@@ -38,7 +37,7 @@ def unsupported_ops(body: Body, unreadable: Mapping[str, str]) -> dict[NodeDef, 
     for node in body.nodes:
         for inner in walk_nested([node]):
             held = next((f"it reads {unreadable[name]}" for name in inner.inputs if name in unreadable), None)
-            if reason := held or unsupported_rounding(inner) or _unsupported_reason(inner):
+            if reason := held or _unsupported_reason(inner):
                 problems[f"{inner.op_type!r:.100}, since {reason}"].append(f"{inner.name!r:.200}")
                 blocked.append(node)
     report = "".join(

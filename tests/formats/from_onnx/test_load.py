@@ -276,13 +276,12 @@ def test_a_zero_point_of_four_bits_sets_the_range(stored):
     np.testing.assert_allclose(y, np.clip(x, -0.9, 0.6), atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("op_type", "inputs", "name"), [("CastLike", ["x"], "int4"), ("QuantizeLinear", ["x", "scale"], "float8e5m2")]
-)
-def test_other_rounding_to_a_low_precision_type_is_refused(op_type, inputs, name):
-    proto = with_like([node(op_type, [*inputs, "like"], ["y"])], getattr(onnx.TensorProto, name.upper()), True)
-    with pytest.raises(ModelFileError, match=f"cannot round to {name}"):
-        fei.load_onnx(proto)
+def test_the_result_of_a_cast_to_a_low_precision_type_passes_that_type_on():
+    nodes = [node("CastLike", ["x", "like"], ["narrow"]), node("Neg", ["x"], ["negated"])]
+    nodes.append(node("CastLike", ["negated", "narrow"], ["y"]))
+    net, x = fei.load_onnx(with_like(nodes, onnx.TensorProto.FLOAT4E2M1, True)), np.arange(9, dtype="f")
+    y = fei.bind(net.outputs, data=net.inputs).forward({"x": x})["y"]
+    assert y.tolist() == [0, -1, -2, -3, -4, -4, -6, -6, -6]
 
 
 @pytest.mark.parametrize(("first", "dtype"), [("Cast", "float32"), ("Sin", "float64")])

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fei.errors import BadArgument
 from fei.formats.from_onnx.converters.legacy import aligned
 from fei.formats.from_onnx.converters.registry import Unconverted, converts
 from fei.formats.from_onnx.converters.shape_tensors import map_elements, nonnegative
 from fei.formats.from_onnx.ir import NodeDef
-from fei.graph.core import Symbol
+from fei.graph.core import Symbol, lift
 from fei.graph.types import FLOAT64, INT64
 from fei.ops.base.elementwise import cast
 from fei.ops.base.size import dim_of
@@ -20,6 +21,7 @@ from fei.ops.math.exponential import reciprocal
 from fei.ops.math.logic import where
 from fei.ops.math.special import erf
 from fei.ops.tensor.dims import max_dim, min_dim
+from fei.ops.tensor.gather_scatter import take
 
 _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
     "Acos": trigonometric.arccos,
@@ -159,3 +161,15 @@ def _clipped(node: NodeDef, x: Symbol, low: Symbol | None = None, high: Symbol |
     if node.opset < 11:
         return clip(x, node.get("min"), node.get("max"))
     return cast_back(clip(x, *(None if bound is None else bound.reshape(()) for bound in (low, high))), x)
+
+
+@converts("BitShift")
+def _shift(node: NodeDef, x: Symbol, count: Symbol) -> Symbol:
+    require_signed_range(x)
+    if (direction := node.get("direction")) not in ("LEFT", "RIGHT") or x.dtype.kind not in "iu":
+        raise BadArgument("it shifts integers, LEFT or RIGHT")
+    # A longer or negative shift leaves only the sign, as one to the right by 63 does.
+    fits = (count >= 0) & (count < (64 if direction == "LEFT" else 63))
+    factor = take(lift(1 << np.arange(64)), where(fits, count, 0))
+    shifted = where(fits, x * factor, 0) if direction == "LEFT" else where(fits, x // factor, where(x < 0, -1, 0))
+    return cast(shifted, x.dtype)

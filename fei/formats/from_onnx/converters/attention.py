@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 from fei.errors import ShapeError
+from fei.formats.from_onnx.converters.control_flow import CONTROL, Outer, RunBody
 from fei.formats.from_onnx.converters.registry import Unconverted, converts
 from fei.formats.from_onnx.ir import NodeDef
+from fei.formats.from_onnx.reader.tensors import dtype_of
 from fei.graph.core import Symbol
 from fei.graph.symbolic_dim import exceeds
 from fei.graph.types import BOOL, static_shape
@@ -64,6 +66,21 @@ def _attention(node: NodeDef, q: Symbol, k: Symbol, v: Symbol, *rest: Symbol | N
         weights = where(is_empty, 0, softmax(where(is_empty, 0, scores)))
     y = cast(weights @ all_values, q.dtype)
     return merge_heads(y) if is_flat else y, k, v, (raw, capped, scores, weights)[node.get("qk_matmul_output_mode", 0)]
+
+
+def _flex_attention(node: NodeDef, run: RunBody, outer: Outer, q: Symbol, k: Symbol, v: Symbol) -> list[Symbol]:
+    def modified(x: Symbol, key: str) -> Symbol:
+        return x if key not in node.attributes else run(node.attributes[key], [x], outer)[0]
+
+    heads, width, shared = static_shape((q.shape[1], q.shape[3], k.shape[1]))
+    k, v = (x if heads == shared else repeat(x, heads // shared, 1) for x in (k, v))
+    scores = q @ swapaxes(k, 2, 3) * float(node.get("scale", width**-0.5))
+    if code := node.get("softmax_precision"):
+        scores = cast(scores, dtype_of(code, "its softmax"))
+    return [cast(modified(softmax(modified(scores, "score_mod")), "prob_mod") @ v, q.dtype)]
+
+
+CONTROL["ai.onnx.preview.FlexAttention"] = _flex_attention  # it runs subgraphs too
 
 
 def _in_reach(node: NodeDef, ahead: Symbol) -> Sequence[Symbol]:

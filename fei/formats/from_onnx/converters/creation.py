@@ -4,9 +4,11 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from fei.errors import BadArgument
+from fei.formats.from_onnx.converters.narrow_types import round_to
 from fei.formats.from_onnx.converters.registry import Unconverted, converts
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.formats.from_onnx.ir import NodeDef
+from fei.formats.from_onnx.reader.low_precision import LOW_PRECISION
 from fei.graph.core import ConstantOp, Symbol
 from fei.graph.types import FLOAT32, FLOAT64, INT64, Array, DType
 from fei.ops.base.elementwise import Cast, cast
@@ -47,7 +49,8 @@ def _identity(node: NodeDef, x: Symbol) -> Symbol:
 
 @converts("Cast")
 def _cast_to(node: NodeDef, x: Symbol) -> Symbol:
-    return cast(x, _dtype(node.get("to", TensorProto.UNDEFINED)))
+    code = node.get("to", TensorProto.UNDEFINED)
+    return round_to(node, x, code) if code in LOW_PRECISION else cast(x, _dtype(code))
 
 
 @converts("CastLike")

@@ -3,11 +3,13 @@
 import math
 
 from fei import sym
+from fei.errors import ShapeError
 from fei.formats.from_onnx.converters.convolution import Pads, fixed, padding, unpadded, window_of
 from fei.formats.from_onnx.converters.registry import Unconverted, converts
+from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol
-from fei.graph.types import FLOAT32, INT64
+from fei.graph.types import FLOAT32, INT64, agree
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import lengths, product
@@ -95,3 +97,16 @@ def _global_pool(node: NodeDef, x: Symbol) -> Symbol:
     else:
         y = sym.global_max_pool(x) if node.op_type == "GlobalMaxPool" else sym.global_avg_pool(x)
     return reshape(y, [batch, channels, *[1] * len(image)])
+
+
+@converts("MaxUnpool")
+def _max_unpool(node: NodeDef, x: Symbol, indices: Symbol, wanted: Symbol | None = None) -> Symbol:
+    window = window_of(node, node.get("kernel_shape"))
+    axes = zip(lengths(x)[2:], window.strides, window.kernel, window.pads, strict=True)
+    shape = [*lengths(x)[:2], *((size - 1) * stride + kernel - sum(pads) for size, stride, kernel, pads in axes)]
+    shape = shape if wanted is None else lengths_in(wanted)
+    if not agree(indices.shape, x.shape) or len(shape) != x.ndim:
+        raise ShapeError("its indices need the shape of its input, and its output_shape the same rank")
+    count = product(lengths(x))
+    zeros = broadcast_to(cast(0, x.dtype), [product(shape)])
+    return reshape(zeros.at[reshape(indices, [count])].set(reshape(x, [count])), shape)

@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from fei.formats.from_onnx.converters.narrow_types import round_to
 from fei.formats.from_onnx.converters.passthrough import pass_through
 from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted, converts
 from fei.formats.from_onnx.ir import NodeDef
+from fei.formats.from_onnx.reader.low_precision import LOW_PRECISION
 from fei.graph.core import Symbol, lift
 from fei.graph.types import FLOAT32, is_static, one_axis, static_shape
 from fei.ops.base.elementwise import StraightThrough, cast, stop_gradient
 from fei.ops.base.reshape import along, broadcast_to, reshape
-from fei.ops.base.size import length
+from fei.ops.base.size import length, lengths
 from fei.ops.math import arithmetic
 from fei.ops.math.arithmetic import clip
 from fei.ops.math.dequantize import Dequantize
@@ -41,11 +43,13 @@ def _spread(node: NodeDef, setting: Symbol, x: Symbol) -> Symbol:
 def _quantize(node: NodeDef, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> Symbol:
     held = "uint8" if zero is None else zero.dtype.name
     code = node.get("output_dtype") or next((code for code, (name, _) in _INT_TYPES.items() if name == held), None)
-    if code not in _INT_TYPES or node.get("precision", 0) > 1:
-        raise Unconverted("narrow floats")
+    if code not in (*_INT_TYPES, *LOW_PRECISION) or node.get("precision", 0) > 1:
+        raise Unconverted("a division that is not in float32")
+    shift = 0 if zero is None else _spread(node, zero, x)
+    if code not in _INT_TYPES:
+        return round_to(node, x / _spread(node, scale, x) + shift, code)
     dtype, bits = _INT_TYPES[code]
     lowest = 0 if dtype.startswith("u") else -(1 << bits - 1)
-    shift = 0 if zero is None else _spread(node, zero, x)
     low, high, steps = lowest - shift, lowest + (1 << bits) - 1 - shift, x / _spread(node, scale, x)
     values = cast(arithmetic.round(clip(steps, low, high)) + shift, dtype)
     return StraightThrough()(values, _saturated(steps, low, high))
@@ -108,8 +112,15 @@ def _float_form(node: NodeDef, x: Symbol, w: Symbol, zeros: tuple[Symbol | None,
 
 @converts("MatMulInteger", "ConvInteger")
 def _integer(node: NodeDef, x: Symbol, w: Symbol, *zeros: Symbol | None) -> Symbol:
-    (y,) = pass_through(node, [x, w, *zeros])
-    return StraightThrough()(y, _float_form(node, x, w, (*zeros, None, None)[:2]))
+    x_zero, w_zero = (*zeros, None, None)[:2]
+    if node.op_type == "ConvInteger" and w_zero is not None and w_zero.shape not in ((), (1,)):
+        # ONNX Runtime takes one zero point for all filters. Each filter's own multiplies the sum of a window.
+        ones = broadcast_to(cast(lift(1), w.dtype), lengths(w))
+        (y,), (sums,) = (pass_through(node, [x, filters, x_zero]) for filters in (w, ones))
+        y = cast(y - sums * along(w_zero, 1, y.ndim), y.dtype)
+    else:
+        (y,) = pass_through(node, [x, w, *zeros])
+    return StraightThrough()(y, _float_form(node, x, w, (x_zero, w_zero)))
 
 
 @converts("QLinearMatMul", "QLinearConv")

@@ -16,7 +16,7 @@ LOW_PRECISION = {
     if name.startswith(("FLOAT8", "FLOAT6", "FLOAT4")) or name.endswith(("INT4", "INT2"))
 }
 # Every other operator that takes a low-precision tensor only moves its elements.
-_WIDENING = {"Cast", "CastLike", "DequantizeLinear", "Shape", "Size", "IsNaN", "IsInf"}
+_CONVERTING = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Shape", "Size", "IsNaN", "IsInf"}
 
 
 def with_explicit_types(body: Body, declared: Mapping[str, int]) -> Body:
@@ -29,21 +29,14 @@ def with_explicit_types(body: Body, declared: Mapping[str, int]) -> Body:
                 attributes[key] = with_explicit_types(value, narrow)
         node, like = replace(node, attributes=attributes), narrow.get(node.inputs[-1]) if node.inputs else None
         if like and node.op_type == "CastLike":
-            node = replace(node, op_type="Cast", inputs=node.inputs[:-1], attributes={"to": like})
+            node = replace(node, op_type="Cast", inputs=node.inputs[:-1], attributes=attributes | {"to": like})
         elif like and node.op_type == "QuantizeLinear" and len(node.inputs) == 3:
             node = replace(node, attributes=attributes | {"output_dtype": like})
-        code = _made_by(node) or next((narrow[name] for name in node.reads if name in narrow), None)
-        if code and node.op_type not in _WIDENING and (node.op_type != "QuantizeLinear" or _made_by(node)):
+        moved = (narrow[name] for name in node.reads if name in narrow and node.op_type not in _CONVERTING)
+        if code := _made_by(node) or next(moved, None):
             narrow.update(dict.fromkeys(filter(None, node.outputs), code))
         nodes.append(node)
     return replace(body, nodes=nodes)
-
-
-def unsupported_rounding(node: NodeDef) -> str | None:
-    """The reason that a node cannot run, if it rounds to a type that fei cannot round to."""
-    if (code := _made_by(node)) and (node.op_type == "Cast" or "float" in LOW_PRECISION[code]):
-        return f"fei cannot round to {LOW_PRECISION[code]}"
-    return None
 
 
 def _made_by(node: NodeDef) -> int | None:

@@ -70,6 +70,8 @@ CASES = [
     case("RoiAlign", 10, IMAGE, *REGIONS, output_height=2, output_width=3, spatial_scale=0.5),
     case("RoiAlign", 16, IMAGE, *REGIONS, output_height=3, spatial_scale=0.5),
     case("RoiAlign", 16, IMAGE, *REGIONS, sampling_ratio=2, coordinate_transformation_mode="output_half_pixel"),
+    case("MaxUnpool", 17, (1, 2, 1, 2), ints([[[5, 2]], [[8, 15]]]), kernel_shape=[2, 2], strides=[2, 2]),
+    case("MaxUnpool", 17, (1, 2, 2), ints([[1, 4], [5, 8]]), ints(1, 2, 5), kernel_shape=[2], strides=[2]),
     case("Conv", 9, IMAGE, (6, 2, 3, 2), (6,), group=2, pads=[0, 2, 1, 0], strides=[2, 1], dilations=[1, 2]),
     case("Conv", 11, IMAGE, (3, 4, 2, 3), auto_pad="SAME_LOWER", strides=[2, 2]),
     case("Conv", 22, ("?2", 2, "?7"), (3, 2, 4), auto_pad="SAME_UPPER"),

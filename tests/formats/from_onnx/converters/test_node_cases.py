@@ -14,12 +14,12 @@ min mod
 mul neg nonzero not_ onehot pad pow rangeop reducel1 reducel2 reducemax reducemean reducemin reduceprod reducesum
 reduce_log_sum_exp reshape reversesequence round scatter scatterelements scatternd shape sign size slice spacetodepth
 split squeeze sub sum tile topk transpose trilu unsqueeze where xor cumprod tensorscatter roialign
+bitshift convinteger flexattention maxunpool quantizelinear
 """.split()  # noqa: SIM905
-UNSUPPORTED_TYPES = ("FLOAT8", "FLOAT6", "FLOAT4", "INT4", "INT2", "e8m0", "string")
 
 CASES = collections.defaultdict(list)
 for case in coverage.collect(MODULES):
-    if coverage.operator_of(case) and not any(word in case.name for word in UNSUPPORTED_TYPES):
+    if coverage.operator_of(case) and "string" not in case.name:
         CASES[coverage.operator_of(case)].append(case)
 
 
