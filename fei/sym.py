@@ -68,6 +68,7 @@ from fei.ops.nn.activation import (
 from fei.ops.nn.attention import attention, multi_head_attention
 from fei.ops.nn.boxes import box_iou, nms, roi_align
 from fei.ops.nn.convolution import conv_transpose, convolution
+from fei.ops.nn.ctc import ctc_greedy_decode, ctc_loss
 from fei.ops.nn.embedding import embedding, one_hot
 from fei.ops.nn.ensemble import ensemble_inputs, ensemble_mean
 from fei.ops.nn.linear import fully_connected
@@ -153,6 +154,8 @@ __all__ = [
     "convolution",
     "cos",
     "cosh",
+    "ctc_greedy_decode",
+    "ctc_loss",
     "cumsum",
     "custom_gradient",
     "divide",

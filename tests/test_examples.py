@@ -41,6 +41,10 @@ def test_characters(example):
         assert characters.complete(module, start) in characters.SENTENCES
 
 
+def test_ctc_reader(example):
+    assert example("ctc_reader").main()[-1]["val_read_exactly"] > 0.8
+
+
 def test_detector(example):
     assert example("detector").main()[-1]["val_map"] > 0.8
 

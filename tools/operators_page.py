@@ -14,7 +14,7 @@ TOPICS = {  # each topic's modules, by their last name
     "Layers": "linear convolution pooling resize normalization embedding rnn attention rotary ensemble",
     "Loops and conditions": "scan cond while_loop",
     "Activations": "activation",
-    "Losses": "losses",
+    "Losses": "losses ctc",
     "Dropout and random numbers": "random",
     "Tensor creation": "creation",
     "Arithmetic and logic": "elementwise arithmetic exponential trigonometric hyperbolic special logic matmul einsum",

@@ -13,11 +13,12 @@ from fei.ops.base.size import Size
 from fei.ops.math.arithmetic import Add, Divide, Multiply, Negative, Subtract
 from fei.ops.math.reduction import ReduceMean, ReduceSum
 from fei.ops.nn.activation import Sigmoid, Softmax
+from fei.ops.nn.ctc import CTCLoss
 from fei.ops.nn.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
 
-_APPLIED_TWICE = {(SoftmaxCrossEntropy, Softmax), (SigmoidCrossEntropy, Sigmoid)}
+_APPLIED_TWICE = {(SoftmaxCrossEntropy, Softmax), (CTCLoss, Softmax), (SigmoidCrossEntropy, Sigmoid)}
 
 
 def check_argument_order(outputs: Mapping[str, Symbol], loss: Symbol) -> None:
@@ -62,7 +63,7 @@ def warn_unless_row_mean(term: Symbol, step: StepBuilder, binding: Binding) -> N
         if isinstance(op, ReduceMean):
             is_exact = (node.inputs[0] in step.traced and 0 in op.axes(step[node.inputs[0]])) or inputs[0] in exact
         elif isinstance(op, Loss):  # its count is the batch size only without weights or ignored labels
-            is_exact = len(inputs) == 2 and getattr(op, "ignore_label", None) is None
+            is_exact = isinstance(op, CTCLoss) or (len(inputs) == 2 and getattr(op, "ignore_label", None) is None)
         elif isinstance(op, Multiply | Divide):
             a, b = inputs[::-1] if isinstance(op, Multiply) and inputs[1] in from_data else inputs
             is_exact = b in from_sizes or (a in exact and b not in from_data)

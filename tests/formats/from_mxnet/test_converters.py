@@ -4,6 +4,7 @@ import pytest
 import fei
 from tests.formats.from_mxnet.mxnet_files import Model, run, run_export
 from tests.ops.rows.boxes import PICTURES, REGIONS, sampled
+from tests.ops.rows.ctc import by_enumeration
 
 RNG = np.random.default_rng(0)
 X, SMALL, W = (RNG.standard_normal(shape).astype("float32") for shape in [(2, 4, 5, 7), (2, 4, 3, 2), (3, 1, 1, 7)])
@@ -35,12 +36,37 @@ CENTRED = np.hstack([RECORDS[:, :2], [[3, 2.5, 4, 3], [3, 3, 4, 4], [8, 7.5, 2, 
 OVERLAPS = np.array([[1, 0.75, 0, 0.75], [0.75, 1, 0, 1], [0, 0, 1, 0], [0.75, 1, 0, 1]])
 ROIS, ROI_BINS = np.c_[PICTURES, REGIONS], {"pooled_size": (1, 2), "spatial_scale": 0.5}
 
+FRAMES = STEPS[..., :3]
+
+
+def aligned(labels, lengths, label_lengths, blank):
+    return by_enumeration(FRAMES.swapaxes(0, 1), np.array(labels), lengths, label_lengths, blank)
+
 
 def survivors(*indices, records=RECORDS):
     return np.vstack([records[list(indices)], np.full((4 - len(indices), 6), -1)])
 
 
 CASES = [
+    ("CTCLoss", [FRAMES, np.array([[2, 2, 1], [1, 0, 2]])], {}, aligned([[2, 2, 1], [1, 0, 0]], [5, 5], [3, 1], 0)),
+    (
+        "_contrib_CTCLoss",
+        [FRAMES, np.array([[0, -1], [1, 0]]), COUNTS],
+        {"blank_label": "last", "use_data_lengths": True},
+        aligned([[0, 0], [1, 0]], [2, 5], [1, 2], 2),
+    ),
+    (
+        "ctc_loss",
+        [FRAMES, np.array([[1, 2], [2, 2]]), np.array([0, 2])],
+        {"use_label_lengths": True},
+        aligned([[1, 2], [2, 2]], [5, 5], [0, 2], 0),
+    ),
+    (
+        "_contrib_ctc_loss",
+        [FRAMES, np.array([[1, 2], [2, 2]]), COUNTS, np.array([2, 1])],
+        {"use_data_lengths": True, "use_label_lengths": True},
+        aligned([[1, 2], [2, 2]], [2, 5], [2, 1], 0),
+    ),
     ("_contrib_box_nms", [RECORDS], {}, survivors(1, 2)),
     ("_contrib_box_nms", [np.stack([RECORDS, RECORDS[::-1]])], {"id_index": 0}, [survivors(1, 3, 2)] * 2),
     ("_contrib_box_nms", [RECORDS], {"id_index": 0, "force_suppress": True, "background_id": 0}, survivors(3, 2)),

@@ -6,11 +6,13 @@
 from typing import Literal
 
 from fei import sym
+from fei.errors import ShapeError
 from fei.formats.from_mxnet.converters.layers import batch_flatten, integer_ids
 from fei.formats.from_mxnet.converters.registry import converts
 from fei.graph.core import Role, Slot, Symbol
 from fei.graph.types import agree
 from fei.ops.base.size import length, lengths, product
+from fei.ops.nn.ctc import row_losses
 from fei.ops.tensor.creation import Iota
 
 Normalization = Literal["null", "batch", "valid"]
@@ -98,3 +100,25 @@ def plain_total(
 def softmax_cross_entropy(x: Symbol, label: Symbol) -> Symbol:
     """An ordinary operator, not a loss head."""
     return sym.reshape(sym.softmax_cross_entropy(x, label) * length(x, 0), 1)
+
+
+@converts(
+    "CTCLoss ctc_loss _contrib_CTCLoss _contrib_ctc_loss",
+    slots=lambda attrs: (None, *[_LABEL] * (1 + attrs.use_data_lengths + attrs.use_label_lengths)),
+)
+def ctc_loss(
+    x: Symbol,
+    label: Symbol,
+    *counts: Symbol,
+    use_data_lengths: bool = False,
+    use_label_lengths: bool = False,
+    blank_label: Literal["first", "last"] = "first",
+) -> Symbol:
+    """An ordinary operator, which gives each row's loss. Without its length, a label ends at its first padding."""
+    if x.ndim != 3 or label.ndim != 2:
+        raise ShapeError("it needs scores of the shape (time, batch, classes), and labels of (batch, longest label)")
+    blank = 0 if blank_label == "first" else -1  # which is also the padding
+    steps = counts[0] if use_data_lengths else sym.full([length(x, 1)], length(x, 0))
+    before_padding = sym.cumsum(sym.cast(label == blank, "int64"), 1) == 0
+    label_lengths = counts[-1] if use_label_lengths else sym.cast(before_padding, "int64").sum(1)
+    return row_losses(sym.swapaxes(x, 0, 1), label, steps, label_lengths, blank)
