@@ -18,9 +18,8 @@ def strings(split: str, count: int) -> fei.data.Dataset:
     for row in digits:
         chosen = random.integers(len(glyphs["label"]), size=random.integers(1, LONGEST + 1))
         row[: len(chosen)] = glyphs["label"][chosen]
-        pictures.append(
-            np.vstack([np.pad(glyphs["data"][i, 0].T, [random.integers(3, size=2), (0, 0)]) for i in chosen])
-        )
+        spaced = [np.pad(glyphs["data"][i, 0].T, [random.integers(3, size=2), (0, 0)]) for i in chosen]
+        pictures.append(np.vstack(spaced))
     columns = {"columns": pictures, "digits": digits}
     return fei.data.buckets(columns, [24, 44, 60], batch_size=16, shuffle=True, lengths="width")
 
@@ -29,7 +28,7 @@ def read_exactly(read: np.ndarray, digits: np.ndarray) -> np.ndarray:
     return np.array([np.array_equal(a[a >= 0], b[b >= 0]) for a, b in zip(read, digits, strict=True)])
 
 
-def main(epochs: int = 6) -> fei.History:
+def main(epochs: int = 4) -> fei.History:
     x = sym.swapaxes(sym.variable("columns"), 1, 2)
     for stride in 1, STRIDE, 1:
         x = sym.relu(sym.batch_norm(sym.convolution(x, 48, 5, stride=stride, pad=2)))

@@ -13,12 +13,8 @@ from fei import sym
 def cases():
     """Rows of many lengths. Each case has an empty label, repeats, and labels padded with -1."""
     rng = np.random.default_rng(0)
-    for batch, time, classes, width, blank in (
-        (8, 30, 5, 12, 0),
-        (4, 50, 30, 10, 7),
-        (3, 9, 3, 4, 2),
-        (4, 1000, 9, 80, 0),
-    ):
+    sizes = (8, 30, 5, 12, 0), (4, 50, 30, 10, 7), (3, 9, 3, 4, 2), (4, 1000, 9, 80, 0)
+    for batch, time, classes, width, blank in sizes:
         logits = 2 * rng.standard_normal((batch, time, classes), "float32")
         lengths, label_lengths = rng.integers(2 * width, time + 1, batch), rng.integers(1, width + 1, batch)
         lengths[0], label_lengths[:2] = time, (width, 0)

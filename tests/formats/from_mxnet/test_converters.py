@@ -162,6 +162,18 @@ def test_operator_matches_numpy(tmp_path, monkeypatch, op, inputs, attrs, expect
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
+def test_ctc_trains_under_make_loss(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEI_KERNELS", "0")
+    model, w, label = Model(), X[0, 0, :3, :3], np.array([[1, 2], [2, 0]])
+    scores = model.add("FullyConnected", "data", "w", num_hidden=3, no_bias=True, flatten=False)
+    model.add("MakeLoss", model.add("CTCLoss", model.add("SwapAxis", scores, dim1=0, dim2=1), "label"))
+    net, batch = model.load(tmp_path, {"w": w}), {"data": FRAMES.swapaxes(0, 1), "label": label}
+    module = fei.Module(net.outputs, net.loss, data={"data": (None, 5, 3)}, labels=net.labels, params=net.params)
+    first, second = (module.train_step(batch, fei.optim.SGD(0.1))["loss"] for _ in range(2))
+    assert first == pytest.approx(by_enumeration(batch["data"] @ w.T, label, [5, 5], [2, 1], 0).mean(), rel=1e-5)
+    assert second < first
+
+
 def test_elemwise_operators_do_not_broadcast(tmp_path):
     model = Model()
     model.add("elemwise_add", "a", "b")
