@@ -18,6 +18,7 @@ from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.rng_key import FoldIn
 from fei.ops.base.size import DimSize, as_lengths, dim_of, lengths, size
 from fei.ops.control.carry import CHANGED_CARRY, check_callable, leaves_of, matched, trace_body
+from fei.ops.control.cond import trace_cond
 from fei.ops.control.effects import commit
 from fei.ops.control.hoisting import hoist_rows
 from fei.ops.tensor.creation import Iota
@@ -84,10 +85,6 @@ def trace_scan(
             raise ShapeError(f"each scanned tensor needs {steps} rows, but one has the shape {x.shape}")
     rows = {parameter_like(x, 1): x for x in map(context.resolve_weak, xs)}
     body = trace_body(step, initial, names or ["a carry"] * len(initial), *rows)
-    if steps == 0:
-        shapes = [[lift(dim if is_known(dim) else 0) for dim in (0, *y.shape)] for y in body.others]
-        empty = [broadcast_to(cast(0, y.dtype), shape) for y, shape in zip(body.others, shapes, strict=True)]
-        return [*body.initial[: len(initial)], *empty]
     if any(x is body.key for node in body.nodes for x in node.inputs):
         rows[body.key] = FoldIn()(context.key, Iota()(count))
     inside = varying(body.nodes, [*body.before, *rows])
@@ -95,10 +92,26 @@ def trace_scan(
     stacked = [y for y in body.others if y not in rows]
     bodies, captured = close([*body.before, *rows], [[*body.after, *stacked]], inside)
     op = Scan(bodies, len(body.before), len(rows), reverse)
-    outputs = op.apply(count, *body.initial, *rows.values(), *captured) if op.output_count else ()
+    outputs = _apply(op, lift(count), [*body.initial, *rows.values(), *captured])
     commit(body.effects, body.by_state(outputs[: op.carried]))
     rows.update(zip(stacked, outputs[op.carried :], strict=True))
     return [*outputs[: len(initial)], *(rows[y] for y in body.others)]
+
+
+def _apply(op: Scan, count: Symbol, arguments: list[Symbol]) -> Sequence[Symbol]:
+    """A scan's outputs. ONNX Runtime cannot take no steps, so that case is set apart."""
+
+    def without_steps() -> list[Symbol]:
+        stacked = op.bodies[0].results[op.carried :]
+        shapes = [[count, *(lift(dim if is_known(dim) else 0) for dim in y.shape)] for y in stacked]
+        zeros = [broadcast_to(cast(0, y.dtype), shape) for y, shape in zip(stacked, shapes, strict=True)]
+        return [*arguments[: op.carried], *zeros]
+
+    if dim_of(count) == 0 or not op.output_count:
+        return without_steps()
+    if count.value is None:
+        return trace_cond(count > 0, lambda: op.apply(count, *arguments), without_steps)
+    return op.apply(count, *arguments)
 
 
 class ScanFunction(Op, kind="scan"):
