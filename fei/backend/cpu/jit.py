@@ -46,6 +46,7 @@ KERNEL_FILES = {
     "conv/depthwise.c": ("depthwise_forward", "depthwise_input_grad", "depthwise_weight_grad"),
     "conv/depthwise_wide.c": ("depthwise_wide_forward", "depthwise_wide_input_grad", "depthwise_wide_weight_grad"),
     "conv/pool.c": ("pool_max", "pool_max_grad", "pool_sum", "pool_sum_grad"),
+    "concatenate.c": ("concatenate",),
     "dequantize.c": ("dequantize",),
     "fused/batch_tiling.c": ("run_batch_tiles",),
     "fused/loops.c": ("run_fused_loop", "run_updates"),

@@ -15,12 +15,14 @@ from fei.backend.cpu.fusion.fuser import Fuser
 from fei.backend.cpu.fusion.inplace_updates import update_loops
 from fei.backend.cpu.fusion.op_table import template_for
 from fei.backend.cpu.fusion.rematerialize import rematerialize
-from fei.backend.cpu.fusion.schedule import FusedLoop, KernelCall, TiledGroup, Work, eliminate_dead_loops
+from fei.backend.cpu.fusion.scan import as_group, schedule_body
+from fei.backend.cpu.fusion.schedule import FallbackNode, FusedLoop, KernelCall, TiledGroup, Work, eliminate_dead_loops
 from fei.backend.cpu.kernel import Kernel, describe_call, link_node, make_node
 from fei.backend.cpu.kernels import (  # noqa: F401
     all_finite,
     attention,
     cached_attention,
+    concatenate,
     conv,
     gather_scatter,
     linear_loss,
@@ -41,6 +43,8 @@ from fei.graph.onnx import protos
 from fei.graph.symbolic_dim import Dim, is_known, nominal
 from fei.graph.tracer import Tracer, keep_onnx_ops
 from fei.graph.types import BOOL, FLOAT32, TensorType
+from fei.ops.base.size import dim_of
+from fei.ops.control.scan import Scan
 
 _HEAVY_SIZE = 1 << 15  # elements
 # Standard operators that only move data, or that the runtime runs on one thread anyway.
@@ -136,7 +140,7 @@ class _GraphBuilder:
                 self.add_kernel(generate_group(item, needed), origin=None)
             elif isinstance(item, KernelCall):
                 self.add_kernel(BoundKernel(item.kernel, list(item.inputs), list(item.outputs)), item.origin)
-            else:
+            elif not (isinstance(item.node.op, Scan) and self.add_scan(item.node.op, item)):
                 for x, tensor in item.inputs.items():
                     self.as_symbol(x, tensor)
                 first = len(self.onnx.nodes)
@@ -145,13 +149,25 @@ class _GraphBuilder:
 
     def add_body(self, results: Sequence[Symbol]) -> None:
         """Emits the body of a loop or a branch, which the runtime then runs as a subgraph."""
-        fuser = Fuser(Program(dict(enumerate(results))))
-        tensors = {y: fuser.tensor_from_kernel(y) for y in results}
-        fuser.scheduler.finish_all()
-        check_operands(fuser.scheduler.work)
-        self.add_all(*eliminate_dead_loops(fuser.scheduler.work, filter(None, tensors.values())))
-        for y, tensor in tensors.items():
+        work, tensors = schedule_body(results)
+        check_operands(work)
+        self.add_all(*eliminate_dead_loops(work, filter(None, tensors)))
+        for y, tensor in zip(results, tensors, strict=True):
             self.as_symbol(y, tensor)
+
+    def add_scan(self, op: Scan, item: FallbackNode) -> bool:
+        """Emits a scan as one kernel, if its body allows that."""
+        count, *arguments = item.node.inputs
+        if not all(map(has_elements, arguments)) or not (group := as_group(op, dim_of(count), self.threads)):
+            return False
+        check_operands(stage.work for stage in group.stages)
+        kernel, inputs, outputs = generate_group(group, group.outputs)
+        given = [item.inputs.get(x) or Tensor(x.shape, source=x) for x in arguments]
+        outer: dict[Symbol | None, Tensor] = dict(zip(op.bodies[0].parameters, given, strict=True))
+        self.add_kernel(BoundKernel(kernel, [outer.get(x.source, x) for x in inputs], outputs), item.node)
+        for y, tensor in zip(item.node.outputs, outputs, strict=False):
+            self.as_symbol(y, tensor)
+        return True
 
     def add_kernel(self, call: BoundKernel, origin: Node | None, after: Sequence[str] = ()) -> None:
         kernel, inputs, outputs = call

@@ -1,15 +1,17 @@
 """A body's side effects as state. A subgraph is pure, so its checks and running statistics become further results."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from fei.graph.core import Symbol, lift
+from fei.graph.symbolic_dim import is_known
 from fei.graph.tracer import Check, Effects, tracer
 from fei.graph.types import FLOAT32, FLOAT64
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to
-from fei.ops.base.size import lengths
 from fei.ops.math.logic import where
 
 
@@ -21,7 +23,7 @@ class State(NamedTuple):
 
 
 def as_states(effects: Effects) -> dict[Hashable, State]:
-    """Each running statistic, and for each check whether it has failed and a value that made it fail."""
+    """Each running statistic, and for each check where it has failed and on what values."""
     context = tracer()
 
     def update(running: Symbol, latest: Symbol) -> Symbol:
@@ -32,8 +34,13 @@ def as_states(effects: Effects) -> dict[Hashable, State]:
         for running in effects.updates
     }
     for check in _checks(effects):
-        states["failed", id(check)] = State(lift(False), functools.partial(_has_failed, check))
-        states["value", id(check)] = State(cast(0, FLOAT64), functools.partial(_bad_value, check))
+        # Element by element, so that the samples of a batch stay independent of each other.
+        bad, values = check.bad, stop_gradient(check.values)
+        if not all(map(is_known, bad.shape)):
+            bad, values = _any(bad), where(bad, cast(values, FLOAT64), -math.inf).max()
+        zeros = [broadcast_to(cast(0, x.dtype), list(map(lift, bad.shape))) for x in (bad, values)]
+        states["bad", id(check)] = State(zeros[0], functools.partial(operator.or_, bad))
+        states["values", id(check)] = State(zeros[1], functools.partial(where, bad, values))
     return states
 
 
@@ -42,22 +49,17 @@ def commit(effects: Effects, finals: Mapping[Hashable, Symbol]) -> None:
     context = tracer()
     context.updates.update({running: finals[running] for running in effects.updates})
     for check in _checks(effects):
-        context.checks.append(check._replace(bad=finals["failed", id(check)], values=finals["value", id(check)]))
+        context.checks.append(check._replace(bad=finals["bad", id(check)], values=finals["values", id(check)]))
 
 
 def failures(effects: Effects, states: Mapping[Hashable, Symbol]) -> list[Symbol]:
     """Whether each check has failed."""
-    return [states["failed", id(check)] for check in _checks(effects)]
+    return [_any(states["bad", id(check)]) for check in _checks(effects)]
 
 
 def _checks(effects: Effects) -> Iterable[Check]:
     return [check for check in effects.checks if tracer().checked and 0 not in check.bad.shape]
 
 
-def _has_failed(check: Check, earlier: Symbol) -> Symbol:
-    return earlier | (cast(check.bad, FLOAT32).sum() > 0)
-
-
-def _bad_value(check: Check, earlier: Symbol) -> Symbol:
-    values = broadcast_to(cast(stop_gradient(check.values), FLOAT64), lengths(check.bad))
-    return where(_has_failed(check, lift(False)), where(check.bad, values, -float("inf")).max(), earlier)
+def _any(bad: Symbol) -> Symbol:
+    return cast(bad, FLOAT32).sum() > 0

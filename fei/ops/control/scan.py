@@ -9,7 +9,7 @@ from fei.graph.functions import FlatFunction, as_callable, define
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.pytree import flatten
 from fei.graph.subgraph import ControlFlow, close, parameter, parameter_like, varying
-from fei.graph.symbolic_dim import differ, is_known
+from fei.graph.symbolic_dim import differ, exceeds, is_known
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, TensorType, static_shape
 from fei.keywords import suggests_keywords
@@ -80,6 +80,8 @@ def trace_scan(
 ) -> list[Symbol]:
     """A scan under a tracer. `step(*carries, *rows)` gives the next carries and then the values to stack."""
     context, steps = tracer(), dim_of(lift(count))
+    if steps != 0 and exceeds(1, steps):  # a run-time size is assumed to be positive
+        raise ShapeError(f"it cannot take {steps} steps")
     for x in xs:
         if not x.ndim or differ(x.shape[0], steps):
             raise ShapeError(f"each scanned tensor needs {steps} rows, but one has the shape {x.shape}")

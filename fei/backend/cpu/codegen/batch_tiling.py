@@ -10,12 +10,15 @@ from fei.backend.cpu.kernel import Kernel, Param, entry
 from fei.graph.symbolic_dim import Dim, SymbolicDim, linear_in, nominal, quotient, run_time_size
 from fei.ops.tensor.dims import is_nonnegative
 
-_INPUT, _OUTPUT, _SUM, _LOCAL = range(4)  # as in csrc/fused/batch_tiling.c
+_INPUT, _OUTPUT, _SUM, _LOCAL, _OLD_CARRY, _NEW_CARRY = range(6)  # as in csrc/fused/batch_tiling.c
 
 
 def generate_group(group: TiledGroup, needed: Container[Tensor]) -> BoundKernel:
-    """The kernel for a batch-tiled group. Only results that are `needed` outside it are stored for the whole batch."""
-    kept = {tensor for tensor in group.outputs if tensor in needed}
+    """The kernel for a batch-tiled group. Only results that are `needed` outside it are stored for the whole batch.
+
+    A scan's first inputs are its carries. Its outputs are its results, and then a spare for each carry.
+    """
+    kept, scan = {tensor for tensor in group.outputs if tensor in needed}, group.repetition
     live, stored = eliminate_dead_loops([stage.work for stage in group.stages], kept)
     stages = [stage for stage in group.stages if any(stage.work is item for item in live)]
     typical = nominal(group.batch) // nominal(group.tiles)
@@ -25,34 +28,49 @@ def generate_group(group: TiledGroup, needed: Container[Tensor]) -> BoundKernel:
     last_reader = {tensor: i for i, kernel in enumerate(kernels) for tensor in kernel.inputs}
     produced = [(tensor, stage) for stage, kernel in zip(stages, kernels, strict=True) for tensor in kernel.outputs]
     sums = [tensor for tensor, stage in produced if tensor in stage.sums]
-    outputs = [*sums, *(tensor for tensor, stage in produced if tensor in kept and tensor not in stage.sums)]
+    outputs = list(dict.fromkeys([*sums, *scan.results, *(tensor for tensor, _ in produced if tensor in kept)]))
+    carries, scanned = {x: slot for slot, x in enumerate(scan.carries)}, set(scan.rows)
+    inputs = {Tensor(x.shape, source=x): slot for x, slot in carries.items()}
 
     def row_size(x: Tensor) -> Dim:
         size = quotient(x.size, group.batch)
         assert size is not None
         return size
 
+    def input_location(x: Tensor, stage: Stage) -> tuple[Dim, ...]:
+        stride = row_size(x) if x in stage.tiled else 0
+        if x.source in carries:
+            return _OLD_CARRY, carries[x.source], stride, 0
+        step = x.size * max(x.source.dtype.itemsize // 4, 1) if x.source is not None and x.source in scanned else 0
+        return _INPUT, inputs.setdefault(x, len(inputs)), stride, step
+
     buffers = _TileBuffers()
-    locations = {x: (_SUM, slot, 0) if x in sums else (_OUTPUT, slot, row_size(x)) for slot, x in enumerate(outputs)}
-    inputs: dict[Tensor, int] = {}
+    locations: dict[Tensor, tuple[Dim, ...]] = {
+        x: (_SUM, slot, 0, 0)
+        if x in sums
+        else (_NEW_CARRY if slot < len(carries) else _OUTPUT, slot, row_size(x), x.size)
+        for slot, x in enumerate(outputs)
+    }
+    slots: dict[Tensor, int] = {}
     params: list[Param] = []
     for i, (stage, (kernel, sources, targets)) in enumerate(zip(stages, kernels, strict=True)):
-        locations |= {x: (_LOCAL, buffers.take(row_size(x)), 0) for x in targets if x not in locations}
+        for x in (x for x in targets if x not in locations):
+            slots[x] = buffers.take(row_size(x))
+            locations[x] = _LOCAL, slots[x], 0, 0
         address, stage_params = entry(kernel)
         params += [address, len(sources), len(targets), len(stage_params)]
         for x in (*sources, *targets):
-            params += locations.get(x) or (
-                _INPUT,
-                inputs.setdefault(x, len(inputs)),
-                row_size(x) if x in stage.tiled else 0,
-            )
+            params += locations.get(x) or input_location(x, stage)
         for param in stage_params:
             params += linear_in(param, rows) if isinstance(param, SymbolicDim) else (param, 0)
-        for x in dict.fromkeys((*sources, *targets)):
-            if x in locations and x not in outputs and last_reader.get(x, i) == i:
-                buffers.free.append(locations[x][1])
-    header = (group.batch, group.tiles, len(kernels), len(sums), len(buffers.row_sizes))
-    sizes = (*(tensor.size for tensor in sums), *buffers.row_sizes)
+        buffers.free += [
+            slots[x] for x in dict.fromkeys((*sources, *targets)) if x in slots and last_reader.get(x, i) == i
+        ]
+    header = (group.batch, group.tiles, scan.steps, scan.reverse, len(carries), len(kernels), len(sums))
+    sizes = (len(buffers.row_sizes), *(tensor.size for tensor in sums), *buffers.row_sizes)
+    stacks = [Tensor((scan.steps, *x.shape)) for x in scan.results[len(carries) :]]
+    outputs[len(carries) : len(scan.results)] = stacks
+    outputs += [Tensor(x.shape) for x in scan.carries]
     kernel = Kernel("run_batch_tiles", (*header, *sizes, *params), tuple(x.shape for x in outputs))
     return BoundKernel(kernel, list(inputs), outputs)
 
@@ -60,8 +78,8 @@ def generate_group(group: TiledGroup, needed: Container[Tensor]) -> BoundKernel:
 def _kernel_for_tile(stage: Stage, rows: Dim, needed: Container[Tensor]) -> BoundKernel:
     work = stage.work
     if isinstance(work, KernelCall):
-        return BoundKernel(work.make(rows=rows), list(work.inputs), list(work.outputs))
-    return generate(dataclasses.replace(work, shape=(rows, *work.shape[1:])), needed)
+        return BoundKernel(work.make(rows=rows) if stage.tiled else work.kernel, list(work.inputs), list(work.outputs))
+    return generate(dataclasses.replace(work, shape=(rows, *work.shape[1:])) if stage.tiled else work, needed)
 
 
 class _TileBuffers:

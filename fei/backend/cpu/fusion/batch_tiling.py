@@ -29,7 +29,7 @@ def tile_batch(work: Iterable[Work], threads: int) -> list[Work]:
     writers: dict[Tensor, FusedLoop] = {}
     group = _OpenGroup(threads)
     for item in work:
-        stage = _as_stage(item)
+        stage = as_stage(item)
         stage = stage if stage and _typical_counts(stage.batch, _typical_limit(stage, threads), threads) else None
         is_minor = not stage or nominal(_size(stage.tiled)) <= _MAX_TILE < group.largest
         if stage and group.can_add(stage):
@@ -48,7 +48,7 @@ def tile_batch(work: Iterable[Work], threads: int) -> list[Work]:
     return result + group.close(writers)
 
 
-def _as_stage(work: Work) -> Stage | None:
+def as_stage(work: Work) -> Stage | None:
     """The work as a stage that is tiled along axis 0, or None if it cannot be."""
     if isinstance(work, KernelCall) and (tiling := work.tiling):
         count = tiling.batched_inputs
@@ -124,7 +124,20 @@ def _tile_count(batch: int, limit: int, largest: int, threads: int) -> int:
     return count
 
 
-def _common_batch(a: Dim, b: Dim) -> Dim:
+def scan_tiles(stages: list[Stage], batch: Dim, steps: Dim, threads: int) -> Dim:
+    """The number of tiles for a scan, each of which goes through all the steps."""
+    tiled = max((_size(stage.tiled) for stage in stages), key=nominal)
+    shared = max((_size(stage.shared) for stage in stages), key=nominal)
+    return computed(_scan_tile_count, batch, steps, tiled, shared, threads)
+
+
+def _scan_tile_count(batch: int, steps: int, largest: int, weights: int, threads: int) -> int:
+    if steps * largest < _MIN_TILE * threads or (weights > _CACHED_WEIGHTS and batch < _MIN_SAMPLES * threads):
+        return 1  # too little work to share, or the threads had better share out the weights
+    return min(batch, threads * math.ceil(largest / (threads * _MAX_TILE)))
+
+
+def common_batch(a: Dim, b: Dim) -> Dim:
     """A size that divides both, such as N for a stage on (N, T, C) and one on (N * T, C)."""
     if isinstance(a, int) and isinstance(b, int):
         return math.gcd(a, b)
@@ -150,7 +163,7 @@ class _OpenGroup:
         if not (is_ready and self.tiled & stage.tiled):
             return False
         limit = _typical_limit(stage, self.threads)
-        common = _typical_counts(_common_batch(self.batch, stage.batch), min(limit, self.limit), self.threads)
+        common = _typical_counts(common_batch(self.batch, stage.batch), min(limit, self.limit), self.threads)
         # Neither the group nor the stage may force the other into tiles that overflow the cache.
         sides = ((self.largest, self.batch, self.limit), (nominal(_size(stage.tiled)), stage.batch, limit))
         return bool(common) and all(
@@ -159,7 +172,7 @@ class _OpenGroup:
         )
 
     def add(self, stage: Stage) -> None:
-        self.batch = _common_batch(self.batch, stage.batch) if self.stages else stage.batch
+        self.batch = common_batch(self.batch, stage.batch) if self.stages else stage.batch
         self.limit = min(self.limit, _typical_limit(stage, self.threads))
         self.stages.append(stage)
         self.largest = max(self.largest, nominal(_size(stage.tiled)))
@@ -195,4 +208,4 @@ def _rematerialized(tensor: Tensor, loop: FusedLoop | None) -> Stage | None:
         return None
     copy = FusedLoop(loop.shape)
     copy.add(assignment)
-    return _as_stage(copy)
+    return as_stage(copy)

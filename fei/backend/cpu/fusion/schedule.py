@@ -86,6 +86,16 @@ class Stage(NamedTuple):
     sums: set[Tensor]  # the batch reductions, to which each tile adds
 
 
+class Repetition(NamedTuple):
+    """Makes a group a scan's body. The first `results` are the next step's `carries`, and the others are stacked."""
+
+    steps: Dim = 1
+    reverse: bool = False
+    carries: Sequence[Symbol] = ()
+    rows: Sequence[Symbol] = ()  # the inputs of which each step reads one row
+    results: Sequence[Tensor] = ()
+
+
 class TiledGroup(NamedTuple):
     """Stages that run in sequence on each tile of the batch. Later work may read its `outputs`.
 
@@ -96,6 +106,7 @@ class TiledGroup(NamedTuple):
     batch: Dim
     tiles: Dim
     outputs: frozenset[Tensor]
+    repetition: Repetition = Repetition()
 
 
 Work: TypeAlias = FusedLoop | KernelCall | FallbackNode | TiledGroup

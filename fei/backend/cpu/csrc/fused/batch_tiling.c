@@ -1,15 +1,17 @@
 /* Batch tiling: runs several kernels on one batch tile, on one thread, so that the tile stays in that core's cache.
-   fusion/batch_tiling.py forms the groups. Batch reductions are kept per chunk of tiles, and added in a fixed order. */
+   fusion/batch_tiling.py forms the groups. Batch reductions are kept per chunk of tiles, and added in a fixed order.
+   A scan's body is such a group too, which is repeated for each step (fusion/scan.py). */
 #include "simd/copy.h"
 #include "runtime/nested_call.h"
 #include "runtime/work_stealing.h"
 
-enum { INPUT, OUTPUT, SUM, LOCAL };
+enum { INPUT, OUTPUT, SUM, LOCAL, OLD_CARRY, NEW_CARRY };
 enum { CHUNKS_PER_TASK = 8 }; /* enough for work stealing to balance the cores */
 
 /* An operand's location: the index of one of the group's inputs, outputs or tile buffers. */
 typedef struct {
-  int64_t kind, index, stride; /* the stride is between rows of the batch */
+  int64_t kind, index;
+  int64_t stride, step; /* between rows of the batch, and between a scan's steps */
 } Location;
 
 /* Followed by a Location for each input and output, and then by each parameter as a + b * the tile's rows. */
@@ -21,7 +23,7 @@ typedef struct {
 
 /* Followed by the stages. The first outputs are the batch reductions. */
 typedef struct {
-  int64_t batch, tiles, stages, sums, buffers;
+  int64_t batch, tiles, steps, reverse, carries, stages, sums, buffers;
   int64_t sizes[]; /* of each reduction, and then of one row of each tile buffer */
 } Params;
 
@@ -42,29 +44,41 @@ static void run_on_all_threads(Call *call, Task *task, const void *data, int64_t
   if (((Nested *)call)->memory) lend_threads(call, task, data, count);
 }
 
+/* A carry alternates between its output and a spare, which are the last outputs, so that it ends in the former. */
+static float *carry_after(const TiledGroup *g, int64_t index, int64_t step) {
+  if (step < 0) return (float *)g->call->in[index];
+  return g->call->out[(g->s->steps - step) % 2 ? index : g->call->outputs - g->s->carries + index];
+}
+
+static float *locate(const TiledGroup *g, Location at, int64_t first, int64_t step, float *memory) {
+  const Params *s = g->s;
+  const int64_t offset = first * at.stride + (s->reverse ? s->steps - 1 - step : step) * at.step;
+  if (at.kind == INPUT) return (float *)g->call->in[at.index] + offset;
+  if (at.kind == OUTPUT || (at.kind == SUM && s->tiles == 1)) return g->call->out[at.index] + offset;
+  if (at.kind >= OLD_CARRY) return carry_after(g, at.index, step - (at.kind == OLD_CARRY)) + first * at.stride;
+  return memory ? memory + g->offsets[at.index + (at.kind == LOCAL) * s->sums] : NULL;
+}
+
 /* Runs the stages on some rows. With no `memory`, it only returns the bytes of scratch that the kernels ask for. */
 static size_t run_tile(const TiledGroup *g, int64_t first, int64_t rows, float *memory) {
   const Params *s = g->s;
   Nested inner = {{.threads = 1, .scratch = lend_scratch, .parallel = run_serially}, .outer = g->call};
   inner.memory = memory ? memory + g->offsets[s->sums + s->buffers] : NULL;
   if (s->tiles == 1) inner.call.threads = g->call->threads, inner.call.parallel = run_on_all_threads;
-  const int64_t *next = s->sizes + s->sums + s->buffers;
-  for (int64_t i = 0; i < s->stages; i++) {
-    const Stage *stage = (const Stage *)next;
-    float *operands[stage->inputs + stage->outputs];
-    for (int64_t k = 0; k < stage->inputs + stage->outputs; k++) {
-      const Location at = stage->locations[k];
-      if (at.kind == INPUT) operands[k] = (float *)g->call->in[at.index] + first * at.stride;
-      else if (at.kind == OUTPUT || (at.kind == SUM && s->tiles == 1))
-        operands[k] = g->call->out[at.index] + first * at.stride;
-      else operands[k] = memory ? memory + g->offsets[at.index + (at.kind == LOCAL) * s->sums] : NULL;
+  for (int64_t step = 0; step < (memory ? s->steps : 1); step++) {
+    const int64_t *next = s->sizes + s->sums + s->buffers;
+    for (int64_t i = 0; i < s->stages; i++) {
+      const Stage *stage = (const Stage *)next;
+      const int64_t count = stage->inputs + stage->outputs;
+      float *operands[count];
+      for (int64_t k = 0; k < count; k++) operands[k] = locate(g, stage->locations[k], first, step, memory);
+      int64_t params[stage->params + 1];
+      next = (const int64_t *)(stage->locations + count);
+      for (int64_t k = 0; k < stage->params; k++, next += 2) params[k] = next[0] + next[1] * rows;
+      inner.call.params = params, inner.call.inputs = stage->inputs, inner.call.outputs = stage->outputs;
+      inner.call.in = (const void *const *)operands, inner.call.out = operands + stage->inputs;
+      stage->kernel(&inner.call);
     }
-    int64_t params[stage->params + 1];
-    next = (const int64_t *)(stage->locations + stage->inputs + stage->outputs);
-    for (int64_t k = 0; k < stage->params; k++, next += 2) params[k] = next[0] + next[1] * rows;
-    inner.call.params = params, inner.call.inputs = stage->inputs, inner.call.outputs = stage->outputs;
-    inner.call.in = (const void *const *)operands, inner.call.out = operands + stage->inputs;
-    stage->kernel(&inner.call);
   }
   return inner.bytes;
 }
