@@ -26,6 +26,10 @@ def test_custom_op(example):
     np.testing.assert_allclose([value, slope], [0.7 + np.sin(0.7) ** 2, 1 + 2 * np.sin(0.7) * np.cos(0.7)], rtol=1e-5)
 
 
+def test_custom_cell(example):
+    assert example("custom_cell").main()[-1]["val_loss"] < 0.01  # the best constant scores 1/6
+
+
 def test_gan(example):
     gan = example("gan")
     points = gan.main(steps=400)

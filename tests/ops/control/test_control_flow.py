@@ -89,7 +89,7 @@ def test_unrolled_for_cuda_graphs(compiled, monkeypatch):  # noqa: F811
 
 
 def test_no_steps(path):
-    carry, ys = fei.evaluate(lambda xs: sym.scan(lambda t, x: (t + x.sum(), x * 2), 7.0, xs))(np.zeros((0, 3), "f"))
+    carry, ys = fei.evaluate(lambda xs: sym.scan(lambda t, x: (t + x.sum(), x * 2), 7.0, xs[2:]))(floats(2, 3))
     assert carry == 7 and ys.shape == (0, 3)
     value, (slope,) = fei.value_and_grad(lambda x: sym.while_loop(lambda x: x > 9, sym.sin, x, max_steps=3))(2.0)
     assert (value, slope) == (2, 1)
@@ -185,7 +185,7 @@ def test_shapes_are_inferred_through_bodies_and_tied_weights():
 
 def test_predict_does_not_split_the_axis_that_is_scanned():
     module = fei.Module({"y": sym.scan(lambda t, x: (t + x, t + x), 0.0, sym.variable("x"))[1]}, data={"x": (None,)})
-    assert_array_equal(module.predict({"x": np.ones(1000)})["y"], np.arange(1, 1001))
+    assert_array_equal(module.predict({"x": np.ones(1000)}), np.arange(1, 1001))
 
 
 X = sym.variable("x", shape=(4, 3))

@@ -23,9 +23,9 @@ from fei.backend.cpu.fusion.schedule import (
 from fei.backend.cpu.kernel import contiguous
 from fei.backend.cpu.registry import has_elements
 from fei.backend.program import Program
-from fei.graph.core import Symbol
+from fei.graph.core import Symbol, walk
 from fei.graph.symbolic_dim import Dim, is_known
-from fei.graph.types import BOOL, FLOAT32
+from fei.graph.types import BOOL, FLOAT32, FLOAT64
 from fei.ops.control.scan import Scan
 
 
@@ -43,9 +43,11 @@ def as_group(op: Scan, steps: Dim, threads: int) -> TiledGroup | None:
     rows = body.parameters[op.carried : op.carried + op.scanned]
     if not (is_known(steps) and all(map(has_elements, (*body.parameters, *body.results)))):
         return None
-    if any(y.dtype not in (FLOAT32, BOOL) for y in body.results) or any(
-        x.dtype.itemsize % 4 for x in rows if x.dtype != BOOL
-    ):
+    # A group's offsets and buffers count floats.
+    tensors = [y for node in walk(body.results) for y in node.outputs]
+    if any(y.dtype not in (FLOAT32, BOOL) for y in body.results) or any(y.dtype == FLOAT64 for y in tensors):
+        return None
+    if any(x.dtype.itemsize % 4 for x in rows if x.dtype != BOOL):
         return None
     fuser, results = Fuser(Program(dict(enumerate(body.results)))), list[Tensor]()
     for y in body.results:
