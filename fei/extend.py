@@ -6,6 +6,7 @@ The built-in operators subclass the same `Op`, and also use internal helpers tha
 from fei.graph.core import Op, Role, Slot, function
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import TensorType, broadcast_shapes
+from fei.ops.base.numpy_op import NumpyOp
 from fei.ops.base.size import length, lengths
 from fei.ops.base.variables import layer
 from fei.ops.nn.losses import Loss
@@ -13,6 +14,7 @@ from fei.ops.nn.losses import Loss
 __all__ = [
     "Emitter",
     "Loss",
+    "NumpyOp",
     "Op",
     "Role",
     "Slot",

@@ -12,6 +12,7 @@ from fei.graph.subgraph import ControlFlow
 from fei.graph.tracer import keep_primitives
 from fei.graph.types import Array, is_static
 from fei.graph.variable import Input
+from fei.ops.base.numpy_op import NumpyOp
 from fei.ops.base.size import Size, dim_of
 from fei.ops.control.scan import Scan
 from fei.ops.math.matmul import Gemm
@@ -88,6 +89,8 @@ def reduces_rows(node: Node) -> bool:
         return is_over_rows or any(map(reduces_rows, walk(op.bodies[0].results)))
     if isinstance(op, ControlFlow):  # one condition decides for all rows
         return True
+    if isinstance(op, NumpyOp):  # any row may depend on the others
+        return not all(is_static(x.shape) for x in node.inputs)
     if isinstance(op, Gemm):
         axes = [-2 if op.transpose_a else -1, -1 if op.transpose_b else -2]
         return not is_static(tuple(x.shape[axis] for x, axis in zip(node.inputs, axes, strict=True)))

@@ -40,8 +40,12 @@ class CpuStep(ThreadOwner):
         self, program: Program, state: Mapping[Symbol, Buffer], stores: Mapping[Hashable, Buffer], device: Device
     ) -> None:
         super().__init__()
-        lowered = _lower(program, device)
-        self._model, self._kernels = lowered.model().SerializeToString(), lowered.kernels
+        from fei.backend.cpu.callbacks import Callbacks  # deferred to keep `import fei` fast
+
+        self._callbacks = Callbacks()
+        with self._callbacks.collecting():
+            lowered = _lower(program, device)
+        self._model, self._kernels = lowered.model().SerializeToString(), lowered.kernels or self._callbacks.library
         self._device, self._shapes = device, lowered.shapes
         self._threads = device.threads if lowered.has_heavy_nodes else 1  # kernels have their own pool
         self._bound_inputs: dict[str, Array] = {}
@@ -136,10 +140,14 @@ class CpuStep(ThreadOwner):
         for name in self._unsized.values():
             self._binding.bind_output(name)
         with self.busy:
+            self._callbacks.errors.clear()
             try:
                 self._session.run_with_iobinding(self._binding, self._options)
             except RuntimeError as error:
-                raise failure("the runtime failed", error) from None
+                if not self._callbacks.errors:
+                    raise failure("the runtime failed", error) from None
+            if self._callbacks.errors:
+                raise self._callbacks.errors.pop()
             passed = self._guard is None or bool(self._guard)
             if passed and pending:
                 commit(pending)

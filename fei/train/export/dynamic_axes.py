@@ -7,10 +7,11 @@ from typing import TypeAlias, TypeVar
 from fei.errors import BadArgument, FeiError, suggest
 from fei.formats.from_onnx.node import signature_of
 from fei.formats.from_onnx.signature import Signature
-from fei.graph.core import Symbol
+from fei.graph.core import Symbol, walk
 from fei.graph.naming import user_line
 from fei.graph.tracer import keep_typed
 from fei.graph.types import PartialShape, Shape, as_shape
+from fei.ops.base.numpy_op import NumpyOp, not_portable
 from fei.runtime.binding import Binding
 from fei.runtime.export_trace import Shapes, trace_for_export
 
@@ -27,6 +28,9 @@ def with_dynamic_axes(
     The batch axis is dynamic where the graph allows, and so is each axis that is dynamic in the model's source file.
     The shapes in `data` are used as given.
     """
+    for node in walk(symbols):
+        if isinstance(node.op, NumpyOp):  # no choice of shapes would help
+            raise not_portable(node.op, node.location)
     needed, source = binding.needed(symbols), signature_of(binding.graph.nodes)
     shapes = {name: shape for name, shape in binding.inputs.shapes.items() if name in needed}
     for name, shape in (data or {}).items():

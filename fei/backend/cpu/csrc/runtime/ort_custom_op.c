@@ -96,6 +96,13 @@ typedef void Kernel(Call *call);
 static void call_kernel(const Node *node, Run *run) { ((Kernel *)(uintptr_t)node->address)(&run->call); }
 #endif
 
+/* A node without threads calls Python, in the caller's float mode: see callbacks.py. */
+static Status call_python(const Node *node, void **in, float **out) {
+  struct { void *in, *out; int succeeded; } request = {in, out, 0};
+  ((void (*)(void *))(uintptr_t)node->address)(&request);
+  return request.succeeded ? NULL : API(CREATE_STATUS, int, const char *)(FAIL, "a call to Python failed");
+}
+
 static Status compute(void *kernel, void *context) {
   const Node *node = kernel;
   void *in[node->inputs], *values[node->inputs + node->outputs];
@@ -111,6 +118,7 @@ static Status compute(void *kernel, void *context) {
     TRY(API(GET_OUTPUT, void *, size_t, const int64_t *, size_t, void **)(context, i, shape + 1, shape[0], value));
     TRY(API(TENSOR_DATA, void *, float **)(*value, &out[i]));
   }
+  if (!node->threads) return call_python(node, in, out);
   Run run = {
       .call = {node->params, (const void *const *)in, out, node->inputs, node->outputs, node->threads, scratch,
                parallel},
