@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from fei.graph.core import Symbol, require
 from fei.graph.graph import Graph
 from fei.graph.validation import check_number
+from fei.keywords import suggests_keywords
 from fei.ops.math.arithmetic import maximum, minimum
 from fei.ops.math.exponential import sqrt
 from fei.optim.schedules import Rate
@@ -14,6 +15,7 @@ from fei.registry import Registry
 OPTIMIZERS: Registry["Optimizer"] = Registry("optimizer")
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class Update:
     """The inputs of an update rule for one parameter.
