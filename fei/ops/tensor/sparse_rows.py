@@ -35,6 +35,9 @@ class MergeRows(Op):
     def infer(self, rows: Symbol, ids: Symbol) -> tuple[TensorType, TensorType]:
         return TensorType(rows.shape, rows.dtype), TensorType(ids.shape, BOOL)
 
+    def is_primitive(self, *inputs: Symbol) -> bool:
+        return True  # until it is lowered, since it has a kernel
+
     def expand(self, rows: Symbol, ids: Symbol) -> tuple[Symbol, Symbol]:
         count, places = length(ids, 0), Representatives()(ids)
         return ScatterRows(0)(rows, places, count), places == Iota()(count)

@@ -2,6 +2,7 @@
 
    Ids are validated earlier. As a safeguard, one that is out of range gathers NaN and scatters nothing. */
 #include "simd/copy.h"
+#include "simd/prefetch.h"
 
 typedef struct {
   int64_t tables, rows, width, ids; /* every table is given the same ids */
@@ -14,10 +15,12 @@ static void gather_task(const void *data, int64_t task, int64_t tasks) {
   const Params s = *(const Params *)call->params;
   const int64_t *ids = call->in[1], first = shard(s.tables * s.ids, task, tasks);
   const float *table = (const float *)call->in[0] + first / s.ids * s.rows * s.width;
+  const bool is_large = s.rows * s.width > 1 << 18; /* for the L2 cache */
   int64_t i = first % s.ids;
   FOR_SHARD(item, s.tables * s.ids, task, tasks) {
     const int64_t row = wrapped(ids[i], s.rows);
     float *to = call->out[0] + item * s.width;
+    if (is_large) prefetch_later_row(table, s.rows, s.width, ids, i, s.ids);
     if (row < 0 || row >= s.rows) for (int64_t j = 0; j < s.width; j++) to[j] = __builtin_nanf("");
     else if (s.width == 1) *to = table[row];
     else copy(to, table + row * s.width, s.width);

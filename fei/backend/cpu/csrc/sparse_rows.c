@@ -1,8 +1,6 @@
 /* The kernels of a sparse update: merging the rows of a repeated id, and overwriting some rows of tables. */
 #include "simd/copy.h"
 
-enum { ROWS_AHEAD = 8 }; /* a table is far larger than the caches, so its rows are prefetched */
-
 typedef struct {
   int64_t count, width;
 } MergeParams;
@@ -58,12 +56,8 @@ static void write_task(const void *data, int64_t task, int64_t tasks) {
     float *table = (float *)call->in[1 + 3 * t];
     const int64_t *ids = call->in[2 + 3 * t];
     const float *rows = call->in[3 + 3 * t];
-    FOR_SHARD(i, s.count, task, tasks) {
-      const int64_t later = ids[min(i + ROWS_AHEAD, s.count - 1)];
-      if (0 <= later && later < s.rows)
-        for (int64_t j = 0; j < s.width; j += LINE) __builtin_prefetch(table + later * s.width + j, 1);
+    FOR_SHARD(i, s.count, task, tasks)
       if (0 <= ids[i] && ids[i] < s.rows) copy(table + ids[i] * s.width, rows + i * s.width, s.width);
-    }
   }
 }
 

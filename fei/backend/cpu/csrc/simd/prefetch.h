@@ -30,6 +30,14 @@ INLINE void prefetch_round(Prefetch *prefetch) {
   prefetch->offset = offset;
 }
 
+/* Prefetches the start of the row that a loop over `ids` reaches soon after position i. The hardware does the rest. */
+INLINE void prefetch_later_row(const float *table, int64_t rows, int64_t width, const int64_t *ids, int64_t i,
+                               int64_t count) {
+  const int64_t row = ids[min(i + 16, count - 1)];
+  if (0 <= row && row < rows)
+    for (int64_t j = 0; j < min(width, 8 * LINE); j += LINE) __builtin_prefetch(table + row * width + j);
+}
+
 /* Prefetches a contiguous range that is too large for rounds, since a burst of requests stalls the CPU. The
    microkernel's inner loop issues one request per iteration, `pace` floats apart. */
 typedef struct {
