@@ -14,6 +14,9 @@ from fei.graph.symbolic_dim import is_known
 from fei.graph.types import INT64, Array, static_shape
 from fei.ops.base.elementwise import Identity
 from fei.ops.base.reshape import filled_like
+from fei.ops.control.cond import CondFunction
+from fei.ops.control.scan import ScanFunction
+from fei.ops.control.while_loop import WhileFunction
 from fei.ops.math.arithmetic import Add
 from fei.ops.math.logic import where
 from fei.ops.nn.embedding import Embedding
@@ -22,8 +25,6 @@ from fei.ops.tensor.slicing import concatenate
 from fei.ops.tensor.sparse_rows import MergeRows
 from fei.runtime.binding import Binding
 from fei.runtime.step_builder import StepBuilder
-
-_REMEDY = "Use sparse=False for it."
 
 
 class SparseGradient(Buffer):
@@ -122,9 +123,11 @@ def _rows(name: str, gradient: Symbol, binding: Binding) -> Rows[Symbol]:
         reader = f"{binding.graph.names[layer]} ({layer.op.title})" if node.origin else "another operator"
         if not (isinstance(node.op, ScatterRows) and _is_sparse_lookup(layer)):
             message = f"{name} is the table of a sparse embedding, but {reader} gives it a gradient for every row."
-            raise GraphError(f"{message} {_REMEDY}", location=layer.location)
+            is_in_body = isinstance(layer.op, ScanFunction | CondFunction | WhileFunction)
+            hint = "Look the rows up outside its body, or use sparse=False." if is_in_body else "Use sparse=False."
+            raise GraphError(f"{message} {hint}", location=layer.location)
         if not all(map(is_known, node.inputs[1].shape)):
             message = f"{name} cannot be updated sparsely: the number of ids that {reader} takes depends on values."
-            raise GraphError(f"{message} {_REMEDY}", location=layer.location)
+            raise GraphError(f"{message} Use sparse=False.", location=layer.location)
         parts.append(Rows(node.inputs[1], node.inputs[0]))
     return parts[0] if len(parts) == 1 else Rows(*(concatenate(field) for field in zip(*parts, strict=True)))

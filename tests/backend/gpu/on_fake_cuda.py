@@ -53,6 +53,14 @@ def host_code(cuda_graphs):
     return [module.contexts, bias, places, module.num_updates, list(module.predict(np.ones((5, 2))).shape)]
 
 
+def sparse_host_code():
+    """The sessions that read and write a table's rows in place open and run."""
+    y = sym.embedding(sym.variable("ids"), 9, 2, sparse=True, name="items")
+    table = fei.Module(y, data={"ids": (None,)}, context="cuda").binding.parameters["items.weight"].buffer
+    table.write_rows(np.array([4, -1]), np.ones((2, 2), np.float32))
+    return table.read_rows(np.array([4, 0, 1])).shape
+
+
 def run_with_open_guard(step, arrays, run=gpu_step.GpuStep.run):
     """No kernel runs here, so none would write the guard."""
     if step._guard is not None:
@@ -64,7 +72,9 @@ gpu_step.GpuStep.run = run_with_open_guard
 optimizer = fei.optim.AdamW(1e-3, clip_norm=1.0)
 report = {name: refusal(*module_and_batch(name, context="cuda", cuda_graphs=True), optimizer) for name in SMALL}
 report["dropout"] = refusal(*single(lambda x: sym.dropout(x, 0.5)), optimizer)
+report["sparse"] = refusal(*single(lambda x: sym.embedding(x, 9, 2, sparse=True).sum(1)), optimizer)
 determinant = OnnxNode("Det", 11, "{}", (True,))
 report["determinant"] = refusal(*single(lambda x: determinant(x.reshape(-1, 1, 2, 2))), optimizer)
 report["host"] = [host_code(False), host_code(True)]
+report["rows"] = sparse_host_code()
 print(json.dumps(report))

@@ -24,4 +24,5 @@ def test_every_node_of_the_zoo_is_placed_on_the_gpu_and_the_host_code_runs(tmp_p
         assert report["dropout"] is None
     assert "cuda_graphs needs every operator on the GPU" in report["determinant"]  # which has no CUDA kernel
     assert report["host"] == [[["cuda:0"], [1, 2, 3], ["cuda"], 3, [5, 3]]] * 2
+    assert report["sparse"] is None and report["rows"] == [3, 2]
     assert done.stderr.count("auto chose cuda:0") == 1

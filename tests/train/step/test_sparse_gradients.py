@@ -288,6 +288,32 @@ def test_what_cannot_be_updated_sparsely_is_refused(monkeypatch, tmp_path):
         build().export_training_step(tmp_path / "step.onnx", ADAM)
 
 
+def test_a_loop_takes_rows_that_are_looked_up_before_it(path):
+    ids, params = sym.variable("ids"), {"items.weight": np.ones((4, 2))}
+    inside, _ = sym.scan(lambda total, i: (total + sym.embedding(i, 4, 2, sparse=True).sum(), None), 0.0, ids)
+    with pytest.raises(GraphError, match=r"embedding0\.weight is .* \(scan\) gives .* Look the rows up outside"):
+        train(inside)
+    before, _ = sym.scan(lambda total, row: (2 * total + row.sum(), None), 0.0, lookup())
+    module = fei.Module(before, before, data={"ids": (None,)}, params=params)
+    module.train_step({"ids": [3, 0, 3]}, optim.SGD(1))
+    assert_equal(module.get_params()["items.weight"][:, 0], [1 - 2, 1, 1, 1 - 4 - 1])
+
+
+def test_a_config_makes_a_table_sparse(monkeypatch, tmp_path):
+    monkeypatch.setenv("FEI_KERNELS", "0")
+    monkeypatch.chdir(tmp_path)
+    layers = "[{embedding: {count: 4, size: 2, sparse: true, name: items}}]"
+    np.savez(tmp_path / "rows.npz", data=[2, 2], label=np.full((2, 2), 9.0))
+    (tmp_path / "c.yaml").write_text(
+        "data: {train: {npz: {path: rows.npz}}}\ntrain: {optimizer: adamw, epochs: 1}\n"
+        f"model: {{inputs: {{data: [null]}}, layers: {layers}, loss: mean_squared_error}}"
+    )
+    experiment = fei.load_config(tmp_path / "c.yaml")
+    before = experiment.module.get_params()["items.weight"]
+    experiment.run(progress=False)
+    assert_equal((experiment.module.get_params()["items.weight"] != before).all(1), [False, False, True, False])
+
+
 def test_other_uses_of_the_graph_are_those_of_a_dense_embedding(monkeypatch, tmp_path):
     monkeypatch.setenv("FEI_KERNELS", "0")
     assert "sparse" not in sym.embedding(sym.variable("ids"), 4, 2).to_json()
