@@ -212,7 +212,7 @@ CASES = {
         "too large",
         lambda: load_onnx([node("Expand", ["x", "n"])], initializer=[numpy_helper.from_array(np.int64([HUGE]), "n")]),
     ),
-    "onnx loop": ("10000 steps", long_loop),
+    "onnx loop": ("16777216 steps", long_loop),
     "mxnet depth": ("too deeply", lambda: fei.load_mxnet(file("a-symbol.json", DEEP))),
     "mxnet outputs of a node": ("100001 outputs", lambda: mxnet([100_001])),
     "mxnet outputs in all": ("200000 outputs", lambda: mxnet([100_000] * 3)),

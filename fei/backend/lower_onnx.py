@@ -2,7 +2,9 @@
 
 from fei.backend.program import Lowered, Program, Rows
 from fei.graph.core import Node, Symbol, walk
+from fei.graph.symbolic_dim import is_known
 from fei.graph.tracer import Tracer, keep_onnx_ops
+from fei.ops.base.size import dim_of
 from fei.ops.control.scan import Scan
 
 
@@ -13,7 +15,7 @@ def lower(program: Program, unroll: bool = False) -> Lowered:
     With `unroll`, each scan is repeated in full, since a CUDA graph cannot hold a loop.
     """
     program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots()))
-    while unroll and any(isinstance(node.op, Scan) for node in walk(program.roots())):
+    while unroll and any(map(_is_static_scan, walk(program.roots()))):
         program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots(), _unrolled))
     result = Lowered()
     for node in walk(program.roots()):
@@ -27,5 +29,10 @@ def lower(program: Program, unroll: bool = False) -> Lowered:
     return result
 
 
+def _is_static_scan(node: Node) -> bool:
+    """A while loop's gradient is a scan whose number of steps depends on values."""
+    return isinstance(node.op, Scan) and is_known(dim_of(node.inputs[0]))
+
+
 def _unrolled(node: Node, inputs: list[Symbol]) -> list[Symbol] | None:
-    return node.op.unrolled(*inputs) if isinstance(node.op, Scan) else None
+    return node.op.unrolled(*inputs) if isinstance(node.op, Scan) and _is_static_scan(node) else None

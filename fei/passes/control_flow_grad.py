@@ -55,8 +55,8 @@ def control_flow_vjp(
         assert isinstance(op, While)
         if dim_of(control) == UNBOUNDED:
             raise NoGradient("while_loop has a gradient only if it is given max_steps.", location=node.location)
-        as_scan = functools.partial(_while_as_scan, op, control)
-        found = dict(zip(wanted, _inlined_vjp(as_scan, arguments, cotangents, wanted, autodiff), strict=True))
+        steps = op.apply(control, *arguments)[1]
+        found = dict(zip(wanted, _while_vjp(op, steps, arguments, cotangents, wanted, autodiff), strict=True))
     return [None, *map(found.get, range(len(arguments)))]
 
 
@@ -79,15 +79,25 @@ def _inlined_vjp(
     return [found[x] if x in found else filled_like(x, 0) for x in marks.values()]
 
 
-def _while_as_scan(op: While, limit: Symbol, arguments: Sequence[Symbol]) -> list[Symbol]:
-    """All the steps that the limit allows. Those after the end change nothing."""
+def _while_vjp(
+    op: While,
+    steps: Symbol,
+    arguments: Sequence[Symbol],
+    cotangents: Cotangents,
+    wanted: Sequence[int],
+    autodiff: Autodiff,
+) -> list[Symbol]:
+    """The VJP of a scan with as many steps as the loop took. ONNX Runtime cannot scan 0 steps, hence the branch."""
 
-    def step(*carries: Symbol) -> list[Symbol]:
-        return trace_cond(
-            carries[0], lambda: tracer().inline(op.bodies[0], [*carries, *arguments[op.carried :]]), lambda: carries
-        )
+    def as_scan(values: Sequence[Symbol]) -> list[Symbol]:
+        carries, captured = values[: op.carried], values[op.carried :]
+        return trace_scan(lambda *xs: tracer().inline(op.bodies[0], [*xs, *captured]), steps, carries, ())
 
-    return trace_scan(step, limit, arguments[: op.carried], ())
+    return trace_cond(
+        steps > 0,
+        lambda: _inlined_vjp(as_scan, arguments, cotangents, wanted, autodiff),
+        lambda: _inlined_vjp(lambda xs: xs[: op.carried], arguments, cotangents[: op.carried], wanted, autodiff),
+    )
 
 
 def _scan_vjp(

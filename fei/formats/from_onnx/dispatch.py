@@ -45,8 +45,8 @@ def report_invalid(node: NodeDef) -> Iterator[None]:
 
 
 def _expand(node: NodeDef, inputs: Sequence[Symbol | None], outer: Mapping[str, Symbol]) -> Any:
-    if node.op_type in CONTROL or node.op_type in _STATIC:
-        specialize_on([*inputs, *outer.values()])
+    if node.op_type in _STATIC:
+        specialize_on(inputs)
     if node.op_type in CONTROL:
         return CONTROL[node.op_type](node, _run_body, outer, *inputs)
     inputs = list(inputs)
@@ -66,7 +66,7 @@ def _expand(node: NodeDef, inputs: Sequence[Symbol | None], outer: Mapping[str, 
 def _run_body(body: Body, inputs: Sequence[Symbol], outer: Mapping[str, Symbol]) -> list[Symbol]:
     values = {**outer, **dict(zip(body.inputs, inputs, strict=True))}
     for node in body.nodes:
-        # A branch may not be taken, so running statistics are not updated inside subgraphs.
+        # The running statistics inside a subgraph are frozen.
         with _tracing_with("train", tracer().train and node.op_type != "BatchNormalization"):
             try:
                 outputs = expand_node(node, [values[name] if name else None for name in (*node.inputs, *node.captured)])

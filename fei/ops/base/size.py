@@ -54,7 +54,7 @@ def dim_of(x: Symbol) -> Dim:
     """The dimension, static or symbolic, that a scalar input represents."""
     if x.shape != () or x.dtype.kind not in "iu":
         raise ShapeError(f"a length must be one whole number, not {x.dtype} of shape {x.shape}; divide with //")
-    dim: Dim = SymbolicDim(f"size{x.node.serial}") if x.value is None else x.value.item()
+    dim: Dim = SymbolicDim(f"size{x.node.serial}.{x.index}") if x.value is None else x.value.item()
     return dim
 
 

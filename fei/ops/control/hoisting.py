@@ -9,6 +9,7 @@ from fei.ops.base.reshape import Reshape, reshape
 from fei.ops.base.size import length, lengths
 from fei.ops.math.matmul import Gemm
 from fei.ops.tensor.gather_scatter import GatherRows
+from fei.ops.tensor.manipulation import moveaxis
 
 # A wider product stays in the loop, which may be there to keep its result out of memory.
 _MAX_COLUMNS = 4096
@@ -35,8 +36,8 @@ def _for_all_steps(node: Node, stacked: Mapping[Symbol, Symbol]) -> Symbol | Non
     op, (y, *_), (first, *rest) = node.op, node.outputs, node.inputs
     if isinstance(op, Elementwise | Cast) or type(op) is StopGradient:
         return op(*(_aligned(stacked[x], y.ndim) if x in stacked else x for x in node.inputs))
-    if op == GatherRows(0) and first not in stacked:
-        return op(first, stacked[rest[0]])
+    if type(op) is GatherRows and first not in stacked:
+        return moveaxis(op(first, stacked[rest[0]]), op.axis, 0)
     if any(x in stacked for x in rest):
         return None
     if type(op) is Reshape and all(isinstance(dim, int) or dim.nominal for dim in y.shape):

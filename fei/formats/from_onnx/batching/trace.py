@@ -103,6 +103,8 @@ def _through_layers(symbol: Symbol, x: Symbol, followed: dict[Symbol, Batched | 
             pending.extend(earlier for earlier in symbol.node.inputs if earlier not in seen)
             seen.update(symbol.node.inputs)
         elif batched := followed[symbol]:
+            if x is batched.tensor:
+                return batched
             if dims([batched.count]) == (1,) or x.shape == batched.tensor.shape:
                 return replace(batched, tensor=x, parts=())
             if x.ndim == batched.ndim > 0 and x.shape[batched.axis] == batched.tensor.shape[batched.axis]:

@@ -1,124 +1,197 @@
-"""If, Loop and Scan, unrolled into straight-line code so that they have gradients."""
+"""If, Loop and Scan, as fei's conditionals, scans and while loops.
 
+ONNX lets a loop's shapes differ from step to step, and fei does not. Only such a loop is unrolled.
+"""
+
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from fei.errors import ShapeError
+from fei.errors import FeiError, ShapeError
+from fei.formats.from_onnx.converters.loop_analysis import MAX_TRIPS, TrialStep, same_shapes
+from fei.formats.from_onnx.converters.sequences import (
+    EarlierItems,
+    TensorSequence,
+    appended_item,
+    is_sequence,
+    with_rows,
+)
 from fei.formats.from_onnx.ir import Body, NodeDef
 from fei.graph.core import Symbol, lift
+from fei.graph.functions import FlatFunction
+from fei.graph.host_values import specialize_on
+from fei.graph.symbolic_dim import is_known
 from fei.graph.tracer import keep_typed, tracer
-from fei.graph.types import agree, one_axis
-from fei.ops.base.elementwise import cast, stop_gradient
+from fei.graph.types import INT64, agree, one_axis
+from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape
-from fei.ops.base.size import DimSize, length, lengths
-from fei.ops.math.logic import where
-from fei.ops.tensor.manipulation import expand_dims, squeeze, stack
-from fei.ops.tensor.slicing import slice_axis
+from fei.ops.base.size import DimSize, dim_of, length, lengths
+from fei.ops.control.cond import trace_cond
+from fei.ops.control.scan import trace_scan
+from fei.ops.control.while_loop import UNBOUNDED, trace_loop
+from fei.ops.math.arithmetic import minimum
+from fei.ops.tensor.creation import Iota
+from fei.ops.tensor.dims import is_nonnegative, max_dim
+from fei.ops.tensor.gather_scatter import gather_rows
+from fei.ops.tensor.manipulation import moveaxis, stack
+from fei.ops.tensor.slicing import flip_axis
 
 Outer: TypeAlias = Mapping[str, Symbol]
 RunBody: TypeAlias = Callable[[Body, Sequence[Symbol], Outer], list[Symbol]]
 
-_MAX_TRIPS = 10_000
-_UNKNOWN_TRIPS = "its number of steps must follow from constants and fixed lengths, not from the values of an input"
+_MAX_SCAN = 1 << 24  # steps of a loop that has no exit
+_NO_LIMIT = UNBOUNDED - 1  # a file cannot be given `max_steps`, so its loops have gradients without
 
 
-def _branch(node: NodeDef, run: RunBody, outer: Outer, condition: Symbol) -> list[Symbol]:
-    bodies, condition = (node.attributes["then_branch"], node.attributes["else_branch"]), reshape(condition, ())
-    if (taken := _known(condition)) is not None:
-        return run(bodies[not taken], [], outer)
-    yes, no = (
-        run(body, [], {name: _guarded(outer[name], is_taken) for name in body.captured})
-        for body, is_taken in zip(bodies, (condition, ~condition), strict=True)
-    )
-    return [_choose(condition, a, b) for a, b in zip(yes, no, strict=True)]
+class _Loop(NamedTuple):
+    """A Loop or a Scan. Each method gives its last carries, and then its stacked values.
+
+    `step(index, *carries, *rows)` gives whether to go on, the next carries, and then the values to stack.
+    """
+
+    step: FlatFunction
+    limit: Symbol
+    is_running: Symbol
+    initial: Sequence[Symbol]
+    xs: Sequence[Symbol] = ()
+    stacks: bool = True  # whether it has values to stack
+
+    def indexed_step(self, index: Symbol, *carries: Symbol) -> Sequence[Symbol]:
+        return self.step(index, *carries, *(gather_rows(x, index, 0) for x in self.xs))
+
+    def convert(self, outer: Outer) -> list[Symbol]:
+        loop = self.with_sequences_stacked()
+        try:
+            trial = TrialStep(loop.indexed_step, loop.initial)
+        except FeiError as error:
+            specialize_on([self.limit, self.is_running, *self.initial, *self.xs, *outer.values()])
+            return self.unrolled(error)
+        outputs = loop.rolled(trial)
+        carries, rows = iter(outputs), iter(outputs[len(loop.initial) :])
+        return [*(with_rows(x, next(rows)) if is_sequence(x) else next(carries) for x in self.initial), *rows]
+
+    def with_sequences_stacked(self) -> "_Loop":
+        """The loop with a first stacked value in place of each carried sequence: the item that a step appends."""
+
+        def step(index: Symbol, *values: Symbol) -> list[Symbol]:
+            remaining = iter(values)
+            before = [TensorSequence()(EarlierItems()()) if is_sequence(x) else next(remaining) for x in self.initial]
+            goes_on, *results = self.step(index, *before, *remaining)
+            pairs = list(zip(before, results, strict=False))
+            items = [appended_item(old, new) for old, new in pairs if is_sequence(old)]
+            return [goes_on, *(new for old, new in pairs if not is_sequence(old)), *items, *results[len(pairs) :]]
+
+        return self._replace(step=step, initial=[x for x in self.initial if not is_sequence(x)])
+
+    def rolled(self, trial: TrialStep) -> list[Symbol]:
+        """A scan if the number of steps is known before a run, and otherwise a while loop."""
+        count: DimSize | None = None
+        if self.xs:
+            count = length(self.xs[0], 0)
+        elif not (_known(self.is_running) and _known(trial.goes_on)):
+            count = trial.count(self.is_running, self.limit)
+        elif is_known(trips := dim_of(self.limit)) or is_nonnegative(self.limit - 1):
+            if isinstance(trips, int) and trips > _MAX_SCAN:
+                raise ShapeError(f"it has no exit, and takes more than {_MAX_SCAN} steps")
+            count = max(trips, 0) if isinstance(trips, int) else max_dim(self.limit, 0)
+        if count is None:
+            return trace_loop(self.step, self.is_running, self.initial, minimum(self.limit, _NO_LIMIT))
+
+        def step(*values: Symbol) -> Sequence[Symbol]:
+            return self.step(values[-1], *values[:-1])[1:]
+
+        outputs, constants = trace_scan(step, count, self.initial, [*self.xs, Iota()(count)]), trial.constants(count)
+        return [constants.get(i, y) for i, y in enumerate(outputs)]
+
+    def unrolled(self, obstacle: FeiError) -> list[Symbol]:
+        """Straight-line code, in which the index is a constant. `obstacle` says why a step has no single form."""
+        carries, is_running, trips, n = list(self.initial), self.is_running, _known(self.limit), len(self.initial)
+        reason = f"{obstacle.message.rstrip('.')}. Such a loop is unrolled, so it must take"
+        needs_constants = type(obstacle)(f"{reason} a number of steps that follows from constants and fixed lengths")
+        if trips is None and tracer().keep is not keep_typed:  # in which case each batch is traced again
+            raise needs_constants
+        columns: list[Sequence[Symbol]] = []
+        for index in range(min(trips or 0, MAX_TRIPS + 1)):
+            if _known(is_running) is False:
+                break
+            if index == MAX_TRIPS:
+                raise type(obstacle)(f"{reason} at most {MAX_TRIPS} steps")
+            run = functools.partial(self.indexed_step, lift(index), *carries)
+            if _known(is_running) is None and (trips > MAX_TRIPS or self.stacks):
+                raise needs_constants
+            goes_on, *results = _choose(is_running, run, functools.partial(list, [is_running, *carries]))
+            is_running, carries = goes_on, results[:n]
+            columns.append(results[n:])
+        if columns:
+            return [*carries, *(cast(stack(rows), rows[0].dtype) for rows in zip(*columns, strict=True))]
+        results, count = self.indexed_step(lift(0), *carries)[1:], self.limit if trips is None else 0
+        stacked = [broadcast_to(y, [count, *lengths(y)]) for y in results[n:]]
+        return [*(results[:n] if trips is None else carries), *stacked]
 
 
 def _loop(
-    node: NodeDef, run: RunBody, outer: Outer, limit: Symbol | None, condition: Symbol | None = None, *start: Symbol
+    node: NodeDef,
+    run: RunBody,
+    outer: Outer,
+    limit: Symbol | None = None,
+    condition: Symbol | None = None,
+    *start: Symbol,
 ) -> list[Symbol]:
-    body, state, scan_outputs = node.attributes["body"], list(start), []
-    active = lift(True) if condition is None else reshape(condition, ())
-    trips = None if limit is None else _known(limit)
-    if limit is not None and trips is None:
-        _require_only_types()
-        outputs = run(body, [lift(0), active, *state], outer)[1:]
-        return outputs[: len(state)] + [_repeated(y, reshape(limit, ()), 0) for y in outputs[len(state) :]]
-    for index in range(_MAX_TRIPS + 1):
-        if (trips is not None and index >= trips) or _known(active) is False:
-            break
-        if _known(active) is None and (trips is None or trips > _MAX_TRIPS or len(body.outputs) > 1 + len(state)):
-            raise ShapeError(_UNKNOWN_TRIPS)
-        # After an early exit, the remaining iterations still run but leave the state unchanged.
-        guarded = {name: _guarded(x, active) for name, x in outer.items()}
-        proceed, *outputs = run(body, [lift(index), active, *(_guarded(x, active) for x in state)], guarded)
-        scan_outputs.append(outputs[len(state) :])
-        state = [new if _known(active) else _choose(active, new, old) for new, old in zip(outputs, state, strict=False)]
-        active = active if condition is None else active & reshape(proceed, ())
-    else:
-        raise ShapeError(f"it takes more than {_MAX_TRIPS} steps")
-    if not scan_outputs:
-        return state + [_repeated(x, 0, 0) for x in run(body, [lift(0), active, *state], outer)[1 + len(state) :]]
-    return state + [_stack(column, 0) for column in zip(*scan_outputs, strict=True)]
+    body = node.attributes["body"]
+
+    def step(index: Symbol, *carries: Symbol) -> list[Symbol]:
+        goes_on, *results = run(body, [index, lift(True), *carries], outer)
+        return [lift(True) if condition is None else reshape(goes_on, ()), *results]
+
+    trips = lift(_NO_LIMIT) if limit is None else cast(reshape(limit, ()), INT64)
+    is_running = lift(True) if condition is None else reshape(condition, ())
+    return _Loop(step, trips, is_running, start, stacks=len(body.outputs) > 1 + len(start)).convert(outer)
 
 
 def _scan(node: NodeDef, run: RunBody, outer: Outer, *inputs: Symbol) -> list[Symbol]:
-    body, carried = node.attributes["body"], len(inputs) - node.attributes["num_scan_inputs"]
-    state, scanned, scan_outputs = list(inputs[:carried]), inputs[carried:], []
+    def step(index: Symbol, *values: Symbol) -> list[Symbol]:
+        return [lift(True), *run(node.attributes["body"], values, outer)]
 
-    def settings(side: str, count: int) -> list[tuple[int, int]]:
-        axes, backwards = (node.get(f"scan_{side}_{key}") or [0] * count for key in ("axes", "directions"))
-        return list(zip(axes, backwards, strict=True))
+    def with_settings(side: str, tensors: Sequence[Symbol]) -> list[tuple[Symbol, int, int]]:
+        axes, backwards = (node.get(f"scan_{side}_{key}") or [0] * len(tensors) for key in ("axes", "directions"))
+        return [(x, one_axis(axis, x.ndim), back) for x, axis, back in zip(tensors, axes, backwards, strict=True)]
 
-    reads = [
-        (x, one_axis(axis, x.ndim), back)
-        for x, (axis, back) in zip(scanned, settings("input", len(scanned)), strict=True)
-    ]
-    writes, trips = settings("output", len(body.outputs) - carried), length(*reads[0][:2])
-    if not all(agree([x.shape[axis]], [scanned[0].shape[reads[0][1]]]) for x, axis, _ in reads):
+    n = len(inputs) - node.attributes["num_scan_inputs"]
+    xs = [moveaxis(flip_axis(x, axis) if back else x, axis, 0) for x, axis, back in with_settings("input", inputs[n:])]
+    if not all(agree(x.shape[:1], xs[0].shape[:1]) for x in xs):
         raise ShapeError("the inputs that it scans have different lengths")
-    if not isinstance(trips, int):
-        _require_only_types()
-    count = trips if isinstance(trips, int) else 1
-    for index in range(count):
-        items = [squeeze(slice_axis(x, axis, count - 1 - index if back else index, 1), axis) for x, axis, back in reads]
-        outputs = run(body, [*state, *items], outer)
-        state = outputs[:carried]
-        scan_outputs.append(outputs[carried:])
-    return state + [
-        _stack(column[:: -1 if back else 1], axis) if isinstance(trips, int) else _repeated(column[0], trips, axis)
-        for column, (axis, back) in zip(zip(*scan_outputs, strict=True), writes, strict=True)
-    ]
+    outputs = _Loop(step, lift(length(xs[0], 0)), lift(True), inputs[:n], xs).convert(outer)
+    stacked = with_settings("output", outputs[n:])
+    return [*outputs[:n], *(moveaxis(flip_axis(y, 0) if back else y, 0, axis) for y, axis, back in stacked)]
+
+
+def _branch(node: NodeDef, run: RunBody, outer: Outer, condition: Symbol) -> list[Symbol]:
+    specialize_on([condition])  # the branches of a condition on sizes often differ in shape
+    yes, no = (functools.partial(run, node.attributes[key], [], outer) for key in ("then_branch", "else_branch"))
+    return _choose(reshape(condition, ()), yes, no)
+
+
+def _choose(condition: Symbol, if_true: FlatFunction, if_false: FlatFunction) -> list[Symbol]:
+    if (is_true := _known(condition)) is not None:
+        return list((if_true if is_true else if_false)())
+    first: list[Symbol] = []
+
+    def checked(function: FlatFunction) -> Sequence[Symbol]:
+        results = function()
+        first[:] = first or results
+        for a, b in zip(first, results, strict=True):
+            if is_sequence(b):
+                raise ShapeError("a sequence cannot depend on a condition on the values of an input")
+            # In shape inference, a condition on sizes is still open, and each batch will settle it.
+            if not (agree(a.shape, b.shape) if tracer().keep is keep_typed else same_shapes(a, b)):
+                raise ShapeError(f"its shape would be {a.shape} or {b.shape}, depending on the values of an input")
+        return results
+
+    return trace_cond(condition, functools.partial(checked, if_true), functools.partial(checked, if_false))
 
 
 def _known(x: Symbol) -> Any:
     return None if x.value is None or x.value.dtype == object else x.value.item()
-
-
-def _require_only_types() -> None:
-    """Allow a symbolic trip count only in shape inference. Each batch is later traced at its own length."""
-    if tracer().keep is not keep_typed:
-        raise ShapeError(_UNKNOWN_TRIPS)
-
-
-def _guarded(x: Symbol, is_taken: Symbol) -> Symbol:
-    """Block the gradient of x where the branch is not taken, since that branch may compute NaN."""
-    is_safe = x.dtype.kind != "f" or x.value is not None or _known(is_taken)
-    return x if is_safe else where(is_taken, x, stop_gradient(x))
-
-
-def _choose(condition: Symbol, yes: Symbol, no: Symbol) -> Symbol:
-    if not agree(yes.shape, no.shape):
-        raise ShapeError(f"its shape would be {yes.shape} or {no.shape}, depending on the values of an input")
-    return cast(where(condition, yes, no), yes.dtype)
-
-
-def _stack(items: Sequence[Symbol], axis: int) -> Symbol:
-    return cast(stack(items, axis), items[0].dtype)
-
-
-def _repeated(x: Symbol, count: DimSize, axis: int) -> Symbol:
-    x, axis = expand_dims(x, axis), one_axis(axis, x.ndim + 1)
-    return broadcast_to(x, [count if index == axis else size for index, size in enumerate(lengths(x))])
 
 
 CONTROL: dict[str, Callable[..., list[Symbol]]] = {"If": _branch, "Loop": _loop, "Scan": _scan}

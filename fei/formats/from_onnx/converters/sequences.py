@@ -1,5 +1,6 @@
-"""Sequences of tensors. Their lengths are known at trace time, so none remains in a traced graph."""
+"""Sequences of tensors. They are resolved at trace time, so none remains in a traced graph."""
 
+from collections.abc import Sequence
 from typing import NoReturn
 
 from fei.errors import ShapeError
@@ -8,26 +9,86 @@ from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Op, Symbol, lift
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.types import BOOL, TensorType, one_axis, static_shape
+from fei.graph.types import BOOL, TensorType, is_static, one_axis, static_shape
 from fei.ops.base.elementwise import cast
-from fei.ops.tensor.manipulation import squeeze, stack
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import length, lengths
+from fei.ops.tensor.gather_scatter import take
+from fei.ops.tensor.manipulation import expand_dims, moveaxis, squeeze, stack
 from fei.ops.tensor.slicing import concatenate, split_axis
 
 
-class TensorSequence(Op):
-    """A trace-time placeholder for a sequence. Consumers read the items from its inputs."""
+class _Placeholder(Op):
+    """Base class for what stands for a sequence or a part of one. Consumers read its inputs, so it never runs."""
 
-    def infer(self, *items: Symbol) -> TensorType:
-        return TensorType((len(items),), BOOL)
-
-    def emit(self, onnx: Emitter, *items: Symbol) -> NoReturn:
+    def emit(self, onnx: Emitter, *parts: Symbol) -> NoReturn:
         raise ShapeError("a sequence of tensors cannot be an output.")
 
 
-def _items(sequence: Symbol) -> list[Symbol]:
-    if not isinstance(sequence.node.op, TensorSequence):
+class TensorSequence(_Placeholder):
+    """A sequence. Its inputs are its parts: each an item, `Rows`, or `EarlierItems`."""
+
+    def infer(self, *parts: Symbol) -> TensorType:
+        return TensorType((len(parts),), BOOL)
+
+
+class Rows(_Placeholder):
+    """An item for each row of a tensor, so that their number need not be static."""
+
+    def infer(self, x: Symbol) -> TensorType:
+        return TensorType(x.shape, x.dtype)
+
+
+class EarlierItems(_Placeholder, eq=False):
+    """The items that a sequence holds when a loop's step begins. The step may append to them, but not read them."""
+
+    def infer(self) -> TensorType:
+        return TensorType((), BOOL)
+
+
+def is_sequence(x: Symbol) -> bool:
+    """Whether x stands for a sequence."""
+    return isinstance(x.node.op, TensorSequence)
+
+
+def appended_item(before: Symbol, after: Symbol) -> Symbol:
+    """The one item that makes `after` from the sequence `before`."""
+    parts = _parts(after)
+    if len(parts) != 2 or parts[0] is not before.node.inputs[0] or isinstance(parts[1].node.op, Rows):
+        raise ShapeError("a step changes a sequence in another way than by appending one item")
+    return parts[1]
+
+
+def with_rows(sequence: Symbol, rows: Symbol) -> Symbol:
+    """A sequence with the rows of a tensor appended."""
+    return TensorSequence()(*_parts(sequence), Rows()(rows))
+
+
+def _parts(sequence: Symbol) -> Sequence[Symbol]:
+    if not is_sequence(sequence):
         raise ShapeError("it needs a sequence whose length does not depend on the values of an input")
-    return list(sequence.node.inputs)
+    return sequence.node.inputs
+
+
+def _blocks(sequence: Symbol) -> list[Symbol]:
+    """Each part as a tensor with a row for each item."""
+    if any(isinstance(x.node.op, EarlierItems) for x in _parts(sequence)):
+        raise ShapeError("a step reads a sequence that the loop carries")
+    return [x.node.inputs[0] if isinstance(x.node.op, Rows) else expand_dims(x, 0) for x in _parts(sequence)]
+
+
+def _items(sequence: Symbol) -> list[Symbol]:
+    items = []
+    for part, block in zip(_parts(sequence), _blocks(sequence), strict=True):
+        is_rows = isinstance(part.node.op, Rows)
+        rows = split_axis(block, 0, [1] * static_shape(block.shape[:1])[0]) if is_rows and block.shape[0] != 0 else ()
+        items += [squeeze(row, 0) for row in rows] if is_rows else [part]
+    return items
+
+
+def _stacked(sequence: Symbol) -> Symbol:
+    blocks = _blocks(sequence)
+    return cast(concatenate(blocks), blocks[0].dtype)
 
 
 def _position(position: Symbol, count: int, last: int) -> int:
@@ -44,19 +105,24 @@ def _construct(node: NodeDef, *items: Symbol) -> Symbol:
 
 @converts("SequenceLength")
 def _length(node: NodeDef, sequence: Symbol) -> Symbol:
-    return lift(len(_items(sequence)))
+    return lift(sum(length(block, 0) for block in _blocks(sequence)))
 
 
 @converts("SequenceAt")
 def _at(node: NodeDef, sequence: Symbol, position: Symbol) -> Symbol:
+    is_static_position = position.value is not None and position.value.dtype != object
+    if not (is_static_position and is_static(tuple(block.shape[0] for block in _blocks(sequence)))):
+        return take(_stacked(sequence), reshape(position, ()), 0)
     items = _items(sequence)
     return items[_position(position, len(items), len(items) - 1)]
 
 
 @converts("SequenceInsert")
 def _insert(node: NodeDef, sequence: Symbol, item: Symbol, position: Symbol | None = None) -> Symbol:
+    if position is None:
+        return TensorSequence()(*_parts(sequence), item)
     items = _items(sequence)
-    items.insert(len(items) if position is None else _position(position, len(items), len(items)), item)
+    items.insert(_position(position, len(items), len(items)), item)
     return TensorSequence()(*items)
 
 
@@ -69,8 +135,17 @@ def _erase(node: NodeDef, sequence: Symbol, position: Symbol | None = None) -> S
 
 @converts("ConcatFromSequence")
 def _concat(node: NodeDef, sequence: Symbol) -> Symbol:
-    items = _items(sequence)
-    return cast((stack if node.get("new_axis") else concatenate)(items, node.get("axis")), items[0].dtype)
+    if not any(isinstance(x.node.op, Rows) for x in _parts(sequence)):
+        items = _items(sequence)
+        return cast((stack if node.get("new_axis") else concatenate)(items, node.get("axis")), items[0].dtype)
+    if node.get("new_axis"):
+        return moveaxis(_stacked(sequence), 0, node.get("axis"))
+    blocks, joined = _blocks(sequence), []
+    axis = one_axis(node.get("axis"), blocks[0].ndim - 1)
+    for block in (moveaxis(block, 0, axis) for block in blocks):
+        shape = lengths(block)
+        joined.append(reshape(block, [*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]]))
+    return cast(concatenate(joined, axis), blocks[0].dtype)
 
 
 @converts("SplitToSequence")
@@ -78,7 +153,10 @@ def _split(node: NodeDef, x: Symbol, split: Symbol | None = None) -> Symbol:
     axis = one_axis(node.get("axis", 0), x.ndim)
     if split is not None and split.ndim:
         return TensorSequence()(*split_axis(x, axis, lengths_in(split)))
-    (total,), (size,) = static_shape(x.shape[axis : axis + 1]), [1] if split is None else static_list(split, "split")
-    parts = split_axis(x, axis, [min(size, total - start) for start in range(0, total, size)])
-    keeps_axis = split is not None or node.get("keepdims", 1)
-    return TensorSequence()(*(part if keeps_axis else squeeze(part, axis) for part in parts))
+    (size,) = [1] if split is None else static_list(split, "split")
+    if size == 1:
+        rows = moveaxis(x, axis, 0)
+        keeps_axis = split is not None or node.get("keepdims", 1)
+        return TensorSequence()(Rows()(expand_dims(rows, axis + 1) if keeps_axis else rows))
+    (total,) = static_shape(x.shape[axis : axis + 1])
+    return TensorSequence()(*split_axis(x, axis, [min(size, total - start) for start in range(0, total, size)]))

@@ -9,7 +9,7 @@ import numpy as np
 from fei.formats.from_onnx.ir import NodeDef
 from fei.formats.from_onnx.parameters import names
 from fei.formats.from_onnx.parameters.input_roles import UNTRAINED
-from fei.formats.from_onnx.parameters.usage import LAYOUT_OPS, Usage, Use
+from fei.formats.from_onnx.parameters.usage import LAYOUT_OPS, Usage, Use, carried_inputs
 from fei.graph.core import Role
 from fei.graph.types import Array
 
@@ -65,7 +65,8 @@ class ArrayClassifier:
         """Apply the first rule that matches. An obvious constant, such as a shape, gets no reason."""
         array, uses, roles = self._arrays[name], list(self._usage.uses(name)), self._roles(name)
         is_literal, in_layer = name in self._literals, bool(roles & {Role.WEIGHT, Role.BIAS})
-        if name in self._usage.settings or array.size == 0 or (is_literal and array.ndim == 0):
+        is_parameter = self._producer == "fei" and not is_literal and array.dtype.kind == "f"
+        if (name in self._usage.settings and not is_parameter) or array.size == 0 or (is_literal and array.ndim == 0):
             return Decision(ArrayKind.CONSTANT)
         if array.dtype.kind != "f":
             is_quantized = array.itemsize == 1 and array.dtype.kind != "b" and array.ndim > 1
@@ -125,7 +126,7 @@ class ArrayClassifier:
 
     def _is_untrained(self, use: Use, array: Array) -> bool:
         node, position = use
-        if node.op_type in ("LSTM", "GRU", "RNN") and position in (5, 6):
+        if (node.op_type in ("LSTM", "GRU", "RNN") and position in (5, 6)) or position in carried_inputs(node):
             return not array.any()  # a zero initial state is not a learned one
         if self._usage.fills_group_norm(use):
             return bool((array == (position == 1)).all())

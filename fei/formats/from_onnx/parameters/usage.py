@@ -55,6 +55,9 @@ class Usage:
         self.results = {*body.outputs, *(name for node in nodes for inner in node.bodies for name in inner.outputs)}
         carried = [name for node in nodes for inner in node.bodies for name in inner.inputs]
         from_inputs = self.downstream(body.inputs, lambda node: True)
+        passed = [pair for node in nodes for pair in _loop_arguments(node)]
+        while more := {formal for formal, actual in passed if actual in from_inputs} - from_inputs:
+            from_inputs = self.downstream(from_inputs | more, lambda node: True)
         self.dynamic = self.downstream([*body.inputs, *carried], lambda node: True)
 
         self.settings: set[str] = set()
@@ -115,3 +118,19 @@ class Usage:
         """Whether the node is PyTorch's group norm: an instance norm of ones and zeros, after a Reshape."""
         producer = self.producers.get(use.node.inputs[0])
         return use.node.op_type == "InstanceNormalization" and producer is not None and producer.op_type == "Reshape"
+
+
+def carried_inputs(node: NodeDef) -> range:
+    """The positions of a Loop's or a Scan's inputs that are the carries' first values."""
+    if node.op_type == "Scan":
+        return range(len(node.inputs) - node.get("num_scan_inputs", 0))
+    return range(2, len(node.inputs) if node.op_type == "Loop" else 0)
+
+
+def _loop_arguments(node: NodeDef) -> Iterator[tuple[str, str]]:
+    """Each input of a loop's body, paired with the node's input for it, and a carry also with its next value."""
+    first = 2 * (node.op_type == "Loop")  # its body takes the index and the condition, and gives only the latter
+    for body in node.bodies:
+        yield from zip(body.inputs[first:], node.inputs[first:], strict=False)
+        carries = body.inputs[first : carried_inputs(node).stop]
+        yield from zip(carries, body.outputs[first // 2 :], strict=False)
