@@ -18,7 +18,7 @@ from fei.ops.base.rng_key import FoldIn
 from fei.ops.base.size import DimSize, as_lengths
 from fei.ops.control.carry import CHANGED_CARRY, as_predicate, check_callable, leaves_of, matched, trace_body
 from fei.ops.control.effects import commit, failures
-from fei.ops.tensor.slicing import unslice_axis
+from fei.ops.tensor.slicing import pad_axes, slice_axis
 
 UNBOUNDED = np.iinfo(INT64).max
 
@@ -106,7 +106,12 @@ class WhileFunction(Op, kind="while_loop"):
 
     def expand(self, condition: Symbol, body: Symbol, limit: Symbol, *initial: Symbol) -> tuple[Symbol, ...]:
         outputs = trace_while(as_callable(condition), as_callable(body), initial, limit, self.carries)
-        return *outputs[: len(initial)], *(unslice_axis(y, 0, 0, limit) for y in outputs[len(initial) :])
+        return *outputs[: len(initial)], *(_padded(y, limit) for y in outputs[len(initial) :])
+
+
+def _padded(rows: Symbol, count: Symbol) -> Symbol:
+    """Zeros after the rows, up to a count. No amount depends on values, so that an export can be imported again."""
+    return slice_axis(pad_axes(rows, {0: (0, count)}), 0, 0, count)
 
 
 @suggests_keywords

@@ -124,7 +124,7 @@ class _Loop(NamedTuple):
             columns.append(results[n:])
         if columns:
             return [*carries, *(cast(stack(rows), rows[0].dtype) for rows in zip(*columns, strict=True))]
-        results, count = self.indexed_step(lift(0), *carries)[1:], self.limit if trips is None else 0
+        results, count = list(self.indexed_step(lift(0), *carries)[1:]), self.limit if trips is None else 0
         stacked = [broadcast_to(y, [count, *lengths(y)]) for y in results[n:]]
         return [*(results[:n] if trips is None else carries), *stacked]
 

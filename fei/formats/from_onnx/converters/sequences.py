@@ -154,9 +154,8 @@ def _split(node: NodeDef, x: Symbol, split: Symbol | None = None) -> Symbol:
     if split is not None and split.ndim:
         return TensorSequence()(*split_axis(x, axis, lengths_in(split)))
     (size,) = [1] if split is None else static_list(split, "split")
-    if size == 1:
+    if size == 1:  # ONNX ignores keepdims if a size is given, but ONNX Runtime does not, and PyTorch relies on that
         rows = moveaxis(x, axis, 0)
-        keeps_axis = split is not None or node.get("keepdims", 1)
-        return TensorSequence()(Rows()(expand_dims(rows, axis + 1) if keeps_axis else rows))
+        return TensorSequence()(Rows()(expand_dims(rows, axis + 1) if node.get("keepdims", 1) else rows))
     (total,) = static_shape(x.shape[axis : axis + 1])
     return TensorSequence()(*split_axis(x, axis, [min(size, total - start) for start in range(0, total, size)]))

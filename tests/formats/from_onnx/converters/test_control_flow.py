@@ -52,7 +52,8 @@ MODELS = {
     ),
     "lists": (
         "Scan",
-        f"""items = SplitToSequence<axis = 1, keepdims = 0>(x)  n = SequenceLength(items)  none = SequenceConstruct(h0)
+        f"""items = SplitToSequence<axis = 1, keepdims = 0>(x, one)  n = SequenceLength(items)
+            none = SequenceConstruct(h0)
             last, all = Loop<body = b (int64 i, bool c, float[?,?] h, seq(float[?,?]) old)
             => (bool d, float[?,?] g, seq(float[?,?]) new)
             {{ row = SequenceAt(items, i) {CELL}  new = SequenceInsert(old, g)  d = Identity(c) }}>(n, yes, h0, none)
@@ -198,9 +199,8 @@ def test_a_loop_that_takes_no_step(name, path):
 def test_each_sample_of_a_file_with_a_batch_of_one_takes_its_own_steps(name):
     nodes, x = MODELS[name][1], batch(3, 4)
     expected = np.concatenate([reference(nodes, sample[None]) for sample in x])
-    executor = fei.bind(
-        (net := fei.load_onnx(parse(nodes, shape="1,T,3"))).outputs, data={"x": x.shape}, params=net.params
-    )
+    net = fei.load_onnx(parse(nodes, shape="1,T,3"))
+    executor = fei.bind(net.outputs, data={"x": x.shape}, params=net.params)
     np.testing.assert_allclose(executor.forward({"x": x})["y"], expected, 1e-4, 1e-5)
 
 
