@@ -88,6 +88,21 @@ def test_unrolled_for_cuda_graphs(compiled, monkeypatch):  # noqa: F811
     assert "Scan" not in op_types(compiled[1])
 
 
+def test_a_body_may_hold_kernels_that_cannot_be_tiled():
+    def step(h, x):
+        y = sym.lstm(sym.attention(x, x, x + h, 2), 4, name="lstm")
+        return sym.tanh(y - y.mean(0)), y
+
+    xs, found = sym.variable("xs"), []
+    for loop in (sym.scan, lambda *args: unrolled(*args, 3)):
+        ys = loop(step, xs[0], xs)[1]
+        module = fei.Module(ys, sym.sin(ys).sum(), data={"xs": (3, 2, 5, 4)})
+        module.forward_backward({"xs": np.sin(np.arange(120)).reshape(3, 2, 5, 4)})
+        found.append(module.get_gradients())
+    for name, expected in found[1].items():
+        assert_allclose(found[0][name], expected, atol=1e-5)
+
+
 def test_no_steps(path):
     carry, ys = fei.evaluate(lambda xs: sym.scan(lambda t, x: (t + x.sum(), x * 2), 7.0, xs[2:]))(floats(2, 3))
     assert carry == 7 and ys.shape == (0, 3)

@@ -40,8 +40,12 @@ static void run_serially(Call *call, Task *task, const void *data, int64_t count
   for (int64_t i = 0; ((Nested *)call)->memory && i < count; i++) task(data, i, count);
 }
 
-static void run_on_all_threads(Call *call, Task *task, const void *data, int64_t count) {
-  if (((Nested *)call)->memory) lend_threads(call, task, data, count);
+/* For a single tile, whose kernels need not support the query for their scratch size. */
+static void *grow_scratch(Call *call, size_t bytes) {
+  Nested *nested = (Nested *)call;
+  if (bytes > nested->bytes || !nested->memory)
+    nested->memory = nested->outer->scratch(nested->outer, nested->bytes = bytes);
+  return nested->memory;
 }
 
 /* A carry alternates between its output and a spare, which are the last outputs, so that it ends in the former. */
@@ -63,8 +67,8 @@ static float *locate(const TiledGroup *g, Location at, int64_t first, int64_t st
 static size_t run_tile(const TiledGroup *g, int64_t first, int64_t rows, float *memory) {
   const Params *s = g->s;
   Nested inner = {{.threads = 1, .scratch = lend_scratch, .parallel = run_serially}, .outer = g->call};
-  inner.memory = memory ? memory + g->offsets[s->sums + s->buffers] : NULL;
-  if (s->tiles == 1) inner.call.threads = g->call->threads, inner.call.parallel = run_on_all_threads;
+  if (s->tiles > 1) inner.memory = memory ? memory + g->offsets[s->sums + s->buffers] : NULL;
+  else inner.call.threads = g->call->threads, inner.call.scratch = grow_scratch, inner.call.parallel = lend_threads;
   for (int64_t step = 0; step < (memory ? s->steps : 1); step++) {
     const int64_t *next = s->sizes + s->sums + s->buffers;
     for (int64_t i = 0; i < s->stages; i++) {
@@ -120,7 +124,8 @@ void run_batch_tiles(Call *call) {
     offsets[i + 1] = offsets[i] + round_up(s->sizes[i] * (i < s->sums ? s->tiles > 1 : rows), LINE);
   WorkQueue queue = {s->sums ? min(s->tiles, CHUNKS_PER_TASK * call->threads) : s->tiles};
   TiledGroup g = {call, s, &queue, offsets};
-  const size_t scratch = max(run_tile(&g, 0, rows, NULL), s->batch % s->tiles ? run_tile(&g, 0, rows - 1, NULL) : 0);
+  size_t scratch = s->tiles > 1 ? run_tile(&g, 0, rows, NULL) : 0;
+  if (s->batch % s->tiles) scratch = max(scratch, run_tile(&g, 0, rows - 1, NULL));
   g.task_size = padded_stride(offsets[s->sums + s->buffers] + ceil_div(scratch, sizeof(float)));
   const int64_t tasks = min(call->threads, queue.items), partials = padded_stride(queue.items * offsets[s->sums]);
   if (!(g.partials = get_scratch(call, 0, partials + tasks * g.task_size).floats)) return;

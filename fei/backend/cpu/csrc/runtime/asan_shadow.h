@@ -1,6 +1,7 @@
 /* Shadow buffers for AddressSanitizer, which cannot see the boundaries of tensors inside ONNX Runtime's arena. The
    kernel runs on exactly sized copies instead. Included by ort_custom_op.c. */
 #pragma once
+#include <sanitizer/asan_interface.h>
 #include <stdbool.h>
 #include <string.h>
 
@@ -12,8 +13,14 @@ static void *shadow_memory(size_t bytes) {
 
 static void *shadow_scratch(Call *call, size_t bytes) {
   Run *run = (Run *)call;
-  if (!(run->memory = shadow_memory(bytes))) run->status = out_of_memory();
-  return run->memory;
+  void **block = shadow_memory(ALIGNMENT + bytes);
+  if (!block) {
+    run->status = out_of_memory();
+    return NULL;
+  }
+  *block = run->memory, run->memory = block;
+  ASAN_POISON_MEMORY_REGION(block + 1, ALIGNMENT - sizeof(void *));
+  return (char *)block + ALIGNMENT;
 }
 
 static void call_kernel(const Node *node, Run *run) {
@@ -36,7 +43,7 @@ static void call_kernel(const Node *node, Run *run) {
   run->call.in = (const void *const *)copies, run->call.out = (float *const *)copies + node->inputs;
   run->call.scratch = shadow_scratch;
   ((Kernel *)(uintptr_t)node->address)(&run->call);
-  free(run->memory), run->memory = NULL;
+  for (void **block; (block = run->memory); free(block)) run->memory = *block;
 
   for (int64_t i = 0; i < count; i++) { /* inputs too, since updates overwrite them */
     if (repeated[i]) continue;

@@ -11,8 +11,9 @@ struct Call {
   const void *const *in;
   float *const *out;
   int64_t inputs, outputs, threads;
-  /* Allocates uninitialized, 64-byte aligned memory that lasts until the kernel returns. At most one request per call.
-     On NULL the kernel must return. It must touch no tensor before this, so that callers can query its size. */
+  /* Allocates uninitialized, 64-byte aligned memory that lasts until the kernel returns. On NULL it must return.
+     A kernel that others call makes one request. If it runs on batch tiles or as a fallback, it touches no tensor
+     before that, so that its caller can query the size. */
   void *(*scratch)(Call *call, size_t bytes);
   /* Runs task(data, index, count) for each index below count on the thread pool, and waits. */
   void (*parallel)(Call *call, Task *task, const void *data, int64_t count);

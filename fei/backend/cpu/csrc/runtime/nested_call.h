@@ -1,4 +1,4 @@
-/* Nested kernel calls. A call has a single scratch allocation, so the inner kernel borrows the outer one's. */
+/* Nested kernel calls. The inner kernel borrows the outer one's scratch memory and threads. */
 #pragma once
 #include "runtime/parallel.h"
 

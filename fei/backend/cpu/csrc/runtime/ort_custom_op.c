@@ -47,7 +47,8 @@ typedef struct {
 /* One run of a node. Kernels see only the first member. */
 typedef struct {
   Call call;
-  void **values, *memory; /* the runtime's tensors: the inputs, then the outputs */
+  void **values; /* the runtime's tensors: the inputs, then the outputs */
+  void **memory; /* the latest scratch block, which starts with a pointer to the one before */
   Allocator *arena;
   uint64_t callers_mode;
   Status status;
@@ -57,13 +58,14 @@ typedef struct {
 static void *scratch(Call *call, size_t bytes) {
   Run *run = (Run *)call;
   set_float_mode(run->callers_mode); /* the arena may throw, past the line that restores the mode */
-  run->memory = run->arena->allocate(run->arena, bytes + ALIGNMENT);
+  void **block = run->arena->allocate(run->arena, bytes + ALIGNMENT);
   set_float_mode(run->callers_mode | FLUSH_DENORMALS);
-  if (!run->memory) {
+  if (!block) {
     run->status = out_of_memory();
     return NULL;
   }
-  return (char *)run->memory + -(uintptr_t)run->memory % ALIGNMENT;
+  *block = run->memory, run->memory = block;
+  return (char *)block + ALIGNMENT - (uintptr_t)block % ALIGNMENT;
 }
 
 static void parallel(Call *call, Task *task, const void *data, int64_t count) {
@@ -129,7 +131,7 @@ static Status compute(void *kernel, void *context) {
   set_float_mode(run.callers_mode | FLUSH_DENORMALS);
   call_kernel(node, &run);
   set_float_mode(run.callers_mode);
-  if (run.memory) run.arena->release(run.arena, run.memory);
+  for (void **block; (block = run.memory); run.arena->release(run.arena, block)) run.memory = *block;
   return run.status;
 }
 
