@@ -29,6 +29,7 @@ from fei.ops.math.arithmetic import (
 )
 from fei.ops.math.exponential import exp, expm1, log, log1p, log2, log10, power, reciprocal, sqrt, square
 from fei.ops.math.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh, tanh
+from fei.ops.math.linalg import cholesky, slogdet, solve
 from fei.ops.math.logic import (
     equal,
     greater,
@@ -146,6 +147,7 @@ __all__ = [
     "broadcast_to",
     "cast",
     "ceil",
+    "cholesky",
     "clip",
     "concatenate",
     "cond",
@@ -262,9 +264,11 @@ __all__ = [
     "sin",
     "sinh",
     "size",
+    "slogdet",
     "softmax",
     "softmax_cross_entropy",
     "softplus",
+    "solve",
     "sort",
     "split",
     "sqrt",

@@ -18,6 +18,7 @@ TOPICS = {  # each topic's modules, by their last name
     "Dropout and random numbers": "random",
     "Tensor creation": "creation",
     "Arithmetic and logic": "elementwise arithmetic exponential trigonometric hyperbolic special logic matmul einsum",
+    "Linear algebra": "linalg",
     "Reductions and sorting": "reduction statistics cumulative sorting segments",
     "Boxes": "boxes",
     "Shapes and indexing": "reshape manipulation slicing padding indexing gather_scatter",

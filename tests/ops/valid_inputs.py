@@ -240,6 +240,7 @@ MXNET_CASES = [
     ),
     *((name, [STEPS, COUNTS], {"use_sequence_length": 1}) for name in ("SequenceMask", "SequenceReverse")),
     *((name, [(2, 3, 4), (2, 4, 5)], {}) for name in ("batch_dot", "linalg_gemm2")),
+    ("linalg_slogdet", [(2, 3, 3)], {}),
     ("dot", [(2, 3, 4), (4, 5)], {}),
     *((name, [X, X], {}) for name in ("add_n", "Concat", "stack")),
     ("slice_like", [X, (2, 3, 2, 2)], {}),

@@ -73,8 +73,7 @@ optimizer = fei.optim.AdamW(1e-3, clip_norm=1.0)
 report = {name: refusal(*module_and_batch(name, context="cuda", cuda_graphs=True), optimizer) for name in SMALL}
 report["dropout"] = refusal(*single(lambda x: sym.dropout(x, 0.5)), optimizer)
 report["sparse"] = refusal(*single(lambda x: sym.embedding(x, 9, 2, sparse=True).sum(1)), optimizer)
-determinant = OnnxNode("Det", 11, "{}", (True,))
-report["determinant"] = refusal(*single(lambda x: determinant(x.reshape(-1, 1, 2, 2))), optimizer)
+report["binarizer"] = refusal(*single(OnnxNode("ai.onnx.ml.Binarizer", 1, "{}", (True,))), optimizer)
 report["host"] = [host_code(False), host_code(True)]
 report["rows"] = sparse_host_code()
 print(json.dumps(report))

@@ -22,7 +22,7 @@ def test_every_node_of_the_zoo_is_placed_on_the_gpu_and_the_host_code_runs(tmp_p
     assert {name: report[name] for name in zoo.__all__} == dict.fromkeys(zoo.__all__)
     if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32):  # before it, uint32 stays on the CPU
         assert report["dropout"] is None
-    assert "cuda_graphs needs every operator on the GPU" in report["determinant"]  # which has no CUDA kernel
+    assert "cuda_graphs needs every operator on the GPU" in report["binarizer"]  # which has no CUDA kernel
     assert report["host"] == [[["cuda:0"], [1, 2, 3], ["cuda"], 3, [5, 3]]] * 2
     assert report["sparse"] is None and report["rows"] == [3, 2]
     assert done.stderr.count("auto chose cuda:0") == 1

@@ -9,6 +9,7 @@ from tests.ops.rows.ctc import by_enumeration
 RNG = np.random.default_rng(0)
 X, SMALL, W = (RNG.standard_normal(shape).astype("float32") for shape in [(2, 4, 5, 7), (2, 4, 3, 2), (3, 1, 1, 7)])
 STEPS, COUNTS = X[0].transpose(1, 0, 2)[:, :2, :6], np.array([2, 5], "float32")
+GRAM = X[0, :, :3] @ X[0, :, :3].mT
 QKV = STEPS.reshape(5, 2, 3, 2).transpose(2, 1, 0, 3)
 
 
@@ -126,6 +127,12 @@ CASES = [
     ("sum", [X], {}, [X.sum()]),
     ("mean", [X], {"axis": 0, "exclude": True}, X.mean((1, 2, 3))),
     ("argmax", [X], {"axis": 1}, X.argmax(1)),
+    ("sort", [X], {"axis": 1, "is_ascend": False}, np.sort(X, 1)[:, ::-1]),
+    ("argsort", [X], {"axis": None}, X.argsort(None)),
+    ("argsort", [X], {"is_ascend": False}, X.argsort()[..., ::-1]),
+    ("_linalg_potrf", [GRAM], {}, np.linalg.cholesky(GRAM)),
+    ("_linalg_inverse", [GRAM[:, ::-1]], {}, np.linalg.inv(GRAM[:, ::-1])),
+    ("_linalg_det", [GRAM[0, ::-1]], {}, np.linalg.det(GRAM[:1, ::-1])),
     ("topk", [X], {"k": 2, "is_ascend": True}, X.argsort()[..., :2]),
     ("take", [X, np.array([-1, 9.5])], {"axis": 1}, X[:, [0, 3]]),
     ("gather_nd", [X, np.array([[1, 0], [3, 2]])], {}, X[[1, 0], [3, 2]]),

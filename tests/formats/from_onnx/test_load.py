@@ -109,11 +109,13 @@ def test_recurrent_weights_train(kind, gates):
 
 
 def test_a_node_with_no_gradient_blocks_nothing_when_frozen():
-    nodes = [node("Mul", ["x", "a"], ["m"]), node("Det", ["m"], ["d"]), node("Mul", ["d", "b"], ["y"])]
-    proto, x = model(nodes, ["n", 2, 2], {"a": rand(2, 2), "b": rand(3)}), rand(3, 2, 2)
+    nodes = [node("Mul", ["x", "a"], ["m"]), node("DeformConv", ["m", "w", "offset"], ["d"])]
+    nodes.append(node("Mul", ["d", "b"], ["y"]))
+    arrays = {"a": rand(2, 2), "w": rand(1, 1, 1, 1), "offset": rand(3, 2, 2, 2), "b": rand(2)}
+    proto, x = model(nodes, [3, 1, 2, 2], arrays, opset=19), rand(3, 1, 2, 2)
     agrees(proto, x)
-    trained(fei.load_onnx(proto), x, fixed=["a"])
-    with pytest.raises(NoGradient, match="Det"):
+    trained(fei.load_onnx(proto), x, fixed=["a", "offset"])
+    with pytest.raises(NoGradient, match="DeformConv"):
         trained(fei.load_onnx(proto), x)
 
 

@@ -1,4 +1,4 @@
-"""Reductions, argmax, top-k and matmuls."""
+"""Reductions, argmax, sorting, matmuls and linear algebra."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -10,6 +10,7 @@ from fei.formats.from_mxnet.converters.tensors import at_least_1d
 from fei.graph.core import Symbol
 from fei.graph.types import some_axes, static_shape
 from fei.ops.base.size import length, lengths, product
+from fei.ops.math.linalg import determinant, identity_like
 
 
 def _register_reduction(names: str, numpy_names: str, rule: Callable[..., Symbol]) -> None:
@@ -74,6 +75,16 @@ def top_k(
     return both if ret_typ == "both" else both[ret_typ == "indices"]
 
 
+@converts("sort")
+def sort(x: Symbol, *, axis: int | None = -1, is_ascend: bool = True) -> Symbol:
+    return in_dtype_of(x, sym.sort(x, axis) if is_ascend else -sym.sort(-x, axis))
+
+
+@converts("argsort")
+def argsort(x: Symbol, *, axis: int | None = -1, is_ascend: bool = True, dtype: DTypeName = "float32") -> Symbol:
+    return sym.cast(sym.argsort(x if is_ascend else -x, axis), compute_dtype(dtype))
+
+
 @converts("dot")
 def dot(
     a: Symbol, b: Symbol, *, transpose_a: bool = False, transpose_b: bool = False, forward_stype: None = None
@@ -103,3 +114,23 @@ def gemm(
     axis: Literal[-2] = -2,
 ) -> Symbol:
     return batch_dot(a, b, transpose_a=transpose_a, transpose_b=transpose_b) * alpha
+
+
+@converts("_linalg_potrf linalg_potrf")
+def cholesky(a: Symbol) -> Symbol:
+    return sym.cholesky(a)
+
+
+@converts("_linalg_inverse linalg_inverse")
+def inverse(a: Symbol) -> Symbol:
+    return sym.solve(a, identity_like(a))
+
+
+@converts("_linalg_det linalg_det")
+def det(a: Symbol) -> Symbol:
+    return at_least_1d(determinant(a))
+
+
+@converts("_linalg_slogdet linalg_slogdet", output_count=lambda attrs: 2)
+def slogdet(a: Symbol) -> tuple[Symbol, ...]:
+    return tuple(map(at_least_1d, sym.slogdet(a)))

@@ -1,4 +1,4 @@
-"""MatMul, Gemm and Dropout."""
+"""MatMul, Gemm, Det and Dropout."""
 
 from fei.formats.from_onnx.converters.registry import converts
 from fei.formats.from_onnx.ir import NodeDef
@@ -8,6 +8,7 @@ from fei.graph.types import BOOL
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import lengths
+from fei.ops.math.linalg import determinant
 from fei.ops.math.logic import where
 from fei.ops.nn.linear import FullyConnected
 from fei.ops.nn.random import Dropout, hash_uniform
@@ -38,6 +39,11 @@ def _gemm(node: NodeDef, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbo
     if alpha == 1 and a.dtype.kind == "f" and isinstance(units, int) and all(x.shape == (units,) for x in bias):
         return FullyConnected(units)(a, weight, *bias)
     return cast(sum(bias, scaled(a @ weight.T, alpha)), a.dtype)
+
+
+@converts("Det")
+def _determinant(node: NodeDef, a: Symbol) -> Symbol:
+    return determinant(a)
 
 
 @converts("Dropout")

@@ -67,6 +67,7 @@ SOME_KEYS = np.array([[1, 0, 1], [1, 1, 0]], np.int32)
 REGIONS = floats([0.7, 1.2, 9, 8.5], [-3, 4, 3.3, 4.5], [2, 2, 14, 17]), ints(1, 0, 1)
 
 CASES = [
+    case("Det", 17, ("?2", 3, 3)),
     case("RoiAlign", 10, IMAGE, *REGIONS, output_height=2, output_width=3, spatial_scale=0.5),
     case("RoiAlign", 16, IMAGE, *REGIONS, output_height=3, spatial_scale=0.5),
     case("RoiAlign", 16, IMAGE, *REGIONS, sampling_ratio=2, coordinate_transformation_mode="output_half_pixel"),
