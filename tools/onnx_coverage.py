@@ -207,11 +207,11 @@ A test with "training" in its name runs with `train=True`.
 
 Shapes and dtypes must be equal, after widening as above, and so must integers and floats of under 16 bits. Other floats
 must be within the test's own tolerance, plus 1e-6 of the largest expected value. A test in float16 is allowed 4e-3, and
-one in bfloat16 3e-2. Random results are compared by shape and dtype only.
-The totals include the tests that decompose a function into other operators.
+one in bfloat16 3e-2. Random results are compared by shape and dtype only. The totals include the tests that
+decompose a function into other operators.
 
-One test is compared with ONNX Runtime, because its own answer is wrong: the 3-D `AveragePool` with `ceil_mode` and
-`count_include_pad`. It has no `pads`, but its answer counts as padding the places where the last window hangs over the
+One test is compared with ONNX Runtime, because its expected output is wrong: the 3-D `AveragePool` with `ceil_mode` and
+`count_include_pad`. It has no `pads`, but that output counts as padding the places where the last window hangs over the
 edge. ONNX Runtime and PyTorch leave those places out, as fei does."""
 
 
