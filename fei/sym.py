@@ -10,6 +10,7 @@ from fei.ops.base.variables import constant, group, variable
 from fei.ops.control.cond import cond
 from fei.ops.control.scan import scan
 from fei.ops.control.while_loop import while_loop
+from fei.ops.linalg import cholesky, slogdet, solve
 from fei.ops.math.arithmetic import (
     abs,
     add,
@@ -29,7 +30,6 @@ from fei.ops.math.arithmetic import (
 )
 from fei.ops.math.exponential import exp, expm1, log, log1p, log2, log10, power, reciprocal, sqrt, square
 from fei.ops.math.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh, tanh
-from fei.ops.math.linalg import cholesky, slogdet, solve
 from fei.ops.math.logic import (
     equal,
     greater,

@@ -10,7 +10,7 @@ from fei.formats.from_mxnet.converters.tensors import at_least_1d
 from fei.graph.core import Symbol
 from fei.graph.types import some_axes, static_shape
 from fei.ops.base.size import length, lengths, product
-from fei.ops.math.linalg import determinant, identity_like
+from fei.ops.linalg import determinant, identity_like
 
 
 def _register_reduction(names: str, numpy_names: str, rule: Callable[..., Symbol]) -> None:

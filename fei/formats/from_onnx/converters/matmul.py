@@ -8,7 +8,7 @@ from fei.graph.types import BOOL
 from fei.ops.base.elementwise import cast, stop_gradient
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.size import lengths
-from fei.ops.math.linalg import determinant
+from fei.ops.linalg import determinant
 from fei.ops.math.logic import where
 from fei.ops.nn.linear import FullyConnected
 from fei.ops.nn.random import Dropout, hash_uniform
