@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from fei.backend import ort
 from fei.errors import BadArgument
 from fei.formats.onnx_writer import OnnxModel, write
+from fei.graph.onnx.protos import all_nodes
 from fei.graph.types import Array
 
 _LARGEST = 1 << 30  # bytes. The tools copy the model through protobufs, which are limited to 2 GiB
@@ -21,7 +22,7 @@ _STATIC_OPS = ["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool", "Aver
 
 
 def is_convolutional(model: OnnxModel) -> bool:
-    """Whether convolutions do the model's work. In a vision transformer, one only cuts the patches."""
+    """Whether convolutions outside loops do the model's work. In a vision transformer, one only cuts the patches."""
     kinds = {node.op_type for node in model.proto.graph.node}
     return "Conv" in kinds and not kinds & {"LayerNormalization", "LSTM"}
 
@@ -29,7 +30,8 @@ def is_convolutional(model: OnnxModel) -> bool:
 def quantize(model: OnnxModel, calibration: Iterable[Mapping[str, Array]] | None = None) -> OnnxModel:
     """The model with int8 weights, which have a scale for each output channel.
 
-    With `calibration` batches, the activations' ranges are fixed from them (static quantization, as QDQ nodes).
+    With `calibration` batches, the activations' ranges are fixed from them (static quantization, as QDQ nodes),
+    and the bodies of loops and branches, which the tools cannot calibrate, stay in floats.
     Without, they are measured at each call (dynamic quantization), and convolutions stay in floats, since
     ONNX Runtime's dynamic ones are slower than those.
     """
@@ -48,7 +50,7 @@ def quantize(model: OnnxModel, calibration: Iterable[Mapping[str, Array]] | None
             # This folds batch norms and transposes into the weights. Symbolic shapes would need sympy.
             tools.quant_pre_process(source, folded, skip_symbolic_shape=True)
             if calibration is None:
-                extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+                extra = {"DefaultTensorType": onnx.TensorProto.FLOAT, "EnableSubgraph": True}
                 tools.quantize_dynamic(folded, result, _DYNAMIC_OPS, extra_options=extra, **settings)
             else:
                 reader = SimpleNamespace(get_next=lambda: next(batches, None))
@@ -59,9 +61,11 @@ def quantize(model: OnnxModel, calibration: Iterable[Mapping[str, Array]] | None
                 tools.quantize_static(folded, result, reader, op_types_to_quantize=_STATIC_OPS, **settings)
         proto = onnx.load(result)
     arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
-    if not any(array.dtype.name in ("int8", "uint8") for array in arrays.values()):
+    nodes = list(all_nodes(proto.graph.node))
+    graphs = [proto.graph, *(attribute.g for node in nodes for attribute in node.attribute)]
+    if not any(x.data_type in (x.INT8, x.UINT8) for graph in graphs for x in graph.initializer):
         raise BadArgument("the model has no float32 weights of a kind that ONNX Runtime quantizes.")
-    domains = {"", *(node.domain for node in proto.graph.node)}
+    domains = {"", *(node.domain for node in nodes)}
     opsets = [opset for opset in proto.opset_import if opset.domain in domains]
     del proto.graph.initializer[:], proto.opset_import[:], proto.metadata_props[:]
     proto.opset_import.extend(opsets)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fei.formats.from_onnx.signature import Signature
+from fei.graph.onnx.protos import all_nodes
 from fei.graph.types import FLOAT32, Array
 
 if TYPE_CHECKING:
@@ -59,10 +60,11 @@ def restore_types(
     if not (inner or source.weight_type):
         return stored
 
-    nodes = []
-    for node in graph.node:
+    for node in all_nodes(graph.node):
         node.input[:] = [inner.get(name, name) for name in node.input]
         node.output[:] = [inner.get(name, name) for name in node.output]
+    nodes = []
+    for node in graph.node:
         nodes.append(node)
         if node.op_type == "Constant" and (array := numpy_helper.to_array(node.attribute[0].t)).size >= _LARGE_CONSTANT:
             half = _to_half(array, source.weight_type)

@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from fei import sym
 from fei.errors import BadArgument, FeiError, ModelFileError
+from fei.formats.from_mxnet.control_flow import apply_control_flow, carry_count, inline_subgraphs, operands
 from fei.formats.from_mxnet.converters.registry import is_hint
 from fei.formats.from_mxnet.loss_heads import LOSS_HEAD_INPUTS, split_loss_head
 from fei.formats.from_mxnet.node import MXNetOp
 from fei.formats.from_mxnet.params_file import parse_params
-from fei.formats.from_mxnet.symbol_file import MXNetNode, Reference, parse_symbol
+from fei.formats.from_mxnet.symbol_file import Body, MXNetNode, Reference, parse_symbol
 from fei.formats.from_mxnet.upgrade import upgrade
 from fei.formats.from_mxnet.variables import Variables
 from fei.formats.git_lfs import check_not_lfs_pointer
@@ -54,7 +56,7 @@ def load_mxnet(symbol_path: str | os.PathLike[str], params_path: str | os.PathLi
     data = _read(symbol_path)
     with _naming_file(symbol_path):
         nodes, output_refs = parse_symbol(data)
-        nodes = upgrade(nodes, output_refs)
+        nodes = upgrade(inline_subgraphs(nodes), output_refs)
         ops, unsupported_ops = _operators(nodes, output_refs)
     params = None
     if params_path is not None:
@@ -62,7 +64,7 @@ def load_mxnet(symbol_path: str | os.PathLike[str], params_path: str | os.PathLi
         with _naming_file(params_path):
             params = parse_params(data)
     with _naming_file(symbol_path):
-        return _NetBuilder(Variables(nodes, ops, params), unsupported_ops).build(nodes, ops, output_refs)
+        return _NetBuilder(nodes, ops, unsupported_ops, Variables(nodes, ops, params)).build(output_refs)
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:
@@ -89,24 +91,29 @@ def _naming_file(path: str | os.PathLike[str]) -> Iterator[None]:
 def _operators(
     nodes: list[MXNetNode], output_refs: list[Reference]
 ) -> tuple[dict[MXNetNode, MXNetOp], dict[MXNetNode, Unsupported]]:
-    """The operator of each supported node, and a placeholder for each unsupported one. Variables have neither."""
+    """The operator of each supported node, and a placeholder for each unsupported one.
+
+    Variables and control flow nodes have neither.
+    """
     ops: dict[MXNetNode, MXNetOp] = {}
     problems: dict[str, list[str]] = {}
     for node in nodes:
-        if node.op == "null":
+        if node.op == "null" or node.bodies:
             continue
         try:
             op = MXNetOp(node.op, tuple(sorted(item for item in node.attrs.items() if not is_hint(item[0]))))
             count = len(node.inputs)
             if not (count == LOSS_HEAD_INPUTS[node.op] if node.op in LOSS_HEAD_INPUTS else op.accepts(count)):
                 raise BadArgument(f"it cannot take {count} inputs.")
+            if node.op in LOSS_HEAD_INPUTS and node.body:
+                raise BadArgument("a loss head cannot be inside a loop or a branch.")
             ops[node] = op
         except FeiError as error:
             problems.setdefault(f"{node.op!r:.80}: {error.message}", []).append(f"{node.name!r:.80}")
     report = "".join(f"\n  {problem} Used by {', '.join(names)}." for problem, names in problems.items())
     if problems and not any(all(source.op == "null" for source, _ in node.inputs) for node in ops):
         raise ModelFileError(f"fei cannot convert these nodes:{report}")  # there is no tensor to cut it at
-    counts = {node: 1 for node in nodes if node.op != "null" and node not in ops}
+    counts = {node: 1 for node in nodes if node.op != "null" and not node.bodies and node not in ops}
     for source, index in [*output_refs, *(reference for node in nodes for reference in node.inputs)]:
         if source in counts:
             counts[source] = max(counts[source], index + 1)
@@ -118,8 +125,17 @@ def _operators(
 class _NetBuilder:
     """Builds the symbols of a graph, node by node."""
 
-    def __init__(self, variables: Variables, unsupported_ops: dict[MXNetNode, Unsupported]) -> None:
-        self.variables, self.unsupported_ops = variables, unsupported_ops
+    def __init__(
+        self,
+        nodes: list[MXNetNode],
+        ops: dict[MXNetNode, MXNetOp],
+        unsupported_ops: dict[MXNetNode, Unsupported],
+        variables: Variables,
+    ) -> None:
+        self.ops, self.unsupported_ops, self.variables = ops, unsupported_ops, variables
+        self.members: defaultdict[Body | None, list[MXNetNode]] = defaultdict(list)
+        for node in nodes:
+            self.members[node.body].append(node)
         self.named: dict[str, Symbol] = {}  # the variables
         self.outputs: dict[MXNetNode, list[Symbol]] = {}
         self.totals: list[Symbol] = []
@@ -127,13 +143,8 @@ class _NetBuilder:
         self.taken = set(variables.attrs)
         self.copies: Counter[str] = Counter()
 
-    def build(self, nodes: list[MXNetNode], ops: dict[MXNetNode, MXNetOp], output_refs: list[Reference]) -> Net:
-        for node in nodes:
-            if unsupported := self.unsupported_ops.get(node):
-                name = self.unique(f"{node.name}_output")
-                self.outputs[node] = list(unsupported.apply(*map(self.find, node.inputs), name=name))
-            else:
-                self.outputs[node] = self.apply(node, ops[node]) if node in ops else [self.variable(node.name)]
+    def build(self, output_refs: list[Reference]) -> Net:
+        self.add_nodes(None)
         outputs: dict[str, Symbol] = {}
         for ref in output_refs:
             if ref[0] in self.unsized:
@@ -146,6 +157,35 @@ class _NetBuilder:
         if loss is not None and fed:
             loss = loss / sym.size(self.named[fed[0]], 0)
         return Net(sym.group(outputs), self.variables.inputs, params, loss, self.variables.labels)
+
+    def add_nodes(self, body: Body | None) -> None:
+        for node in (node for node in self.members[body] if node not in self.outputs):
+            if unsupported := self.unsupported_ops.get(node):
+                name = self.unique(f"{node.name}_output")
+                self.outputs[node] = list(unsupported.apply(*map(self.find, node.inputs), name=name))
+            elif node.bodies:
+                self.outputs[node] = self.apply_with_bodies(node)
+            else:
+                self.outputs[node] = (
+                    self.apply(node, self.ops[node]) if node in self.ops else [self.variable(node.name)]
+                )
+
+    def call(self, body: Body, *arguments: Symbol) -> list[Symbol]:
+        self.outputs.update((node, [x]) for node, x in zip(body.arguments, arguments, strict=True))
+        self.add_nodes(body)
+        return [self.read(reference) for reference in body.results]
+
+    def apply_with_bodies(self, node: MXNetNode) -> list[Symbol]:
+        inputs, n = [self.read(reference) for reference in operands(node)], carry_count(node)
+        for i, (source, _) in enumerate(operands(node)[:n] if node.op == "_foreach" else ()):
+            if source in self.unsized and source.op in _FILLS:  # a cell's `begin_state`, for time-major data
+                shape = [dim if dim > 0 else sym.size(inputs[n], 1) for dim in self.ops[source].values.shape]
+                inputs[i] = sym.broadcast_to(inputs[i], shape)
+        outputs = apply_control_flow(
+            node, inputs, lambda body: functools.partial(self.call, body), self.unique(node.name)
+        )
+        names = [f"{node.name}_output{i if len(outputs) > 1 else ''}" for i in range(len(outputs))]
+        return [sym.identity(y, name=self.unique(name)) for y, name in zip(outputs, names, strict=True)]
 
     def variable(self, name: str) -> Symbol:
         if name not in self.named:
@@ -167,12 +207,13 @@ class _NetBuilder:
             raise ModelFileError(f"output {index} of {node.name!r:.80} is used, but it has no such output")
         return self.outputs[node][index]
 
+    def read(self, reference: Reference) -> Symbol:
+        """A node's input. A loss head ignores any gradient that comes from later nodes."""
+        symbol = self.find(reference)
+        return sym.stop_gradient(symbol) if reference[0].op in LOSS_HEAD_INPUTS else symbol
+
     def apply(self, node: MXNetNode, op: MXNetOp) -> list[Symbol]:
-        # A loss head ignores any gradient that comes from later nodes.
-        inputs = [
-            sym.stop_gradient(self.find(ref)) if ref[0].op in LOSS_HEAD_INPUTS else self.find(ref)
-            for ref in node.inputs
-        ]
+        inputs = [self.read(reference) for reference in node.inputs]
         if node.op in LOSS_HEAD_INPUTS:
             prediction, total = split_loss_head(op, inputs, self.unique(f"{node.name}_output"))
             self.totals.append(total)

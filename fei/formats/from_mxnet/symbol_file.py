@@ -3,43 +3,70 @@
 import ast
 import json
 import re
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 from fei.errors import ModelFileError
 
 Reference: TypeAlias = tuple["MXNetNode", int]
 
+_CONTROL_FLOW = ("_foreach", "_while_loop", "_cond")
+_MAX_DEPTH = 50
+
+
+class Subgraph(NamedTuple):
+    """A graph as the file has it: the nodes in topological order, and references to the outputs."""
+
+    nodes: list["MXNetNode"]
+    heads: list[Reference]
+
+
+@dataclass(eq=False, repr=False)
+class Body:
+    """A subgraph whose nodes have joined the main graph. See `control_flow.py`."""
+
+    arguments: list["MXNetNode"]
+    results: list[Reference]
+
 
 @dataclass(eq=False, repr=False)
 class MXNetNode:
-    """One node of a symbol file. A variable's `op` is "null"."""
+    """One node of a symbol file. A variable's `op` is "null". `body` is the innermost one that the node is in."""
 
     op: str
     name: str
     attrs: dict[str, str]
     inputs: list[Reference]
+    subgraphs: list[Subgraph] = field(default_factory=list)
+    bodies: list[Body] = field(default_factory=list)
+    body: Body | None = None
 
 
-def parse_symbol(data: bytes) -> tuple[list[MXNetNode], list[Reference]]:
-    """Returns the nodes in topological order, and references to the outputs."""
+def parse_symbol(data: bytes) -> Subgraph:
+    """Returns the file's main graph."""
     try:
         saved = json.loads(data)  # which also detects a BOM and UTF-16
     except RecursionError:
         raise ModelFileError("its JSON is nested too deeply to be a symbol file") from None
     except ValueError as error:
         raise ModelFileError(f"it is not whole JSON, as a -symbol.json file is ({error})") from None
+    return _parse_graph(saved, 0)
+
+
+def _parse_graph(saved: Any, depth: int) -> Subgraph:
+    if depth > _MAX_DEPTH:
+        raise ModelFileError(f"its subgraphs are nested more than {_MAX_DEPTH} deep")
     if not (isinstance(saved, dict) and all(isinstance(saved.get(key), list) for key in ("nodes", "heads"))):
         raise ModelFileError("it is not an MXNet symbol file, which has lists of `nodes` and `heads`")
     nodes: list[MXNetNode] = []
     for raw in saved["nodes"]:
-        nodes.append(_parse_node(raw, nodes))
+        nodes.append(_parse_node(raw, nodes, depth))
     if not saved["heads"]:
         raise ModelFileError("it has no outputs")
-    return nodes, [_reference(ref, nodes, "an output") for ref in saved["heads"]]
+    return Subgraph(nodes, [_reference(ref, nodes, "an output") for ref in saved["heads"]])
 
 
-def _parse_node(raw: Any, earlier: list[MXNetNode]) -> MXNetNode:
+def _parse_node(raw: Any, earlier: list[MXNetNode], depth: int) -> MXNetNode:
     fields = {"op": str, "name": str, "inputs": list}
     if not (isinstance(raw, dict) and all(isinstance(raw.get(key), kind) for key, kind in fields.items())):
         raise ModelFileError(f"node {len(earlier)} needs an `op`, a `name` and a list of `inputs`")
@@ -52,7 +79,9 @@ def _parse_node(raw: Any, earlier: list[MXNetNode]) -> MXNetNode:
         attrs |= {key: str(value) for key, value in block.items()}
     if raw["op"] == "null" and raw["inputs"]:
         raise ModelFileError(f"the variable {name!r:.80} cannot have inputs")
-    return MXNetNode(raw["op"], name, attrs, [_reference(ref, earlier, f"{name!r:.80}") for ref in raw["inputs"]])
+    inputs = [_reference(ref, earlier, f"{name!r:.80}") for ref in raw["inputs"]]
+    graphs = raw["subgraphs"] if raw["op"] in _CONTROL_FLOW and isinstance(raw.get("subgraphs"), list) else []
+    return MXNetNode(raw["op"], name, attrs, inputs, [_parse_graph(graph, depth + 1) for graph in graphs])
 
 
 def _reference(item: Any, earlier: list[MXNetNode], user: str) -> Reference:

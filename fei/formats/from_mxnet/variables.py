@@ -48,7 +48,9 @@ class Variables:
         loss_heads = [node for node in ops if node.op in LOSS_HEAD_INPUTS]
         feed_labels = _names_behind([ref for head in loss_heads for ref in head.inputs[1:]])
         only_labels = feed_labels - _names_behind([head.inputs[0] for head in loss_heads])
-        has_loss = loss_heads or any(node.op != "null" and node not in ops for node in nodes)  # such as WarpCTC
+        has_loss = loss_heads or any(
+            node.op != "null" and not node.bodies and node not in ops for node in nodes
+        )  # such as WarpCTC
         self.labels = tuple(name for name in fed if name in only_labels or (has_loss and _LABEL_NAME.search(name)))
         self.inputs = {name: self.shape(name) for name in fed if name not in self.labels}
 

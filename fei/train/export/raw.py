@@ -14,6 +14,7 @@ from fei.errors import BadArgument, ShapeError
 from fei.formats.onnx_writer import OnnxModel, constant_nodes, rename_tensors
 from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
+from fei.graph.onnx.protos import all_nodes
 from fei.graph.types import FLOAT32, INT64, Array
 from fei.train.answers import Answer, answers, class_names
 from fei.train.export.raw_images import prepare_images
@@ -70,7 +71,9 @@ def with_preparation(network: OnnxModel, module: ModuleState) -> OnnxModel:
     model = ModelProto()
     model.CopyFrom(network.proto)
     graph = model.graph
-    names = {*network.arrays, *(x.name for x in graph.input), *(name for node in graph.node for name in node.output)}
+    inner = list(all_nodes(graph.node))
+    graphs = [graph, *(attribute.g for node in inner for attribute in node.attribute)]
+    names = {*network.arrays, *(x.name for g in graphs for x in g.input), *(y for node in inner for y in node.output)}
     fixed = [*_FIXED_NAMES, *_column_names(module.preprocessing or {})]
     onnx = Emitter({*names, *fixed}, portable=True)
     renamed = {name: onnx.fresh() for name in fixed if name in names}

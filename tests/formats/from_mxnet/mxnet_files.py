@@ -34,10 +34,12 @@ class Model:
     def __init__(self):
         self.nodes, self.variables = [], {}
 
-    def add(self, op, *inputs, name=None, **attrs):
+    def add(self, op, *inputs, name=None, subgraphs=(), **attrs):
         references = [self.refer(source) for source in inputs]
         text = {key: str(value) for key, value in attrs.items()}
         self.nodes.append({"op": op, "name": name or f"n{len(self.nodes)}", "attrs": text, "inputs": references})
+        if subgraphs:
+            self.nodes[-1]["subgraphs"] = [json.loads(text) for text in subgraphs]
         if op == "null":
             self.variables[name] = len(self.nodes) - 1
         return len(self.nodes) - 1
