@@ -110,6 +110,12 @@ def enclosing_bodies(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
     return found
 
 
+def outside_bodies(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes that have one value in a run of the graph: not those in a body, and no function."""
+    inside = enclosing_bodies(nodes)
+    return [node for node in nodes if node not in inside and not isinstance(node.op, Function)]
+
+
 def check_outside_bodies(graph: Graph) -> None:
     """Raise if an output reads a symbol that has escaped from a body, where it has a value in each run or in none."""
     inside = enclosing_bodies(graph.nodes)

@@ -52,7 +52,7 @@ class GraphMethods(Generic[GroupT]):
         return list(self._outputs())
 
     def get_internals(self) -> GroupT:
-        """A group of every variable and layer output, by name."""
+        """A group of every variable and layer output, by name. What is inside a loop or a branch is left out."""
         return cast(GroupT, GRAPH_FUNCTIONS["get_internals"](self._outputs()))
 
     def attr(self, key: str) -> str | None:

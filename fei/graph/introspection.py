@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fei.errors import BadArgument, suggest
-from fei.graph.core import Group, Node, Operand, Symbol, lift, walk
+from fei.graph.core import Group, Node, Operand, Symbol, lift
+from fei.graph.functions import outside_bodies
 from fei.graph.graph import Graph
 from fei.graph.graph_methods import InferredShapes
 from fei.graph.naming import user_line
@@ -24,9 +25,13 @@ def list_variables(outputs: Mapping[str, Symbol], auxiliary: bool) -> list[str]:
 
 
 def get_internals(outputs: Mapping[str, Symbol]) -> Group:
-    """Every symbol by name, except unnamed constants."""
+    """Every symbol by name, except unnamed constants and those inside a loop or a branch."""
     graph = Graph(outputs.values())
-    symbols = (y for node in graph.nodes for y in node.outputs if node.op.kind != "constant" or y.name)
+    return _by_name(graph, outside_bodies(graph.nodes))
+
+
+def _by_name(graph: Graph, nodes: Sequence[Node]) -> Group:
+    symbols = (y for node in nodes for y in node.outputs if node.op.kind != "constant" or y.name)
     return Group({graph.name(symbol): symbol for symbol in symbols})
 
 
@@ -58,9 +63,10 @@ def infer_shape(outputs: Mapping[str, Symbol], shapes: Mapping[str, Sequence[int
 
 def substitute(outputs: Mapping[str, Symbol], replacements: Mapping[str, Operand]) -> dict[str, Symbol]:
     """The outputs with some named symbols replaced. Only dependent nodes are copied, and a copy keeps its name."""
-    internals = get_internals(outputs)
+    graph = Graph(outputs.values())
+    internals = _by_name(graph, graph.nodes)
     new = {internals[name]: lift(value) for name, value in replacements.items()}
-    for node in walk(outputs.values()):
+    for node in graph.nodes:
         if any(x in new for x in node.inputs):
             copy = Node(node.op, [new.get(x, x) for x in node.inputs], label=node.label, location=node.location)
             for old, symbol in zip(node.outputs, copy.outputs, strict=True):

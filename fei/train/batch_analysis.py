@@ -8,7 +8,7 @@ import numpy as np
 
 from fei.errors import FeiError
 from fei.graph.core import Node, Symbol, walk
-from fei.graph.subgraph import ControlFlow
+from fei.graph.subgraph import ControlFlow, Parameter
 from fei.graph.tracer import keep_primitives
 from fei.graph.types import Array, is_static
 from fei.graph.variable import Input
@@ -82,11 +82,10 @@ class BatchSplitter:
 
 
 def reduces_rows(node: Node) -> bool:
-    """Whether a primitive sums or loops over a symbolic dimension, which marks the batch axis."""
+    """Whether a primitive sums over a symbolic dimension, which marks the batch axis."""
     op = node.op
     if isinstance(op, Scan):
-        is_over_rows = op.carried > 0 and not isinstance(dim_of(node.inputs[0]), int)
-        return is_over_rows or any(map(reduces_rows, walk(op.bodies[0].results)))
+        return any(map(reduces_rows, walk(op.bodies[0].results)))
     if isinstance(op, ControlFlow):  # one condition decides for all rows
         return True
     if isinstance(op, NumpyOp):  # any row may depend on the others
@@ -101,11 +100,18 @@ def reduces_rows(node: Node) -> bool:
 
 
 def _indexes_rows(nodes: Sequence[Node]) -> bool:
-    """Whether an input indexes the batch axis. x[arange(N), label] does not: each sample reads only itself."""
+    """Whether an input indexes the batch axis, or a scan carries a value along it.
+
+    x[arange(N), label] does not count: each sample reads only itself.
+    """
     from_inputs, from_iota = set[Node](), set[Node]()
     for node in nodes:
         op, sources = node.op, [x.node for x in node.inputs]
-        if isinstance(op, Input) or (not isinstance(op, Size) and not from_inputs.isdisjoint(sources)):
+        if isinstance(op, ControlFlow):
+            is_over_rows = isinstance(op, Scan) and op.carried and not isinstance(dim_of(node.inputs[0]), int)
+            if is_over_rows or any(_indexes_rows(walk(body.results)) for body in op.bodies):
+                return True
+        if isinstance(op, Input | Parameter) or (not isinstance(op, Size) and not from_inputs.isdisjoint(sources)):
             from_inputs.add(node)
         if (isinstance(op, Iota) and not is_static(node.outputs[0].shape)) or not from_iota.isdisjoint(sources):
             from_iota.add(node)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fei.graph.functions import Function, enclosing_bodies
+from fei.graph.functions import outside_bodies
 from fei.graph.types import Array
 from fei.graph.validation import check_int
 from fei.name_patterns import match
@@ -44,8 +44,7 @@ class Monitor(Callback):
 
     def on_start(self, run: Run) -> None:
         binding = run.module.binding
-        inside = enclosing_bodies(binding.graph.nodes)  # a loop's layers have no single value
-        nodes = [n for n in binding.graph.nodes if n.inputs and n not in inside and not isinstance(n.op, Function)]
+        nodes = [node for node in outside_bodies(binding.graph.nodes) if node.inputs]
         layers = {binding.graph.names[node]: node.outputs[0] for node in nodes}
         self._layers = {name: layers[name] for name in _match_all(self.activations, layers, "activations")}
         self._parameters = _match_all(self.gradients, binding.trained, "gradients")

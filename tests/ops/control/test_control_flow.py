@@ -198,9 +198,20 @@ def test_shapes_are_inferred_through_bodies_and_tied_weights():
     assert (shapes["table"], shapes["out.weight"], ys.shape) == ((4, 6), (4, 6), (9, 2, 4))
 
 
-def test_predict_does_not_split_the_axis_that_is_scanned():
-    module = fei.Module({"y": sym.scan(lambda t, x: (t + x, t + x), 0.0, sym.variable("x"))[1]}, data={"x": (None,)})
+@pytest.mark.parametrize("context", ["cpu", ["cpu", "cpu"]])
+def test_neither_batches_nor_replicas_split_the_axis_that_is_scanned(context):
+    _, sums = sym.scan(lambda t, x: (t + x, t + x), 0.0, sym.variable("x"))
+    module = fei.Module(sums, data={"x": (None,)}, context=context)
     assert_array_equal(module.predict({"x": np.ones(1000)}), np.arange(1, 1001))
+
+
+def test_internals_can_be_bound_and_a_body_can_be_edited():
+    _, ys = sym.scan(lambda t, x: (t + sym.identity(x * x, name="term"), t), 0.0, sym.variable("x"))
+    internals = ys.get_internals()
+    assert "term" not in internals
+    assert_array_equal(fei.bind(internals, {"x": (3,)}).forward({"x": [1, 2, 3]})["scan0:1"], [0, 1, 5])
+    edited = ys.substitute({"term": 10.0})
+    assert_array_equal(fei.bind({"y": edited}, {"x": (3,)}).forward({"x": [1, 2, 3]})["y"], [0, 10, 20])
 
 
 X = sym.variable("x", shape=(4, 3))
