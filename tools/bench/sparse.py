@@ -27,10 +27,8 @@ def compare(name: str, rows: int) -> str:
     vectors = sym.embedding(sym.variable("ids"), rows, WIDTH, sparse=True, name="table")
     logits = sym.fully_connected(vectors.mean(1), CLASSES, name="head")
     loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
-    module, optimizer = (
-        fei.Module(logits, loss, data={"ids": (None, FIELDS)}, labels=["label"]),
-        getattr(fei.optim, name)(LR),
-    )
+    module = fei.Module(logits, loss, data={"ids": (None, FIELDS)}, labels=["label"])
+    optimizer = getattr(fei.optim, name)(LR)
 
     start = {key: torch.from_numpy(x).requires_grad_() for key, x in module.get_params().items()}
     table, head = start["table.weight"], [start["head.weight"], start["head.bias"]]
