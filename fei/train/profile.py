@@ -127,6 +127,6 @@ def profile(module: Module, batch: Any, optimizer: Optimizer | None = None, *, s
     for node in walk(step.program.roots()):
         work[node.origin, node.phase].append(node)
     for origin, layer in layers.items():
-        counts = (2 * (multiply_adds(work[origin, phase]) or 0) for phase in ("forward", "backward"))
+        counts = (2 * (multiply_adds(work[origin, phase], at_most=False) or 0) for phase in ("forward", "backward"))
         layer.forward_flops, layer.backward_flops = counts
     return Profile([x for x in (*layers.values(), other) if x.forward or x.backward or x.forward_flops], update)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from fei.graph.core import ConstantOp, Node, Role, Symbol, walk
 from fei.runtime.parameter import Kind
+from fei.viz.bodies import Port
 from fei.viz.imported import Scope, imported_modules
 from fei.viz.labels import family, op_key
 from fei.viz.model_info import ModelInfo
@@ -65,6 +66,7 @@ class Diagram:
                 box = self.box_of[node] = boxes.setdefault(group or node, Box(scope, name, group))
                 box.nodes.append(node)
         self.boxes = list(boxes.values())
+        self.regions = scopes.regions
 
     def edges(self, among: Collection[Node] | None = None) -> Iterator[tuple[Symbol, Box, Box]]:
         """Yields each tensor that passes between two boxes, once. `among` keeps only floats between those nodes."""
@@ -78,6 +80,11 @@ class Diagram:
                 if source and source is not box and is_included and (key, box) not in seen:
                     seen.add((key, box))
                     yield symbol, source, box
+
+    def feedback(self) -> Iterator[tuple[Box, Box]]:
+        """Yields the box that gives each carry's next value, and the box where the carry enters the step."""
+        pairs = [(self.box_of.get(y.node), self.box_of[port]) for port, y in self.model.bodies.feedback.items()]
+        yield from ((source, port) for source, port in dict.fromkeys(pairs) if source and source is not port)
 
     def parameters(self, box: Box) -> list[Node]:
         """Returns the parameters that a box's layers use."""
@@ -98,6 +105,7 @@ class Diagram:
         for node in model.graph.nodes:
             propagates = op_key(node) not in ("stopgradient", "blockgrad") and any(map(model.is_float, node.outputs))
             has_active_input = any(x.node in active and model.is_float(x) for x in node.inputs)
+            has_active_input |= node in model.bodies.feedback
             if propagates and has_active_input and node not in self.folded:
                 active.add(node)
         reached = {x.node for x in self.backward_roots().values()} & active
@@ -115,6 +123,7 @@ class Diagram:
             is_derived = bool(node.inputs) and all(x.node in folded for x in node.inputs)
             makes_tensor = title in ("arange", "range", "full", "constantofshape", "uniform", "normal")
             makes_tensor &= node.op.kind != "onnx"  # exporters build positions and fills in many small steps
+            is_derived &= not isinstance(node.op, Port) and node not in self.model.bodies.regions
             if node not in self._output_nodes and (is_source or (is_derived and not makes_tensor)):
                 folded.add(node)
         return folded

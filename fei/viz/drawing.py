@@ -14,8 +14,8 @@ from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, as_list
 from fei.runtime.parameter import Kind
 from fei.viz import style
+from fei.viz.bodies import Port
 from fei.viz.diagram import HAS_WEIGHTS, Box, Diagram
-from fei.viz.flops import multiply_adds
 from fei.viz.imported import Scope
 from fei.viz.labels import family, format_count, key_attributes, op_key
 from fei.viz.model_info import ModelInfo
@@ -115,7 +115,7 @@ class _DotBuilder:
 
     def __init__(self, diagram: Diagram, direction: str, backward: bool) -> None:
         self.diagram, self.model, self.direction = diagram, diagram.model, direction
-        self.primitives = self.model.primitives()
+        self.primitives = self.model.primitives
         # Generated ids keep Graphviz from parsing a user's name as a port or a keyword.
         self.ids = {box: f"n{number}" for number, box in enumerate(diagram.boxes)}
         self.differentiated = diagram.differentiated() - diagram.weights if backward else set()
@@ -151,7 +151,11 @@ class _DotBuilder:
             # In a cluster that a skip connection passes, Graphviz bends an edge whose label has its own place.
             is_chain = weight == "8" and fanout[source] == 1 and source.scope == target.scope != ()
             floats = {"labelfloat": "true"} if is_chain and self.direction == "TB" else {}
-            graph.edge(start, self.ids[target], self.edge_label(symbol), weight=weight, **floats)
+            is_condition = not target.collapsed and (symbol, target.nodes[0]) in self.model.bodies.conditions
+            label = "  condition " if is_condition else self.edge_label(symbol)
+            graph.edge(start, self.ids[target], label, weight=weight, **floats)
+        for source, port in self.diagram.feedback():  # reversed, so that the layout sees no cycle
+            graph.edge(self.ids[port], self.ids[source], "  next ", weight="0", **style.FEEDBACK)
         reverse = {"dir": "back", "color": style.BACKWARD, "fontcolor": style.BACKWARD}
         for symbol, source, target in self.diagram.edges(self.differentiated):
             graph.edge(f"d{self.ids[source]}", f"d{self.ids[target]}", self.edge_label(symbol), weight="4", **reverse)
@@ -189,6 +193,11 @@ class _DotBuilder:
             cluster.attr(label=f"<<B>{style.escape(child[-1])}</B>>", tooltip=style.tooltip(".".join(child)))
             cluster.attr(style="rounded,filled", fillcolor=style.CLUSTER_FILLS[len(scope) % 2], color="#cbd2d9")
             cluster.attr(labeljust="l", labelloc="t", margin="7", penwidth="0.8")
+            if region := self.diagram.regions.get(child):
+                text = self.model.region_text(region)
+                text = text.partition(", ")[2] if child[-1].rstrip("#0123456789") == region.op.title else text
+                label = f"<<B>{style.escape(child[-1])}</B>{' ' * bool(text) * 2}{text}>"
+                cluster.attr(label=label, color=style.COLOURS["control"][1], penwidth="1.4")
             self.add_scope(cluster, child, members)
             graph.subgraph(cluster)
 
@@ -204,6 +213,9 @@ class _DotBuilder:
             category, kinds = model.kinds[node].value, set()
             is_free = node in model.parameters and node not in self.diagram.weights
             details = [f"{'trainable' if category == 'gradient' else category} parameter"] if is_free else []
+        elif isinstance(node.op, Port) or node in model.bodies.regions:
+            starts = (self.constant_text(x) for x in node.inputs if x.node in self.diagram.folded)
+            category, details = "control", [f"from {text}" for text in starts if text and node in model.bodies.feedback]
         else:
             category, details = family(node), self.details(node, box.name)
         if Kind.FIXED in kinds:
@@ -224,10 +236,12 @@ class _DotBuilder:
 
     def describe_scope(self, box: Box, size: int | None) -> tuple[str, list[str]]:
         """Returns the colour and the text of collapsed scopes with `size` parameters."""
-        layers = [node for node in box.nodes if node not in self.diagram.weights]
+        layers = [node for node in box.nodes if node not in self.diagram.weights and not isinstance(node.op, Port)]
         times = f"{len(box.collapsed)} × " * (len(box.collapsed) > 1)
         text = f"{times}{len(layers) // len(box.collapsed)} layers"
         details = [text + (f", {format_count(size)} parameters" if size else "")]
+        if region := self.diagram.regions.get(box.collapsed[0]):
+            return "control", [self.model.region_text(region), *details]
         modules = {self.diagram.modules.get(node) for node in layers}
         if None in modules or len(modules) > 1:
             return "scope", details
@@ -267,7 +281,6 @@ class _DotBuilder:
 
     def totals(self) -> str:
         count = self.parameter_count(self.model.parameters)
-        is_traced = all(node.outputs[0] in self.model.traced for node in self.model.graph.nodes)
-        mult_adds = is_traced and multiply_adds(node for nodes in self.primitives.values() for node in nodes)
+        mult_adds = self.model.is_traced and self.model.total_multiply_adds
         texts = [f"{count:,} parameter{'s' * (count > 1)}"] if count else []
         return ", ".join([*texts, f"{format_count(mult_adds)} multiply-adds"] if mult_adds else texts)

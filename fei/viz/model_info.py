@@ -8,7 +8,8 @@ import numpy as np
 
 from fei.errors import BadArgument, UnknownShape, suggest
 from fei.formats.net import Net
-from fei.graph.core import Node, Role, Symbol, walk
+from fei.graph.core import Node, Role, Symbol
+from fei.graph.functions import BodyInput
 from fei.graph.graph import Graph, as_outputs
 from fei.graph.naming import user_line
 from fei.graph.shape_inference import merge_declared, trace
@@ -19,13 +20,18 @@ from fei.runtime.binding import Binding
 from fei.runtime.inputs import Inputs, InputShapes
 from fei.runtime.name_patterns import Patterns, select
 from fei.runtime.parameter import Kind
+from fei.viz.bodies import Flattened, Region
+from fei.viz.flops import layer_multiply_adds, primitives_by_layer
 
 
 class ModelInfo:
     """A symbol, a mapping of symbols, a `Net`, a module or an executor, traced as far as its shapes are known.
 
     Attributes:
+        graph: The graph as it is shown, which `bodies` describes.
         traced: The typed symbol for each of the graph's symbols whose type could be inferred.
+        primitives: The traced primitives of each node.
+        multiply_adds: Those of each node in all its runs, or None if that is unknown.
         kinds: The kind of each variable.
         parameters: The same, without the inputs.
         untrained: The reason why each frozen parameter or imported constant is not trained, by name.
@@ -63,7 +69,18 @@ class ModelInfo:
         # As in `bind`, a label's shape may stay unknown.
         optional = {*given.labels, *(binding.inputs.labels if binding else ())} if needs_shapes else graph.variables
         symbols = [node.outputs[0] for node in graph.nodes]
-        self.traced = trace(graph, symbols, tracer, shapes | given.shapes, dtypes=dtypes, optional=optional)
+        traced = trace(graph, symbols, tracer, shapes | given.shapes, dtypes=dtypes, optional=optional)
+        self.bodies = bodies = Flattened(graph, traced, tracer)
+        self.graph, self.traced, copies = bodies.graph, bodies.traced, bodies.copies
+        self.outputs = {name: copies[y] for name, y in self.outputs.items()}
+        self.loss = None if self.loss is None else copies[self.loss]
+        shown = {node: copies[node.outputs[0]].node for node in graph.nodes if node.outputs[0] in copies}
+        shown = {node: copy for node, copy in shown.items() if not isinstance(node.op, BodyInput)}
+        self.primitives = {shown[x]: own for x, own in primitives_by_layer(graph, traced).items() if x in shown}
+        counts, total = layer_multiply_adds(graph, traced)
+        self.multiply_adds = {copy: counts[node] for node, copy in shown.items()}
+        self.total_multiply_adds = total
+        self.is_traced = all(node.outputs[0] in traced for node in graph.nodes)
 
         names = [name for name in graph.variables if name not in inputs]
         frozen = select(fixed, names, graph, "fixed")
@@ -118,19 +135,18 @@ class ModelInfo:
         letters = [self._letters.get(SymbolicDim(name), "?") for name in names]
         return "?" if others or "?" in letters else (str(factor) if factor != 1 else "") + "".join(letters)
 
+    def region_text(self, region: Region) -> str:
+        """Formats what a loop or a conditional is, such as "scan, 12 steps"."""
+        if region.steps is None:
+            return region.op.title
+        bound = "" if region.op.title == "scan" else "at most "
+        return f"{region.op.title}, {bound}{self.dim_text(region.steps)} step{'s' * (region.steps != 1)}"
+
     def shape_text(self, symbol: Symbol) -> str:
         """Formats a shape, such as N×3×32×32. An unknown shape gives an empty string."""
         if symbol not in self.traced:
             return ""
         return "×".join(map(self.dim_text, self.traced[symbol].shape)) or "scalar"
-
-    def primitives(self) -> dict[Node, list[Node]]:
-        """Returns the traced primitives of each of the user's nodes."""
-        by_origin: dict[Node, list[Node]] = {}
-        for node in walk(self.traced.values()):
-            if node.origin:
-                by_origin.setdefault(node.origin, []).append(node)
-        return by_origin
 
 
 def _unpack_model(source: Any) -> tuple[dict[str, Symbol], Symbol | None, Binding | None]:

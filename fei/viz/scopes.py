@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from itertools import accumulate, takewhile
+from itertools import accumulate, count, takewhile
 from typing import Literal, TypeAlias
 
 from fei.errors import BadArgument, suggest
 from fei.graph.core import Node
 from fei.graph.naming import user_line
+from fei.viz.bodies import Port, Region
 from fei.viz.imported import Scope
 from fei.viz.labels import op_key
 from fei.viz.model_info import ModelInfo
@@ -24,7 +25,7 @@ class ScopeTree:
     """The nested scopes of a model. `places` maps each node to its scope and its name within that scope.
 
     `modules` holds the module of each imported node. With `cuts_long_scopes`, a scope that has too many members for one
-    page gets the inner scopes "part1", "part2" and so on.
+    page gets the inner scopes "part1", "part2" and so on. `regions` holds the scopes that are loops or conditionals.
     """
 
     def __init__(
@@ -43,30 +44,61 @@ class ScopeTree:
             for node in layers
             if node not in model.kinds
         }
+        self._enclose(paths)
         for node, path in paths.items():
             # A node between two layers of an inner scope is drawn in it, or that scope would be part of a cycle.
             before = [paths.get(x.node, ())[:-1] for x in node.inputs if x.node in self._layers]
             after = [paths[user][:-1] for user in users[node] if user in paths]
             scope = _common_scope(before + after)
-            if node not in modules and before and after and scope[: len(path) - 1] == path[:-1]:
+            is_free = node not in modules and node not in model.bodies.regions and not isinstance(node.op, Port)
+            if is_free and before and after and scope[: len(path) - 1] == path[:-1]:
                 paths[node] = (*scope, path[-1])
         self._place(paths)
         if cuts_long_scopes and self._box_count(expanded := self._auto_expand(with_example=False)) > _MAX_BOXES:
             self._place(self._with_parts(paths, expanded))
 
+    def _enclose(self, paths: dict[Node, Scope]) -> None:
+        """Gives each loop and conditional a scope, which holds its bodies and then its own node."""
+        bodies, own = self._model.bodies, dict(paths)
+        exits = {region: node for node, region in bodies.regions.items()}
+        scopes: dict[Region, Scope] = {}
+        taken = {own[node][:end] for node in own if node not in bodies.parts for end in range(1, len(own[node]))}
+
+        def inside(node: Node) -> Scope:
+            if node not in bodies.parts:
+                return own[node]
+            region, name = bodies.parts[node][-1]
+            if isinstance(node.op, Port):
+                return *scopes[region], self._model.graph.names[node]
+            shared = _common_scope([own[node][:-1], own[exits[region]]])
+            return *scopes[region], *filter(None, [name]), *own[node][len(shared) :]
+
+        for node, region in reversed(bodies.regions.items()):  # an outer one comes after those within it
+            *outer, name = inside(node)
+            choices = ((*outer, f"{name}#{number}" if number > 1 else name) for number in count(1))
+            scopes[region] = next(scope for scope in choices if scope not in taken)
+            taken.add(scopes[region])
+        for node in paths:
+            paths[node] = (*scopes[bodies.regions[node]], "outputs") if node in bodies.regions else inside(node)
+
     def _place(self, paths: Mapping[Node, Scope]) -> None:
         model, names, users, weights = self._model, self._model.graph.names, self._users, self._weights
         sizes = Counter(path[:end] for path in paths.values() for end in range(1, len(path)))
+        self.regions: dict[Scope, Region] = {}
         self.places: dict[Node, tuple[Scope, str]] = {}
         self._contents: defaultdict[Scope, list[Node]] = defaultdict(list)
         for node, path in paths.items():
             # A scope with a single node is treated as part of that node's name.
             end = max((end for end in range(1, len(path)) if sizes[path[:end]] > 1), default=0)
+            if (parts := model.bodies.parts.get(node)) and parts[-1].name in path[end:-1]:
+                end = path.index(parts[-1].name, end) + 1
             if node in self._modules:
                 name = ".".join(path[end:-1]) or path[-1]
             else:
                 name = ("/" if "/" in names[node] else ".").join(path[end:]) if end else names[node]
             self.places[node] = path[:end], name
+            if region := model.bodies.regions.get(node):
+                self.regions[path[:-1]] = region
             for level in range(1, end + 1):
                 self._contents[path[:level]].append(node)
         for node in reversed(model.graph.nodes):

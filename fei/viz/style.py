@@ -7,6 +7,7 @@ from fei.viz.labels import single_line
 
 FONT = "Helvetica"
 INK, SOFT_INK, LINE, BACKWARD = "#1f2933", "#52606d", "#7b8794", "#b5524b"
+LOOP = "#2f7d6d"
 CLUSTER_FILLS = ("#f7f8fa", "#ffffff")  # alternating by nesting level
 
 # A fill and an outline for each family of layers, and each kind of variable.
@@ -21,6 +22,7 @@ COLOURS = {
     "shape": ("#eef0f2", "#9aa5b1"),
     "loss": ("#f8d9d9", "#c96d6d"),
     "scope": ("#e3e9f2", "#62789a"),
+    "control": ("#ffffff", LOOP),
     "backward": ("#fdf3f2", BACKWARD),
     "placeholder": ("#ffffff", SOFT_INK),
     "gradient": ("#ffe2b0", "#c98a1e"),
@@ -32,6 +34,7 @@ _WRAP_COLUMNS = 40
 GRAPH = {"fontname": FONT, "fontsize": "9", "fontcolor": SOFT_INK, "nodesep": "0.28", "pad": "0.15"}
 NODE = {"fontname": FONT, "fontsize": "10", "fontcolor": INK, "shape": "box", "height": "0.1", "penwidth": "0.9"}
 EDGE = {"fontname": FONT, "fontsize": "8", "fontcolor": SOFT_INK, "color": LINE, "arrowsize": "0.55", "penwidth": "0.9"}
+FEEDBACK = {"dir": "back", "style": "dashed", "color": LOOP, "fontcolor": LOOP}
 
 
 def escape(text: str) -> str:

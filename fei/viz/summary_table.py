@@ -15,7 +15,7 @@ from fei.keywords import suggests_keywords
 from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns
 from fei.runtime.parameter import Kind
-from fei.viz.flops import multiply_adds
+from fei.viz.bodies import Parts, Port
 from fei.viz.imported import Scope, imported_modules
 from fei.viz.labels import format_count, single_line
 from fei.viz.model_info import ModelInfo
@@ -49,7 +49,8 @@ class Summary:
         parameters: `trainable + fixed`.
         auxiliary: The number of elements of running statistics.
         multiply_adds: The multiply-adds of one forward pass at the given shapes, with an unknown batch size taken
-            as 1. None if they depend on another unknown size.
+            as 1. None if they depend on another unknown size. With a `cond` or a `while_loop`, it is the most that a
+            pass can take.
         untrained: The reason why each frozen parameter or imported constant is not trained, by name.
     """
 
@@ -57,27 +58,36 @@ class Summary:
         self.layers: list[LayerSummary] = []
         self._rows: list[tuple[str, ...]] = []
         self._lists_parameters = lists_parameters
-        graph, primitives = model.graph, model.primitives()
+        graph, bodies = model.graph, model.bodies
         sizes = {node: model.size(node) or 0 for node in model.parameters}
         used = {x.node for node in graph.nodes for x in node.inputs}
         seen: set[Node] = set()
         modules = imported_modules(model, graph.nodes)
         module: Scope = ()
+        around: Parts = ()
         for node in graph.nodes:
             if node in sizes and node in used:
                 continue  # it is counted with the first layer that uses it
-            if node.op.kind == "constant" and not node.outputs[0].name:
+            if isinstance(node.op, Port) or (node.op.kind == "constant" and not node.outputs[0].name):
                 continue
+            parts = bodies.parts.get(node, ())
+            if parts and node.op.title == "Constant":
+                continue
+            if node.inputs:  # an input or a constant that a function made is in no body, but does not end one
+                self._add_headings(model, around, parts)
+                around = parts
             # An imported tensor's name may not say where it is, so a heading names its module.
-            is_grouped = bool(modules.get(node)) and not graph.names[node].startswith("/")
+            is_grouped = bool(modules.get(node)) and not parts and not graph.names[node].startswith("/")
             if is_grouped and modules[node] != module and ".".join(modules[node]) != graph.names[node]:
                 self._rows.append((single_line(".".join(modules[node])) + ":", "", "", "", ""))
             module = modules.get(node, module)
-            indent = "  " * (is_grouped and ".".join(module) != graph.names[node])
-            params = [param for param in dict.fromkeys([node, *(x.node for x in node.inputs)]) if param in sizes]
+            indent = "  " * (len(parts) + (is_grouped and ".".join(module) != graph.names[node]))
+            readers = [node, *(bodies.regions[node].ports if node in bodies.regions else ())]
+            sources = dict.fromkeys([node, *(x.node for reader in readers for x in reader.inputs)])
+            params = [param for param in sources if param in sizes]
             counted = [param for param in params if model.kinds[param] is not Kind.AUXILIARY]
             count = sum(sizes[param] for param in counted if param not in seen)
-            macs = multiply_adds(primitives.get(node, ()))
+            macs = model.multiply_adds.get(node, 0)
             title = "input" if model.kinds.get(node) is Kind.PLACEHOLDER else node.op.title
             mark = "*" if any(model.kinds[param] is Kind.FIXED for param in counted) else ""
             text = f"{mark}{count:,}" if count else "tied" if seen.intersection(counted) else ""
@@ -99,13 +109,24 @@ class Summary:
         self.parameters = self.trainable + self.fixed
         self.untrained = model.untrained
         self._trained = [graph.names[node] for node, kind in model.parameters.items() if kind is Kind.GRADIENT]
-        per_layer = [layer.multiply_adds for layer in self.layers]
-        self.multiply_adds = None if None in per_layer else sum(filter(None, per_layer))
+        self.multiply_adds = model.total_multiply_adds
+        self._has_open_loop = any(
+            x.steps is None and x.op.title in ("while_loop", "Loop") for x in bodies.regions.values()
+        )
         self._has_open_batch = any((layer.shape or ())[:1] == (None,) for layer in self.layers)
+
+    def _add_headings(self, model: ModelInfo, before: Parts, parts: Parts) -> None:
+        """Adds a heading for each body that begins."""
+        for depth, (region, name) in enumerate(parts):
+            if parts[: depth + 1] != before[: depth + 1]:
+                text = ", ".join(filter(None, [single_line(region.name), name]))
+                self._rows.append((f"{'  ' * depth}{text}:", model.region_text(region), "", "", ""))
 
     def _totals(self) -> list[tuple[str, str]]:
         if self.multiply_adds is None:
-            mult_adds = "unknown until every length but the batch is given"
+            mult_adds = (
+                "unknown until every length but the batch is given" + ", and every loop's steps" * self._has_open_loop
+            )
         else:
             mult_adds = format_count(self.multiply_adds) + (" for N = 1" if self._has_open_batch else "")
         split = f"{self.trainable:,} trainable, {self.fixed:,} fixed{' *' if self.fixed else ''}"

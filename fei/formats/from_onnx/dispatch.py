@@ -9,6 +9,7 @@ from fei.formats.from_onnx.converters.control_flow import CONTROL
 from fei.formats.from_onnx.converters.passthrough import pass_through, why_no_passthrough
 from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted
 from fei.formats.from_onnx.ir import Body, NodeDef
+from fei.formats.from_onnx.node import traced_bodies
 from fei.formats.from_onnx.reader.schemas import body_of
 from fei.graph.core import Symbol, lift
 from fei.graph.host_values import specialize_on
@@ -73,6 +74,7 @@ def _run_body(body: Body, inputs: Sequence[Symbol], outer: Mapping[str, Symbol])
             except FeiError as error:
                 raise type(error)(f"in its {node.op_type} node {node.name!r}, {error.message}") from None
         values.update(zip(node.outputs, outputs, strict=True))
+    traced_bodies(tracer())[body] = values
     return [values[name] for name in body.outputs]
 
 

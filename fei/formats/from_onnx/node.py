@@ -2,17 +2,21 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fei.errors import ModelFileError
-from fei.formats.from_onnx.ir import NodeDef, decode
+from fei.formats.from_onnx.ir import Body, NodeDef, decode
 from fei.formats.from_onnx.parameters.input_roles import SLOTS
 from fei.formats.from_onnx.signature import Signature
 from fei.graph.core import Node, Op, Slot, Symbol, require
+from fei.graph.tracer import Tracer
 
 MAX_OUTPUTS = 1 << 16
+
+_TRACED_BODIES: WeakKeyDictionary[Tracer, dict[Body, Mapping[str, Symbol]]] = WeakKeyDictionary()
 
 
 class OnnxNode(Op, kind="onnx"):
@@ -59,6 +63,13 @@ class OnnxNode(Op, kind="onnx"):
         except (ValueError, TypeError, LookupError, RecursionError):
             raise ModelFileError(f"the attributes of {self.op_type} are damaged") from None
 
+    @staticmethod
+    def showing(node: NodeDef) -> "OnnxNode":
+        """A subgraph's node, for a drawing. It keeps `node` itself, whose own subgraphs are keys of `traced_bodies`."""
+        op = OnnxNode(node.op_type, node.opset, present=tuple(map(bool, node.inputs)), outputs=len(node.outputs))
+        vars(op)["node_def"] = node
+        return op
+
     def text_settings(self) -> dict[str, str]:
         return {key: text for key, value in self.node_def.attributes.items() if 0 < len(text := _text(value)) <= 60}
 
@@ -69,6 +80,11 @@ class OnnxNode(Op, kind="onnx"):
         from fei.formats.from_onnx.batching.trace import expand_with_batch  # loads `onnx`, which is slow
 
         return expand_with_batch(self.node_def, inputs, self.batch_axes, self.literal, signature_of)
+
+
+def traced_bodies(tracer: Tracer) -> dict[Body, Mapping[str, Symbol]]:
+    """The tensors of each subgraph by name, as a tracer last traced it."""
+    return _TRACED_BODIES.setdefault(tracer, {})
 
 
 def signature_of(nodes: Iterable[Node]) -> Signature:
