@@ -130,6 +130,13 @@ def long_loop():
     fei.summary(net.outputs, data=net.inputs)
 
 
+def nested_subgraphs():
+    graph = {"nodes": [{"op": "null", "name": "x", "inputs": []}], "heads": [[0, 0]]}
+    for _ in range(51):
+        graph = {"nodes": [{"op": "_cond", "name": "c", "inputs": [], "subgraphs": [graph]}], "heads": [[0, 0]]}
+    fei.load_mxnet(file("a-symbol.json", json.dumps(graph).encode()))
+
+
 def long_file():
     with Path("long.onnx").open("wb") as out:
         out.truncate(1 << 31)  # which takes no room on the disk
@@ -214,6 +221,7 @@ CASES = {
     ),
     "onnx loop": ("16777216 steps", long_loop),
     "mxnet depth": ("too deeply", lambda: fei.load_mxnet(file("a-symbol.json", DEEP))),
+    "mxnet subgraphs": ("50 deep", nested_subgraphs),
     "mxnet outputs of a node": ("100001 outputs", lambda: mxnet([100_001])),
     "mxnet outputs in all": ("200000 outputs", lambda: mxnet([100_000] * 3)),
     "mxnet arrays": ("cannot fit", lambda: mxnet(params=struct.pack("<Q", HUGE))),

@@ -36,7 +36,10 @@ class LayerTime:
 
 @dataclass
 class Profile:
-    """The result of `fei.profile`. A fused kernel counts toward one of its layers; `update` is the optimizer's time."""
+    """The result of `fei.profile`. A fused kernel counts toward one of its layers; `update` is the optimizer's time.
+
+    A loop or a conditional is one layer. FLOPs inside a `cond` or a `while_loop` depend on values, and are left out.
+    """
 
     layers: list[LayerTime]
     update: float

@@ -1,12 +1,14 @@
 """A graph as it is shown: the layers inside loops and branches, without the nodes that make functions of them."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from fei.formats.from_onnx.ir import Body
-from fei.formats.from_onnx.node import OnnxNode, traced_bodies
+from fei.formats.from_onnx.node import OnnxNode
+from fei.formats.from_onnx.traced_bodies import traced_bodies
 from fei.graph.core import ConstantOp, Node, Op, Symbol
 from fei.graph.functions import BodyCapture, BodyInput, BodyStart, Function, enclosing_bodies
 from fei.graph.graph import Graph
@@ -78,6 +80,17 @@ class Flattened:
                 parts = tuple(self._starts[start] for start in enclosing.get(node, ()) if start in self._starts)
                 self._copy(node, graph.names[node], parts)
         self.graph.outputs = [self.copies[x] for x in graph.outputs]
+        members: defaultdict[Region | None, list[Node]] = defaultdict(list)
+        for node in self.graph.nodes:
+            members[self.parts[node][-1].region if node in self.parts else None].append(node)
+        self.graph.nodes = list(self._in_order(members, None))
+
+    def _in_order(self, members: Mapping[Region | None, list[Node]], region: Region | None) -> Iterator[Node]:
+        """Yields a region's nodes, with the bodies of each region within it together, just before its own node."""
+        for node in members[region]:
+            if node in self.regions:
+                yield from self._in_order(members, self.regions[node])
+            yield node
 
     def _note_region(self, node: Node, name: str) -> Symbol | None:
         """Make a node's region, and return the symbol for its number of steps."""

@@ -14,7 +14,7 @@ from fei.runtime.inputs import InputShapes
 from fei.runtime.name_patterns import Patterns, as_list
 from fei.runtime.parameter import Kind
 from fei.viz import style
-from fei.viz.bodies import Port
+from fei.viz.bodies import Port, Region
 from fei.viz.diagram import HAS_WEIGHTS, Box, Diagram
 from fei.viz.imported import Scope
 from fei.viz.labels import family, format_count, key_attributes, op_key
@@ -150,6 +150,7 @@ class _DotBuilder:
                 graph.node(start, style.label("", [text]), shape="plain", tooltip=tooltip)
             # In a cluster that a skip connection passes, Graphviz bends an edge whose label has its own place.
             is_chain = weight == "8" and fanout[source] == 1 and source.scope == target.scope != ()
+            is_chain &= source.nodes[0] not in self.model.bodies.feedback
             floats = {"labelfloat": "true"} if is_chain and self.direction == "TB" else {}
             is_condition = not target.collapsed and (symbol, target.nodes[0]) in self.model.bodies.conditions
             label = "  condition " if is_condition else self.edge_label(symbol)
@@ -194,9 +195,7 @@ class _DotBuilder:
             cluster.attr(style="rounded,filled", fillcolor=style.CLUSTER_FILLS[len(scope) % 2], color="#cbd2d9")
             cluster.attr(labeljust="l", labelloc="t", margin="7", penwidth="0.8")
             if region := self.diagram.regions.get(child):
-                text = self.model.region_text(region)
-                text = text.partition(", ")[2] if child[-1].rstrip("#0123456789") == region.op.title else text
-                label = f"<<B>{style.escape(child[-1])}</B>{' ' * bool(text) * 2}{text}>"
+                label = f"<<B>{style.escape(child[-1])}</B>  {self.region_text(region, child[-1])}>"
                 cluster.attr(label=label, color=style.COLOURS["control"][1], penwidth="1.4")
             self.add_scope(cluster, child, members)
             graph.subgraph(cluster)
@@ -214,8 +213,9 @@ class _DotBuilder:
             is_free = node in model.parameters and node not in self.diagram.weights
             details = [f"{'trainable' if category == 'gradient' else category} parameter"] if is_free else []
         elif isinstance(node.op, Port) or node in model.bodies.regions:
-            starts = (self.constant_text(x) for x in node.inputs if x.node in self.diagram.folded)
-            category, details = "control", [f"from {text}" for text in starts if text and node in model.bodies.feedback]
+            starts = [x for x in node.inputs if x.node in self.diagram.folded and model.shape(x) == ()]
+            category = "control"
+            details = [f"from {self.constant_text(x)}" for x in starts if node in model.bodies.feedback]
         else:
             category, details = family(node), self.details(node, box.name)
         if Kind.FIXED in kinds:
@@ -241,7 +241,7 @@ class _DotBuilder:
         text = f"{times}{len(layers) // len(box.collapsed)} layers"
         details = [text + (f", {format_count(size)} parameters" if size else "")]
         if region := self.diagram.regions.get(box.collapsed[0]):
-            return "control", [self.model.region_text(region), *details]
+            return "control", [self.region_text(region, box.name), *details]
         modules = {self.diagram.modules.get(node) for node in layers}
         if None in modules or len(modules) > 1:
             return "scope", details
@@ -253,6 +253,11 @@ class _DotBuilder:
         counts = Counter(node.op.title for node in layers if family(node) != "shape")
         titles = sorted(counts, key=lambda title: (all(node.op.title != title for node in main), -counts[title]))
         return "scope", [*details, ", ".join(titles[:3] + ["…"] * (len(titles) > 3))]
+
+    def region_text(self, region: Region, name: str) -> str:
+        """Returns a loop's or a conditional's operator, unless its name shows it, and its number of steps."""
+        title = "" if name.rstrip("#0123456789") == region.op.title else region.op.title
+        return ", ".join(filter(None, [title, self.model.steps_text(region)]))
 
     def details(self, node: Node, name: str) -> list[str]:
         """Returns a box's text: the layer's type unless its name shows it, its attributes and its constant inputs."""

@@ -48,9 +48,8 @@ def layer_multiply_adds(graph: Graph, traced: Mapping[Symbol, Symbol]) -> tuple[
         changing[node].update(starts[-1:] if isinstance(node.op, BodyArgument | BodyRow) else ())
         count = _total(primitives.get(node, ())) * element_count(runs.get(start, 1) for start in changing[node])
         inner = [totals[function.inputs[0].node] for function in functions_of(node)]
-        totals[starts[-1] if starts else None] += count + (
-            _most(inner) if isinstance(node.op, CondFunction) else sum(inner)
-        )
+        nested = _most(inner) if isinstance(node.op, CondFunction) else sum(inner)
+        totals[starts[-1] if starts else None] += count + nested
         counts[node] = _as_number(count)
     return counts, _as_number(totals[None])
 

@@ -135,17 +135,18 @@ class ModelInfo:
         letters = [self._letters.get(SymbolicDim(name), "?") for name in names]
         return "?" if others or "?" in letters else (str(factor) if factor != 1 else "") + "".join(letters)
 
-    def region_text(self, region: Region) -> str:
-        """Formats what a loop or a conditional is, such as "scan, 12 steps"."""
+    def steps_text(self, region: Region) -> str:
+        """Formats a loop's number of steps, or gives an empty string if that is not known."""
         if region.steps is None:
-            return region.op.title
-        bound = "" if region.op.title == "scan" else "at most "
-        return f"{region.op.title}, {bound}{self.dim_text(region.steps)} step{'s' * (region.steps != 1)}"
+            return ""
+        return f"{'up to ' * (region.op.title != 'scan')}{self.dim_text(region.steps)} step{'s' * (region.steps != 1)}"
 
     def shape_text(self, symbol: Symbol) -> str:
         """Formats a shape, such as N×3×32×32. An unknown shape gives an empty string."""
         if symbol not in self.traced:
             return ""
+        if self.traced[symbol].node.op.kind == "TensorSequence":
+            return "sequence"
         return "×".join(map(self.dim_text, self.traced[symbol].shape)) or "scalar"
 
 

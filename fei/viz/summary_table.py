@@ -110,9 +110,8 @@ class Summary:
         self.untrained = model.untrained
         self._trained = [graph.names[node] for node, kind in model.parameters.items() if kind is Kind.GRADIENT]
         self.multiply_adds = model.total_multiply_adds
-        self._has_open_loop = any(
-            x.steps is None and x.op.title in ("while_loop", "Loop") for x in bodies.regions.values()
-        )
+        loops = (region for region in bodies.regions.values() if region.op.title in ("while_loop", "Loop"))
+        self._has_open_loop = any(region.steps is None for region in loops)
         self._has_open_batch = any((layer.shape or ())[:1] == (None,) for layer in self.layers)
 
     def _add_headings(self, model: ModelInfo, before: Parts, parts: Parts) -> None:
@@ -120,13 +119,12 @@ class Summary:
         for depth, (region, name) in enumerate(parts):
             if parts[: depth + 1] != before[: depth + 1]:
                 text = ", ".join(filter(None, [single_line(region.name), name]))
-                self._rows.append((f"{'  ' * depth}{text}:", model.region_text(region), "", "", ""))
+                self._rows.append((f"{'  ' * depth}{text}:", model.steps_text(region), "", "", ""))
 
     def _totals(self) -> list[tuple[str, str]]:
         if self.multiply_adds is None:
-            mult_adds = (
-                "unknown until every length but the batch is given" + ", and every loop's steps" * self._has_open_loop
-            )
+            mult_adds = "unknown until every length but the batch is given"
+            mult_adds += ", and each loop has a limit" * self._has_open_loop
         else:
             mult_adds = format_count(self.multiply_adds) + (" for N = 1" if self._has_open_batch else "")
         split = f"{self.trainable:,} trainable, {self.fixed:,} fixed{' *' if self.fixed else ''}"

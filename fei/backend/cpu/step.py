@@ -165,9 +165,11 @@ class CpuStep(ThreadOwner):
 
     def timings(self) -> list[tuple[Node | None, float]]:
         """Ends profiling. Returns the median seconds of each ONNX node, with its traced node if it has one."""
-        times = defaultdict(list)
-        for event in json.loads(Path(self._session.end_profiling()).read_text("utf-8", "replace")):
-            if event.get("cat") == "Node":
+        times, end = defaultdict(list), 0
+        events = json.loads(Path(self._session.end_profiling()).read_text("utf-8", "replace"))
+        for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+            if event.get("cat") == "Node" and event["ts"] >= end:  # a loop's time includes that of its body's nodes
+                end = event["ts"] + event["dur"]
                 times[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e6)
         return [(self._sources.get(name), statistics.median(samples[1:] or samples)) for name, samples in times.items()]
 

@@ -9,8 +9,8 @@ from fei.formats.from_onnx.converters.control_flow import CONTROL
 from fei.formats.from_onnx.converters.passthrough import pass_through, why_no_passthrough
 from fei.formats.from_onnx.converters.registry import CONVERTERS, Unconverted
 from fei.formats.from_onnx.ir import Body, NodeDef
-from fei.formats.from_onnx.node import traced_bodies
 from fei.formats.from_onnx.reader.schemas import body_of
+from fei.formats.from_onnx.traced_bodies import traced_bodies
 from fei.graph.core import Symbol, lift
 from fei.graph.host_values import specialize_on
 from fei.graph.tracer import as_tuple, tracer

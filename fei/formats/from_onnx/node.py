@@ -2,21 +2,17 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from fei.errors import ModelFileError
-from fei.formats.from_onnx.ir import Body, NodeDef, decode
+from fei.formats.from_onnx.ir import NodeDef, decode
 from fei.formats.from_onnx.parameters.input_roles import SLOTS
 from fei.formats.from_onnx.signature import Signature
 from fei.graph.core import Node, Op, Slot, Symbol, require
-from fei.graph.tracer import Tracer
 
 MAX_OUTPUTS = 1 << 16
-
-_TRACED_BODIES: WeakKeyDictionary[Tracer, dict[Body, Mapping[str, Symbol]]] = WeakKeyDictionary()
 
 
 class OnnxNode(Op, kind="onnx"):
@@ -80,11 +76,6 @@ class OnnxNode(Op, kind="onnx"):
         from fei.formats.from_onnx.batching.trace import expand_with_batch  # loads `onnx`, which is slow
 
         return expand_with_batch(self.node_def, inputs, self.batch_axes, self.literal, signature_of)
-
-
-def traced_bodies(tracer: Tracer) -> dict[Body, Mapping[str, Symbol]]:
-    """The tensors of each subgraph by name, as a tracer last traced it."""
-    return _TRACED_BODIES.setdefault(tracer, {})
 
 
 def signature_of(nodes: Iterable[Node]) -> Signature:

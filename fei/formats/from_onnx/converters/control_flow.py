@@ -107,26 +107,26 @@ class _Loop(NamedTuple):
         """Straight-line code, in which the index is a constant. `obstacle` says why a step has no single form."""
         carries, is_running, trips, n = list(self.initial), self.is_running, _known(self.limit), len(self.initial)
         reason = f"{obstacle.message.rstrip('.')}. Such a loop is unrolled, so it must take"
-        needs_constants = type(obstacle)(f"{reason} a number of steps that follows from constants and fixed lengths")
-        if trips is None and tracer().keep is not keep_typed:  # in which case each batch is traced again
-            raise needs_constants
         columns: list[Sequence[Symbol]] = []
-        for index in range(min(trips or 0, MAX_TRIPS + 1)):
-            if _known(is_running) is False:
-                break
-            if index == MAX_TRIPS:
+        while len(columns) < (1 if trips is None else trips) and _known(is_running) is not False:
+            if trips is None or (_known(is_running) is None and (trips > MAX_TRIPS or self.stacks)):
+                if tracer().keep is not keep_typed:
+                    raise type(obstacle)(f"{reason} a number of steps that follows from constants and fixed lengths")
+                return self.repeated(cast(is_running, INT64) * self.limit)  # each batch is traced again
+            if len(columns) == MAX_TRIPS:
                 raise type(obstacle)(f"{reason} at most {MAX_TRIPS} steps")
-            run = functools.partial(self.indexed_step, lift(index), *carries)
-            if _known(is_running) is None and (trips > MAX_TRIPS or self.stacks):
-                raise needs_constants
-            goes_on, *results = _choose(is_running, run, functools.partial(list, [is_running, *carries]))
-            is_running, carries = goes_on, results[:n]
+            run = functools.partial(self.indexed_step, lift(len(columns)), *carries)
+            is_running, *results = _choose(is_running, run, functools.partial(list, [is_running, *carries]))
+            carries = results[:n]
             columns.append(results[n:])
-        if columns:
-            return [*carries, *(cast(stack(rows), rows[0].dtype) for rows in zip(*columns, strict=True))]
-        results, count = list(self.indexed_step(lift(0), *carries)[1:]), self.limit if trips is None else 0
-        stacked = [broadcast_to(y, [count, *lengths(y)]) for y in results[n:]]
-        return [*(results[:n] if trips is None else carries), *stacked]
+        if not columns:
+            return [*carries, *self.repeated(0)[n:]]
+        return [*carries, *(cast(stack(rows), rows[0].dtype) for rows in zip(*columns, strict=True))]
+
+    def repeated(self, count: DimSize) -> list[Symbol]:
+        """Outputs that have the right types, from the first step alone."""
+        results, n = self.indexed_step(lift(0), *self.initial)[1:], len(self.initial)
+        return [*results[:n], *(broadcast_to(y, [count, *lengths(y)]) for y in results[n:])]
 
 
 def _loop(

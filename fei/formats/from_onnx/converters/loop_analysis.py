@@ -124,10 +124,12 @@ class TrialStep:
 
 
 def same_shapes(a: Symbol, b: Symbol) -> bool:
-    """Whether two shapes can be equal. N and N + 1 cannot, though neither is static."""
-    gaps = [gap for m, n in zip(a.shape, b.shape, strict=False) for gap in (m - n - 1, n - m - 1)]
-    is_longer = (gap >= 0 if isinstance(gap, int) else is_nonnegative(gap) for gap in gaps)
-    return not any(is_longer) and agree(a.shape, b.shape)
+    """Whether two shapes may be assumed to be equal. N and N + 1 may not, nor may N and 1, which broadcasts."""
+    for m, n in zip(a.shape, b.shape, strict=False):
+        gaps = (m - n - 1, n - m - 1)
+        if (m == 1) != (n == 1) or any(gap >= 0 if isinstance(gap, int) else is_nonnegative(gap) for gap in gaps):
+            return False
+    return agree(a.shape, b.shape)
 
 
 def _typical(op: HostValue) -> Array:

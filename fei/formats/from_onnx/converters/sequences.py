@@ -15,7 +15,7 @@ from fei.ops.base.reshape import reshape
 from fei.ops.base.size import length, lengths
 from fei.ops.tensor.gather_scatter import take
 from fei.ops.tensor.manipulation import expand_dims, moveaxis, squeeze, stack
-from fei.ops.tensor.slicing import concatenate, split_axis
+from fei.ops.tensor.slicing import concatenate, slice_axis, split_axis
 
 
 class _Placeholder(Op):
@@ -91,6 +91,19 @@ def _stacked(sequence: Symbol) -> Symbol:
     return cast(concatenate(blocks), blocks[0].dtype)
 
 
+def _is_counted(sequence: Symbol) -> bool:
+    return is_static(tuple(block.shape[0] for block in _blocks(sequence)))
+
+
+def _spliced(sequence: Symbol, position: Symbol, removed: int, *items: Symbol) -> Symbol:
+    """A sequence of symbolic length, with some items in place of the `removed` ones at a position."""
+    rows = _stacked(sequence)
+    count, (index,) = length(rows, 0), static_list(position, "position")
+    start = index + count if index < 0 else index
+    before, after = slice_axis(rows, 0, 0, start), slice_axis(rows, 0, start + removed, count - start - removed)
+    return TensorSequence()(Rows()(before), *items, Rows()(after))
+
+
 def _position(position: Symbol, count: int, last: int) -> int:
     (index,) = static_list(position, "position")
     if not -count <= index <= last:
@@ -111,7 +124,7 @@ def _length(node: NodeDef, sequence: Symbol) -> Symbol:
 @converts("SequenceAt")
 def _at(node: NodeDef, sequence: Symbol, position: Symbol) -> Symbol:
     is_static_position = position.value is not None and position.value.dtype != object
-    if not (is_static_position and is_static(tuple(block.shape[0] for block in _blocks(sequence)))):
+    if not (is_static_position and _is_counted(sequence)):
         return take(_stacked(sequence), reshape(position, ()), 0)
     items = _items(sequence)
     return items[_position(position, len(items), len(items) - 1)]
@@ -121,6 +134,8 @@ def _at(node: NodeDef, sequence: Symbol, position: Symbol) -> Symbol:
 def _insert(node: NodeDef, sequence: Symbol, item: Symbol, position: Symbol | None = None) -> Symbol:
     if position is None:
         return TensorSequence()(*_parts(sequence), item)
+    if not _is_counted(sequence):
+        return _spliced(sequence, position, 0, item)
     items = _items(sequence)
     items.insert(_position(position, len(items), len(items)), item)
     return TensorSequence()(*items)
@@ -128,6 +143,8 @@ def _insert(node: NodeDef, sequence: Symbol, item: Symbol, position: Symbol | No
 
 @converts("SequenceErase")
 def _erase(node: NodeDef, sequence: Symbol, position: Symbol | None = None) -> Symbol:
+    if not _is_counted(sequence):
+        return _spliced(sequence, lift(-1) if position is None else position, 1)
     items = _items(sequence)
     del items[-1 if position is None else _position(position, len(items), len(items) - 1)]
     return TensorSequence()(*items)

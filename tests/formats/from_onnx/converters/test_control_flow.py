@@ -57,7 +57,8 @@ MODELS = {
             last, all = Loop<body = b (int64 i, bool c, float[?,?] h, seq(float[?,?]) old)
             => (bool d, float[?,?] g, seq(float[?,?]) new)
             {{ row = SequenceAt(items, i) {CELL}  new = SequenceInsert(old, g)  d = Identity(c) }}>(n, yes, h0, none)
-            y = ConcatFromSequence<axis = 1>(all)""",
+            fewer = SequenceErase(all, one)  more = SequenceInsert(fewer, last, zero)
+            y = ConcatFromSequence<axis = 1>(more)""",
     ),
     "while": (
         "While",
@@ -91,6 +92,12 @@ MODELS = {
         "",
         f"""y = Loop<{HEAD} => (bool d, float[?,?] g)
             {{ m = MatMul(h, w)  g = Concat<axis = 0>(h, m)  d = Identity(c) }}>(three, yes, h0)""",
+    ),
+    "a carry that broadcasts": (
+        "",
+        f"""mean = ReduceMean(h0, axis0)
+            last = Loop<{HEAD} => (bool d, float[?,?] g) {{ {ROW} {CELL}  d = Identity(c) }}>(T, yes, mean)
+            y = Flatten<axis = 0>(last)""",
     ),
     "slices by the index": (
         "",
@@ -206,7 +213,7 @@ def test_each_sample_of_a_file_with_a_batch_of_one_takes_its_own_steps(name):
 
 def test_a_carry_that_grows_until_a_value_is_refused():
     nodes = f"y = Loop<{HEAD} => (bool d, float[?,?] g) {{ g = Concat<axis = 0>(h, h) {GOES_ON} }}>(forever, yes, h0)"
-    with pytest.raises(ShapeError, match=r"shape of a carry from \(N, 3\) to \(2\*N, 3\).*follows from constants"):
+    with pytest.raises(ShapeError, match=r"shape of a carry from \(2, 3\) to \(4, 3\).*follows from constants"):
         bind(parse(nodes)).forward({"x": batch(2, 4)})
 
 
