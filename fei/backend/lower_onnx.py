@@ -5,6 +5,7 @@ from fei.graph.core import Node, Symbol, walk
 from fei.graph.symbolic_dim import is_known
 from fei.graph.tracer import Tracer, keep_onnx_ops
 from fei.ops.base.size import dim_of
+from fei.ops.control.cond import Cond
 from fei.ops.control.scan import Scan
 
 
@@ -12,10 +13,11 @@ def lower(program: Program, unroll: bool = False) -> Lowered:
     """Lowers a program to standard ONNX nodes.
 
     Updates become outputs. Only data dependencies order nodes, so an update in place would be a race.
-    With `unroll`, each scan is repeated in full, since a CUDA graph cannot hold a loop.
+    With `unroll`, each scan is repeated in full and both branches of each conditional run, since a CUDA graph cannot
+    hold control flow.
     """
     program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots()))
-    while unroll and any(map(_is_static_scan, walk(program.roots()))):
+    while unroll and any(map(_can_unroll, walk(program.roots()))):
         program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots(), _unrolled))
     result = Lowered()
     for node in walk(program.roots()):
@@ -29,10 +31,10 @@ def lower(program: Program, unroll: bool = False) -> Lowered:
     return result
 
 
-def _is_static_scan(node: Node) -> bool:
-    """A while loop's gradient is a scan whose number of steps depends on values."""
-    return isinstance(node.op, Scan) and is_known(dim_of(node.inputs[0]))
+def _can_unroll(node: Node) -> bool:
+    """A while loop cannot be unrolled, nor can its gradient, a scan whose number of steps depends on values."""
+    return isinstance(node.op, Cond) or (isinstance(node.op, Scan) and is_known(dim_of(node.inputs[0])))
 
 
 def _unrolled(node: Node, inputs: list[Symbol]) -> list[Symbol] | None:
-    return node.op.unrolled(*inputs) if isinstance(node.op, Scan) and _is_static_scan(node) else None
+    return node.op.unrolled(*inputs) if isinstance(node.op, Scan | Cond) and _can_unroll(node) else None

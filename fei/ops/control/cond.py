@@ -16,6 +16,7 @@ from fei.keywords import suggests_keywords
 from fei.ops.base.elementwise import cast
 from fei.ops.control.carry import as_predicate, check_callable, leaves_of, matched, wider
 from fei.ops.control.effects import State, as_states, commit
+from fei.ops.math.logic import where
 
 
 class Cond(ControlFlow):
@@ -30,6 +31,11 @@ class Cond(ControlFlow):
             onnx.subgraph((), body.results, zip(body.parameters, arguments, strict=True)) for body in self.bodies
         )
         return onnx.node_with_outputs(self.output_count, "If", condition, then_branch=yes, else_branch=no)
+
+    def unrolled(self, condition: Symbol, *arguments: Symbol) -> list[Symbol]:
+        """The outputs with no branch: both bodies run, and the condition chooses among their results."""
+        yes, no = (tracer().inline(body, arguments) for body in self.bodies)
+        return [cast(where(condition, a, b), a.dtype) for a, b in zip(yes, no, strict=True)]
 
 
 def trace_cond(

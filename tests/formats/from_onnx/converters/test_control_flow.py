@@ -7,6 +7,7 @@ import pytest
 
 import fei
 from fei import sym
+from fei.backend import lower_onnx
 from fei.errors import ShapeError
 from fei.graph.core import walk
 from fei.graph.subgraph import ControlFlow
@@ -209,6 +210,25 @@ def test_each_sample_of_a_file_with_a_batch_of_one_takes_its_own_steps(name):
     net = fei.load_onnx(parse(nodes, shape="1,T,3"))
     executor = fei.bind(net.outputs, data={"x": x.shape}, params=net.params)
     np.testing.assert_allclose(executor.forward({"x": x})["y"], expected, 1e-4, 1e-5)
+
+
+def test_a_cuda_graph_gets_no_subgraph(monkeypatch):
+    monkeypatch.setenv("FEI_KERNELS", "0")
+    model, x, lower, op_types = parse(MODELS["if in a loop"][1]), batch(2, 4), lower_onnx.lower, set()
+
+    def gradient():
+        executor = bind(model)
+        return executor.backward(executor.forward({"x": x}, train=True))["w"]
+
+    def unrolling(program):
+        lowered = lower(program, unroll=True)
+        op_types.update(node.op_type for node in lowered.emitter.nodes)
+        return lowered
+
+    expected = gradient()
+    monkeypatch.setattr(lower_onnx, "lower", unrolling)
+    np.testing.assert_allclose(gradient(), expected, 1e-4, 1e-6)
+    assert "Where" in op_types and not op_types & {"If", "Loop", "Scan"}
 
 
 def test_a_carry_that_grows_until_a_value_is_refused():
