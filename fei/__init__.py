@@ -55,7 +55,7 @@ else:
 
 GRAPH_FUNCTIONS["notebook_svg"] = lambda graph: importlib.import_module("fei.viz").notebook_svg(graph)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Executor",
