@@ -1,4 +1,4 @@
-"""The public API for custom operators, layers and losses. See docs/symbols.md.
+"""The public API for custom operators, layers and losses. See docs/custom-operators.md.
 
 The built-in operators subclass the same `Op`, and also use internal helpers that are not exported here.
 """

@@ -30,7 +30,7 @@ def chats(
 ) -> NextTokenDataset:
     """A dataset of conversations, in which a language model learns the assistant's turns.
 
-    docs/language-models.md has the details.
+    docs/text-data.md has the details.
 
     Args:
         path: JSON Lines of `{"messages": [{"role", "content"}, ...]}` or `{"prompt", "completion"}`.

@@ -51,7 +51,7 @@ def texts(
     shuffle: bool = False,
     seed: int = 0,
 ) -> "TextDataset | NextTokenDataset":
-    """A dataset of tokenized texts from a CSV, JSON Lines, Excel or Parquet file. docs/pretrained.md has the details.
+    """A dataset of tokenized texts from a CSV, JSON Lines, Excel or Parquet file. docs/text-data.md has the details.
 
     Args:
         path: The file. It is read as JSON Lines if its name ends in .jsonl, .ndjson or .json.

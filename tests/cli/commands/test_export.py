@@ -14,7 +14,7 @@ from fei.formats.onnx_int8 import quantize
 from fei.formats.onnx_writer import OnnxModel
 from tests import tiny_models
 
-PAGE = Path(__file__).parents[3] / "docs" / "data.md"
+PAGE = Path(__file__).parents[3] / "docs" / "export.md"
 FINE_TUNE = """\
 data: {{train: {{csv: {{path: "{folder}/flowers.csv", label: species, ignore: [id]}}}}}}
 model:

@@ -10,7 +10,7 @@ from fei import sym
 from fei.generation.generate import Generator
 from tests import tiny_models
 
-MANUAL = Path(__file__).parents[3] / "docs/language-models.md"
+MANUAL = Path(__file__).parents[3] / "docs/guides/chats.md"
 CHAT = [{"role": "user", "content": "Hello!"}]
 
 
@@ -45,7 +45,7 @@ def test_a_run_and_its_export_give_the_learnt_answer(cli, tuned, capsys):
     report = cli("export", "tuned.fei", "-o", "model.onnx").out
     assert report.count("past_key_values.N.key: batch×2×past×16") == 1
     capsys.readouterr()
-    exec(re.search(r"```py\n(import json, numpy.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)[1], {})
+    exec(re.search(r"```py\n(import json\n.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)[1], {})
     assert capsys.readouterr().out == "user\nHello!\nassistant\nOlá ✓\n"
 
 
