@@ -5,7 +5,7 @@ A node is in the body if it depends on the start. When it is traced, a `Function
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fei.errors import GraphError, ShapeError
 from fei.graph.core import Node, Op, Symbol, lift
@@ -64,6 +64,31 @@ class Function(Op, kind="function"):
         return count > self.arity >= 0
 
 
+class FunctionParts(NamedTuple):
+    """The inputs of a `Function` node."""
+
+    start: Node
+    arguments: Sequence[Symbol]
+    results: Sequence[Symbol]
+
+
+def parts_of(function: Node) -> FunctionParts:
+    """The start, the arguments and the results of a `Function` node."""
+    assert isinstance(function.op, Function)
+    (start, *others), arity = function.inputs, function.op.arity
+    return FunctionParts(start.node, others[:arity], others[arity:])
+
+
+class HigherOrderOp(Op):
+    """Base class for the operators that take functions: a loop or a conditional in the user's graph."""
+
+
+def functions_of(node: Node) -> list[FunctionParts]:
+    """The bodies of a loop or a conditional. Any other node has none."""
+    inputs = node.inputs if isinstance(node.op, HigherOrderOp) else ()
+    return [parts_of(x.node) for x in inputs if isinstance(x.node.op, Function)]
+
+
 class Closure(Op, eq=False):
     """A traced `Function`, which an operator's `expand` may call."""
 
@@ -105,7 +130,9 @@ def enclosing_bodies(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
             found[node] = [node]
         elif found:
             starts = {start for x in node.inputs for start in found.get(x.node, ())}
-            if starts := starts - {node.inputs[0].node} if isinstance(node.op, Function) else starts:
+            if isinstance(node.op, Function):
+                starts.discard(parts_of(node).start)
+            if starts:
                 found[node] = sorted(starts, key=lambda start: start.serial)
     return found
 
@@ -119,9 +146,10 @@ def outside_bodies(nodes: Sequence[Node]) -> list[Node]:
 def check_outside_bodies(graph: Graph) -> None:
     """Raise if an output reads a symbol that has escaped from a body, where it has a value in each run or in none."""
     inside = enclosing_bodies(graph.nodes)
-    for x in (x for x in graph.outputs if x.node in inside):
-        raise GraphError(
-            f"{graph.name(x)} depends on a value from inside a function of scan, cond or while_loop. "
-            "Return that value from the function, and use the result.",
-            location=inside[x.node][-1].location,
-        )
+    for x in graph.outputs:
+        if x.node in inside:
+            raise GraphError(
+                f"{graph.name(x)} depends on a value from inside a function of scan, cond or while_loop. "
+                "Return that value from the function, and use the result.",
+                location=inside[x.node][-1].location,
+            )

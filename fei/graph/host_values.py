@@ -33,6 +33,11 @@ class HostValue(Input, eq=False):
     sizes: frozenset[str]
 
 
+def constant_value(x: Symbol) -> Array | None:
+    """The value of x, if it is known in the trace and holds no symbolic size."""
+    return None if x.value is None or x.value.dtype == object else x.value
+
+
 def from_dims(type: TensorType) -> HostValue | None:
     """The host value for a tensor whose elements are dimensions, if all of those are known before a run."""
     dims = type.value

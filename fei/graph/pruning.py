@@ -19,6 +19,7 @@ def prune(roots: Sequence[Symbol]) -> tuple[list[Node], dict[Symbol, list[Symbol
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in (node for node in nodes if any(y in live for y in node.outputs)):
         parameters = node.op.bodies[0].parameters if isinstance(node.op, ControlFlow) else ()
+        # Copies of one loop share their parameters. Any other node is a group of its own.
         groups[tuple(map(id, (*parameters, *node.inputs))) if parameters else node].append(node)
     aliases: dict[Symbol, list[Symbol]] = defaultdict(list)
     return [_merged(group, live, aliases) for group in groups.values()], aliases

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Mu
 
 from fei.errors import FeiError, GraphError, ShapeError, UnknownShape
 from fei.graph.core import ConstantOp, Node, Role, Symbol, walk
-from fei.graph.functions import BodyStart, Closure, Function, enclosing_bodies
+from fei.graph.functions import BodyStart, Closure, Function, FunctionParts, enclosing_bodies, parts_of
 from fei.graph.graph import Graph
 from fei.graph.integer_inputs import IntegerTracker
 from fei.graph.subgraph import nodes_between
@@ -165,7 +165,7 @@ class _Solver:
     def apply(self, node: Node) -> None:
         self.tracer.origin, self.tracer.layer = node, self.graph.names[node]
         if isinstance(node.op, Function):
-            outputs = Closure(functools.partial(self.call, node, node.op.arity, self.traced)).apply()
+            outputs = Closure(functools.partial(self.call, parts_of(node), self.traced)).apply()
         else:
             outputs = self.integers.apply(node, [self.traced[x] for x in node.inputs])
         if len(outputs) != len(node.outputs):
@@ -178,16 +178,10 @@ class _Solver:
             typed = typed.astype(self.tracer.float_type)
         self.traced[symbol] = IdentityBarrier()(typed) if symbol in self.watched else typed
 
-    def call(
-        self, function: Node, arity: int, outside: MutableMapping[Symbol, Symbol], *values: Symbol
-    ) -> list[Symbol]:
+    def call(self, function: FunctionParts, outside: MutableMapping[Symbol, Symbol], *values: Symbol) -> list[Symbol]:
         """Trace the body of a function on some arguments. A body within it is traced by its own function."""
-        start, arguments, results = (
-            function.inputs[0].node,
-            function.inputs[1 : 1 + arity],
-            function.inputs[1 + arity :],
-        )
-        if not isinstance(start.op, BodyStart) or len(values) != arity:
+        start, arguments, results = function
+        if not isinstance(start.op, BodyStart) or len(values) != len(arguments):
             raise GraphError("its function does not fit it")
         caller, self.traced = (self.traced, self.tracer.origin, self.tracer.layer), ChainMap({}, outside)
         for argument, value in zip(arguments, values, strict=True):

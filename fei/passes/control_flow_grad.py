@@ -46,25 +46,21 @@ def control_flow_vjp(
     if isinstance(op, Scan):
         found = _scan_vjp(op, control, arguments, cotangents, wanted, autodiff)
     elif isinstance(op, Cond):
-        if_true, if_false = [
-            functools.partial(_inlined_vjp, _inliner(body), arguments, cotangents, wanted, autodiff)
-            for body in op.bodies
-        ]
+        branches = [functools.partial(tracer().inline, body) for body in op.bodies]
+        if_true, if_false = (
+            functools.partial(_recomputed_vjp, branch, arguments, cotangents, wanted, autodiff) for branch in branches
+        )
         found = dict(zip(wanted, trace_cond(control, if_true, if_false), strict=True))
     else:
         assert isinstance(op, While)
         if dim_of(control) == UNBOUNDED:
             raise NoGradient("while_loop has a gradient only if it is given max_steps.", location=node.location)
-        steps = op.apply(control, *arguments)[1]
-        found = dict(zip(wanted, _while_vjp(op, steps, arguments, cotangents, wanted, autodiff), strict=True))
+        as_scan = functools.partial(_as_scan, op, op.apply(control, *arguments)[1])
+        found = dict(zip(wanted, _recomputed_vjp(as_scan, arguments, cotangents, wanted, autodiff), strict=True))
     return [None, *map(found.get, range(len(arguments)))]
 
 
-def _inliner(body: Subgraph) -> Callable[[Sequence[Symbol]], list[Symbol]]:
-    return functools.partial(tracer().inline, body)
-
-
-def _inlined_vjp(
+def _recomputed_vjp(
     function: Callable[[Sequence[Symbol]], Sequence[Symbol]],
     arguments: Sequence[Symbol],
     cotangents: Cotangents,
@@ -79,25 +75,10 @@ def _inlined_vjp(
     return [found[x] if x in found else filled_like(x, 0) for x in marks.values()]
 
 
-def _while_vjp(
-    op: While,
-    steps: Symbol,
-    arguments: Sequence[Symbol],
-    cotangents: Cotangents,
-    wanted: Sequence[int],
-    autodiff: Autodiff,
-) -> list[Symbol]:
-    """The VJP of a scan with as many steps as the loop took. ONNX Runtime cannot scan 0 steps, hence the branch."""
-
-    def as_scan(values: Sequence[Symbol]) -> list[Symbol]:
-        carries, captured = values[: op.carried], values[op.carried :]
-        return trace_scan(lambda *xs: tracer().inline(op.bodies[0], [*xs, *captured]), steps, carries, ())
-
-    return trace_cond(
-        steps > 0,
-        lambda: _inlined_vjp(as_scan, arguments, cotangents, wanted, autodiff),
-        lambda: _inlined_vjp(lambda xs: xs[: op.carried], arguments, cotangents[: op.carried], wanted, autodiff),
-    )
+def _as_scan(op: While, steps: Symbol, arguments: Sequence[Symbol]) -> list[Symbol]:
+    """A while loop's outputs, from a scan with as many steps as it took."""
+    initial, captured = arguments[: op.carried], arguments[op.carried :]
+    return trace_scan(lambda *carries: tracer().inline(op.bodies[0], [*carries, *captured]), steps, initial, ())
 
 
 def _scan_vjp(
@@ -110,39 +91,42 @@ def _scan_vjp(
 ) -> dict[int, Symbol]:
     """Backpropagation through time: a scan in the other direction over the VJP of the body."""
     (body,), passed = op.bodies, op.carried + op.scanned
-    stacked = [i for i in range(op.carried, op.output_count) if cotangents[i] is not None]
     carries = _differentiated_carries(op, cotangents, wanted, autodiff)
-    seeds = {i: parameter_like(body.results[i]) for i in (*carries, *stacked)}
+    dys = {i: dy for i, dy in enumerate(cotangents) if i >= op.carried and dy is not None}
+
+    # The VJP of one step, from placeholders for the cotangents of its results.
+    seeds = {i: parameter_like(body.results[i]) for i in (*carries, *dys)}
     wrt = {i: body.parameters[i] for i in (*carries, *wanted) if i >= op.carried or i in carries}
     with tracer().nested(tracer().key):  # drops the rules' checks, which the forward pass has made
         found = autodiff.vjp([(body.results[i], seed) for i, seed in seeds.items()], list(wrt.values()))
     grads = {i: found[x] for i, x in wrt.items() if x in found}
 
-    # A captured tensor's gradient is a sum over the steps.
+    # A carry's gradient goes on to the step before, a row's is stacked, and a captured tensor's is summed.
+    per_carry = [grads[i] if i in grads else filled_like(seeds[i], 0) for i in carries]
+    per_row = {i: grad for i, grad in grads.items() if op.carried <= i < passed}
     sums = {i: _SumOverSteps(grad) for i, grad in grads.items() if i >= passed}
     accumulated = [x for total in sums.values() for x in total.accumulated]
-    per_row = {i: grad for i, grad in grads.items() if op.carried <= i < passed}
-    kept = list(dict.fromkeys([*per_row.values(), *(x for total in sums.values() for x in total.stacked)]))
-    results = [*(grads[i] if i in grads else filled_like(seeds[i], 0) for i in carries), *accumulated, *kept]
+    stacked = list(dict.fromkeys([*per_row.values(), *(x for total in sums.values() for x in total.stacked)]))
+    results = [*per_carry, *accumulated, *stacked]
 
-    rows = _residuals(op, count, arguments, results) | {
-        seeds[i]: dy for i in stacked if (dy := cotangents[i]) is not None
-    }
+    # The backward scan carries the carries' cotangents, and then the running totals.
+    first_total, first_row = len(carries), len(carries) + len(accumulated)
+    initial = [filled_like(arguments[i], 0) if (dy := cotangents[i]) is None else dy for i in carries]
+    initial += [filled_like(arguments[i], 0) for i, total in sums.items() for _ in total.accumulated]
+    rows = _residuals(op, count, arguments, results) | {seeds[i]: dy for i, dy in dys.items()}
     captured = dict(zip(body.parameters[passed:], arguments[passed:], strict=True))
-    n, m = len(carries), len(carries) + len(accumulated)
 
     def step(*values: Symbol) -> list[Symbol]:
-        given = zip([*(seeds[i] for i in carries), *rows], [*values[:n], *values[m:]], strict=True)
+        given = zip([*(seeds[i] for i in carries), *rows], [*values[:first_total], *values[first_row:]], strict=True)
         new = tracer().reapply(results, captured | dict(given))
-        return [*new[:n], *map(operator.add, values[n:m], new[n:m]), *new[m:]]
+        for i in range(first_total, first_row):
+            new[i] = values[i] + new[i]
+        return new
 
-    initial = [filled_like(arguments[i], 0) if (dy := cotangents[i]) is None else dy for i in carries]
-    for i, total in sums.items():
-        initial += [filled_like(arguments[i], 0)] * len(total.accumulated)
     outputs = trace_scan(step, count, initial, list(rows.values()), not op.reverse)
-    stacks, totals = dict(zip(kept, outputs[m:], strict=True)), iter(outputs[n:m])
+    totals, stacks = iter(outputs[first_total:first_row]), dict(zip(stacked, outputs[first_row:], strict=True))
     return {
-        **dict(zip(carries, outputs, strict=False)),
+        **dict(zip(carries, outputs[:first_total], strict=True)),
         **{i: stacks[grad] for i, grad in per_row.items()},
         **{i: total.finish(stacks, totals, arguments[i]) for i, total in sums.items()},
     }
@@ -211,8 +195,11 @@ class _SumOverSteps:
 
     @staticmethod
     def _operand_count(node: Node) -> int:
+        """How many leading inputs a sum over rows needs from every step. It is 0 for any other node."""
         is_product = node.op == Gemm(transpose_a=True) and all(x.ndim == 2 for x in node.inputs)
-        return 2 if is_product or node.op == ScatterRows(0) else int(type(node.op) is ReduceSum)
+        if is_product or node.op == ScatterRows(0):
+            return 2
+        return 1 if type(node.op) is ReduceSum else 0
 
     def finish(self, stacks: Stacks, totals: Iterator[Symbol], like: Symbol) -> Symbol:
         """The sum, which has the shape of `like`. It takes its own from the loop's `totals`."""

@@ -10,7 +10,15 @@ from fei.formats.from_onnx.ir import Body
 from fei.formats.from_onnx.node import OnnxNode
 from fei.formats.from_onnx.traced_bodies import traced_bodies
 from fei.graph.core import ConstantOp, Node, Op, Symbol
-from fei.graph.functions import BodyCapture, BodyInput, BodyStart, Function, enclosing_bodies
+from fei.graph.functions import (
+    BodyCapture,
+    BodyInput,
+    BodyStart,
+    Function,
+    FunctionParts,
+    enclosing_bodies,
+    functions_of,
+)
 from fei.graph.graph import Graph
 from fei.graph.symbolic_dim import Dim
 from fei.graph.tracer import Tracer
@@ -96,10 +104,10 @@ class Flattened:
         """Make a node's region, and return the symbol for its number of steps."""
         functions, region = functions_of(node), Region(name, node.op)
         names = BRANCHES if isinstance(node.op, CondFunction) else ("condition", "")[-len(functions) :]
-        self._starts.update((f.inputs[0].node, Part(region, own)) for f, own in zip(functions, names, strict=True))
+        self._starts.update((f.start, Part(region, own)) for f, own in zip(functions, names, strict=True))
         if isinstance(node.op, CondFunction):
             return None
-        self._twins.update(zip(_arguments(functions[-1]), _arguments(functions[0]), strict=False))
+        self._twins.update(zip(functions[-1].arguments, functions[0].arguments, strict=False))
         region.steps = steps_of(node, self.traced)
         return node.inputs[len(functions)]
 
@@ -146,10 +154,12 @@ class Flattened:
         region.ports.append(self._register(Node(Port(), inputs), name, [typed], (*parts[:-1], Part(region, ""))))
         return region.ports[-1]
 
-    def _add_exit(self, node: Node, functions: Sequence[Node], typed: Sequence[Symbol | None], parts: Parts) -> Node:
+    def _add_exit(
+        self, node: Node, functions: Sequence[FunctionParts], typed: Sequence[Symbol | None], parts: Parts
+    ) -> Node:
         """Add one of fei's own loops or conditionals, whose bodies are already there."""
-        op, region = node.op, self._starts[functions[0].inputs[0].node].region
-        results = [[self.copies[y] for y in f.inputs[1 + len(_arguments(f)) :]] for f in functions]
+        op, region = node.op, self._starts[functions[0].start].region
+        results = [[self.copies[y] for y in f.results] for f in functions]
         control = node.inputs[0 if isinstance(op, CondFunction) else len(functions)]
         inputs = [self.copies[control]] if control in self.copies else []
         new = self._register(Node(op, [*inputs, *(y for own in results for y in own)]), region.name, typed, parts)
@@ -202,17 +212,7 @@ class Flattened:
         return [values[key] for key in body.outputs]
 
 
-def functions_of(node: Node) -> list[Node]:
-    """The bodies of one of fei's own loops or conditionals. Any other node has none."""
-    is_control_flow = isinstance(node.op, ScanFunction | WhileFunction | CondFunction)
-    return [x.node for x in node.inputs if isinstance(x.node.op, Function)] if is_control_flow else []
-
-
 def steps_of(loop: Node, traced: Mapping[Symbol, Symbol]) -> Dim | None:
     """A scan's number of steps, or a while loop's limit, if that is known."""
     count = traced.get(loop.inputs[len(functions_of(loop))])
     return None if count is None or dim_of(count) == UNBOUNDED else dim_of(count)
-
-
-def _arguments(function: Node) -> Sequence[Symbol]:
-    return function.inputs[1 : 1 + function.op.arity] if isinstance(function.op, Function) else ()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from fei.graph.core import Node, Symbol, walk
-from fei.graph.functions import BodyArgument, BodyRow, enclosing_bodies
+from fei.graph.functions import BodyArgument, BodyRow, enclosing_bodies, functions_of
 from fei.graph.graph import Graph
 from fei.graph.subgraph import ControlFlow, nodes_between
 from fei.graph.symbolic_dim import Dim, SymbolicDim
@@ -17,7 +17,7 @@ from fei.ops.control.scan import Scan
 from fei.ops.math.matmul import Gemm
 from fei.ops.nn.convolution import Conv, ConvInputGrad, ConvWeightGrad
 from fei.ops.nn.rnn import FusedRNN, RNNGrad, RNNScan
-from fei.viz.bodies import functions_of, steps_of
+from fei.viz.bodies import steps_of
 
 _UNKNOWN = SymbolicDim("steps")
 _NO_LIMIT = 2**31 - 1  # exporters write the largest int32 or int64
@@ -38,7 +38,7 @@ def layer_multiply_adds(graph: Graph, traced: Mapping[Symbol, Symbol]) -> tuple[
     runs: dict[Node, Dim] = {}  # by a body's start
     for node in (node for node in graph.nodes if not isinstance(node.op, CondFunction)):
         for i, function in enumerate(reversed(functions_of(node))):  # a while loop's condition runs once more
-            runs[function.inputs[0].node] = (_UNKNOWN if (steps := steps_of(node, traced)) is None else steps) + i
+            runs[function.start] = (_UNKNOWN if (steps := steps_of(node, traced)) is None else steps) + i
     counts: dict[Node, int | None] = {}
     totals: defaultdict[Node | None, Dim] = defaultdict(int)  # by a body's start
     changing: dict[Node, set[Node]] = {}  # what reads no argument of a loop runs only once in it
@@ -47,7 +47,7 @@ def layer_multiply_adds(graph: Graph, traced: Mapping[Symbol, Symbol]) -> tuple[
         changing[node] = set(starts) & {start for x in node.inputs for start in changing[x.node]}
         changing[node].update(starts[-1:] if isinstance(node.op, BodyArgument | BodyRow) else ())
         count = _total(primitives.get(node, ())) * element_count(runs.get(start, 1) for start in changing[node])
-        inner = [totals[function.inputs[0].node] for function in functions_of(node)]
+        inner = [totals[function.start] for function in functions_of(node)]
         nested = _most(inner) if isinstance(node.op, CondFunction) else sum(inner)
         totals[starts[-1] if starts else None] += count + nested
         counts[node] = _as_number(count)
@@ -86,8 +86,8 @@ def _count(node: Node, at_most: bool) -> Dim:
         case ControlFlow():
             steps = 1 if isinstance(op, Cond) else dim_of(node.inputs[0])
             steps = _UNKNOWN if isinstance(steps, int) and steps >= _NO_LIMIT else steps
-            each = _most(_total(walk(body.results), at_most) for body in op.bodies)
-            return steps * each if at_most or isinstance(op, Scan) else 0
+            per_step = _most(_total(walk(body.results), at_most) for body in op.bodies)
+            return steps * per_step if at_most or isinstance(op, Scan) else 0
         case Gemm():
             return element_count(output) * shapes[0][-2 if op.transpose_a else -1]
         case Conv():

@@ -1,21 +1,16 @@
 """What `scan` and `while_loop` share: tracing a body whose results are its next arguments."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from fei.errors import ShapeError
-from fei.graph.core import Node, Operand, Symbol, lift, require
+from fei.graph.core import Node, Symbol
 from fei.graph.functions import FlatFunction
-from fei.graph.pytree import by_path
 from fei.graph.subgraph import made_since, parameter_like
 from fei.graph.tracer import Effects, tracer
 from fei.graph.types import DType, agree
 from fei.ops.base.elementwise import cast
 from fei.ops.control.effects import as_states
-
-CHANGED_CARRY = "the carry must keep its structure. It starts as {}, but a step returns {}."
 
 
 class LoopBody(NamedTuple):
@@ -61,29 +56,3 @@ def trace_body(step: FlatFunction, initial: Sequence[Symbol], names: Sequence[st
 def wider(a: Symbol, b: Symbol) -> DType:
     """The dtype that can stand for both: a float's before an integer's, and an integer's before a boolean's."""
     return max(a.dtype, b.dtype, key=lambda dtype: ("buif".index(dtype.kind), dtype.itemsize))
-
-
-def leaves_of(tree: Any, name: str) -> dict[str, Symbol]:
-    """A pytree's leaves as symbols, each under the expression that reaches it from `name`."""
-    return {name + path: lift(leaf) for path, leaf in by_path(tree).items()}
-
-
-def matched(tree: Any, expected: Mapping[str, Symbol], name: str, problem: str) -> list[Symbol]:
-    """The leaves of a pytree that must have the structure of another, in the order of that one."""
-    found = leaves_of(tree, name)
-    listed = [", ".join(leaves) or "nothing" for leaves in (expected, found)]
-    require(found.keys() == expected.keys(), problem.format(*listed))
-    return [found[path] for path in expected]
-
-
-def as_predicate(x: Symbol) -> Symbol:
-    """A condition with one element as a boolean scalar."""
-    if not agree(x.shape, (1,) * x.ndim):
-        raise ShapeError(f"the condition must be one value, not of shape {x.shape}; use sym.where, any or all")
-    return cast(x.reshape(()), np.dtype(bool))
-
-
-def check_callable(**functions: Callable[..., Any] | Operand) -> None:
-    """Raise unless each argument is a function."""
-    for name, function in functions.items():
-        require(callable(function), f"{name} must be a function, not {function!r:.80}.")

@@ -4,8 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from fei.errors import ShapeError
-from fei.graph.core import ACTIVE_TRACER, Op, Operand, Symbol, lift, require
-from fei.graph.functions import FlatFunction, as_callable, define
+from fei.graph.core import ACTIVE_TRACER, Operand, Symbol, lift, require
+from fei.graph.functions import FlatFunction, HigherOrderOp, as_callable, define
+from fei.graph.host_values import constant_value
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.pytree import flatten
 from fei.graph.subgraph import ControlFlow, close, made_since, parameter_like
@@ -14,7 +15,8 @@ from fei.graph.tracer import tracer
 from fei.graph.types import TensorType, agree
 from fei.keywords import suggests_keywords
 from fei.ops.base.elementwise import cast
-from fei.ops.control.carry import as_predicate, check_callable, leaves_of, matched, wider
+from fei.ops.control.arguments import Structure, as_predicate, check_callable
+from fei.ops.control.carry import wider
 from fei.ops.control.effects import State, as_states, commit
 from fei.ops.math.logic import where
 
@@ -43,9 +45,9 @@ def trace_cond(
 ) -> list[Symbol]:
     """A conditional under a tracer. Nothing is moved out of a branch, since it may be invalid when it is not taken."""
     context, condition = tracer(), as_predicate(condition)
-    if condition.value is not None and condition.value.dtype != object:
-        return list((if_true if condition.value else if_false)())
-    first = parameter_like(condition).node
+    if (value := constant_value(condition)) is not None:
+        return list((if_true if value else if_false)())
+    start = parameter_like(condition).node  # the branches' nodes are those that are newer
     states: dict[Hashable, State] = {}
     branches, advanced, all_effects = [], [], []
     for function in (if_true, if_false):
@@ -63,14 +65,14 @@ def trace_cond(
             [*map(cast, branch, dtypes), *(new.get(key, state.initial) for key, state in states.items())]
             for branch, new in zip(branches, advanced, strict=True)
         ]
-    bodies, captured = close((), results, set(made_since(first, [*results[0], *results[1]])))
+    bodies, captured = close((), results, set(made_since(start, [*results[0], *results[1]])))
     outputs = Cond(bodies).apply(condition, *captured) if results[0] else ()
     for effects in all_effects:
         commit(effects, dict(zip(states, outputs[len(dtypes) :], strict=True)))
     return list(outputs[: len(dtypes)])
 
 
-class CondFunction(Op, kind="cond"):
+class CondFunction(HigherOrderOp, kind="cond"):
     """`cond` in the user's graph. The inputs are the condition and the two functions, which take no arguments."""
 
     results: tuple[str, ...] = ()
@@ -107,25 +109,17 @@ def cond(
     check_callable(if_true=if_true, if_false=if_false)
     leaves, build_operands = flatten(operands)
     operands = build_operands([x if isinstance(x, str) else lift(x) for x in leaves])
-    first: list[Any] = []  # the results of the function that is called first
+    result = Structure(
+        "the result", "both functions must return the same structure, but one gives {} and the other {}."
+    )
 
     def flat(function: Callable[..., Any]) -> FlatFunction:
-        def call() -> list[Symbol]:
-            returned = function(*operands)
-            first[:] = first or (leaves_of(returned, "the result"), flatten(returned)[1])
-            return matched(
-                returned,
-                first[0],
-                "the result",
-                "both functions must return the same structure, but one gives {} and the other {}.",
-            )
-
-        return call
+        return lambda: result.flatten(function(*operands))
 
     if ACTIVE_TRACER.get():
         outputs: Sequence[Symbol] = trace_cond(lift(condition), flat(if_true), flat(if_false))
     else:
         functions = [define(flat(function), ()) for function in (if_true, if_false)]
-        require(first[0], "the functions return nothing.")
-        outputs = CondFunction(tuple(first[0])).apply(condition, *functions, name=name)
-    return first[1](outputs)
+        require(result.names, "the functions return nothing.")
+        outputs = CondFunction(result.names).apply(condition, *functions, name=name)
+    return result.unflatten(outputs)

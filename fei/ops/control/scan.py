@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fei.errors import ShapeError
-from fei.graph.core import ACTIVE_TRACER, Op, Symbol, lift, require
-from fei.graph.functions import FlatFunction, as_callable, define
+from fei.graph.core import ACTIVE_TRACER, Symbol, lift, require
+from fei.graph.functions import FlatFunction, HigherOrderOp, as_callable, define
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.pytree import flatten
 from fei.graph.subgraph import ControlFlow, close, parameter, parameter_like, varying
 from fei.graph.symbolic_dim import differ, exceeds, is_known
 from fei.graph.tracer import tracer
@@ -17,7 +16,8 @@ from fei.ops.base.elementwise import cast
 from fei.ops.base.reshape import broadcast_to, reshape
 from fei.ops.base.rng_key import FoldIn
 from fei.ops.base.size import DimSize, as_lengths, dim_of, lengths, size
-from fei.ops.control.carry import CHANGED_CARRY, check_callable, leaves_of, matched, trace_body
+from fei.ops.control.arguments import CHANGED_CARRY, Structure, check_callable
+from fei.ops.control.carry import trace_body
 from fei.ops.control.cond import trace_cond
 from fei.ops.control.effects import commit
 from fei.ops.control.hoisting import hoist_rows
@@ -55,10 +55,8 @@ class Scan(ControlFlow):
     def unrolled(self, count: Symbol, *arguments: Symbol) -> list[Symbol]:
         """The outputs with no loop, for a static number of steps."""
         (steps,), passed = static_shape((dim_of(count),)), self.carried + self.scanned
-        carries, rows = (
-            arguments[: self.carried],
-            [split_axis(x, 0, [1] * steps) for x in arguments[self.carried : passed]],
-        )
+        carries = arguments[: self.carried]
+        rows = [split_axis(x, 0, [1] * steps) for x in arguments[self.carried : passed]]
         stacked: list[Sequence[Symbol]] = [()] * steps
         for i in range(steps)[:: -1 if self.reverse else 1]:
             current = [reshape(x[i], lengths(x[i])[1:]) for x in rows]
@@ -111,12 +109,12 @@ def _apply(op: Scan, count: Symbol, arguments: list[Symbol]) -> Sequence[Symbol]
 
     if dim_of(count) == 0 or not op.output_count:
         return without_steps()
-    if count.value is None:
+    if count.value is None or isinstance(count.node.op, ControlFlow):  # a tensor's value, or a while loop's count
         return trace_cond(count > 0, lambda: op.apply(count, *arguments), without_steps)
     return op.apply(count, *arguments)
 
 
-class ScanFunction(Op, kind="scan"):
+class ScanFunction(HigherOrderOp, kind="scan"):
     """`scan` in the user's graph. The inputs are the step, the number of steps, the carries and the scanned tensors."""
 
     carries: tuple[str, ...] = ()
@@ -163,24 +161,22 @@ def scan(
         array([1., 3., 6.])
     """
     check_callable(step=step)
-    initial, rows = leaves_of(init, "carry"), list(leaves_of(xs, "xs").values())
+    carry, x, y = Structure("carry", CHANGED_CARRY), Structure("xs"), Structure("y")
+    initial, rows = carry.flatten(init), x.flatten(xs)
     require(rows or length is not None, "scan needs xs, or else a length.")
-    (_, build_carry), (_, build_x) = flatten(init), flatten(xs)
-    ys: list[Any] = []  # the leaves of y, and what rebuilds it
 
     def flat_step(*arguments: Symbol) -> list[Symbol]:
-        returned = step(build_carry(arguments[: len(initial)]), build_x(arguments[len(initial) :]))
+        returned = step(carry.unflatten(arguments[: len(initial)]), x.unflatten(arguments[len(initial) :]))
         is_pair = isinstance(returned, tuple | list) and len(returned) == 2
         require(is_pair, f"the step must return a pair (carry, y), not {returned!r:.80}. Either may be None.")
-        ys[:] = flatten(returned[1])
-        return [*matched(returned[0], initial, "carry", CHANGED_CARRY), *map(lift, ys[0])]
+        return [*carry.flatten(returned[0]), *y.flatten(returned[1])]
 
     count = size(rows[0], 0) if length is None else as_lengths(length, "length")[0]
     if ACTIVE_TRACER.get():
-        outputs: Sequence[Symbol] = trace_scan(flat_step, count, [*initial.values()], rows, reverse, list(initial))
+        outputs: Sequence[Symbol] = trace_scan(flat_step, count, initial, rows, reverse, carry.names)
     else:
-        function = define(flat_step, [*initial.values()], rows)
-        op = ScanFunction(tuple(initial), len(ys[0]), bool(reverse))
+        function = define(flat_step, initial, rows)
+        op = ScanFunction(carry.names, len(y.names), bool(reverse))
         require(op.output_count, "the step returns nothing.")
-        outputs = op.apply(function, count, *initial.values(), *rows, name=name)
-    return build_carry(outputs[: len(initial)]), ys[1](outputs[len(initial) :])
+        outputs = op.apply(function, count, *initial, *rows, name=name)
+    return carry.unflatten(outputs[: len(initial)]), y.unflatten(outputs[len(initial) :])

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fei.graph.core import ACTIVE_TRACER, Op, Operand, Symbol, lift, require
-from fei.graph.functions import FlatFunction, as_callable, define
+from fei.graph.core import ACTIVE_TRACER, Operand, Symbol, lift, require
+from fei.graph.functions import FlatFunction, HigherOrderOp, as_callable, define
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.pytree import flatten
 from fei.graph.subgraph import ControlFlow, close, made_since, parameter, varying
 from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.tracer import tracer
@@ -16,7 +15,8 @@ from fei.graph.types import BOOL, INT64, TensorType, is_static
 from fei.keywords import suggests_keywords
 from fei.ops.base.rng_key import FoldIn
 from fei.ops.base.size import DimSize, as_lengths
-from fei.ops.control.carry import CHANGED_CARRY, as_predicate, check_callable, leaves_of, matched, trace_body
+from fei.ops.control.arguments import CHANGED_CARRY, Structure, as_predicate, check_callable
+from fei.ops.control.carry import trace_body
 from fei.ops.control.effects import commit, failures
 from fei.ops.tensor.slicing import pad_axes, slice_axis
 
@@ -91,7 +91,7 @@ def trace_while(
     return trace_loop(checked_step, condition(*initial)[0], initial, limit, names)
 
 
-class WhileFunction(Op, kind="while_loop"):
+class WhileFunction(HigherOrderOp, kind="while_loop"):
     """`while_loop` in the user's graph. The inputs are the condition, the body, the most steps, and the carries.
 
     The body of one from MXNet also gives `stacked` values. Rows of zeros stand for the steps that did not run.
@@ -138,18 +138,18 @@ def while_loop(
         (0.75, 0.125)
     """
     check_callable(condition=condition, body=body)
-    initial, (_, build) = leaves_of(init, "carry"), flatten(init)
+    carry = Structure("carry", CHANGED_CARRY)
+    initial = carry.flatten(init)
     require(initial, "while_loop needs something to carry.")
     limit = UNBOUNDED if max_steps is None else as_lengths(max_steps, "max_steps")[0]
 
     def flat_condition(*carries: Symbol) -> list[Symbol]:
-        return [lift(condition(build(carries)))]
+        return [lift(condition(carry.unflatten(carries)))]
 
     def flat_body(*carries: Symbol) -> list[Symbol]:
-        return matched(body(build(carries)), initial, "carry", CHANGED_CARRY)
+        return carry.flatten(body(carry.unflatten(carries)))
 
-    values = list(initial.values())
     if ACTIVE_TRACER.get():
-        return build(trace_while(flat_condition, flat_body, values, limit, list(initial)))
-    functions = [define(function, values) for function in (flat_condition, flat_body)]
-    return build(WhileFunction(tuple(initial)).apply(*functions, limit, *values, name=name))
+        return carry.unflatten(trace_while(flat_condition, flat_body, initial, limit, carry.names))
+    functions = [define(function, initial) for function in (flat_condition, flat_body)]
+    return carry.unflatten(WhileFunction(carry.names).apply(*functions, limit, *initial, name=name))

@@ -10,13 +10,11 @@ from fei.backend.buffers import Buffer
 from fei.backend.program import Rows
 from fei.errors import GraphError
 from fei.graph.core import Node, Symbol, walk
+from fei.graph.functions import HigherOrderOp
 from fei.graph.symbolic_dim import is_known
 from fei.graph.types import INT64, Array, static_shape
 from fei.ops.base.elementwise import Identity
 from fei.ops.base.reshape import filled_like
-from fei.ops.control.cond import CondFunction
-from fei.ops.control.scan import ScanFunction
-from fei.ops.control.while_loop import WhileFunction
 from fei.ops.math.arithmetic import Add
 from fei.ops.math.logic import where
 from fei.ops.nn.embedding import Embedding
@@ -123,7 +121,7 @@ def _rows(name: str, gradient: Symbol, binding: Binding) -> Rows[Symbol]:
         reader = f"{binding.graph.names[layer]} ({layer.op.title})" if node.origin else "another operator"
         if not (isinstance(node.op, ScatterRows) and _is_sparse_lookup(layer)):
             message = f"{name} is the table of a sparse embedding, but {reader} gives it a gradient for every row."
-            is_in_body = isinstance(layer.op, ScanFunction | CondFunction | WhileFunction)
+            is_in_body = isinstance(layer.op, HigherOrderOp)
             hint = "Look the rows up outside its body, or use sparse=False." if is_in_body else "Use sparse=False."
             raise GraphError(f"{message} {hint}", location=layer.location)
         if not all(map(is_known, node.inputs[1].shape)):

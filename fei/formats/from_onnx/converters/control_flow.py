@@ -19,7 +19,7 @@ from fei.formats.from_onnx.converters.sequences import (
 from fei.formats.from_onnx.ir import Body, NodeDef
 from fei.graph.core import Symbol, lift
 from fei.graph.functions import FlatFunction
-from fei.graph.host_values import specialize_on
+from fei.graph.host_values import constant_value, specialize_on
 from fei.graph.symbolic_dim import is_known
 from fei.graph.tracer import keep_typed, tracer
 from fei.graph.types import INT64, agree, one_axis
@@ -172,7 +172,7 @@ def _branch(node: NodeDef, run: RunBody, outer: Outer, condition: Symbol) -> lis
 
 
 def _choose(condition: Symbol, if_true: FlatFunction, if_false: FlatFunction) -> list[Symbol]:
-    if (is_true := _known(condition)) is not None:
+    if (is_true := _known(condition)) is not None:  # the results may then be sequences
         return list((if_true if is_true else if_false)())
     first: list[Symbol] = []
 
@@ -191,7 +191,7 @@ def _choose(condition: Symbol, if_true: FlatFunction, if_false: FlatFunction) ->
 
 
 def _known(x: Symbol) -> Any:
-    return None if x.value is None or x.value.dtype == object else x.value.item()
+    return None if (value := constant_value(x)) is None else value.item()
 
 
 CONTROL: dict[str, Callable[..., list[Symbol]]] = {"If": _branch, "Loop": _loop, "Scan": _scan}

@@ -8,6 +8,7 @@ from fei.formats.from_onnx.converters.registry import converts
 from fei.formats.from_onnx.converters.shape_tensors import elements, is_symbolic, lengths_in, vector
 from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Symbol, lift
+from fei.graph.host_values import constant_value
 from fei.graph.tracer import tracer
 from fei.graph.types import INT64, Array, is_static, one_axis, static_shape
 from fei.ops.base.elementwise import cast
@@ -44,7 +45,7 @@ def coordinate_count(x: Symbol, indices: Symbol, batch: int = 0) -> int:
 @converts("Gather")
 def _gather(node: NodeDef, x: Symbol, indices: Symbol) -> Symbol:
     axis = one_axis(node.get("axis", 0), x.ndim)
-    if is_symbolic(x) and indices.value is not None and indices.value.dtype != object and indices.ndim < 2:
+    if is_symbolic(x) and constant_value(indices) is not None and indices.ndim < 2:
         items = elements(x)
         picked = [items[i] for i in np.ravel(_value(checked_ids(indices, len(items), wrap=True), "indices"))]
         return cast(vector(picked), x.dtype) if indices.ndim else picked[0]
@@ -100,9 +101,9 @@ def _reverse_sequence(node: NodeDef, x: Symbol, counts: Symbol) -> Symbol:
 def _value(x: Symbol, what: str) -> Array:
     if isinstance(x.node.op, BroadcastTo) and is_static(x.shape):
         return np.broadcast_to(_value(x.node.inputs[0], what), static_shape(x.shape))
-    if x.value is None or x.value.dtype == object:
+    if (value := constant_value(x)) is None:
         raise ShapeError(f"its {what} must follow from constants and shapes, since it decides the result's shape")
-    return x.value
+    return value
 
 
 @converts("Compress")

@@ -10,7 +10,7 @@ from fei.formats.from_onnx.ir import NodeDef
 from fei.formats.from_onnx.reader.schemas import as_proto, schema_of, type_of
 from fei.formats.from_onnx.reader.tensors import dtype_of
 from fei.graph.core import Op, Symbol
-from fei.graph.host_values import specialize_on
+from fei.graph.host_values import constant_value, specialize_on
 from fei.graph.onnx.emitter import IR_VERSION, OPSET, Emitter
 from fei.graph.symbolic_dim import Dim, SymbolicDim
 from fei.graph.types import Shape, TensorType
@@ -71,7 +71,7 @@ def pass_through(node: NodeDef, inputs: Sequence[Symbol | None], shapes: Sequenc
         raise ModelFileError(f"{node.op_type} cannot run with these settings: {reason}")
     proto = as_proto(node, schema, inputs)
     present = {name: x for name, x in zip(proto.input, inputs, strict=True) if x is not None}
-    fed = {name: x for name, x in present.items() if x.value is None or x.value.dtype == object}
+    fed = {name: x for name, x in present.items() if constant_value(x) is None}
     graph = helper.make_graph(
         [proto],
         node.op_type,

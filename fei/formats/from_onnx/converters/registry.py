@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from fei.errors import ShapeError
 from fei.graph.core import Symbol
+from fei.graph.host_values import constant_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,7 +33,7 @@ def converts(*op_types: str) -> Callable[[F], F]:
 
 def static_list(setting: Symbol, what: str) -> list[Any]:
     """The elements of an input whose value must be known at trace time, such as axes."""
-    if setting.value is None or setting.value.dtype == object:
+    if (value := constant_value(setting)) is None:
         raise ShapeError(f"its {what} must follow from constants, not from the values of an input")
-    elements: list[Any] = setting.value.ravel().tolist()
+    elements: list[Any] = value.ravel().tolist()
     return elements

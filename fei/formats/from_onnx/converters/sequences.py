@@ -8,6 +8,7 @@ from fei.formats.from_onnx.converters.registry import converts, static_list
 from fei.formats.from_onnx.converters.shape_tensors import lengths_in
 from fei.formats.from_onnx.ir import NodeDef
 from fei.graph.core import Op, Symbol, lift
+from fei.graph.host_values import constant_value
 from fei.graph.onnx.emitter import Emitter
 from fei.graph.types import BOOL, TensorType, is_static, one_axis, static_shape
 from fei.ops.base.elementwise import cast
@@ -123,8 +124,7 @@ def _length(node: NodeDef, sequence: Symbol) -> Symbol:
 
 @converts("SequenceAt")
 def _at(node: NodeDef, sequence: Symbol, position: Symbol) -> Symbol:
-    is_static_position = position.value is not None and position.value.dtype != object
-    if not (is_static_position and _is_counted(sequence)):
+    if constant_value(position) is None or not _is_counted(sequence):
         return take(_stacked(sequence), reshape(position, ()), 0)
     items = _items(sequence)
     return items[_position(position, len(items), len(items) - 1)]
