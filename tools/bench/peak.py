@@ -1,7 +1,6 @@
 """The most that this machine can compute, and how much each workload asks of it."""
 
 import ctypes
-import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from pathlib import Path
 import fei
 from bench.with_fei import build
 from bench.workloads import WORKLOADS
-from fei.backend.cpu.jit import FLAGS, SOURCES
+from fei.backend.cpu import jit
 from fei.backend.device import usable_cores
 
 
@@ -18,7 +17,7 @@ def peak_flops() -> float:
     """Operations a second in float32 on all cores: the best of some tries."""
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "peak.so"), Path(__file__).with_name("peak.c")
-        subprocess.run(["cc", *FLAGS, "-march=native", "-I", SOURCES, source, "-o", library], check=True)
+        jit.toolchain().compile(source.read_text("utf-8"), library)
         function = ctypes.CDLL(str(library)).multiply_add
     function.restype, cores = ctypes.c_double, usable_cores()
 

@@ -1,6 +1,6 @@
-"""The JIT compiler: builds kernels with the system's C compiler, caches them on disk, and loads them.
+"""The JIT compiler: builds kernels with a C compiler, caches them on disk, and loads them.
 
-`CC` names the compiler, `FEI_CFLAGS` adds flags, `FEI_CACHE_DIR` moves the cache and `FEI_KERNELS=0` disables kernels.
+toolchain.py finds the compiler. `FEI_CACHE_DIR` moves the cache and `FEI_KERNELS=0` disables kernels.
 With `FEI_REQUIRE_KERNELS=1`, a compiler failure is an error.
 """
 
@@ -9,10 +9,6 @@ import functools
 import hashlib
 import os
 import platform
-import shlex
-import shutil
-import signal
-import subprocess
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,16 +16,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from fei import forking
 from fei.backend.cpu.kernel import Kernel, functions_of
+from fei.backend.cpu.toolchain import INSTALL_ADVICE, SOURCES, Toolchain, find_toolchains
 from fei.backend.device import usable_cores
 from fei.errors import BackendError, warn
 from fei.filesystem import cache_root, is_private
 
-SOURCES = Path(__file__).parent / "csrc"
 # With quotes, a file of the same name in the working directory would be compiled instead.
 PRELUDE = "#include <runtime/kernel_abi.h>\n#include <simd/vector.h>\n#include <simd/math.h>\n"
-FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared", "-pipe", "-pthread")
 CACHE_BYTES = 256 << 20
 # The hand-written kernels in each file. A file is compiled only when a model uses one of its kernels.
 # The slowest to compile come first, so that the cores finish together.
@@ -58,6 +55,7 @@ KERNEL_FILES = {
     "transpose.c": ("transpose",),
 }
 _FILE_OF = {function: file for file, functions in KERNEL_FILES.items() for function in functions}
+RUNTIME_FILE = "runtime/ort_custom_op.c"
 _REGISTER = "RegisterCustomOps"
 _KERNELS_PER_PROCESS = 4  # the minimum that justifies starting another compiler
 
@@ -83,7 +81,7 @@ def available() -> bool:
                 raise
             if not _warned:
                 _warned = True
-                advice = "Install gcc or clang, or set FEI_KERNELS=0 to hide this warning."
+                advice = f"{INSTALL_ADVICE} FEI_KERNELS=0 hides this warning."
                 warn(f"fei runs on plain ONNX, which is slower. {advice} {error}")
             return False
     return True
@@ -93,6 +91,12 @@ def runtime_path() -> bytes:
     """The library for `SessionOptions.register_custom_ops_library`. It is bytes, since a str would have to be UTF-8."""
     with _lock:
         return os.fsencode(_current_compiler().runtime_path())
+
+
+def toolchain() -> Toolchain:
+    """The compiler that builds the kernels."""
+    with _lock:
+        return _current_compiler().toolchain
 
 
 def addresses(kernels: Iterable[Kernel]) -> dict[str, int]:
@@ -116,15 +120,15 @@ class _Cache:
     The hash detects corruption before the loader crashes on it. No method raises: any failure is a cache miss.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, suffix: str) -> None:
+        self.folder, self.suffix = folder, suffix
 
     def find(self, key: str) -> Path | None:
         with suppress(OSError, ValueError):
             self._check_private()
             entry = self.folder / key
             digest = entry.read_text("ascii")
-            library = self.folder / f"{digest}.so"
+            library = self.folder / f"{digest}{self.suffix}"
             if _hash(library.read_bytes()) == digest:
                 with suppress(OSError):  # for LRU eviction
                     os.utime(entry)
@@ -138,7 +142,8 @@ class _Cache:
             self._check_private()
             data = library.read_bytes()
             digest = _hash(data)
-            self._write(f"{digest}.so", data)
+            with suppress(PermissionError):  # Windows cannot replace a library that another process has loaded
+                self._write(f"{digest}{self.suffix}", data)
             for key in keys:
                 self._write(key, digest.encode())
 
@@ -170,20 +175,18 @@ class _Cache:
 class _Compiler:
     """One compiler with its flags, and the functions that it has loaded into this process."""
 
-    def __init__(self, command: list[str], cache: _Cache) -> None:
-        self.command = command
-        self.cache = cache
+    def __init__(self, toolchain: Toolchain, cache: Path) -> None:
+        self.toolchain = toolchain
+        self.cache = _Cache(cache, toolchain.suffix)
         self.loaded: dict[str, _Function] = {}
         self.runtime_error: str | None = None
-        # The compiler's size and date stand in for its version, which would take a subprocess to query.
-        program = Path(command[0]).stat()
         headers = [path.read_bytes() for path in sorted(SOURCES.rglob("*.h"))]
-        self.identity = _hash(repr((command, program.st_size, program.st_mtime_ns, _cpu(), headers)).encode())
+        self.identity = _hash(repr((toolchain, _cpu(), headers)).encode())
 
     def runtime_path(self) -> str:
         if self.runtime_error is None:
             try:
-                return str(self.load({_REGISTER: SOURCES / "runtime/ort_custom_op.c"})[_REGISTER].library)
+                return str(self.load({_REGISTER: SOURCES / RUNTIME_FILE})[_REGISTER].library)
             except BackendError as error:
                 self.runtime_error = error.message
         raise BackendError(self.runtime_error)
@@ -232,20 +235,11 @@ class _Compiler:
     def _compile(self, unit: list[str | Path], folder: Path) -> Path:
         """Compiles one hand-written file, or several generated functions, into a shared library."""
         first = unit[0]
-        text = f"#include <{first.relative_to(SOURCES)}>" if isinstance(first, Path) else PRELUDE
+        text = f"#include <{first.relative_to(SOURCES).as_posix()}>" if isinstance(first, Path) else PRELUDE
         text += "\n".join(source for source in unit if isinstance(source, str))
         folder.mkdir(mode=0o700, exist_ok=True)  # a forked child removes it when it exits
-        library = Path(tempfile.mkdtemp(dir=folder), "kernels.so")
-        command = [*self.command, f"-I{SOURCES}", "-x", "c", "-", "-o", str(library), "-lm"]
-        # Ctrl-C must not look like a compiler failure. In its own session, it can be hit only while it starts.
-        for _ in range(3):
-            result = subprocess.run(
-                command, input=text, capture_output=True, encoding="utf-8", errors="replace", start_new_session=True
-            )
-            if result.returncode != -signal.SIGINT:
-                break
-        if result.returncode:
-            raise BackendError(f"{self.command[0]} failed with status {result.returncode}:\n{result.stderr[-2000:]}")
+        library = Path(tempfile.mkdtemp(dir=folder), f"kernels{self.toolchain.suffix}")
+        self.toolchain.compile(text, library)
         return library
 
 
@@ -259,17 +253,13 @@ def _current_compiler() -> _Compiler:
 
 @functools.cache
 def _find_compiler(cc: str, extra_flags: str, search_path: str, cache: Path) -> _Compiler:
-    try:
-        cc_words, flags = shlex.split(cc), shlex.split(extra_flags)
-    except ValueError as error:
-        raise BackendError(f"CC or FEI_CFLAGS cannot be read: {error}.") from error
-    names = cc_words[:1] or ["cc", "gcc", "clang"]
-    program = next(filter(None, (shutil.which(name, path=search_path or None) for name in names)), None)
-    if program is None or os.name != "posix":
-        raise BackendError(f"No C compiler for a POSIX system was found (tried {', '.join(names)}).")
-    if not any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
-        flags.append("-march=native" if platform.machine() in ("x86_64", "amd64") else "-mcpu=native")
-    return _Compiler([program, *cc_words[1:], *FLAGS, *flags], _Cache(cache.absolute() / "kernels"))
+    """The first compiler that can build the runtime, or else the last. The system's may lack the C headers, say."""
+    for found in (toolchains := find_toolchains(cc, extra_flags, search_path)):
+        compiler = _Compiler(found, cache.absolute() / "kernels")
+        with suppress(BackendError):
+            if found is toolchains[-1] or compiler.runtime_path():
+                break
+    return compiler
 
 
 @functools.cache
@@ -285,7 +275,8 @@ def _cpu() -> list[str]:
         first_cpu = Path("/proc/cpuinfo").read_text("utf-8", "replace").partition("\n\n")[0]
         if lines := [line for line in first_cpu.splitlines() if line.startswith(fields)]:
             return lines
-    return [platform.machine(), platform.node()]
+    extensions = np.show_config("dicts")["SIMD Extensions"].get("found", [])
+    return [platform.machine(), os.environ.get("PROCESSOR_IDENTIFIER", ""), *extensions]
 
 
 def _hash(data: bytes) -> str:

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import typer
 import fei
 from fei import sym, viz
 from fei.backend.cpu import jit
+from fei.backend.cpu.toolchain import INSTALL_ADVICE
 from fei.backend.device import Device, usable_cores
 from fei.backend.ort import runtime
 from fei.cli.terminal import echo, echo_pairs, pluralize
@@ -109,10 +109,10 @@ def _compiler() -> Finding:
         # With an empty cache, so that a library built earlier cannot hide a compiler that has since broken.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as tmp, patch.dict(os.environ, FEI_CACHE_DIR=tmp):
             jit.runtime_path()
+            name = " ".join(jit.toolchain().command)
     except FeiError as error:
-        advice = "fei works without one, but more slowly. Install gcc or clang, or name a compiler in CC."
+        advice = f"fei works without one, but more slowly. {INSTALL_ADVICE}"
         return Finding("note", "\n".join(error.message.splitlines()[:4]), advice)
-    name = os.environ.get("CC") or next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))))
     return Finding("ok", f"{name} built and loaded a kernel")
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import fei
-from fei.backend.cpu import jit
+from fei.backend.cpu import jit, toolchain
 from fei.backend.cpu.fusion.op_table import C_TEMPLATES
 from fei.backend.cpu.kernel import Kernel
 from fei.errors import BackendError
@@ -68,11 +68,12 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def launches(cache, monkeypatch):
-    """The text given to each compiler that is started."""
+    """The text given to each compiler that is started on kernels."""
     texts, original = [], subprocess.run
 
     def record(command, **options):
-        texts.append(options["input"])
+        if jit.RUNTIME_FILE not in options["input"]:
+            texts.append(options["input"])
         return original(command, **options)
 
     monkeypatch.setattr(subprocess, "run", record)
@@ -97,7 +98,9 @@ def test_other_flags_compile_again(launches, monkeypatch):
 
 
 def test_editing_a_header_in_a_subfolder_compiles_again(cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(jit, "SOURCES", shutil.copytree(jit.SOURCES, tmp_path / "csrc"))
+    copy = shutil.copytree(jit.SOURCES, tmp_path / "csrc")
+    monkeypatch.setattr(jit, "SOURCES", copy)
+    monkeypatch.setattr(toolchain, "SOURCES", copy)
     kernel = Kernel("give_answer", (), ((),), "void give_answer(Call *call) { *call->out[0] = ANSWER; }")
     header = jit.SOURCES / "simd" / "vector.h"
     text = header.read_text()
@@ -293,3 +296,25 @@ def test_files_in_the_working_directory_are_not_compiled_in_place_of_the_kernels
         (tmp_path / name).write_text("#error a file of the user's")
     for unit in ([jit.SOURCES / "all_finite.c"], ["void nothing(Call *call) {}"]):
         assert jit._current_compiler()._compile(unit, tmp_path / "built").exists()
+
+
+@pytest.mark.parametrize("script", [None, "echo 'stdlib.h: No such file' >&2; exit 1"], ids=["missing", "broken"])
+def test_without_a_working_system_compiler_the_one_from_pip_builds_the_kernels(cache, tmp_path, monkeypatch, script):
+    if script:
+        (tmp_path / "cc").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "cc").chmod(0o700)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert relu() == [0, 2]
+    assert Path(jit.toolchain().command[0]).stem == "zig"
+    assert not (tmp_path / "home").exists()
+
+
+def test_with_no_compiler_the_warning_says_what_to_install(cache, tmp_path, monkeypatch):
+    for name in ("CC", "FEI_REQUIRE_KERNELS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.warns(UserWarning, match=r"pip install ziglang.*No C compiler was found"):
+        assert relu() == [0, 2]

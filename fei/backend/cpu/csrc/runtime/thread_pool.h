@@ -42,7 +42,11 @@ typedef struct Team {
 } Team;
 
 static _Atomic(Team *) newest_team;
+#ifdef _WIN32
+static _Atomic(Team *) last_team; /* see windows_startup.h. It is only the first that a caller tries. */
+#else
 static _Thread_local Team *last_team;
+#endif
 
 static void await_state(Worker *worker, int state) {
   for (int64_t spins = 0, start = 0; atomic_load(&worker->state) != state; spins++) {
@@ -80,7 +84,7 @@ static void run_tasks(const Region *region, int64_t task) {
   while (region->count > region->threads && (task = atomic_fetch_add(region->next, 1)) < region->count);
 }
 
-static void *work(void *argument) {
+static ThreadResult work(void *argument) {
   Worker *worker = argument;
   set_float_mode(float_mode() | FLUSH_DENORMALS);
   for (;;) {
@@ -89,14 +93,15 @@ static void *work(void *argument) {
     run_tasks(&worker->region, worker->task);
     set_state(worker, IDLE);
   }
-  return NULL;
+  return 0;
 }
 
 static Team *take_team(void) {
-  if (last_team && !atomic_exchange(&last_team->is_taken, true)) return last_team;
-  Team *team = atomic_load(&newest_team);
+  Team *team = last_team;
+  if (team && !atomic_exchange(&team->is_taken, true)) return team;
+  team = atomic_load(&newest_team);
   while (team && atomic_exchange(&team->is_taken, true)) team = team->older;
-  if (!team && (team = aligned_alloc(SEPARATE, sizeof(Team)))) {
+  if (!team && (team = allocate_aligned(SEPARATE, sizeof(Team)))) {
     *team = (Team){.is_taken = true, .older = atomic_load(&newest_team)};
     while (!atomic_compare_exchange_weak(&newest_team, &team->older, team)) continue;
   }
@@ -108,10 +113,10 @@ static bool add_worker(Team *team) {
   Worker **workers = realloc(team->workers, (team->size + 1) * sizeof(Worker *));
   if (!workers) return false;
   team->workers = workers;
-  Worker *worker = aligned_alloc(SEPARATE, sizeof(Worker));
+  Worker *worker = allocate_aligned(SEPARATE, sizeof(Worker));
   if (!worker) return false;
   *worker = (Worker){.state = IDLE, .task = team->size + 1, .monitor = MONITOR_INIT};
-  if (!start_thread(work, worker)) return free(worker), false;
+  if (!start_thread(work, worker)) return free_aligned(worker), false;
   workers[team->size++] = worker;
   return true;
 }
