@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from fei.data.io.text import open_lines
-from fei.data.tables.layout import SAMPLE_ROWS, Layout, Record, build_table
+from fei.data.tables.layout import SAMPLE_ROWS, Layout, Record, build_table, is_comment
 from fei.data.tables.number_parsing import is_amount
 from fei.data.tables.table import Table, name_key
 from fei.errors import BadArgument, DataError
@@ -109,9 +109,9 @@ def _header_separator(lines: Iterable[str], expected: Sequence[str]) -> str | No
 def _find_separator(lines: Iterable[str], has_header: bool) -> str:
     """Return the separator that splits the most rows into the same number of cells."""
     sample = list(islice((line[:100_000] for line in lines if line.strip()), SAMPLE_ROWS))
-    comments = list(takewhile(lambda line: line.startswith("# "), sample))
-    sample = [line for line in sample if not line.startswith("# ")] or sample
-    if comments and has_header and is_amount(sample[0].strip()):  # the header is above, as in "# of rooms,area"
+    comments = list(takewhile(is_comment, sample))
+    sample = [line for line in sample if not is_comment(line)] or sample
+    if comments and has_header and is_amount(sample[0].strip()):  # the header is above, as in "# rooms,area"
         sample = comments[-1:] + sample
 
     def score(separator: str) -> int:

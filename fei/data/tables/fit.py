@@ -12,7 +12,7 @@ from fei.data.dataset import Preprocessing
 from fei.data.tables.category_normalization import spelling_variants, unify_spellings
 from fei.data.tables.dates import date_parts, is_date
 from fei.data.tables.missing_values import CellOptions
-from fei.data.tables.number_parsing import decimal_marks, exact_value, is_amount, read_numbers, strip_units
+from fei.data.tables.number_parsing import decimal_marks, exact_value, is_amount, read_column, strip_units
 from fei.data.tables.table import Column, Table
 from fei.data.validation import check_bool
 from fei.errors import BadArgument
@@ -154,7 +154,7 @@ def fit_classes(
         _check_categories(table, position, texts, "Choose another label")
         return _sort_categories(set(texts))
 
-    values = read_numbers(table, columns, options.decimal)[position]
+    values = read_column(table, position, texts, options.decimal)
     if task is None and not _are_class_ids(table, position, np.unique(values)):
         return None
     _check_categories(table, position, texts, "Pass task='regression', with a loss such as mean_squared_error")

@@ -42,6 +42,11 @@ class Layout:
         return self.header is None or self.header is True
 
 
+def is_comment(text: str) -> bool:
+    """Whether a line or its first cell starts a comment. In "# of rooms", the sign stands for "number"."""
+    return text.startswith("# ") and text[2:5].lower() != "of "
+
+
 def build_table(
     origin: str, read: Callable[[], Iterator[Record]], layout: Layout, separator: str = ",", unit: str = "line"
 ) -> Table:
@@ -51,10 +56,11 @@ def build_table(
         raise DataError(f"{origin} is empty.")
     header_line = None
     if layout.has_header:
-        start = _find_header(sample, layout.expected)
+        start = _find_header(sample, layout)
         header_line, cells = sample[start]
         names = [cell.strip() for cell in cells]
-        names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes a header
+        if is_comment(names[0]):  # as numpy.savetxt writes a header
+            names[0] = names[0].removeprefix("# ")
         if layout.header is None and _looks_like_data(names, layout.expected):
             raise DataError(
                 f"{origin}, {unit} {header_line}: this {unit} holds numbers, so it does not look like a header. "
@@ -93,7 +99,7 @@ def _fill(empty: Table, records: Iterator[Record], layout: Layout) -> Table:
 
     def add(line: int, cells: Sequence[str]) -> None:
         if len(cells) != width:
-            if cells[0].startswith("# ") or (len(cells) == 1 and cells[0].startswith("#")):
+            if is_comment(cells[0]) or (len(cells) == 1 and cells[0].startswith("#")):
                 return
             if len(cells) < width or _width(cells) > width:
                 raise _ragged_error(empty, line, cells)
@@ -139,9 +145,9 @@ def _check_no_totals_row(
             )
 
 
-def _find_header(records: Sequence[Record], expected: Sequence[str]) -> int:
+def _find_header(records: Sequence[Record], layout: Layout) -> int:
     """Return the index of the first row with the most expected names, or else of the first full-width row."""
-    keys = set(map(name_key, expected))
+    keys = set(map(name_key, layout.expected))
     usual = Counter(_width(cells) for _, cells in reversed(records)).most_common(1)[0][0]
 
     def rank(number: int) -> tuple[bool, int, bool, bool]:
@@ -149,13 +155,14 @@ def _find_header(records: Sequence[Record], expected: Sequence[str]) -> int:
         filled = [cell.strip() for cell in cells if cell.strip()]
         known = len(keys & set(map(name_key, filled)))
         spread = _width(cells) >= min(2, usual)
-        return spread, known, not cells[0].startswith("# "), _width(cells) >= usual
+        return spread, known, not is_comment(cells[0]), _width(cells) >= usual
 
     best = max(range(len(records)), key=rank)
     # A header that is too short must be reported, not skipped as a title.
-    if best and _looks_like_data([cell.strip() for cell in records[best][1]], expected):
+    if best and _looks_like_data([cell.strip() for cell in records[best][1]], layout.expected):
         above = records[best - 1][1]
-        return best - 1 if _width(above) > 1 and not above[0].startswith("# ") else best
+        names_each_column = layout.header is None and len(above) == len(records[best][1])
+        return best - 1 if _width(above) > 1 and (names_each_column or not is_comment(above[0])) else best
     return best
 
 
@@ -169,7 +176,7 @@ def _count_titles(records: Iterable[Record], several_columns: bool) -> int:
     """Count the title rows of a headerless file: leading comments and single text cells."""
     count = 0
     for _, cells in records:
-        if not cells[0].startswith("# ") and not (several_columns and len(cells) == 1 and not is_number(cells[0])):
+        if not is_comment(cells[0]) and not (several_columns and len(cells) == 1 and not is_number(cells[0])):
             break
         count += 1
     return count

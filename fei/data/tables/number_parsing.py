@@ -96,6 +96,16 @@ def read_numbers(
     return numbers
 
 
+def read_column(table: Table, position: int, texts: Sequence[str], decimal: str | None) -> NDArray[np.float64]:
+    """Parse one column alone. Where its values fit both decimal marks, the numbers in the other columns decide."""
+    bare = strip_units(table, position, texts)[0]
+    if not decimal and position not in table.floats and bare.symbols & {".", ","} and not _decimal_mark(bare):
+        written = (table.texts(col) for col in range(len(table.header)) if col not in table.floats)
+        marks = {_decimal_mark(TextColumn.of(split_unit(text)[0] for text in cells)) for cells in written} - {None}
+        decimal = marks.pop() if len(marks) == 1 else None
+    return read_numbers(table, {position: texts}, decimal)[position]
+
+
 def decimal_marks(table: Table, columns: Mapping[int, Sequence[str]], decimal: str | None) -> dict[int, str]:
     """Return the decimal mark of each column for which `decimal` or the table's text determines it."""
     written = {col: strip_units(table, col, texts)[0] for col, texts in columns.items() if col not in table.floats}

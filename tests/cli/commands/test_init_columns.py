@@ -73,3 +73,19 @@ def test_a_raw_export_answers_as_predict_does(cli):
     label, probabilities = onnxruntime.InferenceSession("raw.onnx").run(None, inputs)
     assert label.tolist() == [row["prediction"] for row in predicted.rows]
     np.testing.assert_allclose(probabilities[:, 1], [float(row["probability_work"]) for row in predicted.rows], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "first, name", [("# of rooms", "# of rooms"), ("# Of Rooms", "# Of Rooms"), ("# rooms", "rooms")]
+)
+def test_a_number_sign_may_start_the_header(cli, first, name):
+    write_table("t.csv", {first: [row % 5 for row in ROWS], "y": [row / 7 for row in ROWS]})
+    assert cli("init", "t.csv").code == 0
+    table = fei.data.csv(**source()).table
+    assert table.header == [name, "y"] and len(table.rows) == len(ROWS)
+
+
+def test_other_columns_show_the_labels_decimal_mark(cli):
+    init(cli, {"baths": [1.5 + row % 3 for row in ROWS], "y": [f'"${101 + row},000"' for row in ROWS]})
+    for dataset in (fei.data.csv(**source()), fei.data.csv("t.csv", "y")):
+        assert next(dataset.in_order().batches())["label"][:2, 0].tolist() == [101_000, 102_000]

@@ -14,7 +14,7 @@ from fei.data.tables.files import read_table
 from fei.data.tables.fit import FEW_VALUES, MAX_CATEGORIES, Task, are_dates
 from fei.data.tables.layout import Layout
 from fei.data.tables.missing_values import MISSING_VALUES, CellOptions
-from fei.data.tables.number_parsing import is_amount, plain_numbers, read_numbers
+from fei.data.tables.number_parsing import is_amount, plain_numbers, read_column
 from fei.data.tables.table import Column, Table, name_key
 from fei.data.tables.text_column import JOINT, TextColumn
 
@@ -217,7 +217,7 @@ def guess_task(table: Table, position: int, texts: Sequence[str], decimal: str |
         len(distinct) <= FEW_VALUES and not all(map(is_amount, distinct))
     ):
         return "classification", "The label holds text."
-    numbers = read_numbers(table, {position: texts}, decimal)[position].tolist()
+    numbers = read_column(table, position, texts, decimal).tolist()
     values = {number for number, text in zip(numbers, texts, strict=True) if text}
     are_integers = all(value % 1 == 0 for value in values)
     are_ids = values == set(range(len(values))) and name_key(table.header[position]) in ("label", "class")
