@@ -1,6 +1,5 @@
 """`fei compare`: tabulates the scores of runs, and the settings in which they differ."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fei.cli.evaluation.tables import Table, number, shorten
+from fei.cli.evaluation.tables import Table, number
 from fei.cli.model_loading import find_run, held_out_checkpoint
 from fei.cli.options import Best
+from fei.cli.settings import differing_keys, format_setting, settings_of
 from fei.cli.terminal import echo, format_names
 from fei.config.loader import read_config
 from fei.formats import checkpoint
@@ -42,8 +42,8 @@ def compare(
     names.sort(key=lambda name: not name.startswith("val_"))
     rows = [[run.name, *(number(run.scores.get(name)) for name in names), str(run.epochs)] for run in found]
     echo(str(Table("Scores", [["", *names, "epochs"], *rows])))
-    if keys := _differing([run.settings for run in found]):
-        rows = [[key, *(_cell(run.settings, key) for run in found)] for key in keys]
+    if keys := differing_keys([run.settings for run in found]):
+        rows = [[key, *(format_setting(run.settings, key) for run in found)] for key in keys]
         echo(f"\n{Table('Settings that differ', [['', *(run.name for run in found)], *rows])}")
     elif len(found) > 1:
         echo("\nThe settings are the same.")
@@ -54,30 +54,9 @@ def compare(
 def _read(path: Path, best: bool) -> _Run:
     file, config = find_run(path, best)
     document = checkpoint.read(held_out_checkpoint(file)).document
-    settings = {"train.seed": 0} | dict(_flatten(read_config(config).plain(), ()))
+    settings = {"train.seed": 0} | settings_of(read_config(config))
     columns = (document["preprocessing"] or {}).get("columns")
     return _Run(str(path), len(History.read(config.parent)), document["scores"], settings, columns)
-
-
-def _flatten(value: object, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """The leaves by their dotted keys. A list of plain values is one leaf."""
-    if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict) and value:
-        for key, child in value.items():
-            yield from _flatten(child, (*keys, str(key)))
-    elif value is not None:
-        yield ".".join(keys), value
-
-
-def _differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    keys = {key: None for each in settings for key in each}
-    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
-
-
-def _cell(settings: Mapping[str, Any], key: str) -> str:
-    value = settings.get(key, "-")
-    return shorten(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 48)
 
 
 def _scored_data(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,7 +71,7 @@ def _scored_data(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _caveats(runs: Sequence[_Run], differing: Sequence[str]) -> Iterator[str]:
-    if keys := _differing([_scored_data(run.settings) for run in runs]):
+    if keys := differing_keys([_scored_data(run.settings) for run in runs]):
         causes = format_names([key for key in keys if key in differing])
         yield f"The runs were scored on different data, since they differ in {causes}. Use `fei eval` on one file."
     elif not any(key.startswith(("data.train", "train.seed")) for key in differing) and any(

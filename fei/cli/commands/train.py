@@ -12,9 +12,11 @@ from fei.cli.evaluation.predictions import main_answer
 from fei.cli.evaluation.result import Evaluation
 from fei.cli.model_loading import check_not_data, final_settings, held_out_checkpoint, load_trained
 from fei.cli.options import Config, Overrides
+from fei.cli.settings import differing_keys, format_setting, settings_of
 from fei.cli.terminal import command, echo, note
 from fei.config import Experiment, load_config
 from fei.config.experiment import CONFIG
+from fei.config.loader import read_config
 from fei.data.chat_format import predicts_tokens
 from fei.errors import BadArgument
 from fei.filesystem import write_text
@@ -57,10 +59,12 @@ def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path
     folder = out or _new_folder(config)
     if resume and not (folder / LATEST).exists():
         note(f"{folder} has no {LATEST} to resume from.")
+    elif resume and (folder / CONFIG).exists():
+        _note_changes(folder / CONFIG, experiment)
     echo(f"training in {folder}")
     try:
         history = experiment.run(folder, resume=resume)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):  # Ctrl-C or SIGTERM
         if (folder / LATEST).exists():
             note(f"To go on: {command('train', config, *overrides, '--out', folder, '--resume')}")
         raise
@@ -72,6 +76,14 @@ def _train(experiment: Experiment, config: Path, overrides: list[str], out: Path
         echo(f"Next: {command('generate', folder, 'PROMPT')}")
     else:
         echo(f"Next: {command('predict', folder, 'FILE', '-o', 'predictions.csv')}")
+
+
+def _note_changes(saved: Path, experiment: Experiment) -> None:
+    """Name the settings that a resumed run changes, as it does when an override is not repeated."""
+    old, new = settings_of(read_config(saved)), settings_of(experiment.config)
+    for key in differing_keys([old, new]):
+        before, now = (format_setting(settings, key, "not set") for settings in (old, new))
+        note(f"The run goes on with another {key}: it was {before}, and is now {now}.")
 
 
 def _final_model(folder: Path, epochs: int) -> str:

@@ -2,6 +2,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from fei.config import Experiment
 
 
@@ -29,11 +31,20 @@ def test_an_earlier_run_is_kept(cli, flowers):
     assert Path("[bold]/metrics.jsonl").read_text() == "earlier\n"
 
 
-def test_ctrl_c_says_how_to_go_on(cli, flowers, monkeypatch):
+@pytest.mark.parametrize("stop, code", [(KeyboardInterrupt(), 130), (SystemExit(143), 143)])
+def test_ctrl_c_and_sigterm_say_how_to_go_on(cli, flowers, monkeypatch, stop, code):
     def interrupted(*_, **__):
-        raise KeyboardInterrupt
+        raise stop
 
     monkeypatch.setattr(Experiment, "run", interrupted)
     result = cli("train", flowers / "flowers.yaml", "train.epochs=9", "--out", flowers / "run")
-    assert result.code == 130
+    assert result.code == code
     assert f"train.epochs=9 --out {flowers / 'run'} --resume" in result.err
+
+
+def test_resuming_names_the_settings_that_change(cli, flowers):
+    overrides = ["train.epochs=1", "train.optimizer.adam.ema_decay=0.9"]
+    assert cli("train", flowers / "flowers.yaml", *overrides).code == 0
+    assert "goes on with" not in cli("train", flowers / "flowers.yaml", *overrides, "--resume").err
+    notes = " ".join(cli("train", flowers / "flowers.yaml", "--resume").err.split())
+    assert "ema_decay: it was 0.9, and is now not set." in notes and "train.epochs: it was 1, and is now 4." in notes
