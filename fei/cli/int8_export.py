@@ -4,7 +4,7 @@ import itertools
 import tempfile
 from pathlib import Path
 
-from fei.cli.model_loading import usual_metrics
+from fei.cli.model_loading import final_settings, run_config, usual_metrics
 from fei.config import load_data
 from fei.errors import BadArgument, FeiError
 from fei.formats.onnx_int8 import is_convolutional, quantize
@@ -18,9 +18,10 @@ _CALIBRATION_BATCHES, _CALIBRATION_BATCH_SIZE = 16, 8
 
 
 def export_int8(
-    file: Path, network: OnnxModel, module: Module, config: Path | None, raw: bool, external_data: bool | None
+    file: Path, network: OnnxModel, module: Module, checkpoint: Path | None, raw: bool, external_data: bool | None
 ) -> list[tuple[str, str]]:
     """Write the quantized model. Returns lines that compare its size and its scores with the original's."""
+    config = checkpoint and run_config(checkpoint)
     data, problem = None, "only a run from `fei train` has a config that names its data"
     try:
         data = None if config is None else load_data(config, like=module.preprocessing)
@@ -58,7 +59,10 @@ def export_int8(
         reason = problem if data is None else f"the run has no {'validation data' if val is None else 'metrics'}"
         return [*lines, ("score", f"not measured, since {reason}. Check the file before you use it.")]
     compared = [(name, f"{score:.4g}, original {scores[1][name]:.4g}") for name, score in scores[0].items()]
-    return lines + [(name, f"{text}, on {val.rows:,} validation rows") for name, text in compared]
+    lines += [(name, f"{text}, on {val.rows:,} validation rows") for name, text in compared]
+    if checkpoint and final_settings(checkpoint).get("refit"):
+        lines.append(("refit", "The model has trained on these rows, so expect worse scores from both on new ones."))
+    return lines
 
 
 def _size(count: int) -> str:

@@ -11,6 +11,7 @@ from fei.config.syntax.yaml import read_yaml
 from fei.data import SOURCES
 from fei.errors import BadArgument, BadShapeValue, suggest
 from fei.filesystem import cannot_write
+from fei.registry import parameters_of
 
 ModelPath = Annotated[
     Path,
@@ -45,8 +46,8 @@ _YAML_OPTIONS = (
 )
 
 
-def table_options(written: Sequence[str] | None, also: Sequence[str] = ()) -> dict[str, Any]:
-    """Parse KEY=VALUE options into arguments of `fei.data.csv`. `also` lists further allowed keys."""
+def table_options(written: Sequence[str] | None, also: Sequence[str] = (), for_texts: bool = False) -> dict[str, Any]:
+    """Parse KEY=VALUE options into arguments of `fei.data.csv`, or of `texts`. `also` lists further allowed keys."""
     options: dict[str, Any] = {}
     known = (*_STRING_OPTIONS, *_YAML_OPTIONS, *also)
     for option in written or ():
@@ -55,11 +56,18 @@ def table_options(written: Sequence[str] | None, also: Sequence[str] = ()) -> di
             raise BadArgument(f"expected an option such as missing=mean, not {option!r:.80}. Give one file at a time.")
         if key not in known:
             raise BadArgument(f"there is no option {key!r:.80} here. {suggest(key, known)}")
+        if for_texts and not applies_to_texts(option):
+            raise BadArgument(f"{key}= is for a table's features, and a model of texts has none. Leave it out.")
         # A lone comma or bar is not valid YAML.
         value = text.strip("'\"").replace("\\t", "\t") if key in _STRING_OPTIONS else _yaml(text, option)
         SOURCES.check_argument("csv", key, value)
         options[key] = value
     return options
+
+
+def applies_to_texts(option: str) -> bool:
+    """Whether `fei.data.texts` takes the key of a KEY=VALUE option."""
+    return option.partition("=")[0] in parameters_of(SOURCES.find("texts"))
 
 
 def _yaml(text: str, option: str) -> object:

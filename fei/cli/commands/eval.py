@@ -48,7 +48,9 @@ def evaluate(
         raise BadArgument(f"{checkpoint} has no loss, so there is nothing to score. Try `fei predict`.")
     config = run_config(checkpoint)
     if file is not None:
-        dataset, source = _read_labelled(module.preprocessing or {}, file, table_options(options)), str(file)
+        preprocessing = module.preprocessing or {}
+        given = table_options(options, for_texts=preprocessing.get("source") == "texts")
+        dataset, source = _read_labelled(preprocessing, file, given), str(file)
         train, metrics = _training_data(module, config)
     elif config is not None:
         dataset, source, (train, _, metrics) = run_data(module, config)

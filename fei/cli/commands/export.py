@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fei.cli.int8_export import export_int8
-from fei.cli.model_loading import find_checkpoint, load_trained, run_config
+from fei.cli.model_loading import find_checkpoint, load_trained
 from fei.cli.options import Best, Shapes, Trained, check_output_path, destination, parse_input_shape
 from fei.cli.terminal import echo, echo_pairs, format_names
 from fei.config.model.model_files import is_foreign, load_model_file
@@ -60,13 +60,13 @@ def export(
         _export_pretrained(trained, best, out or Path("adapter" if format is Format.adapter else "model"), format)
         return
 
-    out, config = out or Path("model.onnx"), None
+    out, checkpoint = out or Path("model.onnx"), None
     check_output_path(out, [trained, *(trained.glob("*.fei") if trained.is_dir() else ())])
     if is_foreign(trained):
         module, given = _convert(trained, shapes or ())
     else:
         checkpoint = find_checkpoint(trained, best)
-        module, config = load_trained(checkpoint), run_config(checkpoint)
+        module = load_trained(checkpoint)
         given = dict(parse_input_shape(text, list(module.binding.inputs.data), []) for text in shapes or ())
     file, tokenizer = destination(out), None
     if raw:  # what these refuse is refused before any slow work
@@ -77,7 +77,7 @@ def export(
     network = onnx_writer.build(predictions_with_past(module) if past else graphs.predictions(module, given))
     report = []
     if int8:
-        report = export_int8(file, network, module, config, raw, external_data or None)
+        report = export_int8(file, network, module, checkpoint, raw, external_data or None)
     else:
         files.write_model(file, network, module, raw, external_data or None, past)
     echo(f"wrote {out}" + (f" and {file.with_name(files.TOKENIZER)}" if tokenizer else ""))
@@ -112,6 +112,8 @@ def _export_pretrained(trained: Path, best: bool, folder: Path, format: Format) 
         )
     if folder.exists() and not folder.is_dir():
         raise BadArgument(f"{folder} is a file. Give -o the name of a folder.")
+    if format is Format.safetensors and (models := files.models_using(folder / files.TOKENIZER)):
+        raise BadArgument(f"{models[0]} needs the {files.TOKENIZER} in {folder}. Give -o another folder.")
     adapters, bases = adapters_of(Graph(model["outputs"].values())), contents.document.get("bases", ())
     if format is Format.adapter and not adapters:
         raise BadArgument(f"{trained} was trained without LoRA, so it has no adapter. Use --format safetensors.")

@@ -46,7 +46,9 @@ def predict(
         raise BadArgument(
             f"{trained} is a language model, which writes text. Try: {command('generate', trained, 'PROMPT')}"
         )
-    dataset, columns = _read(module.preprocessing or {}, file, table_options(options), keep or [])
+    preprocessing = module.preprocessing or {}
+    given = table_options(options, for_texts=preprocessing.get("source") == "texts")
+    dataset, columns = _read(preprocessing, file, given, keep or [])
     if out is not None:
         images = [file / name for name in dataset.row_names or ()]
         check_output_path(out, [file, checkpoint, *checkpoint.parent.glob("*.fei"), *images])

@@ -14,6 +14,7 @@ from fei.graph.types import FLOAT32, Array
 from fei.hub import Repository
 
 WEIGHTS = "model.safetensors"
+_ONNX_FILES = ("onnx/model.onnx", "model.onnx")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "model.pt", "model.pth")
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1", "BOOL": "?"}
 
@@ -27,6 +28,11 @@ def read_tensors(repository: Repository) -> dict[str, Array]:
             raise ModelFileError(
                 f"its weights are only in {pickle}, a pickle, which could run code and which fei never opens. "
                 "Use a revision with model.safetensors, or convert it with transformers' save_pretrained"
+            )
+        if onnx := next(filter(repository.has, _ONNX_FILES), None):
+            raise ModelFileError(
+                f"it has no {WEIGHTS}, only {onnx}. Give the path of a copy of that file, "
+                "with the model's tokenizer.json or preprocessor_config.json beside it"
             )
         offline = "" if repository.is_local else ", or it is not in the cache and the Hub cannot be reached"
         raise ModelFileError(f"it has no {WEIGHTS}{offline}")

@@ -45,11 +45,17 @@ def tokenizer_for(file: Path, module: ModuleState, past: bool = False) -> str | 
         old = beside.read_bytes() if beside.exists() else None
     except OSError as error:
         raise cannot_write(beside, error) from None
-    if old is not None and old != text.encode():
-        digest = hashlib.sha256(old).hexdigest()
-        if [other for other in {file, *file.parent.glob("*.onnx")} if _digest_in(other) == digest] != [file]:
-            raise BadArgument(f"{beside} is another model's tokenizer. Export to another folder, or remove it first.")
+    if old is not None and old != text.encode() and models_using(beside, file) != [file]:
+        raise BadArgument(f"{beside} is another model's tokenizer. Export to another folder, or remove it first.")
     return text
+
+
+def models_using(tokenizer: Path, *others: Path) -> list[Path]:
+    """The models that a tokenizer.json was written for, among the .onnx files beside it and `others`."""
+    if not tokenizer.is_file():
+        return []
+    digest = hashlib.sha256(tokenizer.read_bytes()).hexdigest()
+    return sorted(file for file in {*others, *tokenizer.parent.glob("*.onnx")} if _digest_in(file) == digest)
 
 
 def _digest_in(file: Path) -> str | None:

@@ -11,7 +11,8 @@ from PIL import Image
 import fei
 from fei.config import load_data
 from fei.formats.onnx_int8 import quantize
-from fei.formats.onnx_writer import OnnxModel
+from fei.formats.onnx_writer import OnnxModel, build, write
+from fei.train.export.graphs import predictions
 from tests import tiny_models
 
 PAGE = Path(__file__).parents[3] / "docs" / "export.md"
@@ -141,6 +142,23 @@ def test_int8_scores_are_those_of_the_files(cli, flowers, monkeypatch):
     original = json.loads(cli("eval", flowers / "run", "--json").out)["accuracy"]
     assert accuracy < original and lines["accuracy"].startswith(f"{accuracy:.4g}, original {original:.4g}, on 24")
     assert lines["size"].startswith(f"{Path('model.onnx').stat().st_size / 1000:.1f} kB, original")
+
+
+def test_a_refitted_table_model_as_int8(cli, flowers):
+    changes = ["model.layers=[{tabm: {units: 3, members: 2, width: 8}}]", "train.refit=true", "train.epochs=1"]
+    assert cli("train", flowers / "flowers.yaml", *changes, "-o", "run").code == 0
+    assert "trained on these rows" in lines_of(cli("export", "run", "--int8"))["refit"]
+    assert "refit" not in lines_of(cli("export", "run", "--int8", "--best"))
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("shape", [(8,), (3, 8, 5), (1, 8, 5)])
+def test_int8_takes_weights_that_are_not_one_matrix(shape, calibrated):
+    y = fei.sym.fully_connected(fei.sym.variable("data"), 8) @ fei.sym.variable("w", shape=shape)
+    rng = np.random.default_rng(0)
+    module, x = fei.Module(y, data={"data": (None, 6)}, params={"w": rng.normal(size=shape)}), rng.random((4, 6), "f")
+    write(Path("int8.onnx"), quantize(build(predictions(module, None)), [{"data": x}] if calibrated else None))
+    np.testing.assert_allclose(run("int8.onnx", x), module.predict(x), atol=0.1)
 
 
 def test_a_tuned_text_model_as_int8_and_as_safetensors(cli):

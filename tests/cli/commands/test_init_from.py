@@ -54,9 +54,33 @@ def test_three_commands_work_and_outlive_the_base_model(cli, bert):
     assert config["model"]["fixed"] == [{"up_to": "pooled"}] and "too few" in printed
     assert cli("train", "c.yaml", "train.epochs=10").code == 0
     shutil.rmtree(bert)
-    assert cli("train", "c.yaml", "--resume").code == 0
+    resumed = cli("train", "c.yaml", "--resume")
+    assert resumed.code == 0 and resumed.err.count("goes on with") == 1  # train.epochs, and not the model's path
     assert json.loads(cli("eval", "runs/c-1", "--json").out)["accuracy"] > 0.9
     assert len(cli("predict", "runs/c-1", "reviews.csv").rows) == 60
+    for command in ("predict", "eval"):
+        assert "unknown= is for a table's features" in cli(command, "runs/c-1", "reviews.csv", "unknown=warn").err
+
+
+@pytest.mark.parametrize("option", ["unknown=warn", "day_first=true", "scaling=robust", "max_categories=9"])
+def test_options_for_features_do_not_go_with_texts(cli, option):
+    assert "is for a table's features" in cli("init", write_table(reviews()), option, "--from", "bert").err
+    advice = cli("init", "reviews.csv", option, "separator=,", "--text", "review").err
+    assert "separator=," in advice and option not in advice
+
+
+def test_a_folder_with_only_an_onnx_file_names_it(cli, bert):
+    Path(bert, "model.safetensors").rename(Path(bert, "model.onnx"))
+    assert "only model.onnx. Give the path" in cli("init", write_table(reviews()), "--from", bert).err
+
+
+def test_safetensors_leave_an_onnx_files_tokenizer_alone(cli, bert):
+    init(cli, write_table(reviews(10)), "--from", bert)
+    assert cli("train", "c.yaml", "train.epochs=1", "-o", "run").code == 0
+    assert cli("export", "run", "--raw", "-o", "out/model.onnx").code == 0
+    before = Path("out/tokenizer.json").read_bytes()
+    assert "needs the tokenizer.json" in cli("export", "run", "--format", "safetensors", "-o", "out").err
+    assert Path("out/tokenizer.json").read_bytes() == before
 
 
 def test_a_number_is_predicted_in_its_own_units(cli, bert):

@@ -13,7 +13,7 @@ from fei.cli.commands.init import fine_tuning, language, tabular, templates, tex
 from fei.cli.commands.init.backbone import IMAGE_MODEL, LANGUAGE_MODEL, TEXT_MODEL
 from fei.cli.commands.init.column_inference import ENCODING, InferredArguments, infer_csv_arguments
 from fei.cli.commands.init.user_data import Findings, image_splits, read_images, read_labels, relative
-from fei.cli.options import TableOptions, check_output_path, destination, table_options
+from fei.cli.options import TableOptions, applies_to_texts, check_output_path, destination, table_options
 from fei.cli.terminal import command, echo, echo_pairs, format_names, pluralize
 from fei.data.io.image import decode_image
 from fei.data.tables import json_lines
@@ -81,9 +81,15 @@ def init(
         raise BadArgument(f"{out} already exists. Choose another name with -o, or replace it with --force.")
     if path.is_dir() and (label or text or options or task not in (None, TaskName.classification)):
         raise BadArgument("images are labelled by their subfolders. --label, --task and KEY=VALUE are for a CSV file.")
-    given = table_options(options, also=("ignore", "categorical", "merge_spellings", *ENCODING))
+    given = table_options(
+        options, also=("ignore", "categorical", "merge_spellings", *ENCODING), for_texts=base is not None
+    )
     chosen: Any = task and task.value
-    words = [path, *(options or ()), *(word for name in label or () for word in ("--label", name))]
+    words = [
+        path,
+        *filter(applies_to_texts, options or ()),
+        *(word for name in label or () for word in ("--label", name)),
+    ]
     words += [*(word for name in text or () for word in ("--text", name)), *(("--task", chosen) if task else ())]
     for_texts = command("init", *words, "--from", TEXT_MODEL)
     is_labelled = bool(label or chosen)
