@@ -35,7 +35,8 @@ def replicate(module: Module, contexts: Sequence[str], *, threads: int | None = 
         >>> len(fei.parallel.replicate(module, ["cpu", "cpu"]))
         2
     """
-    return [Replica(module.steps, device, i) for i, device in enumerate(Device.from_contexts(contexts, threads))]
+    devices = Device.from_contexts(contexts, threads, precision=module.binding.device.precision)
+    return [Replica(module.steps, device, i) for i, device in enumerate(devices)]
 
 
 def scatter(batch: Mapping[str, ArrayLike], count: int) -> list[dict[str, Array]]:

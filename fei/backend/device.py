@@ -16,6 +16,7 @@ from fei.errors import BackendError, BadArgument
 from fei.graph.validation import check_int
 
 CONTEXT = re.compile(r"auto|cpu|cuda|(cpu|cuda):[0-9]{1,4}")
+PRECISIONS = ("float32", "tf32")
 _is_folder = os.path.isdir  # Path.is_dir raises where the parent may not be read
 
 
@@ -26,23 +27,26 @@ class Device:
     threads: int
     gpu: int | None = None
     graphs: bool = False  # whether each step is captured as a CUDA graph
+    precision: str = "float32"  # of the matrix products and convolutions on a GPU
     profile_folder: str | None = None  # where the runtime writes the time of each node
 
     def __str__(self) -> str:
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 
     @classmethod
-    def named(cls, context: str = "cpu", threads: int | None = None) -> "Device":
-        """The device for a user's `context` and `threads`."""
+    def named(cls, context: str = "cpu", threads: int | None = None, precision: str = "float32") -> "Device":
+        """The device for a user's `context`, `threads` and `precision`."""
         if not isinstance(context, str) or not CONTEXT.fullmatch(context):
             raise BadArgument(f"context must be 'cpu', 'cuda', 'cuda:N' or 'auto', not {context!r:.80}.")
+        if not isinstance(precision, str) or precision not in PRECISIONS:
+            raise BadArgument(f"precision must be 'float32' or 'tf32', not {precision!r:.80}.")
         kind, _, number = (_automatic() if context == "auto" else context).partition(":")
         gpu = _gpu(int(number) if number else None) if kind == "cuda" else None
-        return cls(usable_cores() if threads is None else check_int(threads, "threads", 1), gpu)
+        return cls(usable_cores() if threads is None else check_int(threads, "threads", 1), gpu, precision=precision)
 
     @classmethod
     def from_contexts(
-        cls, context: str | Sequence[str], threads: int | None = None, graphs: bool = False
+        cls, context: str | Sequence[str], threads: int | None = None, graphs: bool = False, precision: str = "float32"
     ) -> list["Device"]:
         """The devices for one context or a list of them. The cores, or `threads`, are divided among them."""
         contexts = [context] if isinstance(context, str) or not isinstance(context, Sequence) else context
@@ -50,25 +54,30 @@ class Device:
             raise BadArgument("context cannot be an empty list.")
         if graphs and len(contexts) > 1:
             raise BadArgument("cuda_graphs needs a single context. For several GPUs, start one MPI rank for each.")
-        devices = [cls.named(name, threads) for name in contexts]
+        devices = [cls.named(name, threads, precision) for name in contexts]
         return [dataclasses.replace(x, threads=max(1, x.threads // len(devices)), graphs=bool(graphs)) for x in devices]
 
 
 def _gpu(number: int | None) -> int:
-    """A validated GPU index. By default, the ranks on one machine are assigned to its GPUs round-robin."""
-    if reason := cuda.unavailable_reason():
-        raise BackendError(f"cannot use cuda: {reason}")
-    count = cuda.gpu_count()
-    if number is not None and number >= count:
+    """A validated GPU index."""
+    if number is not None and number >= (count := cuda.gpu_count()) > 0:
         raise BackendError(f"there is no cuda:{number}: the last GPU is cuda:{count - 1}.")
-    return launcher.local_rank() % count if number is None else number
+    gpu = _default_gpu() if number is None else number
+    if reason := cuda.unavailable_reason(gpu):
+        raise BackendError(f"cannot use cuda: {reason}")
+    return gpu
+
+
+def _default_gpu() -> int:
+    """The ranks on one machine are assigned to its GPUs round-robin."""
+    return launcher.local_rank() % max(1, cuda.gpu_count())
 
 
 @functools.cache
 def _automatic() -> str:
-    problem = cuda.unavailable_reason()
-    context = "cpu" if problem else f"cuda:{_gpu(None)}"
-    reason = "" if not problem else f", since {problem if cuda.gpu_count() else 'no NVIDIA GPU was found'}"
+    problem = cuda.unavailable_reason(_default_gpu())
+    context = "cpu" if problem else f"cuda:{_default_gpu()}"
+    reason = "" if not problem else f", since {'no NVIDIA GPU was found' if cuda.is_absent() else problem}"
     if launcher.rank() == 0:
         print(f"fei: auto chose {context}{reason}", file=sys.stderr)
     return context

@@ -3,22 +3,24 @@
 from fei.backend.program import Lowered, Program, Rows
 from fei.graph.core import Node, Symbol, walk
 from fei.graph.symbolic_dim import is_known
-from fei.graph.tracer import Tracer, keep_onnx_ops
+from fei.graph.tracer import Rewrite, Tracer, keep_onnx_ops
 from fei.ops.base.size import dim_of
 from fei.ops.control.cond import Cond
 from fei.ops.control.scan import Scan
 
 
-def lower(program: Program, unroll: bool = False) -> Lowered:
+def lower(program: Program, unroll: bool = False, rewrite: Rewrite | None = None) -> Lowered:
     """Lowers a program to standard ONNX nodes.
 
     Updates become outputs. Only data dependencies order nodes, so an update in place would be a race.
     With `unroll`, each scan is repeated in full and both branches of each conditional run, since a CUDA graph cannot
-    hold control flow.
+    hold control flow. A device's own `rewrite` comes last.
     """
     program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots()))
     while unroll and any(map(_can_unroll, walk(program.roots()))):
         program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots(), _unrolled))
+    if rewrite:
+        program = program.translated(Tracer(keep_onnx_ops).retrace(program.roots(), rewrite))
     result = Lowered()
     for node in walk(program.roots()):
         result.emitter.emit(node)

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
+from fei.backend.device import PRECISIONS
 from fei.config.component import takes_arrays, takes_schedule
 from fei.config.model.layer_call import input_parameters
 from fei.data import SOURCES, TRANSFORMS
@@ -95,6 +96,7 @@ def schema(*, built_in_only: bool = False) -> Schema:
         context={"type": ["string", "array"]},
         threads=_INT,
         cuda_graphs=_BOOL,
+        precision={"enum": list(PRECISIONS)},
         seed=_INT,
     )
     root = _object(**{"$schema": _TEXT}, base=_TEXT, data=data, model=model, train=train)

@@ -116,7 +116,8 @@ class Plan:
         with self.entry.locate_errors():
             model.check_shapes()
             settings = {"context": context, "threads": training.threads, "seed": training.seed}
-            module = Module(model.outputs, model.loss, **model.settings, **settings, cuda_graphs=training.cuda_graphs)
+            settings |= {"cuda_graphs": training.cuda_graphs, "precision": training.precision}
+            module = Module(model.outputs, model.loss, **model.settings, **settings)
         with training.section.get("metrics", self.entry).locate_errors():
             module.steps.scorer(training.metrics)
         return module

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fei import callbacks, trackers, zoo  # noqa: F401 (importing them fills their registries)
-from fei.backend.device import CONTEXT
+from fei.backend.device import CONTEXT, PRECISIONS
 from fei.config.component import Component
 from fei.config.syntax.entry import ConfigEntry
 from fei.metrics import METRICS
@@ -22,6 +22,7 @@ KEYS = (
     "context",
     "threads",
     "cuda_graphs",
+    "precision",
     "seed",
     "accumulate",
     "cache_bytes",
@@ -43,6 +44,9 @@ class TrainSection:
         self.seed = section["seed"].as_int("train.seed", 0) if "seed" in section else 0
         self.threads = section["threads"].as_int("train.threads", 1) if "threads" in section else None
         self.cuda_graphs = "cuda_graphs" in section and section["cuda_graphs"].as_bool("train.cuda_graphs")
+        self.precision: Any = section["precision"].plain() if "precision" in section else "float32"
+        if self.precision not in PRECISIONS:
+            raise section["precision"].wrong_type("train.precision", " or ".join(PRECISIONS))
         self.refit = "refit" in section and section["refit"].as_bool("train.refit")
         self.metrics = self._build_list("metrics", METRICS)
         self.callbacks: list[Callback] = [

@@ -163,6 +163,7 @@ def bind(
     *,
     freeze_statistics: bool = True,
     threads: int | None = None,
+    precision: str = "float32",
 ) -> Executor:
     """Bind a graph to values. The variables in `data` and `labels` are inputs, and all others are parameters.
 
@@ -183,6 +184,7 @@ def bind(
         seed: Seeds the initializers and the random operators.
         freeze_statistics: Whether a batch norm whose parameters are all frozen keeps its running statistics.
         threads: The number of CPU threads. By default, all usable cores.
+        precision: "tf32" lets a GPU round the operands of matmuls and convolutions to 10 bits. A CPU ignores it.
 
     Example:
         >>> y = sym.sum(sym.variable("w", shape=(2,), init=[1, 2]) * sym.variable("x"))
@@ -200,7 +202,7 @@ def bind(
         fixed=fixed,
         freeze_statistics=freeze_statistics,
         trainable=trainable,
-        device=Device.named(context, threads),
+        device=Device.named(context, threads, precision),
         seed=seed,
     )
     return Executor(outputs, binding, input_grads)

@@ -68,6 +68,7 @@ class Module(ModuleState):
         seed: The seed for initialization and dropout.
         threads: The number of CPU threads.
         cuda_graphs: Whether to capture each step on a GPU and replay it as one launch.
+        precision: "tf32" lets a GPU round the operands of matmuls and convolutions to 10 bits. A CPU ignores it.
 
     Example:
         >>> logits = sym.fully_connected(sym.variable("x"), 3, name="fc")
@@ -94,6 +95,7 @@ class Module(ModuleState):
         seed: int = 0,
         threads: int | None = None,
         cuda_graphs: bool = False,
+        precision: str = "float32",
     ) -> None:
         outputs = as_outputs(outputs)
         if loss is not None and not isinstance(loss, Symbol):
@@ -102,7 +104,7 @@ class Module(ModuleState):
             raise BadArgument("an output cannot be named 'loss' unless it is the loss.", location=user_line())
         if share is not None and not isinstance(share, Module):
             raise BadArgument(f"share must be another Module, not {share!r:.80}.", location=user_line())
-        devices = Device.from_contexts(context, threads, cuda_graphs)
+        devices = Device.from_contexts(context, threads, cuda_graphs, precision)
         symbols, fixed = tie_weights(outputs | ({} if loss is None else {"loss": loss}), data, labels, params, fixed)
         outputs, loss = {name: symbols[name] for name in outputs}, None if loss is None else symbols["loss"]
         binding = Binding(
@@ -351,6 +353,7 @@ class Module(ModuleState):
         context: Contexts = "cpu",
         threads: int | None = None,
         cuda_graphs: bool = False,
+        precision: str = "float32",
         base: PathLike | None = None,
     ) -> Self:
         """Creates a module from a checkpoint. To fill an existing module, use `restore` or `load_params`.
@@ -360,6 +363,7 @@ class Module(ModuleState):
             context: The device or devices, as in the constructor.
             threads: The number of CPU threads.
             cuda_graphs: Whether to replay each step on a GPU as one launch.
+            precision: "float32" or "tf32", as in the constructor.
             base: Where the base model is now, for a checkpoint that names one which has moved.
 
         Example:
@@ -369,7 +373,7 @@ class Module(ModuleState):
         """
         contents = checkpointing.read(path)
         arguments = checkpointing.arguments(contents, base)
-        module = cls(**arguments, context=context, threads=threads, cuda_graphs=cuda_graphs)
+        module = cls(**arguments, context=context, threads=threads, cuda_graphs=cuda_graphs, precision=precision)
         checkpointing.restore(module, contents, {})
         return module
 

@@ -1,5 +1,7 @@
 """The workloads in fei, through its public API and with its defaults."""
 
+from typing import Any
+
 import numpy as np
 
 import fei
@@ -32,20 +34,19 @@ NETWORKS = {
 
 
 def build(
-    workload: Workload, weights: Weights | None = None, threads: int | None = None
+    workload: Workload, weights: Weights | None = None, threads: int | None = None, **settings: Any
 ) -> tuple[fei.Module, fei.optim.Optimizer]:
     """A workload's module and optimizer."""
     logits = NETWORKS[workload.name](sym.variable("data"))
     loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
-    module = fei.Module(
-        logits, loss, data={"data": (None, *workload.data_shape[1:])}, labels=["label"], params=weights, threads=threads
-    )
+    data = {"data": (None, *workload.data_shape[1:])}
+    module = fei.Module(logits, loss, data=data, labels=["label"], params=weights, threads=threads, **settings)
     return module, getattr(fei.optim, workload.optimizer)(**workload.settings)
 
 
-def make_step(workload: Workload, weights: Weights) -> Step:
-    """One call of `train_step`."""
-    module, optimizer = build(workload, weights)
+def make_step(workload: Workload, weights: Weights | None, **settings: Any) -> Step:
+    """One call of `train_step`, in a module with these settings."""
+    module, optimizer = build(workload, weights, **settings)
 
     def step(data: Array, labels: Array) -> float:
         return float(module.train_step({"data": data, "label": labels}, optimizer)["loss"])

@@ -96,14 +96,19 @@ def compiled_training(network: nn.Module, workload: Workload) -> Train:
     return train
 
 
-def make_step(workload: Workload, weights: Weights, compiled: bool = False) -> Step:
-    """A step on channels-last images."""
+def make_step(
+    workload: Workload, weights: Weights, compiled: bool = False, context: str = "cpu", precision: str = "float32"
+) -> Step:
+    """A step on channels-last images. `context` and `precision` are as in fei."""
     # The momentum of a dead unit decays into denormal numbers, which are slow.
     torch.set_flush_denormal(True)
-    train = (compiled_training if compiled else eager_training)(load_network(workload, weights), workload)
+    device = torch.device(context)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    torch.backends.cudnn.benchmark = True
+    train = (compiled_training if compiled else eager_training)(load_network(workload, weights).to(device), workload)
 
     def step(data: Array, labels: Array) -> float:
-        return train(torch.from_numpy(data), torch.from_numpy(labels)).item()
+        return train(torch.as_tensor(data, device=device), torch.as_tensor(labels, device=device)).item()
 
     return step
 

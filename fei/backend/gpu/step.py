@@ -7,6 +7,7 @@ from typing import Any
 from fei.backend import cuda, lower_onnx
 from fei.backend.buffers import Buffer, GpuBuffer, commit
 from fei.backend.device import Device
+from fei.backend.gpu.rewrites import rewrite
 from fei.backend.ort import explained, open_session, runtime, session_options
 from fei.backend.program import Lowered, Program
 from fei.errors import BackendError
@@ -16,6 +17,8 @@ from fei.graph.types import Array, TensorType, is_static, static_shape
 
 _MAX_GRAPHS = 16
 _UNCAPTURED = -1
+# The host must read a value to run these, to branch or to size the result.
+_UNCAPTURABLE = {"Loop", "Scan", "NonMaxSuppression", "NonZero", "Compress", "Unique"}
 
 
 class GpuStep(ThreadOwner):
@@ -25,7 +28,7 @@ class GpuStep(ThreadOwner):
         self, program: Program, state: Mapping[Symbol, Buffer], stores: Mapping[Hashable, Buffer], device: Device
     ) -> None:
         super().__init__()
-        lowered, self._device = lower_onnx.lower(program, unroll=device.graphs), device
+        lowered, self._device = lower_onnx.lower(program, device.graphs, rewrite), device
         with self.busy:
             self._session = _open(lowered, device)
             self._binding = self._session.io_binding()
@@ -128,14 +131,26 @@ def _open(lowered: Lowered, device: Device) -> Any:
     model, options = lowered.model().SerializeToString(), session_options(device.threads)
     provider_options = {
         "device_id": str(device.gpu),
-        "use_tf32": "0",  # it is on by default, and keeps only 10 bits
+        "use_tf32": str(int(device.precision == "tf32")),
         "cudnn_conv_algo_search": "HEURISTIC",  # timing every algorithm would make each new shape slow
-        "enable_cuda_graph": str(int(device.graphs)),
     }
     if not device.graphs:
         return open_session(model, options, cuda.PROVIDER, provider_options)
+    if found := _UNCAPTURABLE & {node.op_type for node in lowered.emitter.nodes}:
+        raise BackendError(f"cuda_graphs cannot capture {min(found)}, which waits for the host, so turn it off.")
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")  # a replay would skip the CPU's nodes
     try:
-        return open_session(model, options, cuda.PROVIDER, provider_options)
+        return open_session(model, options, cuda.PROVIDER, provider_options | {"enable_cuda_graph": "1"})
     except BackendError as error:
-        raise BackendError(f"cuda_graphs needs every operator on the GPU, so turn it off: {error.message}") from None
+        cause = _cpu_operators(model, provider_options) or error.message
+        raise BackendError(f"cuda_graphs needs every operator on the GPU, so turn it off: {cause}") from None
+
+
+def _cpu_operators(model: bytes, provider_options: Mapping[str, str]) -> str:
+    """A sentence that names the operators which the runtime places on the CPU, or "" if there are none."""
+    options = session_options(1)
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = open_session(model, options, cuda.PROVIDER, provider_options)
+    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != cuda.PROVIDER]
+    names = ", ".join(sorted({node.op_type for part in parts for node in part.get_nodes()}))
+    return names and f"the CPU would run {names}."

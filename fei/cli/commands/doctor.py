@@ -2,7 +2,6 @@
 
 import os
 import platform
-import subprocess
 import sys
 import tempfile
 import warnings
@@ -16,6 +15,7 @@ import typer
 
 import fei
 from fei import sym, viz
+from fei.backend import cuda
 from fei.backend.cpu import jit
 from fei.backend.cpu.toolchain import INSTALL_ADVICE
 from fei.backend.device import Device, usable_cores
@@ -89,10 +89,9 @@ def _runtime() -> Finding:
 
 def _devices() -> Finding:
     cpu = f"cpu with {pluralize(usable_cores(), 'core')}"
-    gpus = _output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
-    if not gpus:
+    if cuda.is_absent():
         return Finding("ok", f"{cpu}; no NVIDIA GPU was found")
-    text = f"{cpu}; {', '.join(gpus.splitlines())}"
+    text = f"{cpu}; {', '.join(card.name for card in cuda.driver().cards) or 'an NVIDIA GPU'}"
     try:
         Device.named("cuda")
     except FeiError as error:
@@ -147,11 +146,3 @@ def _training() -> Finding:
         advice = "Try FEI_KERNELS=0, and unset FEI_CFLAGS."
         return Finding("problem", f"the gradient of x² at {x} came out as {gradient}.", advice)
     return Finding("ok", "a gradient was computed correctly")
-
-
-def _output_of(*command: str) -> str:
-    """A program's stdout, or "" if it is missing or fails."""
-    try:
-        return subprocess.run(command, capture_output=True, errors="replace", timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""

@@ -4,21 +4,27 @@ The primitives are the convolution and its VJPs for the input and the weight. Th
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from fei.errors import ShapeError
 from fei.graph.core import Op, Operand, Role, Slot, Symbol, function
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.types import FLOAT64, Shape, TensorType
+from fei.graph.symbolic_dim import is_known, nominal
+from fei.graph.types import FLOAT64, Shape, TensorType, element_count
 from fei.graph.validation import check_int, check_ints
 from fei.ops.base.reshape import along, reshape, transpose
-from fei.ops.base.size import length, lengths, product
+from fei.ops.base.size import DimSize, length, lengths, product
 from fei.ops.base.variables import check_parameters, layer
+from fei.ops.math.matmul import Gemm
 from fei.ops.nn.linear import BIAS
 from fei.ops.nn.window import Padding, PaddingLike, PerAxis, Window, check_window, per_axis
+from fei.ops.tensor.gather_scatter import GatherRows
 from fei.ops.tensor.slicing import concatenate, flip_axis, interleave_zeros, pad_axes, slice_axis
 
 WEIGHT = Slot("weight", Role.WEIGHT, '["xavier", {"fan": "in"}]')
+# The weight's gradient takes as many taps at a time as keep its im2col matrix within this many elements.
+_MAX_COLUMNS = 1 << 25
 
 
 class ConvBase(Op):
@@ -92,21 +98,54 @@ class ConvInputGrad(ConvBase):
 
 
 class ConvWeightGrad(ConvBase):
-    """The VJP of `Conv` for its weight."""
+    """The VJP of `Conv` for its weight. ONNX has no such operator, so it decomposes into im2col and a GEMM."""
 
     def infer(self, x: Symbol, dy: Symbol) -> TensorType:
         return TensorType((dy.shape[1], x.shape[1] // self.groups, *self.window.kernel), x.dtype)
 
     def expand(self, x: Symbol, dy: Symbol) -> Symbol:
-        def by_group(images: Symbol) -> Symbol:
-            shape = (length(images, 0), self.groups, length(images, 1) // self.groups, product(lengths(images)[2:]))
-            return reshape(images, shape)
+        taps, tap_size = math.prod(self.window.kernel), element_count((*x.shape[:2], *dy.shape[2:]))
+        at_once, im2col_gemm = taps, self._with_batch_last
+        if is_known(tap_size):
+            at_once = max(1, _MAX_COLUMNS // max(1, nominal(tap_size)))
+            # A gather is fast if it copies long rows, so the longer of these two axes goes last.
+            if nominal(x.shape[0]) < nominal(x.shape[1]) // self.groups:
+                im2col_gemm = self._with_channels_last
+        padded = pad_axes(x, dict(enumerate(self.window.pads, 2)))
+        indices, shape = self.window.tap_indices(lengths(padded)[2:]), (length(dy, 1), length(x, 1) // self.groups)
+        blocks = [slice_axis(indices, 0, first, min(at_once, taps - first)) for first in range(0, taps, at_once)]
+        parts = [im2col_gemm(padded, dy, block) for block in blocks]
+        if len(parts) > 1:
+            parts = [reshape(part, (*shape, length(block, 0))) for part, block in zip(parts, blocks, strict=True)]
+        return reshape(concatenate(parts, -1), (*shape, *self.window.kernel))
 
-        # One matmul for each tap is about twice as fast in ONNX Runtime as one Conv with the batch as channels.
-        grouped_dy = by_group(dy)
-        taps = [(grouped_dy @ transpose(by_group(tap), (0, 1, 3, 2))).sum(0) for tap in self.window.taps(x)]
-        stacked = concatenate([reshape(tap, (-1, 1)) for tap in taps], 1)
-        return reshape(stacked, (length(dy, 1), length(x, 1) // self.groups, *self.window.kernel))
+    def _with_batch_last(self, x: Symbol, dy: Symbol, indices: Symbol) -> Symbol:
+        """The gradient of the taps whose `indices` in the padded x are given, in the weight's order of elements."""
+        batch, channels, *image = lengths(x)
+        order, depth = (*range(1, x.ndim), 0), length(indices, 1) * batch
+        columns = self._gathered(reshape(transpose(x, order), (channels, product(image), batch)), 1, indices)
+        columns = self._matrices(columns, channels // self.groups * length(indices, 0), depth)
+        rows = self._matrices(transpose(dy, order), length(dy, 1) // self.groups, depth)
+        if self.groups == 1:
+            return Gemm(False, True)(rows, columns)
+        return transpose(Gemm(False, True)(columns, rows), (0, 2, 1))  # a batched MatMul copies what it transposes
+
+    def _with_channels_last(self, x: Symbol, dy: Symbol, indices: Symbol) -> Symbol:
+        """The same as `_with_batch_last`."""
+        batch, channels, (taps, positions) = length(x, 0), length(x, 1) // self.groups, lengths(indices)
+        pixels = transpose(reshape(x, (batch, self.groups, channels, product(lengths(x)[2:]))), (1, 0, 3, 2))
+        columns = self._matrices(self._gathered(pixels, 2, indices.T), batch * positions, taps * channels)
+        rows = self._matrices(
+            transpose(dy, (1, 0, *range(2, dy.ndim))), length(dy, 1) // self.groups, batch * positions
+        )
+        return transpose(reshape(Gemm()(rows, columns), (length(dy, 1), taps, channels)), (0, 2, 1))
+
+    def _gathered(self, pixels: Symbol, axis: int, indices: Symbol) -> Symbol:
+        return pixels if self.window.is_pointwise else GatherRows(axis)(pixels, indices)
+
+    def _matrices(self, x: Symbol, *shape: DimSize) -> Symbol:
+        """A matrix for each group. One alone has no batch axis, so that it takes a plain GEMM."""
+        return reshape(x, shape if self.groups == 1 else (self.groups, *shape))
 
     def gradient(self, cotangent: Symbol, y: Symbol, x: Symbol, dy: Symbol) -> list[Symbol]:
         dx = ConvInputGrad(self.window, self.groups, self.window.leftover(x.shape[2:]))(dy, cotangent)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from fei.errors import ShapeError
-from fei.graph.core import Symbol
+from fei.graph.core import Symbol, lift
 from fei.graph.symbolic_dim import Dim, exceeds, specialize
 from fei.graph.validation import check_ints
-from fei.ops.base.size import length
+from fei.ops.base.reshape import reshape
+from fei.ops.base.size import DimSize, length
+from fei.ops.tensor.creation import Iota
 from fei.ops.tensor.slicing import pad_axes, slice_axis
 
 PerAxis: TypeAlias = int | tuple[int, ...]
@@ -42,6 +44,11 @@ class Window:
     def spans(self) -> tuple[int, ...]:
         """The extent of the dilated kernel along each axis."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True))
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each element of the padded image is a window of its own."""
+        return set(self.kernel) | set(self.strides) == {1}
 
     def travel(self, image: Sequence[Dim]) -> list[Dim]:
         """How far the window can move along each axis of a padded image."""
@@ -84,6 +91,15 @@ class Window:
                 count = (length(padded, i + 2) - self.spans[i]) // self.strides[i] + 1
                 tap = slice_axis(tap, i + 2, offset * self.dilations[i], count, self.strides[i])
             yield tap
+
+    def tap_indices(self, padded: Sequence[DimSize]) -> Symbol:
+        """(kernel elements, output positions): the flat index of what each reads in a padded image of these sizes."""
+        offsets = starts = lift(0)
+        for i, size in enumerate(padded):
+            count = (size - self.spans[i]) // self.strides[i] + 1
+            offsets = reshape(offsets, (-1, 1)) * size + Iota()(self.kernel[i]) * self.dilations[i]
+            starts = reshape(starts, (-1, 1)) * size + Iota()(count) * self.strides[i]
+        return reshape(offsets, (-1, 1)) + reshape(starts, -1)
 
 
 def spatial_rank(x: Symbol) -> int:

@@ -6,25 +6,14 @@ from numpy.testing import assert_allclose, assert_equal
 
 import fei
 from fei import sym
-from fei.backend import buffers, cuda, device, ort
+from fei.backend import cuda, lower_onnx
+from fei.backend.gpu.rewrites import rewrite
+from fei.backend.program import Program
 from fei.errors import BackendError, BadArgument, BadInput
+from fei.graph.tracer import Tracer
+from fei.graph.types import FLOAT32, TensorType
+from tests.backend.gpu import cases
 from tests.train.ranks import ROWS, build, fit
-from tests.zoo.small import SMALL, module_and_batch
-
-needs_gpu = pytest.mark.skipif(not cuda.gpu_count(), reason="there is no GPU")
-
-
-@pytest.fixture(params=["imitated", pytest.param("real", marks=needs_gpu)])
-def gpus(request, monkeypatch):
-    """The contexts of the first GPU and the last."""
-    monkeypatch.setenv("FEI_KERNELS", "0")
-    if request.param == "imitated":
-        on_host = ort.runtime().OrtValue.ortvalue_from_shape_and_type
-        monkeypatch.setattr(cuda, "PROVIDER", "CPUExecutionProvider")
-        monkeypatch.setattr(cuda, "gpu_count", lambda: 2)
-        monkeypatch.setattr(cuda, "unavailable_reason", lambda: None)
-        monkeypatch.setattr(buffers, "gpu_memory", lambda shape, dtype, _: on_host(list(shape), dtype))
-    return ["cuda:0", f"cuda:{cuda.gpu_count() - 1}"]
 
 
 def assert_close(actual, expected):
@@ -33,37 +22,62 @@ def assert_close(actual, expected):
         assert_allclose(actual[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
 
 
-def changes(name, momentum=0.9, **settings):
-    """How far the fifth step moves each parameter. The values themselves would agree even if nothing trained."""
-    module, batch = module_and_batch(name, **settings)
-    before = module.get_params()
-    for _ in range(5):
-        module.set_params(before)  # or the deep networks would magnify rounding errors from step to step
-        module.fit_and_eval(batch, fei.optim.SGD(0.01, momentum=momentum))
-    return {key: after.astype("float64") - before[key] for key, after in module.get_params().items()}
+def disagreements(name, **settings):
+    return cases.disagreements(name, cases.results(name, context="cuda", **settings), cases.results(name))
 
 
-def assert_same_changes(actual, expected):
-    """Within 10% of each parameter's own change. The floor is for those whose gradient is only rounding error."""
-    typical = np.median(abs(np.concatenate([change.ravel() for change in expected.values()])))
-    for key, change in expected.items():
-        allowed = 0.1 * np.linalg.norm(change) + 0.01 * typical * np.sqrt(change.size)
-        assert np.linalg.norm(actual[key] - change) <= allowed, key
-
-
-@needs_gpu
+@pytest.mark.skipif(not cuda.gpu_count(), reason="there is no GPU")
 @pytest.mark.parametrize("cuda_graphs", [False, True])
-@pytest.mark.parametrize("name", SMALL)
-def test_the_zoo_trains_as_on_the_cpu(name, cuda_graphs):
-    assert_same_changes(changes(name, context="cuda", cuda_graphs=cuda_graphs), changes(name))
+def test_every_case_gives_the_cpus_results(cuda_graphs):
+    names = [name for name in cases.CASES if not (cuda_graphs and name in cases.UNCAPTURABLE)]
+    assert {name: found for name in names if (found := disagreements(name, cuda_graphs=cuda_graphs))} == {}
 
 
 def test_that_comparison_fails_for_a_wrong_update(gpus):
-    expected = changes("lenet")
-    assert_same_changes(changes("lenet", context="cuda"), expected)
-    for mistake in [{"momentum": 0}, *({"fixed": key} for key in list(expected)[:2])]:
-        with pytest.raises(AssertionError):
-            assert_same_changes(changes("lenet", context="cuda", **mistake), expected)
+    expected = cases.results("zoo/lenet")
+    for mistake in [{}, {"optimizer": lambda: fei.optim.SGD(0.01)}, *({"fixed": key} for key in list(expected)[:2])]:
+        actual = cases.results("zoo/lenet", context="cuda", **mistake)
+        assert bool(cases.disagreements("zoo/lenet", actual, expected)) == bool(mistake)
+
+
+def test_the_gpus_rewrites_keep_the_results(gpus):
+    words = ("integers", "split", "'pad': ((", "conv_transpose", "ceil_mode", "matmul", "parts", "steps", "a batch")
+    names = [name for name in cases.CASES if any(word in name for word in words)]
+    assert {name: found for name in names if (found := disagreements(name))} == {}
+
+
+def test_rewritten_integer_operators_are_exact(gpus):
+    edges = np.array([0, 1, -1, 7, 2**32 - 1, 2**32, -(2**32), 2**53 + 1, 2**53, 2**63 - 1, 2**63 - 2, 1 - 2**63])
+    a, b = np.random.default_rng(0).choice(edges, (2, 60, 3))
+    x, y = sym.variable("x", dtype="int64"), sym.variable("y", dtype="int64")
+
+    def formulas(m, x, y):
+        return [m.max(x, 1), m.min(x, 1), m.max(x), m.argmax(x, 1), m.argmin(x, 1), x % y]
+
+    outputs = {str(i): value for i, value in enumerate(formulas(sym, x, y))}
+    actual = fei.bind(outputs, data={"x": a.shape, "y": b.shape}, context="cuda").forward({"x": a, "y": b})
+    with np.errstate(divide="ignore"):
+        assert_equal(list(actual.values()), formulas(np, a, b))
+
+
+def test_a_concatenation_of_concatenations_keeps_to_32_inputs():
+    tracer = Tracer()
+    with tracer.active():
+        joined = sym.concatenate([tracer.input("x", TensorType((1,), FLOAT32))] * 1100)
+    nodes = lower_onnx.lower(Program({"y": joined}), rewrite=rewrite).emitter.nodes
+    assert max(len(node.input) for node in nodes) == 32
+
+
+def test_precision_reaches_every_device_and_changes_nothing_on_a_cpu(tmp_path):
+    y = sym.fully_connected(sym.variable("x"), 5)
+    module = fei.Module(y, data={"x": (None, 4)})
+    module.save(tmp_path / "m.fei")
+    loaded = fei.Module.load(tmp_path / "m.fei", precision="tf32")
+    assert (module.binding.device.precision, loaded.binding.device.precision) == ("float32", "tf32")
+    assert fei.parallel.replicate(loaded, ["cpu"])[0].device.precision == "tf32"
+    assert_equal(loaded.predict(ROWS["x"]), module.predict(ROWS["x"]))
+    with pytest.raises(BadArgument, match="'float32' or 'tf32', not 'fp16'"):
+        fei.bind(y, data={"x": (1, 4)}, precision="fp16")
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -110,13 +124,3 @@ def test_mistakes_with_gpus_are_named(gpus):
     y = sym.fully_connected(sym.variable("x"), 5)
     with pytest.raises(BadArgument, match="on cpu cannot share the parameters of one on cuda:0"):
         fei.Module(y, data={"x": (1, 4)}, share=fei.Module(y, data={"x": (1, 4)}, context="cuda"))
-
-
-def test_without_a_gpu_cuda_says_what_to_install_and_auto_says_what_it_chose(monkeypatch, capsys):
-    monkeypatch.setattr(cuda, "gpu_count", lambda: 0)
-    monkeypatch.setattr(cuda, "unavailable_reason", cuda.unavailable_reason.__wrapped__)
-    monkeypatch.setattr(device, "_automatic", device._automatic.__wrapped__)
-    with pytest.raises(BackendError, match=r"no NVIDIA GPU.*fei\[cuda\]"):
-        build("cuda")
-    assert build("auto").contexts == ["cpu"]
-    assert "auto chose cpu" in capsys.readouterr().err

@@ -1,6 +1,9 @@
-"""Run by test_placement.py, in a process that has the empty CUDA libraries. Prints what it finds as JSON."""
+"""Run by test_placement.py, in a process that has the mock CUDA libraries. Prints what it finds as JSON."""
 
+import ctypes
 import json
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 
@@ -8,35 +11,31 @@ import fei
 from fei import sym
 from fei.backend.gpu import step as gpu_step
 from fei.formats.from_onnx.node import OnnxNode
-from tests.zoo.small import SMALL, module_and_batch
+from tests.backend.gpu import cases, mock_cuda
+
+COUNTS = np.ctypeslib.as_array((ctypes.c_long * 4).in_dll(ctypes.CDLL(mock_cuda.RUNTIME), "mock_counts"))
+LAST = {}
 
 
-class Placed(Exception):
-    """The empty cuDNN cannot run a convolution, so stop when the session is open."""
-
-
-def refusal(module, batch, optimizer):
-    """With cuda_graphs, the runtime refuses a graph that has any node off the GPU."""
-
-    def stop(*_):
-        raise Placed
-
-    run, gpu_step.GpuStep.run = gpu_step.GpuStep.run, stop
+def obstacle(case):
+    """What keeps a case from being captured and replayed, or None."""
+    COUNTS[:] = 0
     try:
-        module.fit_and_eval(batch, optimizer, ["accuracy"])
-    except Placed:
-        return None
+        run = case(context="cuda", cuda_graphs=True)
+        for _ in range(cases.RUNS):
+            run()
     except fei.FeiError as error:
         return error.message
-    finally:
-        gpu_step.GpuStep.run = run
+    captures, replays, illegal, copies = COUNTS
+    if illegal or copies or not 0 < captures < replays:
+        return f"{captures} captures, {replays} replays, {illegal} illegal calls, {copies} copies from the host"
+    return None
 
 
-def single(layer):
-    logits = sym.fully_connected(layer(sym.variable("data")), 3)
-    loss = sym.softmax_cross_entropy(logits, sym.variable("label"))
-    module = fei.Module(logits, loss, data={"data": (None, 4)}, labels=["label"], context="cuda", cuda_graphs=True)
-    return module, {"data": np.ones((2, 4)), "label": [0, 1]}
+def uses_tf32(**settings):
+    y = sym.fully_connected(sym.variable("x"), 3)
+    fei.bind(y, data={"x": (1, 2)}, context="cuda", **settings).forward({"x": [[1, 2]]})
+    return LAST["step"]._session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"]
 
 
 def host_code(cuda_graphs):
@@ -63,17 +62,19 @@ def sparse_host_code():
 
 def run_with_open_guard(step, arrays, run=gpu_step.GpuStep.run):
     """No kernel runs here, so none would write the guard."""
+    LAST["step"] = step
     if step._guard is not None:
         step._guard.write(1)
     return run(step, arrays)
 
 
 gpu_step.GpuStep.run = run_with_open_guard
-optimizer = fei.optim.AdamW(1e-3, clip_norm=1.0)
-report = {name: refusal(*module_and_batch(name, context="cuda", cuda_graphs=True), optimizer) for name in SMALL}
-report["dropout"] = refusal(*single(lambda x: sym.dropout(x, 0.5)), optimizer)
-report["sparse"] = refusal(*single(lambda x: sym.embedding(x, 9, 2, sparse=True).sum(1)), optimizer)
-report["binarizer"] = refusal(*single(OnnxNode("ai.onnx.ml.Binarizer", 1, "{}", (True,))), optimizer)
+report = {"obstacles": {name: found for name, case in cases.CASES.items() if (found := obstacle(case))}}
+report["binarizer"] = obstacle(partial(cases.layer, OnnxNode("ai.onnx.ml.Binarizer", 1, "{}", (True,))))
+with patch.object(gpu_step, "rewrite", None):
+    report["unrewritten"] = obstacle(cases.CASES["operator/split"])
 report["host"] = [host_code(False), host_code(True)]
 report["rows"] = sparse_host_code()
+report["tf32"] = [uses_tf32(), uses_tf32(precision="tf32")]
+LAST.clear()
 print(json.dumps(report))
