@@ -7,6 +7,7 @@ import pytest
 import fei
 from fei import sym
 from fei.config import check_config, load_config, load_data, read_model
+from fei.errors import ConfigError
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -137,6 +138,12 @@ def test_arrays_and_dtypes_reach_a_layer_as_written(write_config):
     layers += "{fully_connected: {units: 10}}]"
     module = load_config(write_config(), [f"model.layers={layers}"]).module
     assert module.predict(np.zeros((1, 1, 8, 8))).dtype == np.float32
+
+
+def test_precision_reaches_the_device(write_config):
+    assert load_config(write_config(), ["train.precision=tf32"]).module.binding.device.precision == "tf32"
+    with pytest.raises(ConfigError, match="float32 or tf32"):
+        load_config(write_config(), ["train.precision=[half]"])
 
 
 def test_a_count_may_be_written_with_a_point(write_config):

@@ -12,7 +12,9 @@ static int capturing;
 static int synchronous(void) { mock_counts.illegal += capturing; return 0; }
 
 static int allocate(void **out, size_t size) {
-  return synchronous() + posix_memalign(out, 256, size ? size : 1);
+  if (posix_memalign(out, 256, size ? size : 1)) return 2;
+  memset(*out, 0, size);  // no kernel will write it
+  return synchronous();
 }
 
 int cudaMalloc(void **out, size_t size) { return allocate(out, size); }

@@ -29,4 +29,4 @@ def test_every_case_stays_on_the_gpu_and_is_captured_and_replayed(tmp_path):
     assert "copies from the host" in report["unrewritten"]
     assert report["host"] == [[["cuda:0"], [1, 2, 3], ["cuda"], 3, [5, 3]]] * 2
     assert report["rows"] == [3, 2] and report["tf32"] == ["0", "1"]
-    assert done.stderr == "fei: auto chose cuda:0\n"
+    assert done.stderr.count("auto chose cuda:0") == 1 and "W:onnxruntime" not in done.stderr

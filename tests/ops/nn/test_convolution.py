@@ -1,6 +1,7 @@
 """The weight's gradient on plain ONNX, in each of its forms."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
 
@@ -55,3 +56,15 @@ def test_it_is_one_product_unless_its_columns_would_be_too_large(limit, products
     fei.bind(gradient, data={name: x.shape for name, x in arrays.items()}).forward(arrays)
     kinds = [node.op_type for node in lowered[-1].emitter.nodes]
     assert kinds.count("Gemm") == kinds.count("Gather") == products and len(kinds) <= 10 * products
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_its_export_takes_any_batch_and_image(groups, tmp_path):
+    y = sym.convolution(sym.variable("x"), 4, 3, pad=1, groups=groups, bias=False, name="c")
+    gradient = sym.grad(y.sum(), dict(y.get_internals())["c.weight"])
+    fei.Module(gradient, data={"x": (None, 6, None, None)}).export_onnx(tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx", providers=["CPUExecutionProvider"])
+    for batch, *image in [(1, 5, 4), (3, 2, 7)]:
+        x = np.random.default_rng(0).standard_normal((batch, 6, *image), np.float32)
+        expected = weight_gradient(x, np.ones((batch, 4, *image)), (3, 3), (1, 1), [(1, 1)] * 2, (1, 1), groups)
+        assert_allclose(session.run(None, {"x": x})[0], expected, atol=1e-4)
