@@ -3,9 +3,11 @@
 import contextlib
 import mmap
 import os
+import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,20 +18,33 @@ from fei.errors import CannotWrite
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _PARTIAL = ".partial-"
+_IN_USE = (5, 32)  # the codes with which Windows refuses to replace or delete a file that is open
+_WAITS = (0.01, 0.04, 0.15, 0.3, *[0.5] * 19)  # ten seconds in all
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to. If the block ends well, that file is synced and takes the place of `path`."""
+    # A folder, so that whatever scratch files a library makes beside its output are swept up too.
+    # Not one of `tempfile`'s: on Windows, a file made there stays private to its owner after it is moved.
+    folder = path.parent / f"{_PARTIAL}{secrets.token_hex(6)}"
     try:
-        # A folder, so that whatever scratch files a library makes beside its output are swept up too.
-        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
+        folder.mkdir()
+        yield (draft := folder / path.name)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        _once_closed(lambda: draft.replace(path))
         _sync_folder(path.parent)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, if there is one."""
+    try:
+        _once_closed(lambda: path.unlink(missing_ok=True))
     except OSError as error:
         raise cannot_write(path, error) from None
 
@@ -75,18 +90,37 @@ def release_pages(array: object) -> None:
 
 def cannot_write(path: Path, error: OSError) -> CannotWrite:
     """The error to raise in place of the system's."""
-    return CannotWrite(f"cannot write to {path}: {str(error.strerror or error).rstrip('.')}.")
+    advice = " If another program has the file open, close it there." * _may_be_open(error)
+    return CannotWrite(f"cannot write to {path}: {str(error.strerror or error).rstrip('.')}.{advice}")
 
 
 def cache_root() -> Path:
     """The folder for compiled kernels and downloads: `FEI_CACHE_DIR`, or else the user's cache."""
-    return Path(os.environ.get("FEI_CACHE_DIR") or platformdirs.user_cache_dir("fei")).expanduser()
+    return Path(os.environ.get("FEI_CACHE_DIR") or platformdirs.user_cache_dir("fei", appauthor=False)).expanduser()
 
 
 def is_private(folder: Path) -> bool:
-    """Whether this user owns the folder and no other user can write to it. POSIX only."""
+    """Whether this user owns the folder and no other user can write to it. Always true on Windows."""
+    if sys.platform == "win32":  # it has no modes, and keeps other users out of a profile's folders
+        return True
     status = folder.stat()
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def _may_be_open(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in _IN_USE
+
+
+def _once_closed(change: Callable[[], object]) -> None:
+    """Replace or delete a file. Windows refuses while anyone reads it, as another command or a virus scanner may."""
+    for seconds in (*_WAITS, None):
+        try:
+            change()
+            return
+        except OSError as error:
+            if seconds is None or not _may_be_open(error):
+                raise
+            time.sleep(seconds)
 
 
 def _sync_folder(folder: Path) -> None:

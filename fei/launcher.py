@@ -16,13 +16,12 @@ _VARIABLES = (
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE"),
 )
 _LOCAL_RANKS = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+# Its input closes when the parent dies. The parent's id would not tell: on Windows it outlives the process.
 _WATCH = """
-import os, sys, time
+import os, sys, threading, time
 _, seconds, parent, message = sys.argv
-for _ in range(int(seconds)):
-    time.sleep(1)
-    if os.getppid() != int(parent):
-        sys.exit()
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
+time.sleep(int(seconds))
 print(message, file=sys.stderr, flush=True)
 time.sleep(0.1)
 os.kill(int(parent), 9)
@@ -62,12 +61,12 @@ def waiting_for_others() -> Iterator[None]:
         f"rank {rank()}: the other ranks did not call fit_dataset within {seconds} s. Every rank must call it. "
         "If they need longer to get there, set FEI_MPI_WAIT to more seconds."
     )
-    watch = subprocess.Popen([sys.executable, "-I", "-S", "-c", _WATCH, str(seconds), str(os.getpid()), message])
-    try:
-        yield
-    finally:
-        watch.kill()
-        watch.wait()
+    command = [sys.executable, "-I", "-S", "-c", _WATCH, str(seconds), str(os.getpid()), message]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as watch:
+        try:
+            yield
+        finally:
+            watch.kill()
 
 
 def _first_number(*names: str, default: int) -> int:

@@ -85,9 +85,13 @@ def _automatic() -> str:
 
 def usable_cores() -> int:
     """The number of physical cores that this process may use, within its container's limits."""
-    cores = physical_cores(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if sys.platform != "linux":
+        import psutil
+
+        return max(1, (psutil.cpu_count(logical=False) or 1) // launcher.local_size())
+    cores = physical_cores(os.sched_getaffinity(0))
     sharers = launcher.local_size()
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(OSError):
         if os.sched_getaffinity(0) != os.sched_getaffinity(os.getppid()):
             sharers = 1  # the launcher has bound this process to its share already
     return max(1, min([cores // sharers, *(quota // launcher.local_size() for quota in cpu_quotas())]))

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -56,7 +57,7 @@ def echo_table(table: object) -> None:
 def command(*words: object) -> str:
     """Format a `fei` command line, quoted for the user's shell."""
     texts = ["fei", *map(str, words)]
-    return shlex.join(texts) if os.name == "posix" else " ".join(f'"{text}"' if " " in text else text for text in texts)
+    return shlex.join(texts) if os.name == "posix" else subprocess.list2cmdline(texts)
 
 
 def pluralize(count: int, noun: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from fei.data.dataset import Dataset
 from fei.errors import BadArgument, BadInput, DataError, ShapeError
-from fei.filesystem import PathLike
+from fei.filesystem import PathLike, remove
 from fei.formats.checkpoint import FINAL, LATEST
 from fei.graph.core import require
 from fei.graph.naming import user_line
@@ -86,7 +86,7 @@ class FitLoop:
                 while len(run.history) < epochs and not _must_stop(run, signals):
                     run.epoch, started = len(run.history) + 1, time.monotonic()
                     if folder:
-                        (folder / FINAL).unlink(missing_ok=True)  # the run goes on
+                        remove(folder / FINAL)  # the run goes on
                     if self._train_epoch(run, display, signals):
                         with _checkpoint_on_user_error(run):
                             self._end_epoch(run)

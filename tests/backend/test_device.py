@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from fei.backend import device
@@ -54,3 +57,11 @@ def test_quotas_limit_the_threads(monkeypatch, quotas, expected):
     monkeypatch.setattr(device, "physical_cores", len)
     monkeypatch.setattr(device, "cpu_quotas", lambda: quotas)
     assert device.Device.named("cpu").threads == expected
+
+
+@pytest.mark.parametrize("system", ["win32", "darwin"])
+def test_hyperthreads_count_as_one_core_on_other_systems(monkeypatch, system):
+    psutil = SimpleNamespace(cpu_count=lambda logical=True: 12 if logical else 6)
+    monkeypatch.setitem(sys.modules, "psutil", psutil)
+    monkeypatch.setattr(device, "sys", SimpleNamespace(platform=system))
+    assert device.usable_cores() == 6

@@ -124,7 +124,7 @@ def _cache() -> Finding:
     except OSError as error:
         advice = "Set FEI_CACHE_DIR to a folder of your own."
         return Finding("note", f"{root} cannot be written ({error.strerror}), {cost}", advice)
-    if os.name == "posix" and not is_private(kernels):
+    if not is_private(kernels):
         advice = "Delete that folder, or set FEI_CACHE_DIR to one of your own."
         return Finding("note", f"other users can write to {kernels}, {cost}", advice)
     size = sum(path.stat().st_size for path in root.rglob("*") if path.is_file())

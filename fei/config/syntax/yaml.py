@@ -50,6 +50,8 @@ def _syntax_error(error: MarkedYAMLError, text: str, locate: Callable[[int], str
     hint = ""
     if text[mark.index : mark.index + 1] == "\t":
         hint = " Indent with spaces, not tabs."
+    elif "escape" in reason:
+        hint = " A backslash in double quotes is an escape. Write a Windows path in single quotes, or with /."
     elif (position := text.find("\N{NO-BREAK SPACE}")) >= 0:  # as pasted from a web page
         line = text.count("\n", 0, position) + 1
         hint = f" Line {line} holds a no-break space, which YAML does not take for a space."

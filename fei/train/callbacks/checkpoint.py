@@ -8,7 +8,7 @@ import numpy as np
 
 from fei.backend.buffers import PackedBuffer
 from fei.errors import Diverged
-from fei.filesystem import duplicate
+from fei.filesystem import duplicate, remove
 from fei.formats.checkpoint import LATEST
 from fei.graph.core import require
 from fei.graph.validation import check_int
@@ -84,7 +84,7 @@ class Checkpoint(MonitoredCallback):
             start, end = bisect.bisect_left(self._kept, newest), bisect.bisect_right(self._kept, newest)
             self._kept[start:end] = [newest]
             while len(self._kept) > self.keep:
-                self._kept.pop(0).unlink(missing_ok=True)
+                remove(self._kept.pop(0))
 
 
 def _non_finite_params(run: Run) -> list[str]:

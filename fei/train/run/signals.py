@@ -6,6 +6,9 @@ import threading
 from types import FrameType
 from typing import Any, NoReturn, Self
 
+# Windows cannot catch SIGTERM from another process. Its polite request to end is Ctrl-Break.
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
 
 class DeferredSignals:
     """A context manager that records SIGINT and SIGTERM, and delivers them on exit.
@@ -20,7 +23,7 @@ class DeferredSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # Python allows handlers nowhere else
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:

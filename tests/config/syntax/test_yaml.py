@@ -43,6 +43,8 @@ def test_an_alias_repeats_a_value(tmp_path):
     [
         ("a: 1\nb: 2\na: 3", 3, "'a' is given twice, first on line 1"),
         ("a:\n\tb: 1", 2, "spaces, not tabs"),
+        (r'a: "C:\Users\a.csv"', 1, "Windows path in single quotes"),
+        (r'a: "D:\data"', 1, "Windows path in single quotes"),
         ("a: 1\nb:\xa02\nc: 3", 3, "Line 2 holds a no-break space"),
         ("%YAML 1.3\n---\na: 1", 1, "not valid YAML"),
         ("a: [1, 2\nb: 3", 2, "from line 1"),
