@@ -133,10 +133,11 @@ class _Solver:
 
     def define(self, node: Node, shape: Sequence[Dim | None]) -> None:
         name = self.graph.names[node]
-        dtype = self.dtypes[name] if name in self.dtypes else None if node.inputs else self.graph.declared_dtype(name)
+        declared = None if node.inputs else self.graph.declared_dtype(name)  # a layer that is fed declares none
+        dtype, is_index = self.dtypes.get(name, declared), self.graph.role(name) is Role.INDEX
         if dtype is None:
-            dtype = INT64 if self.graph.role(name) is Role.INDEX else self.tracer.float_type
-        elif dtype.kind == "i" and self.graph.declared_dtype(name) is None and self.graph.role(name) is not Role.INDEX:
+            dtype = INT64 if is_index else self.tracer.float_type
+        elif dtype.kind == "i" and declared is None and not is_index and not node.inputs:
             self.integers.symbols.add(node.outputs[0])
         dims = (
             SymbolicDim(f"{name}[{axis}]" if axis else "N") if dim is None else dim for axis, dim in enumerate(shape)

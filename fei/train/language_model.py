@@ -18,7 +18,8 @@ def language_model_of(module: ModuleState) -> LanguageModel:
     if (model := find_language_model(module.outputs, module.binding.shapes)) is None:
         raise BadArgument(
             "this is not a language model: its output must be the `logits` of one from load_pretrained, "
-            "such as GPT-2 or Llama, with a score for every token at each position.",
+            "such as GPT-2 or Llama, with a score for every token at each position. "
+            "Only attention may read other positions, since nothing else has a cache.",
             location=user_line(),
         )
     return model

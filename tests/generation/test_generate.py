@@ -148,6 +148,24 @@ def test_other_models_are_refused(llama):
             fei.generate(fei.Module(output, data=net.inputs, params=net.params), "a")
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda h: sym.gru(h, 8),
+        lambda h: sym.cumsum(h, 1),
+        lambda h: h - h.mean(1, keepdims=True),
+        lambda h: sym.pad(h, [(0, 0), (1, 0), (0, 0)])[:, :-1],
+        lambda h: h * sym.arange(sym.size(h, 1))[:, None],
+        lambda h: sym.swapaxes(sym.convolution(sym.swapaxes(h, 1, 2), 4, 3, pad=1), 1, 2),
+    ],
+)
+def test_a_layer_that_reads_other_positions_is_refused(llama, layer):
+    net = llama.net
+    logits = sym.fully_connected(layer(net.outputs["last_hidden_state"]), 259, name="head")
+    with pytest.raises(BadArgument, match="Only attention"):
+        fei.generate(fei.Module(logits, data=net.inputs, params=net.params), "a")
+
+
 def test_diverged_weights_are_an_error(tmp_path):
     module = Model(tmp_path).module
     module.set_params({"model.norm.weight": np.full(32, np.nan)})
