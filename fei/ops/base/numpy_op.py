@@ -87,9 +87,9 @@ class NumpyOp(Op):
             origin, advice = tracer().origin, "Define backward, or put sym.stop_gradient around its inputs."
             raise NoGradient(f"{self.title} has no gradient. {advice}", location=origin.location if origin else None)
         outputs = as_tuple(y)
-        heads = [filled_like(x, 0) if dy is None else dy for dy, x in zip(as_tuple(cotangent), outputs, strict=True)]
+        dys = [filled_like(x, 0) if dy is None else dy for dy, x in zip(as_tuple(cotangent), outputs, strict=True)]
         floats = tuple(x.dtype.kind == "f" for x in inputs)
-        gradients = iter(NumpyBackward(self, floats).apply(*heads, *outputs, *inputs))
+        gradients = iter(NumpyBackward(self, floats).apply(*dys, *outputs, *inputs))
         return [next(gradients) if is_float else None for is_float in floats]
 
     def emit(self, onnx: Emitter, *inputs: Symbol) -> Sequence[str]:
@@ -132,8 +132,8 @@ class NumpyBackward(NumpyOp):
 
     def run(self, arrays: Sequence[Array], types: Sequence[TensorType]) -> list[Array]:
         count, name = self.op.output_count, f"{self.title}.backward"
-        heads, outputs, inputs = tuple(arrays[:count]), tuple(arrays[count : 2 * count]), arrays[2 * count :]
-        results = self.op.backward(*((heads, outputs) if count > 1 else (*heads, *outputs)), *inputs)
+        dys, outputs, inputs = tuple(arrays[:count]), tuple(arrays[count : 2 * count]), arrays[2 * count :]
+        results = self.op.backward(*((dys, outputs) if count > 1 else (*dys, *outputs)), *inputs)
         results = _several(results, len(inputs), name, "inputs")
         positions = [i for i, is_float in enumerate(self.floats) if is_float]
         return [

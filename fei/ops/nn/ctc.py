@@ -20,7 +20,7 @@ from fei.ops.math.logic import where
 from fei.ops.nn.activation import log_softmax
 from fei.ops.nn.losses import Loss, strip_trailing_ones
 from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.gather_scatter import take_along_axis
+from fei.ops.tensor.gather_scatter import as_integers, is_integer_in, take_along_axis
 from fei.ops.tensor.manipulation import swapaxes
 from fei.ops.tensor.padding import pad
 from fei.ops.tensor.sorting import argmax, compact
@@ -39,21 +39,15 @@ def _checked_blank(logits: Symbol, blank: int) -> int | Symbol:
     return blank + length(logits, 2) if blank < 0 else blank
 
 
-def _as_ids(x: Symbol, end: int | Symbol) -> tuple[Symbol, Symbol]:
-    """x as integers, and where it is a whole number from 0 to below `end`."""
-    ids = cast(stop_gradient(x), INT64)
-    return ids, (ids >= 0) & (ids < end) & (cast(ids, x.dtype) == x)
-
-
 def _checked_lengths(counts: Symbol, padded: Symbol, name: str, owner: str) -> Symbol:
     """The used part of each row of `padded`, as a column of integers."""
     if not agree(strip_trailing_ones(counts.shape), strip_trailing_ones(padded.shape[:1])):
         raise ShapeError(f"{name} needs the shape {padded.shape[:1]}, with one number for each row")
     counts = reshape(counts, [length(padded, 0), 1])
-    ids, is_valid = _as_ids(counts, length(padded, 1) + 1)
+    is_valid = is_integer_in(counts, 0, length(padded, 1) + 1)
     message = f"{name} holds {{}}, which is not a whole number from 0 to the {padded.shape[1]} {owner}"
     tracer().check(~is_valid, counts, message)
-    return where(is_valid, ids, 0)
+    return where(is_valid, as_integers(counts), 0)
 
 
 def _shifted(x: Symbol, fill: float) -> Symbol:
@@ -75,7 +69,8 @@ def row_losses(logits: Symbol, labels: Symbol, lengths: Symbol, label_lengths: S
     label_lengths = _checked_lengths(label_lengths, labels, "label_lengths", "columns of the labels")
 
     labels = pad(labels, [(0, 0), (0, 1)])  # a column for the blank after the last label
-    is_used, (ids, is_class) = Iota()(length(labels, 1)) < label_lengths, _as_ids(labels, length(logits, 2))
+    is_used = Iota()(length(labels, 1)) < label_lengths
+    ids, is_class = as_integers(labels), is_integer_in(labels, 0, length(logits, 2))
     message = f"the label {{}} is not a class id: the logits have the classes 0 to {logits.shape[2] - 1}"
     tracer().check(is_used & ~is_class, labels, message)
     tracer().check(is_used & (ids == blank_id), labels, "the label {} is the blank, which a label cannot contain")

@@ -27,7 +27,7 @@ from fei.ops.math.hyperbolic import tanh
 from fei.ops.math.logic import where
 from fei.ops.nn.activation import relu, sigmoid
 from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows
+from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows, as_integers, is_integer_in
 from fei.ops.tensor.slicing import concatenate, flip_axis, slice_axis, split_axis
 
 Symbols = Sequence[Symbol]
@@ -363,11 +363,9 @@ class Recurrent(Op):
 
 
 def _checked_lengths(counts: Symbol, x: Symbol) -> Symbol:
-    rounded = cast(counts, "int64")
-    invalid = (counts != rounded) | (counts < 0) | (counts > length(x, 1))
     message = f"the length {{}} is not a whole number from 0 to the {x.shape[1]} steps of the batch"
-    tracer().check(invalid, counts, message)
-    return rounded
+    tracer().check(~is_integer_in(counts, 0, length(x, 1) + 1), counts, message)
+    return as_integers(counts)
 
 
 class Lstm(Recurrent, kind="lstm"):

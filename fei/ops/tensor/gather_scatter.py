@@ -134,13 +134,25 @@ def _scatter_add(onnx: Emitter, shape: str, ids: Symbol | str, values: Symbol | 
     return onnx.node("ScatterElements", zeros, ids, values, axis=axis, reduction="add")
 
 
+def as_integers(x: Symbol) -> Symbol:
+    """Ids or lengths as int64. No gradient is asked of them."""
+    return cast(stop_gradient(x) if x.dtype.kind == "f" else x, INT64)
+
+
+def is_integer_in(x: Symbol, start: DimSize, stop: DimSize) -> Symbol:
+    """Where x is an integer in [start, stop)."""
+    integers = as_integers(x)
+    is_inside = (integers >= start) & (integers < stop)
+    return is_inside & (cast(integers, x.dtype) == x) if x.dtype.kind == "f" else is_inside
+
+
 def checked_ids(ids: Symbol, count: DimSize, *, wrap: bool) -> Symbol:
     """Bounds-check ids, and return them as int64 in [0, count). With `wrap`, negative ids count from the end.
 
     An invalid id fails the run, and is replaced by 0 until the error is raised. An export has no checks, and leaves
     the wrapping to ONNX.
     """
-    int_ids = cast(stop_gradient(ids) if ids.dtype.kind == "f" else ids, INT64)
+    int_ids = as_integers(ids)
     if not (isinstance(count, int) or (tracer().checked and is_known(dim_of(count)))) or 0 in ids.shape:
         return int_ids
     low = -count if wrap else 0
@@ -155,9 +167,7 @@ def checked_ids(ids: Symbol, count: DimSize, *, wrap: bool) -> Symbol:
         return tracer().constant(np.asarray(values.astype(INT64) % count))
     if not tracer().checked:
         return int_ids
-    is_valid = (int_ids >= low) & (int_ids < count)
-    if ids.dtype.kind == "f":
-        is_valid = is_valid & (cast(int_ids, ids.dtype) == ids)
+    is_valid = is_integer_in(ids, low, count)
     tracer().check(~is_valid, ids, message)
     return where(is_valid, int_ids % count if wrap else int_ids, 0)
 
