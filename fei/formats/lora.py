@@ -10,7 +10,7 @@ from fei.errors import BadArgument, suggest
 from fei.formats.linear_layers import Linear, attention_projections, linear_layers
 from fei.formats.net import Net
 from fei.graph.core import Group, Node, Symbol, lift, require
-from fei.graph.graph import Graph
+from fei.graph.graph import Graph, with_loss
 from fei.graph.naming import Label, scope, user_line
 from fei.graph.types import Array
 from fei.graph.validation import check_int, check_number
@@ -75,7 +75,7 @@ def lora(net: NetT, rank: int = 8, alpha: float = 16, targets: str | Iterable[st
     require(isinstance(net, Net), f"lora takes a model from load_pretrained or load_onnx, not {net!r:.80}.")
     rank, alpha = check_int(rank, "rank", 1), check_number(alpha, "alpha", 0)
     require(alpha > 0, "alpha must be more than 0, or the adapters would have no effect.")
-    graph = Graph([*net.outputs.values(), *([] if net.loss is None else [net.loss])])
+    graph = Graph(with_loss(net.outputs.values(), net.loss))
     require(not adapters_of(graph), "this model already has LoRA adapters. Train those, or start from its base.")
     layers = linear_layers(graph, lambda name: net.params[name].shape if name in net.params else None)
     chosen = _choose(targets, graph, layers)
@@ -100,7 +100,7 @@ def lora(net: NetT, rank: int = 8, alpha: float = 16, targets: str | Iterable[st
                 low = FullyConnected(rank).apply(low, a, label=a.node.label)[0] * lift(alpha / rank)
             total = new[layer.y] + FullyConnected(layer.units).apply(low, b, label=b.node.label)[0]
             # The sum takes the layer's name, so that a cut at that name includes the adapter.
-            new[layer.y] = Node(total.node.op, total.node.inputs, label=node.label, location=node.location).outputs[0]
+            new[layer.y] = node.copy(total.node.inputs, total.node.op).outputs[0]
     outputs = Group({name: new[y] for name, y in net.outputs.items()})
     return dataclasses.replace(net, outputs=outputs, loss=None if net.loss is None else new[net.loss])
 

@@ -28,12 +28,10 @@ class CachedModel:
 
     def run(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """The last token's logits, and the new keys and values under the names of their caches."""
+        return self.binding.run("generate", self.outputs.values(), arrays, self._build)[0]
 
-        def build(step: StepBuilder) -> None:
-            for name, symbol in self.outputs.items():
-                step.output(name, step[symbol])
-
-        return self.binding.run("generate", self.outputs.values(), arrays, build)[0]
+    def _build(self, step: StepBuilder) -> None:
+        step.output_symbols(self.outputs)
 
 
 class KeyValueCache:

@@ -57,6 +57,10 @@ class Node:
         self.serial = next(_serials)
         self.outputs = tuple([Symbol(self, i, typed) for i, typed in enumerate(types or [None] * op.output_count)])
 
+    def copy(self, inputs: Sequence[Symbol], op: Op | None = None) -> Node:
+        """A user's node on other inputs, or with another operator. It keeps its name and the user's line."""
+        return Node(op or self.op, inputs, label=self.label, location=self.location)
+
 
 def walk(symbols: Iterable[Symbol], leaves: Container[Node] = ()) -> list[Node]:
     """Every node that some symbols depend on, up to any `leaves`, in creation order, which is a topological order."""

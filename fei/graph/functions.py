@@ -116,8 +116,7 @@ def define(function: FlatFunction, values: Sequence[Symbol], scanned: Sequence[S
         if not any(x in inside for x in inputs):
             inputs[0] = BodyCapture()(inputs[0], start)
         if any(x is not old for x, old in zip(inputs, node.inputs, strict=True)):
-            copy = Node(node.op, inputs, label=node.label, location=node.location)
-            new.update(zip(node.outputs, copy.outputs, strict=True))
+            new.update(zip(node.outputs, node.copy(inputs).outputs, strict=True))
         inside.update(new.get(y, y) for y in node.outputs)
     return Function(len(arguments))(start, *arguments, *(new.get(x, x) for x in results))
 

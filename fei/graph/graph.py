@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias, cast
 
 from fei.errors import BadArgument, FeiError, GraphError
-from fei.graph.core import Node, Role, Slot, Symbol, walk
+from fei.graph.core import Group, Node, Op, Role, Slot, Symbol, walk
 from fei.graph.naming import Label, user_line
 from fei.graph.types import FLOAT32, FLOAT64, DType, PartialShape
 from fei.graph.variable import Variable
@@ -24,6 +24,19 @@ def as_outputs(outputs: Outputs) -> dict[str, Symbol]:
     raise BadArgument(
         f"outputs must be a symbol or a mapping of names to symbols, not {outputs!r:.80}.", location=user_line()
     )
+
+
+def with_loss(outputs: Iterable[Symbol], loss: Symbol | None) -> list[Symbol]:
+    """The roots of a model's graph: its outputs, and then its loss if it has one."""
+    return [*outputs, *([] if loss is None else [loss])]
+
+
+def replace_ops(outputs: Mapping[str, Symbol], ops: Mapping[Node, Op]) -> Group:
+    """A copy of a graph in which some nodes have other operators. All nodes are copied, which keeps their order."""
+    new: dict[Symbol, Symbol] = {}
+    for node in walk(outputs.values()):
+        new.update(zip(node.outputs, node.copy([new[x] for x in node.inputs], ops.get(node)).outputs, strict=True))
+    return Group({name: new[y] for name, y in outputs.items()})
 
 
 class Graph:

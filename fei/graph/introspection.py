@@ -50,8 +50,8 @@ def infer_shape(outputs: Mapping[str, Symbol], shapes: Mapping[str, Sequence[int
     """All shapes, from those of some variables."""
     graph = Graph(outputs.values())
     given = {name: as_shape(shape, name) for name, shape in shapes.items()}
-    for name in given.keys() - graph.variables.keys():
-        message = f"there is no variable named {name!r}. {suggest(name, graph.variables)}"
+    if unknown := [name for name in given if name not in graph.variables]:
+        message = f"there is no variable named {unknown[0]!r}. {suggest(unknown[0], graph.variables)}"
         raise BadArgument(message, location=user_line())
     types = infer_types(graph, given)
     result = InferredShapes({}, {name: public_shape(types[y].shape) for name, y in outputs.items()}, {})
@@ -68,7 +68,7 @@ def substitute(outputs: Mapping[str, Symbol], replacements: Mapping[str, Operand
     new = {internals[name]: lift(value) for name, value in replacements.items()}
     for node in graph.nodes:
         if any(x in new for x in node.inputs):
-            copy = Node(node.op, [new.get(x, x) for x in node.inputs], label=node.label, location=node.location)
+            copy = node.copy([new.get(x, x) for x in node.inputs])
             for old, symbol in zip(node.outputs, copy.outputs, strict=True):
                 new.setdefault(old, symbol)
     return {name: new.get(symbol, symbol) for name, symbol in outputs.items()}

@@ -146,7 +146,7 @@ def _rewrite(
             decoder.inputs |= past
             decoder.states |= dict(zip(names, states, strict=True))
         elif node.outputs[0] not in new and any(x in new for x in node.inputs):
-            new |= zip(node.outputs, Node(op, inputs, label=node.label, location=node.location).outputs, strict=True)
+            new |= zip(node.outputs, node.copy(inputs).outputs, strict=True)
         if cut is not None and cut.node is node:
             new[cut] = new.get(cut, cut)[:, -1:]
     decoder.logits = new[logits]

@@ -64,8 +64,7 @@ class Executor:
         rng_step = binding.rng_steps["train" if train else "eval"]
 
         def build(step: StepBuilder) -> None:
-            for name, symbol in self._outputs.items():
-                step.output(name, step[symbol])
+            step.output_symbols(self._outputs)
             step.update_statistics()
 
         results, _ = binding.run("forward", self._outputs.values(), arrays, build, train=bool(train))

@@ -74,6 +74,11 @@ class StepBuilder:
         """Return a value from each run."""
         self.program.outputs[key] = self.tracer.resolve_weak(value)
 
+    def output_symbols(self, symbols: Mapping[str, Symbol]) -> None:
+        """Return the values of some of the user's symbols from each run, under their names."""
+        for name, symbol in symbols.items():
+            self.output(name, self[symbol])
+
     def require(self, condition: Symbol) -> None:
         """Add a scalar condition to the guard: if it is false, the run updates nothing."""
         self._conditions.append(condition)

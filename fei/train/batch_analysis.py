@@ -8,6 +8,7 @@ import numpy as np
 
 from fei.errors import FeiError
 from fei.graph.core import Node, Symbol, walk
+from fei.graph.graph import with_loss
 from fei.graph.subgraph import ControlFlow, Parameter
 from fei.graph.tracer import keep_primitives
 from fei.graph.types import Array, is_static
@@ -37,7 +38,7 @@ class BatchSplitter:
 
     def __init__(self, binding: Binding, outputs: Sequence[Symbol], loss: Symbol | None, *, concatenates: bool) -> None:
         self.binding, self.outputs, self.concatenates = binding, outputs, concatenates
-        self.symbols = [*outputs, *([] if loss is None else [loss])]
+        self.symbols = with_loss(outputs, loss)
         self.needed = binding.needed(self.symbols) if concatenates else binding.inputs.names
         self._cache: dict[Hashable, tuple[bool, bool]] = {}
 

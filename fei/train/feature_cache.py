@@ -215,8 +215,7 @@ class FeatureCache:
 
     def _compute(self, frontier: Frontier, arrays: Arrays, role: str) -> dict[str, Array]:
         def build(step: StepBuilder) -> None:
-            for name, symbol in frontier.features.items():
-                step.output(name, step[symbol])
+            step.output_symbols(frontier.features)
 
         key, symbols = ("features", *frontier.features), frontier.features.values()
         features, _ = self.module.binding.run(key, symbols, arrays, build, train=role == "training", rng_step=0)

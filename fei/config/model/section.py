@@ -14,13 +14,13 @@ from fei.config.model.losses import build_loss, loss_layer_names
 from fei.config.syntax.entry import ConfigEntry
 from fei.data.chat_format import is_language_model
 from fei.errors import ConfigError
-from fei.graph.core import Group, Node, Symbol
-from fei.graph.graph import Graph
+from fei.formats.net import Net
+from fei.graph.core import Group, Symbol
+from fei.graph.graph import Graph, replace_ops, with_loss
 from fei.graph.shape_inference import trace
 from fei.graph.tracer import Tracer, keep_typed
 from fei.graph.types import Array, PartialShape, public_shape
 from fei.graph.validation import check_number
-from fei.graph.variable import Variable
 from fei.init import Initializer
 from fei.name_patterns import match
 from fei.runtime.name_patterns import select
@@ -58,7 +58,7 @@ class Model:
 
     def check_shapes(self) -> None:
         """Infer all shapes, and reject a model with too many parameters before anything is allocated."""
-        graph = Graph([*self.outputs.values(), *([] if self.loss is None else [self.loss])])
+        graph = Graph(with_loss(self.outputs.values(), self.loss))
         given = self.data | self.label_shapes | {name: value.shape for name, value in (self.params or {}).items()}
         shapes = {name: shape for name, shape in given.items() if shape is not None}
         tracer = Tracer(keep_typed, float_type=graph.float_type())
@@ -110,25 +110,18 @@ def _build(
     pretrained, cut = base.net, base.cut
     if not layer_entries and not pretrained.outputs:
         raise section.get("layers", entry).error("model.layers needs at least one layer.")
-    saved = Graph([*pretrained.outputs.values(), *([] if pretrained.loss is None else [pretrained.loss])])
+    saved = Graph(with_loss(pretrained.outputs.values(), pretrained.loss))
     given = {saved.name(output): output for node in saved.nodes for output in node.outputs} | dict(pretrained.outputs)
 
-    data: Shapes = {name: None if shape is None else tuple(shape) for name, shape in pretrained.inputs.items()}
-    data = data | read_shapes(section.get("inputs"), "model.inputs") or {"data": None}
-    labels = read_shapes(section.get("labels"), "model.labels")
-    if "labels" not in section:
-        labels = dict.fromkeys(name for name in pretrained.labels or ["label"] if name not in data)
-    if both := data.keys() & labels.keys():
-        raise section["labels"].error(f"{min(both)!r:.80} is both an input and a label.")
+    data, labels = _inputs_and_labels(section, pretrained)
     given |= {name: sym.variable(name) for name in (*data, *labels) if name not in saved.variables}
 
     library = BlockLibrary(
         section["blocks"].as_mapping("model.blocks") if "blocks" in section else {}, count, data | labels
     )
     ends = dict(pretrained.outputs)
-    is_language = ignore_label is not None or is_language_model(getattr(pretrained, "config", {}))
-    if is_language and "logits" in ends:
-        ends = {"logits": ends["logits"]}
+    if "logits" in ends and (ignore_label is not None or is_language_model(getattr(pretrained, "config", {}))):
+        ends = {"logits": ends["logits"]}  # a language model's hidden state is no output
     if cut is not None:
         ends = {cut.as_str("cut"): LayerScope(library, given, []).tensor(cut)}
     layers = LayerScope(library, given, list(ends.values()) or [given[name] for name in data])
@@ -141,10 +134,10 @@ def _build(
         )
     layers.check_used()
 
-    graph = Graph([*outputs.values(), *([] if loss is None else [loss])])
+    graph = Graph(with_loss(outputs.values(), loss))
     for key in ("inputs", "labels") if loss is not None else ():
-        for name in read_shapes(section.get(key), key).keys() - graph.variables.keys():
-            raise section[key].error(f"nothing uses {name!r:.80}, which is in model.{key}.")
+        if unused := [name for name in read_shapes(section.get(key), key) if name not in graph.variables]:
+            raise section[key].error(f"nothing uses {unused[0]!r:.80}, which is in model.{key}.")
     data, labels = (
         {name: shape for name, shape in shapes.items() if name in graph.variables} for shapes in (data, labels)
     )
@@ -165,6 +158,18 @@ def _build(
         freeze_statistics=statistics is None or statistics.as_bool("model.freeze_statistics"),
     )
     return _with_lr_mult(section["lr_mult"], model, names, graph) if "lr_mult" in section else model
+
+
+def _inputs_and_labels(section: Mapping[str, ConfigEntry], pretrained: Net) -> tuple[Shapes, Shapes]:
+    """The declared inputs and labels. They default to the base model's, or else to `data` and `label`."""
+    data: Shapes = {name: None if shape is None else tuple(shape) for name, shape in pretrained.inputs.items()}
+    data = data | read_shapes(section.get("inputs"), "model.inputs") or {"data": None}
+    labels = read_shapes(section.get("labels"), "model.labels")
+    if "labels" not in section:
+        labels = dict.fromkeys(name for name in pretrained.labels or ["label"] if name not in data)
+    if both := data.keys() & labels.keys():
+        raise section["labels"].error(f"{min(both)!r:.80} is both an input and a label.")
+    return data, labels
 
 
 def _outputs(section: Mapping[str, ConfigEntry], layers: LayerScope, model: ConfigEntry) -> dict[str, Symbol]:
@@ -216,13 +221,11 @@ def _with_lr_mult(entry: ConfigEntry, model: Model, names: Mapping[str, None], g
             text = str(check_number(factor.unquoted(), f"lr_mult of {pattern:.80}", 0))
             chosen = match(pattern, names, "model.lr_mult")
         factors |= {name: text for name in chosen if name == pattern or name not in factors}
-    replaced = {}
-    for name, node in graph.variables.items():  # every one is made again, which keeps them in their order
-        op = graph.variable(name)
-        attrs = op.attrs | ({"__lr_mult__": factors[name]} if name in factors else {})
-        op = Variable(attrs, op.slot, op.trainable, op.initializer)
-        replaced[name] = Node(op, (), label=node.label, location=node.location).outputs[0]
-    roots = [*model.outputs.values(), *([] if model.loss is None else [model.loss])]
-    roots = list(Group({str(index): root for index, root in enumerate(roots)}).substitute(replaced).values())
+    replaced = {
+        graph.variables[name]: replace(graph.variable(name), attrs=graph.variable(name).attrs | {"__lr_mult__": text})
+        for name, text in factors.items()
+    }
+    numbered = {str(index): root for index, root in enumerate(with_loss(model.outputs.values(), model.loss))}
+    roots = list(replace_ops(numbered, replaced).values())
     outputs = Group(dict(zip(model.outputs, roots, strict=False)))
     return replace(model, outputs=outputs, loss=None if model.loss is None else roots[-1])

@@ -45,9 +45,9 @@ def save_adapter(
     original = read_tensors(base.repository)
     parts, base_head = split_params(base, original, params, adapters), task_heads(base, original)
     changed = [x for x in parts.tuned if x not in unchanged and not np.array_equal(params[x], base.params[x])]
-    for name in (name for name in changed if name not in base_head):
+    if in_backbone := [name for name in changed if name not in base_head]:
         raise BadArgument(
-            f"{name} is no longer the base model's, so the adapter alone would not give this model. "
+            f"{in_backbone[0]} is no longer the base model's, so the adapter alone would not give this model. "
             "Use --format safetensors, which writes all the weights."
         )
     head = parts.head + changed

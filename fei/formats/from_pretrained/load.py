@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +19,7 @@ from fei.formats.from_pretrained.quantized import quantized
 from fei.formats.from_pretrained.tensors import read_tensors
 from fei.formats.net import Net
 from fei.graph.core import Group, Node, Symbol
-from fei.graph.graph import Graph, as_outputs
+from fei.graph.graph import Graph, as_outputs, replace_ops
 from fei.graph.naming import user_line
 from fei.graph.types import Array, PartialShape
 from fei.graph.variable import Variable
@@ -37,9 +37,10 @@ _NOT_IMPLEMENTED = {
     "pruned_heads": "fei does not implement pruned heads",
 }
 # Heads for other tasks, and buffers, which a checkpoint may hold beside the model that fei builds.
+TASK_HEADS = re.compile(r"^(cls|lm_head|vocab_\w+|qa_outputs|(pre_)?classifier|decoder)\.")
 _SPARE = re.compile(
-    r"^(cls|lm_head|vocab_\w+|qa_outputs|(pre_)?classifier|decoder)\.|(^|\.)(pooler\.|mask_token$|position_ids$|"
-    r"token_type_ids$|num_batches_tracked$|attn\.(masked_)?bias$|rotary_emb\.inv_freq$)"
+    rf"{TASK_HEADS.pattern}|(^|\.)(pooler\.|mask_token$|position_ids$|token_type_ids$|num_batches_tracked$|"
+    r"attn\.(masked_)?bias$|rotary_emb\.inv_freq$)"
 )
 
 
@@ -154,13 +155,10 @@ def _base(repository: Repository, weights: str, params: Mapping[str, Array]) -> 
     return Base(source, functools.cache(lambda name: checksum(loaded[name]) if name in loaded else None))
 
 
-def _with_base_marked(outputs: Group, base: Base, names: Container[str]) -> Group:
+def _with_base_marked(outputs: Group, base: Base, names: Iterable[str]) -> Group:
     """The graph in which some variables record their base, so that checkpoints leave them out."""
-    graph, replaced = Graph(outputs.values()), {}
-    for name, node in graph.variables.items():
-        op = base.mark(name, graph.variable(name)) if name in names else node.op
-        replaced[name] = Node(op, (), label=node.label, location=node.location).outputs[0]
-    return outputs.substitute(replaced)
+    graph = Graph(outputs.values())
+    return replace_ops(outputs, {graph.variables[name]: base.mark(name, graph.variable(name)) for name in names})
 
 
 def _family_of(config: Mapping[str, Any]) -> str:
@@ -216,17 +214,15 @@ def _with_checkpoint_names(
     outputs: Mapping[str, Symbol], tensors: Mapping[str, Array], origin: str
 ) -> tuple[Group, dict[str, PartialShape | None]]:
     """The graph with its norms' parameters named as the checkpoint names them, and the shapes of its inputs."""
-    graph, replaced = Graph(outputs.values()), dict[str, Symbol]()
+    graph, replaced = Graph(outputs.values()), dict[Node, Variable]()
     inputs: dict[str, PartialShape | None] = {}
     for name, node in graph.variables.items():
         op, shape = graph.variable(name), graph.declared_shape(name)
         if shape and shape[0] is None:
-            inputs[name], op = shape, Variable(op.attrs | {_ORIGIN: origin})
+            inputs[name], replaced[node] = shape, Variable(op.attrs | {_ORIGIN: origin})
         elif name not in tensors and op.slot in _PYTORCH_SLOTS:
-            op = Variable(op.attrs, _PYTORCH_SLOTS[op.slot], op.trainable)
-        # Every variable is made again, which keeps them in their order.
-        replaced[name] = Node(op, (), label=node.label, location=node.location).outputs[0]
-    return Group(outputs).substitute(replaced), inputs
+            replaced[node] = Variable(op.attrs, _PYTORCH_SLOTS[op.slot], op.trainable)
+    return replace_ops(outputs, replaced), inputs
 
 
 def _match(outputs: Group, inputs: Mapping[str, PartialShape | None], tensors: Mapping[str, Array]) -> dict[str, Array]:

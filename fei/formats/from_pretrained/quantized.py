@@ -7,7 +7,7 @@ from fei.backend.packed_array import PackedArray, quantize
 from fei.errors import ModelFileError
 from fei.formats.base_weights import checksum
 from fei.graph.core import Group, Node
-from fei.graph.graph import Graph
+from fei.graph.graph import Graph, replace_ops
 from fei.graph.types import Array
 from fei.ops.base.elementwise import Identity
 from fei.ops.math.matmul import MatMul
@@ -38,8 +38,5 @@ def quantized(outputs: Group, tensors: Mapping[str, Array], bits: int) -> tuple[
         except ValueError as error:
             raise ModelFileError(f"the tensor {name!r} cannot be quantized, as {error}") from None
         packed[name] = dataclasses.replace(array, origin=checksum(tensors[name]))
-    replaced = {}
-    for name, node in graph.variables.items():  # all are made again, which keeps them in their order
-        op = dataclasses.replace(graph.variable(name), trainable=False) if name in packed else node.op
-        replaced[name] = Node(op, (), label=node.label, location=node.location).outputs[0]
-    return outputs.substitute(replaced), packed
+    frozen = {graph.variables[name]: dataclasses.replace(graph.variable(name), trainable=False) for name in packed}
+    return replace_ops(outputs, frozen), packed

@@ -10,7 +10,7 @@ import numpy as np
 
 from fei.errors import BadArgument, ModelFileError
 from fei.filesystem import cannot_write, release_pages, replacing, write_text
-from fei.formats.from_pretrained.load import PretrainedNet
+from fei.formats.from_pretrained.load import TASK_HEADS, PretrainedNet
 from fei.formats.from_pretrained.tensors import WEIGHTS, read_tensors, write_tensors
 from fei.formats.lora import Adapter
 from fei.graph.core import Group
@@ -22,7 +22,6 @@ _COPIED = (
     *("added_tokens.json", "vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model"),
     *("tokenizer.model", "chat_template.jinja", "chat_template.json", "generation_config.json"),
 )
-_OTHER_TASKS = re.compile(r"(cls|lm_head|vocab_\w+|qa_outputs|(pre_)?classifier|decoder)\.")
 _OUTPUT_LAYER = "lm_head.weight"
 _CLASS_SETTINGS = ("id2label", "label2id", "num_labels", "problem_type", "label_names", "label_descriptions")
 _HAVE_POOLER = ("bert", "roberta", "xlm-roberta", "vit")  # in transformers' AutoModel
@@ -124,7 +123,7 @@ def task_heads(base: PretrainedNet, tensors: Mapping[str, Array]) -> list[str]:
     return [
         name
         for name in tensors
-        if name not in shared and "pooler." not in name and (name in base.params or _OTHER_TASKS.match(name))
+        if name not in shared and "pooler." not in name and (name in base.params or TASK_HEADS.match(name))
     ]
 
 

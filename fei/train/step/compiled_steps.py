@@ -84,8 +84,7 @@ class CompiledSteps:
         """Computes intermediate values with the next training step's random numbers. No state changes."""
 
         def build(step: StepBuilder) -> None:
-            for name, symbol in symbols.items():
-                step.output(name, step[symbol])
+            step.output_symbols(symbols)
 
         rng_step = self.binding.rng_steps["train"]
         return self.binding.run(("peek", *symbols), symbols.values(), arrays, build, train=True, rng_step=rng_step)[0]
@@ -219,8 +218,7 @@ class CompiledSteps:
 
     def build_outputs(self, step: StepBuilder) -> None:
         """Adds the module's outputs to a step's outputs."""
-        for name, symbol in self.outputs.items():
-            step.output(name, step[symbol])
+        step.output_symbols(self.outputs)
 
 
 def parameter_gradients(loss: Symbol, step: StepBuilder, binding: Binding) -> dict[str, Symbol]:

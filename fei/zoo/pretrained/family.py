@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from fei import sym
-from fei.graph.core import Node, Symbol, walk
+from fei.graph.core import Group, Symbol, walk
+from fei.graph.graph import replace_ops
 from fei.ops.nn.attention import Attention
 from fei.ops.nn.random import Dropout
 from fei.passes.recompute import RegionInput, RegionOutput
@@ -115,16 +116,14 @@ def language_outputs(keys: Keys, x: Symbol, vocab_size: int, tied: Symbol | None
     return {"logits": sym.identity(logits, name="logits"), "last_hidden_state": x}
 
 
-def mark_dropout(outputs: Mapping[str, Symbol]) -> dict[str, Symbol]:
+def mark_dropout(outputs: Mapping[str, Symbol]) -> Group:
     """A copy of a family's graph whose dropout is marked as pretrained, which turns it off in a frozen backbone."""
-    copies: dict[Symbol, Symbol] = {}
-    for node in walk(outputs.values()):
-        op = node.op
-        if isinstance(op, Dropout) or (isinstance(op, Attention) and op.dropout):
-            op = dataclasses.replace(op, pretrained=True)
-        copy = Node(op, [copies[x] for x in node.inputs], label=node.label, location=node.location)
-        copies.update(zip(node.outputs, copy.outputs, strict=True))
-    return {name: copies[x] for name, x in outputs.items()}
+    marked = {
+        node: dataclasses.replace(op, pretrained=True)
+        for node in walk(outputs.values())
+        if isinstance(op := node.op, Dropout) or (isinstance(op, Attention) and op.dropout)
+    }
+    return replace_ops(outputs, marked)
 
 
 def class_count(id2label: Mapping[Any, str] | None, num_labels: int) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from fei import data
 from fei.cli.commands.init.backbone import LANGUAGE_MODEL, Backbone
 from fei.cli.commands.init.column_inference import InferredArguments
+from fei.cli.commands.init.recipe import one_digit
 from fei.cli.commands.init.templates import VAL_FRACTION, comment, indented, source_lines, value
 from fei.cli.commands.init.user_data import Findings, check_sample_count, relative
 from fei.cli.terminal import pluralize
@@ -68,7 +69,7 @@ def for_language_model(path: Path, out: Path, name: str, inferred: InferredArgum
     for key, given in arguments.items():
         inferred.choose(key, given, reason)
 
-    share = min(VAL_FRACTION, _rounded(_HELD_OUT_ROWS / dataset.rows))
+    share = min(VAL_FRACTION, one_digit(_HELD_OUT_ROWS / dataset.rows))
     rows = dataset.rows - round(dataset.rows * share)
     length = _max_length(dataset)
     inferred.choose("max_length", *length)
@@ -87,7 +88,7 @@ def for_language_model(path: Path, out: Path, name: str, inferred: InferredArgum
         targets = []  # no short list names just these layers
     rank = 8 if rows < _ROWS_FOR_RANK_16 else 16
     width = shapes[adapters[0].weight][0 if adapters[0].is_transposed else 1]
-    lr = _rounded(min(2e-3, 0.5 / width))  # Adam's steps add up over a layer's inputs
+    lr = one_digit(min(2e-3, 0.5 / width))  # Adam's steps add up over a layer's inputs
     stored = {} if backbone.file else {"weights": _weights(parameters), "recompute": _recompute(parameters)}
 
     lora_reason = f"Only small adapters on the attention projections train. Rank {rank} suits {pluralize(rows, 'row')}."
@@ -149,7 +150,3 @@ def _recompute(parameters: int) -> Choice:
     if parameters < _RECOMPUTE_FROM:
         return Choice(False, "The model is small, so its activations are kept.")
     return Choice(True, "Each block runs again in the backward pass, which is slower but keeps few activations.")
-
-
-def _rounded(number: float) -> float:
-    return float(f"{number:.1g}")

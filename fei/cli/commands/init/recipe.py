@@ -47,15 +47,16 @@ def choose_recipe(rows: int, cut: Cut, reads_text: bool, has_pairs: bool, freeze
     head_rate = min(_MAX_RATE, _HEAD_RATE * max(1, _USUAL_FEATURES / cut.features))  # Adam's steps add up over features
     if not freeze:
         lr = (2e-5 if cut.parameters > _LARGE_MODEL else 5e-5) * (1 if reads_text else 2)
-        return Recipe(False, reason, batch_size, epochs, epochs * per_epoch, lr, round(_rounded(head_rate) / lr))
+        return Recipe(False, reason, batch_size, epochs, epochs * per_epoch, lr, round(one_digit(head_rate) / lr))
     # Epochs of the head cost little, except that each saves the whole model.
     per_epoch = max(1, rows // batch_size)
     epochs = _clip(math.ceil(600 / per_epoch), 5, 20)
-    lr = _rounded(min(_MAX_RATE, head_rate * max(1, _USUAL_UPDATES / (epochs * per_epoch))))
+    lr = one_digit(min(_MAX_RATE, head_rate * max(1, _USUAL_UPDATES / (epochs * per_epoch))))
     return Recipe(True, reason, batch_size, epochs, epochs * per_epoch, lr)
 
 
-def _rounded(rate: float) -> float:
+def one_digit(rate: float) -> float:
+    """A learning rate rounded to one significant digit."""
     return float(f"{rate:.1g}")
 
 
