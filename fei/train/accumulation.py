@@ -12,7 +12,7 @@ from fei.train.step.compiled_steps import StepOutputs
 
 
 @dataclass
-class Group:
+class BatchGroup:
     """The batches of the next update: their number, how many are done, and the counts and sums of the loss's terms.
 
     The batches are shards of one larger batch, as those of replicas are, so each term's count over the whole group is

@@ -20,7 +20,7 @@ from fei.graph.types import Array
 from fei.graph.validation import check_int
 from fei.optim import Optimizer
 from fei.train import checkpointing
-from fei.train.accumulation import Group
+from fei.train.accumulation import BatchGroup
 from fei.train.batches import MakeBinding, inference_batches, ordering_of, warn_if_replayed
 from fei.train.callbacks.base import CALLBACKS, Callback
 from fei.train.callbacks.checkpoint import Checkpoint
@@ -207,7 +207,11 @@ class FitLoop:
 
 
 def train_on(
-    module: ModuleState, arrays: Mapping[str, Array], optimizer: Optimizer, scorer: Scorer, group: Group | None = None
+    module: ModuleState,
+    arrays: Mapping[str, Array],
+    optimizer: Optimizer,
+    scorer: Scorer,
+    group: BatchGroup | None = None,
 ) -> None:
     """Runs one training step on a prepared batch, and adds its results to the scorer's totals."""
     require(optimizer is not None, "expected an optimizer, such as fei.optim.Adam(1e-3), not None.")

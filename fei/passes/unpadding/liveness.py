@@ -22,7 +22,7 @@ from fei.ops.nn.random import HashUniform
 from fei.ops.nn.rotary import Rotate
 from fei.ops.tensor.gather_scatter import GatherElements, GatherRows
 from fei.ops.tensor.slicing import Concatenate, Slice, SplitAxis
-from fei.passes.unpadding.masks import Rows, from_batch, prefixes, rows_where
+from fei.passes.unpadding.masks import RowSet, from_batch, prefixes, rows_where
 
 # A key whose score is this far below another's gets a weight of exactly 0.
 _NEGLIGIBLE = 5000
@@ -40,9 +40,9 @@ class Liveness:
         # Cached, so that layers with the same mask share one packing.
         self.prefixes, self.where = functools.cache(prefixes), functools.cache(self._where)
         self.keys = functools.cache(self._keys)
-        self.rows: dict[Node, Rows] = {}
-        self.reads: dict[Node, Sequence[Rows | None]] = {}
-        self.read: dict[Symbol, Rows | None] = dict.fromkeys(roots)
+        self.rows: dict[Node, RowSet] = {}
+        self.reads: dict[Node, Sequence[RowSet | None]] = {}
+        self.read: dict[Symbol, RowSet | None] = dict.fromkeys(roots)
         live = self.read
         for node in reversed(nodes):
             rows = functools.reduce(_union, [live[y] for y in node.outputs if y in live])
@@ -56,7 +56,7 @@ class Liveness:
             for x, read in zip(node.inputs, reads, strict=True):
                 live[x] = _union(live[x], read) if x in live else read
 
-    def _selection(self, node: Node, live: Rows | None) -> Sequence[Rows | None]:
+    def _selection(self, node: Node, live: RowSet | None) -> Sequence[RowSet | None]:
         """The rows that a mask or an index selects from its operands."""
         op, (y, *_) = node.op, node.outputs
         if isinstance(op, Where):
@@ -92,7 +92,7 @@ class Liveness:
 
         return [rows_where(selected, (samples, length))]
 
-    def _where(self, mask: Symbol, shape: Shape, truth: bool) -> Rows | None:
+    def _where(self, mask: Symbol, shape: Shape, truth: bool) -> RowSet | None:
         """The rows at which a mask has a truth value, if it is the same along each row and comes from the batch."""
         while isinstance(mask.node.op, BroadcastTo) or (isinstance(mask.node.op, Cast) and mask.dtype.kind == "f"):
             if mask.node.inputs[0].dtype.kind == "f" and isinstance(mask.node.op, Cast):
@@ -108,7 +108,7 @@ class Liveness:
 
         return rows_where(matches, shape[:rank])
 
-    def _attention(self, node: Node, live: Rows) -> Sequence[Rows | None]:
+    def _attention(self, node: Node, live: RowSet) -> Sequence[RowSet | None]:
         """A prefix of each sample's queries, and the prefix of its keys that those can attend to."""
         op, (q, k, _, mask, bias, *_) = node.op, node.inputs
         assert isinstance(op, FusedAttention)
@@ -116,12 +116,12 @@ class Liveness:
             return []
         self.rows[node] = queries = self.prefixes(live, q.shape[0])
         if op.causal and q.shape[1] == k.shape[1]:
-            keys: Rows | None = queries
+            keys: RowSet | None = queries
         elif keys := self.keys(mask, op.fill, bias, k.shape[:2]):
             keys = queries if keys.masks <= queries.masks else keys  # as the layers before will share them
         return [queries, keys, keys]
 
-    def _keys(self, mask: Symbol, fill: float | None, bias: Symbol, shape: Shape) -> Rows | None:
+    def _keys(self, mask: Symbol, fill: float | None, bias: Symbol, shape: Shape) -> RowSet | None:
         """Each sample's keys up to the last that any query attends to."""
         allowed, added = self.from_batch(mask), self.from_batch(bias)
         if allowed is None or added is None or mask.ndim == bias.ndim == 0:
@@ -142,17 +142,17 @@ def _among(ids: Array, count: int) -> Array:
     return flags
 
 
-def _is_finer(selected: Sequence[Rows | None], node: Node, live: Rows) -> bool:
+def _is_finer(selected: Sequence[RowSet | None], node: Node, live: RowSet) -> bool:
     """Whether a node selects smaller rows than its live ones, such as the tokens of the samples that have a label."""
     rank = 0 if isinstance(node.op, GatherRows) and node.op.axis == 0 else live.rank(node.outputs[0]) or 0
     return any(rows and rank < (rows.rank(x) or 0) < x.ndim for rows, x in zip(selected, node.inputs, strict=False))
 
 
-def _union(a: Rows | None, b: Rows | None) -> Rows | None:
+def _union(a: RowSet | None, b: RowSet | None) -> RowSet | None:
     return a and a.union(b)
 
 
-def row_operands(node: Node, rows: Rows) -> range | None:
+def row_operands(node: Node, rows: RowSet) -> range | None:
     """If each row of the result depends only on the same row of its operands, the positions of those. Otherwise None.
 
     Any other input is a weight or a size.
@@ -188,7 +188,7 @@ def row_operands(node: Node, rows: Rows) -> range | None:
     return None if any(axis < rank for axis in axes) else range(operands)
 
 
-def has_rows(x: Symbol, user: Node, rows: Rows) -> bool:
+def has_rows(x: Symbol, user: Node, rows: RowSet) -> bool:
     """Whether an operand has all the rows itself, and is not broadcast along them."""
     shape, y = broadcast_shape(x, user), user.outputs[0]
     return shape is None or (len(shape) == x.ndim and shape[: rows.rank(y)] == y.shape[: rows.rank(y)])

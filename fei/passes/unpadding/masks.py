@@ -33,7 +33,7 @@ class Mask:
     parts: frozenset["Mask"] = field(default_factory=frozenset)
 
 
-class Rows(NamedTuple):
+class RowSet(NamedTuple):
     """The union of some masks, over the leading axes of a tensor that hold `total` rows together."""
 
     total: Dim
@@ -43,12 +43,12 @@ class Rows(NamedTuple):
         """The number of leading axes of x that hold the rows, or None if none do."""
         return next((rank for rank in range(1, x.ndim + 1) if element_count(x.shape[:rank]) == self.total), None)
 
-    def union(self, other: "Rows | None") -> "Rows | None":
+    def union(self, other: "RowSet | None") -> "RowSet | None":
         """The rows in either. None stands for all."""
         if other is None or other.total != self.total:
             return None
         masks = self.masks | other.masks
-        return Rows(self.total, masks.difference(*(mask.parts for mask in masks)))
+        return RowSet(self.total, masks.difference(*(mask.parts for mask in masks)))
 
     def flags(self, sizes: SizeValues) -> Array:
         """Whether each row is included."""
@@ -69,13 +69,13 @@ def _flags(mask: Mask, sizes: SizeValues) -> Array:
     return sizes.cached(mask, compute)
 
 
-def rows_where(compute: Compute, shape: Shape) -> Rows:
+def rows_where(compute: Compute, shape: Shape) -> RowSet:
     """The rows at which an array that broadcasts to `shape` is not 0."""
     mask = Mask(lambda sizes: np.broadcast_to(compute(sizes) != 0, [sizes[dim] for dim in shape]))
-    return Rows(element_count(shape), frozenset([mask]))
+    return RowSet(element_count(shape), frozenset([mask]))
 
 
-def prefixes(rows: Rows, samples: Dim) -> Rows:
+def prefixes(rows: RowSet, samples: Dim) -> RowSet:
     """Each sample's rows from its first up to the last one that is included."""
     if all(mask.samples == samples for mask in rows.masks):
         return rows
@@ -84,10 +84,10 @@ def prefixes(rows: Rows, samples: Dim) -> Rows:
         backward = rows.flags(sizes).reshape(sizes[samples], -1)[:, ::-1]
         return np.logical_or.accumulate(backward, axis=1)[:, ::-1]
 
-    return Rows(rows.total, frozenset([Mask(compute, samples, rows.masks)]))
+    return RowSet(rows.total, frozenset([Mask(compute, samples, rows.masks)]))
 
 
-def count_of(rows: Rows) -> Dim:
+def count_of(rows: RowSet) -> Dim:
     """A new size for the number of included rows."""
     typical = max(nominal(rows.total) // 2, 2)
     return run_time_size(f"rows{next(_serials)}", typical, lambda sizes: len(rows.indices(sizes)), ["values"])

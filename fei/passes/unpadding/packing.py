@@ -26,7 +26,7 @@ from fei.ops.nn.packed_attention import PackedAttention
 from fei.ops.nn.random import HashUniform, HashUniformRows
 from fei.ops.tensor.gather_scatter import GatherRows, ScatterRows
 from fei.passes.unpadding.liveness import Liveness, broadcast_shape, row_operands
-from fei.passes.unpadding.masks import Compute, Rows, count_of
+from fei.passes.unpadding.masks import Compute, RowSet, count_of
 
 _MIN_WORK = 1 << 24  # multiplications in one matmul, to pay for finding the rows at each step
 _serials = itertools.count()
@@ -100,7 +100,7 @@ class _Packer:
             self.full[x] = cast(_reshape(spread, x.shape), x.dtype)
         return self.full[x]
 
-    def gathered(self, x: Symbol, rows: Rows | None) -> Symbol:
+    def gathered(self, x: Symbol, rows: RowSet | None) -> Symbol:
         """Some rows of x, packed."""
         if rows is None:
             return self.unpacked(x)
@@ -111,7 +111,7 @@ class _Packer:
         table = _reshape(source, (element_count(source.shape[:rank]), *x.shape[rank:]))
         return _reshape(GatherRows(0)(table, self.positions(rows, held)), self._shape(x, rows))
 
-    def _on_rows(self, node: Node, rows: Rows) -> Sequence[Symbol]:
+    def _on_rows(self, node: Node, rows: RowSet) -> Sequence[Symbol]:
         op, y, operands = node.op, node.outputs[0], row_operands(node, rows) or ()
         inputs = []
         for i, (x, read) in enumerate(zip(node.inputs, self.live.reads[node], strict=True)):
@@ -130,7 +130,7 @@ class _Packer:
         starts = self.offsets(query_rows, samples, queries), self.offsets(key_rows, samples, keys)
         return PackedAttention(**vars(node.op)).apply(*inputs, *starts, lift(queries), lift(keys))[:1]
 
-    def _broadcast(self, x: Symbol, shape: Shape, y: Symbol, rows: Rows) -> Symbol:
+    def _broadcast(self, x: Symbol, shape: Shape, y: Symbol, rows: RowSet) -> Symbol:
         """An operand that is broadcast along some of the row axes of y, such as the positions' embeddings."""
         rank = rows.rank(y) or 0
         if element_count(shape[:rank]) == 1:
@@ -139,17 +139,17 @@ class _Packer:
         picked = GatherRows(0)(table, self.sources(rows, shape[:rank], y.shape[:rank], INT64))
         return _reshape(picked, (*self._shape(y, rows)[:rank], *shape[rank:]))
 
-    def _shape(self, x: Symbol, rows: Rows) -> Shape:
+    def _shape(self, x: Symbol, rows: RowSet) -> Shape:
         rank = rows.rank(x) or 0
         return self.count(rows), *[1] * (rank - 1), *x.shape[rank:]
 
-    def _positions(self, rows: Rows, among: Rows | None) -> Symbol:
+    def _positions(self, rows: RowSet, among: RowSet | None) -> Symbol:
         """The position of each row among a larger set, or among all."""
         if among is None:
             return _vector(rows.indices, self.count(rows))
         return _vector(lambda sizes: np.searchsorted(among.indices(sizes), rows.indices(sizes)), self.count(rows))
 
-    def _sources(self, rows: Rows, own: Shape, full: Shape, dtype: DTypeLike) -> Symbol:
+    def _sources(self, rows: RowSet, own: Shape, full: Shape, dtype: DTypeLike) -> Symbol:
         """For each row, the number of the element that is broadcast to it, from the shape `own` to `full`."""
 
         def compute(sizes: SizeValues) -> Array:
@@ -158,7 +158,7 @@ class _Packer:
 
         return _vector(compute, self.count(rows), dtype)
 
-    def _offsets(self, rows: Rows | None, samples: Dim, length: Dim) -> Symbol:
+    def _offsets(self, rows: RowSet | None, samples: Dim, length: Dim) -> Symbol:
         """Where each sample's rows start in a packed tensor, and where the last one's end."""
 
         def compute(sizes: SizeValues) -> Array:

@@ -21,7 +21,7 @@ from fei.formats.checkpoint import Contents
 from fei.graph.naming import user_line
 from fei.graph.types import Array
 from fei.train import checkpointing
-from fei.train.accumulation import Group
+from fei.train.accumulation import BatchGroup
 from fei.train.distributed.sharding import row_count
 from fei.train.feature_cache import FeatureCache, fed
 from fei.train.run import run_dir
@@ -78,7 +78,7 @@ class Run(Generic[ModuleT]):
         self.epoch, self.batch = 1, 0
         self.inputs: Mapping[str, Array] = {}
         self.updates = True
-        self.group = Group()
+        self.group = BatchGroup()
         self.features = FeatureCache(module)
         self.scores: dict[str, float] = {}
         self.stopped = False
@@ -197,7 +197,7 @@ class Run(Generic[ModuleT]):
         self.history, self.batch, self.callback_states = History(saved["history"]), saved["batch"], saved["callbacks"]
         self.callback_arrays = {key: contents.group(f"callback/{key}") for key in self._keys.values()}
         self.epoch, self._log_size = len(self.history) + 1, saved["log_size"]
-        self.group, self.features.is_off = Group(**saved.get("group", {})), saved.get("backbone_changed", False)
+        self.group, self.features.is_off = BatchGroup(**saved.get("group", {})), saved.get("backbone_changed", False)
         self.scores = self.history[-1] if self.history else {}
 
     def resume(self, path: Path) -> None:
