@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -94,10 +94,7 @@ def lower(program: Program, threads: int, batch_tiling: bool = True) -> Lowered:
         (guard,) = updates.outputs
     if tables:
         assert guard is not None
-        kernel = sparse_rows.write_rows([(*table.shape, *rows.ids.shape) for table, rows in tables.items()])
-        write = KernelCall(kernel, [guard, *row_inputs], [guard := Tensor(())], None, lambda: kernel, None)
-        check_operands([write])
-        graph.add_kernel(BoundKernel(kernel, list(write.inputs), [guard]), origin=None, after=after)
+        guard = graph.add_row_writes(tables, row_inputs, guard, after)
     if guard is not None:
         lowered.guard = lowered.export(graph.name(guard), TensorType(guard.shape, FLOAT32))
     graph.link()
@@ -182,6 +179,16 @@ class _GraphBuilder:
         if origin:
             self.onnx.sources[name] = origin
         self.onnx.nodes.append(make_node(names, results, name, kernel.dtype))
+
+    def add_row_writes(
+        self, tables: Mapping[Symbol, Rows[Symbol]], operands: Sequence[Tensor], guard: Tensor, after: Sequence[str]
+    ) -> Tensor:
+        """Emits the kernel that overwrites some rows of each table if the guard holds. It passes the guard on."""
+        kernel = sparse_rows.write_rows([(*table.shape, *rows.ids.shape) for table, rows in tables.items()])
+        inputs, result = [guard, *operands], Tensor(())
+        check_operands([KernelCall(kernel, inputs, [result], None, lambda: kernel, None)])
+        self.add_kernel(BoundKernel(kernel, inputs, [result]), origin=None, after=after)
+        return result
 
     def link(self) -> None:
         """Compile all the kernels together, and fill in their nodes."""
