@@ -81,7 +81,8 @@ class Flattened:
         for node in graph.nodes:
             count = self._note_region(node, graph.names[node]) if functions_of(node) else None
             read.update(x for x in node.inputs if x is not count)
-            counts.update([count] if count is not None and isinstance(count.node.op, Size | ConstantOp) else [])
+            if count is not None and isinstance(count.node.op, Size | ConstantOp):
+                counts.add(count)  # shown in the region's title, so it is no node unless another reads it
         enclosing = enclosing_bodies(graph.nodes)
         for node in graph.nodes:
             if node.outputs[0] in read or node.outputs[0] not in counts:
@@ -146,7 +147,8 @@ class Flattened:
         self.graph.nodes.append(node)
         self.graph.names[node] = name
         self.traced.update((y, x) for y, x in zip(node.outputs, typed, strict=True) if x is not None)
-        self.parts.update({node: parts} if parts else {})
+        if parts:
+            self.parts[node] = parts
         return node
 
     def _add_port(self, inputs: Sequence[Symbol], name: str, typed: Symbol | None, parts: Parts) -> Node:
@@ -185,23 +187,35 @@ class Flattened:
             reads = [*own, *(y for body, key in bodies for y in self._inline(body, outer, (*parts, Part(region, key))))]
             condition = own[0]
         else:
-            (body,), inner, is_loop = definition.bodies, (*parts, Part(region, "")), op.op_type == "Loop"
-            n = len(body.inputs) - (0 if is_loop else definition.get("num_scan_inputs"))
-            used = {*body.outputs[is_loop:], *(key for node in body.nodes for key in node.reads)}
-            for i, (key, x) in enumerate(zip(body.inputs, [*own, None, None], strict=False)):
-                port = ("step", "condition")[i] if is_loop and i < 2 else f"{'carry' if i < n else 'row'} {key}"
-                if key in used or key in body.outputs:
-                    value = self._imported.get(body, {}).get(key)
-                    outer[key] = self._add_port([] if x is None else [x], port, value, inner).outputs[0]
-            results = self._inline(body, outer, inner)
-            carries = zip(body.inputs[2 * is_loop : n], results[is_loop:], strict=False)
-            self.feedback.update((x.node, y) for key, y in carries if (x := outer.get(key)) is not None)
-            unread = [x for key, x in zip(body.inputs, own, strict=False) if key not in outer]
-            reads, condition = [*unread, *results], results[0] if is_loop else None
+            unread, results = self._inline_loop(op, own, outer, (*parts, Part(region, "")))
+            reads, condition = [*unread, *results], results[0] if op.op_type == "Loop" else None
         new = self._register(Node(op, [x for x in reads if x is not None]), name, typed, parts)
         self.regions[new] = region
-        self.conditions.update([] if condition is None else [(condition, new)])
+        if condition is not None:
+            self.conditions.add((condition, new))
         return new
+
+    def _inline_loop(
+        self, op: OnnxNode, given: Sequence[Symbol | None], outer: Mapping[str, Symbol | None], parts: Parts
+    ) -> tuple[list[Symbol | None], list[Symbol]]:
+        """Add the ports and the body of an ONNX Loop or Scan. Return the inputs that have no port, and the results.
+
+        A Loop's body also takes the step's number and the condition, and first gives the next condition.
+        """
+        (body,), values = op.node_def.bodies, dict(outer)
+        extra_inputs, extra_outputs = (("step", "condition"), 1) if op.op_type == "Loop" else ((), 0)
+        first_row = len(body.inputs) - (0 if extra_inputs else op.node_def.get("num_scan_inputs"))
+        used = {*body.outputs, *(key for node in body.nodes for key in node.reads)}
+        for i, (key, x) in enumerate(zip(body.inputs, [*given, None, None], strict=False)):
+            if key in used:
+                name = extra_inputs[i] if i < len(extra_inputs) else f"{'carry' if i < first_row else 'row'} {key}"
+                typed = self._imported.get(body, {}).get(key)
+                values[key] = self._add_port([] if x is None else [x], name, typed, parts).outputs[0]
+        results = self._inline(body, values, parts)
+        for key, y in zip(body.inputs[len(extra_inputs) : first_row], results[extra_outputs:], strict=False):
+            if (port := values.get(key)) is not None:
+                self.feedback[port.node] = y
+        return [x for key, x in zip(body.inputs, given, strict=False) if key not in values], results
 
     def _inline(self, body: Body, outer: Mapping[str, Symbol | None], parts: Parts) -> list[Symbol]:
         values, typed = {key: x for key, x in outer.items() if x is not None}, self._imported.get(body, {})

@@ -70,20 +70,36 @@ class ModelInfo:
         optional = {*given.labels, *(binding.inputs.labels if binding else ())} if needs_shapes else graph.variables
         symbols = [node.outputs[0] for node in graph.nodes]
         traced = trace(graph, symbols, tracer, shapes | given.shapes, dtypes=dtypes, optional=optional)
+        self._flatten(graph, traced, tracer)
+        self._classify(graph, inputs, fixed, binding)
+        for node in self.parameters:
+            if needs_shapes and self.size(node) is None:
+                message = f"the shape of {graph.names[node]} would be {self.shape(node.outputs[0])}. "
+                raise UnknownShape(message + "Replace a None in `data` with a length.", location=node.location)
+        # A symbolic second axis of an input is nearly always time.
+        shaped = [self.traced[x].shape for node in self.kinds if (x := node.outputs[0]) in self.traced]
+        time_dims = [shape[1] for shape in shaped if len(shape) in (2, 3) and isinstance(shape[1], SymbolicDim)]
+        self._letters = {SymbolicDim("N"): "N"} | {dim: f"T{i + 1 if i else ''}" for i, dim in enumerate(time_dims)}
+
+    def _flatten(self, graph: Graph, traced: Mapping[Symbol, Symbol], tracer: Tracer) -> None:
+        """Makes the graph that is shown, and carries the outputs and the costs over to its nodes."""
         self.bodies = bodies = Flattened(graph, traced, tracer)
         self.graph, self.traced, copies = bodies.graph, bodies.traced, bodies.copies
         self.outputs = {name: copies[y] for name, y in self.outputs.items()}
         self.loss = None if self.loss is None else copies[self.loss]
-        shown = {node: copies[node.outputs[0]].node for node in graph.nodes if node.outputs[0] in copies}
-        shown = {node: copy for node, copy in shown.items() if not isinstance(node.op, BodyInput)}
+        shown = {
+            node: copies[node.outputs[0]].node
+            for node in graph.nodes
+            if node.outputs[0] in copies and not isinstance(node.op, BodyInput)
+        }
         self.primitives = {shown[x]: own for x, own in primitives_by_layer(graph, traced).items() if x in shown}
-        counts, total = layer_multiply_adds(graph, traced)
+        counts, self.total_multiply_adds = layer_multiply_adds(graph, traced)
         self.multiply_adds = {copy: counts[node] for node, copy in shown.items()}
-        self.total_multiply_adds = total
         self.is_traced = all(node.outputs[0] in traced for node in graph.nodes)
 
-        names = [name for name in graph.variables if name not in inputs]
-        frozen = select(fixed, names, graph, "fixed")
+    def _classify(self, graph: Graph, inputs: set[str], fixed: Patterns, binding: Binding | None) -> None:
+        """Finds each variable's kind, and why each of those that are not trained is not."""
+        frozen = select(fixed, [name for name in graph.variables if name not in inputs], graph, "fixed")
         if binding:
             frozen |= {name for name, param in binding.parameters.items() if param.kind is Kind.FIXED}
         self.kinds = {
@@ -94,14 +110,6 @@ class ModelInfo:
         notes = {node: node.label.note for node in graph.nodes if node.label and node.label.note}
         notes |= {x: self._frozen_reason(x) for x, kind in self.kinds.items() if kind is Kind.FIXED and x not in notes}
         self.untrained = {graph.names[node]: note for node, note in notes.items()}
-        for node in self.parameters:
-            if needs_shapes and self.size(node) is None:
-                message = f"the shape of {graph.names[node]} would be {self.shape(node.outputs[0])}. "
-                raise UnknownShape(message + "Replace a None in `data` with a length.", location=node.location)
-        # A symbolic second axis of an input is nearly always time.
-        shaped = [self.traced[x].shape for node in self.kinds if (x := node.outputs[0]) in self.traced]
-        time_dims = [shape[1] for shape in shaped if len(shape) in (2, 3) and isinstance(shape[1], SymbolicDim)]
-        self._letters = {SymbolicDim("N"): "N"} | {dim: f"T{i + 1 if i else ''}" for i, dim in enumerate(time_dims)}
 
     def _kind(self, name: str, is_frozen: bool) -> Kind:
         if self.graph.is_auxiliary(name):

@@ -60,49 +60,7 @@ class Summary:
         self._lists_parameters = lists_parameters
         graph, bodies = model.graph, model.bodies
         sizes = {node: model.size(node) or 0 for node in model.parameters}
-        used = {x.node for node in graph.nodes for x in node.inputs}
-        seen: set[Node] = set()
-        modules = imported_modules(model, graph.nodes)
-        module: Scope = ()
-        around: Parts = ()
-        for node in graph.nodes:
-            if node in sizes and node in used:
-                continue  # it is counted with the first layer that uses it
-            if isinstance(node.op, Port) or (node.op.kind == "constant" and not node.outputs[0].name):
-                continue
-            parts = bodies.parts.get(node, ())
-            if parts and node.op.title == "Constant":
-                continue
-            if node.inputs:  # an input or a constant that a function made is in no body, but does not end one
-                self._add_headings(model, around, parts)
-                around = parts
-            # An imported tensor's name may not say where it is, so a heading names its module.
-            is_grouped = bool(modules.get(node)) and not parts and not graph.names[node].startswith("/")
-            if is_grouped and modules[node] != module and ".".join(modules[node]) != graph.names[node]:
-                self._rows.append((single_line(".".join(modules[node])) + ":", "", "", "", ""))
-            module = modules.get(node, module)
-            indent = "  " * (len(parts) + (is_grouped and ".".join(module) != graph.names[node]))
-            readers = [node, *(bodies.regions[node].ports if node in bodies.regions else ())]
-            sources = dict.fromkeys([node, *(x.node for reader in readers for x in reader.inputs)])
-            params = [param for param in sources if param in sizes]
-            counted = [param for param in params if model.kinds[param] is not Kind.AUXILIARY]
-            count = sum(sizes[param] for param in counted if param not in seen)
-            macs = model.multiply_adds.get(node, 0)
-            title = "input" if model.kinds.get(node) is Kind.PLACEHOLDER else node.op.title
-            mark = "*" if any(model.kinds[param] is Kind.FIXED for param in counted) else ""
-            text = f"{mark}{count:,}" if count else "tied" if seen.intersection(counted) else ""
-            for symbol in node.outputs:
-                name, cost = graph.name(symbol), "?" if macs is None else format_count(macs) if macs else ""
-                self.layers.append(LayerSummary(name, title, model.shape(symbol), count, macs))
-                shape = model.shape_text(symbol) or "?"
-                if not (modules and node.op.kind == "constant"):  # a file holds dozens of axes and sizes
-                    self._rows.append((indent + single_line(name), single_line(title), shape, text, cost))
-                count, macs, text = 0, 0, ""
-            for param in params if lists_parameters else ():
-                cell = "tied" if param in seen else f"{sizes[param]:,}"
-                name, shape = single_line(graph.names[param]), model.shape_text(param.outputs[0])
-                self._rows.append((f"{indent}  {name}", model.kinds[param].value, shape, cell, ""))
-            seen.update(params)
+        self._add_layers(model, sizes)
 
         totals = {kind: sum(size for node, size in sizes.items() if model.kinds[node] is kind) for kind in Kind}
         self.trainable, self.fixed, self.auxiliary = totals[Kind.GRADIENT], totals[Kind.FIXED], totals[Kind.AUXILIARY]
@@ -113,6 +71,61 @@ class Summary:
         loops = (region for region in bodies.regions.values() if region.op.title in ("while_loop", "Loop"))
         self._has_open_loop = any(region.steps is None for region in loops)
         self._has_open_batch = any((layer.shape or ())[:1] == (None,) for layer in self.layers)
+
+    def _add_layers(self, model: ModelInfo, sizes: Mapping[Node, int]) -> None:
+        """Adds the rows of each layer, under the headings of its bodies or of its imported module."""
+        graph = model.graph
+        used = {x.node for node in graph.nodes for x in node.inputs}
+        seen: set[Node] = set()
+        modules = imported_modules(model, graph.nodes)
+        module: Scope = ()
+        around: Parts = ()
+        for node in graph.nodes:
+            if node in sizes and node in used:
+                continue  # it is counted with the first layer that uses it
+            if isinstance(node.op, Port) or (node.op.kind == "constant" and not node.outputs[0].name):
+                continue
+            parts = model.bodies.parts.get(node, ())
+            if parts and node.op.title == "Constant":
+                continue
+            if node.inputs:  # an input or a constant that a function made is in no body, but does not end one
+                self._add_headings(model, around, parts)
+                around = parts
+            # An imported tensor's name may not say where it is, so a heading names its module.
+            name, path = graph.names[node], ".".join(modules.get(node, ()))
+            is_grouped = bool(path) and not parts and not name.startswith("/") and path != name
+            if is_grouped and modules[node] != module:
+                self._rows.append((single_line(path) + ":", "", "", "", ""))
+            module = modules.get(node, module)
+            is_hidden = bool(modules) and node.op.kind == "constant"  # a file holds dozens of axes and sizes
+            self._add_layer(model, node, sizes, seen, "  " * (len(parts) + is_grouped), is_hidden)
+
+    def _add_layer(
+        self, model: ModelInfo, node: Node, sizes: Mapping[Node, int], seen: set[Node], indent: str, is_hidden: bool
+    ) -> None:
+        """Adds a row for each output of a node, and for each parameter if those are listed. They are then `seen`."""
+        graph, regions = model.graph, model.bodies.regions
+        readers = [node, *(regions[node].ports if node in regions else ())]
+        sources = dict.fromkeys([node, *(x.node for reader in readers for x in reader.inputs)])
+        params = [param for param in sources if param in sizes]
+        counted = [param for param in params if model.kinds[param] is not Kind.AUXILIARY]
+        count = sum(sizes[param] for param in counted if param not in seen)
+        macs = model.multiply_adds.get(node, 0)
+        title = "input" if model.kinds.get(node) is Kind.PLACEHOLDER else node.op.title
+        mark = "*" if any(model.kinds[param] is Kind.FIXED for param in counted) else ""
+        text = f"{mark}{count:,}" if count else "tied" if seen.intersection(counted) else ""
+        for symbol in node.outputs:
+            name, cost = graph.name(symbol), "?" if macs is None else format_count(macs) if macs else ""
+            self.layers.append(LayerSummary(name, title, model.shape(symbol), count, macs))
+            if not is_hidden:
+                shape = model.shape_text(symbol) or "?"
+                self._rows.append((indent + single_line(name), single_line(title), shape, text, cost))
+            count, macs, text = 0, 0, ""
+        for param in params if self._lists_parameters else ():
+            cell = "tied" if param in seen else f"{sizes[param]:,}"
+            name, shape = single_line(graph.names[param]), model.shape_text(param.outputs[0])
+            self._rows.append((f"{indent}  {name}", model.kinds[param].value, shape, cell, ""))
+        seen.update(params)
 
     def _add_headings(self, model: ModelInfo, before: Parts, parts: Parts) -> None:
         """Adds a heading for each body that begins."""
