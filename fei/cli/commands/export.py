@@ -55,7 +55,7 @@ def export(
     """Write a trained model as standard ONNX, as safetensors, or as a LoRA adapter."""
     if format is not Format.onnx:
         options = {"--raw": raw, "--int8": int8, "--input": shapes, "--external-data": external_data}
-        for option in filter(options.get, options):
+        if option := next(filter(options.get, options), None):
             raise BadArgument(f"{option} is for ONNX files, not for --format {format}.")
         _export_pretrained(trained, best, out or Path("adapter" if format is Format.adapter else "model"), format)
         return
@@ -92,7 +92,7 @@ def _convert(trained: Path, shapes: Sequence[str]) -> tuple[Module, dict[str, Pa
     data = net.inputs | asked
     if not net.params and set(net.outputs.list_arguments()) - {*net.inputs, *net.labels}:
         raise ModelFileError(f"{trained} has no .params file beside it, so there are no weights to export.")
-    for name in (name for name, shape in data.items() if shape is None):
+    if name := next((name for name, shape in data.items() if shape is None), None):
         raise UnknownShape(f"{trained} does not give the shape of {name!r}. Add --input {name}=N,3,224,224.")
     module = Module(net.outputs, data=data, params=net.params)
     # Dimensions that are dynamic in the source stay dynamic unless the export is given a shape.

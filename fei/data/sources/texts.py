@@ -98,17 +98,9 @@ def texts(
         raise BadArgument(f"text must name {wanted}, not {text!r:.80}.")
 
     path, label_columns = Path(path).expanduser(), as_columns(saved.get("label") if label is None else label)
-    if path.suffix.lower() not in json_lines.SUFFIXES:
-        expected = [name for name in text_columns + label_columns if isinstance(name, str)]
-        classes = dict.fromkeys(saved.get("label", ()), saved.get("classes", ()))
-        layout = Layout(header, skip_lines, skip_last, expected, classes)
-        table = read_table(path, layout, separator=separator, encoding=encoding, sheet=sheet, has_prose=True)
-    elif sheet is not None:
-        raise BadArgument(f"{path} is not a workbook, so sheet does not apply.")
-    elif separator or header is not None or skip_lines or skip_last:
-        raise BadArgument(f"{path} is JSON Lines, so separator, header, skip_lines and skip_last do not apply.")
-    else:
-        table = json_lines.parse_json_lines(path, encoding)
+    expected = [name for name in text_columns + label_columns if isinstance(name, str)]
+    classes = dict.fromkeys(saved.get("label", ()), saved.get("classes", ()))
+    table = _read(path, Layout(header, skip_lines, skip_last, expected, classes), separator, encoding, sheet)
     if saved and label is None and not _has_labels(table, label_columns, as_columns(ignore)):
         label_columns = []
     positions, labels = ([table.find(column) for column in columns] for columns in (text_columns, label_columns))
@@ -134,6 +126,16 @@ def texts(
         fitted = with_max_length(saved, max_length)
     table, targets = read_labels(fitted, table, labels, options) if labels else (table, None)
     return TextDataset(table, positions, targets, fitted).rebatch(batch_size, shuffle=shuffle, seed=seed)
+
+
+def _read(path: Path, layout: Layout, separator: str | None, encoding: str | None, sheet: str | int | None) -> Table:
+    if path.suffix.lower() not in json_lines.SUFFIXES:
+        return read_table(path, layout, separator=separator, encoding=encoding, sheet=sheet, has_prose=True)
+    if sheet is not None:
+        raise BadArgument(f"{path} is not a workbook, so sheet does not apply.")
+    if separator or layout.header is not None or layout.skip_lines or layout.skip_last:
+        raise BadArgument(f"{path} is JSON Lines, so separator, header, skip_lines and skip_last do not apply.")
+    return json_lines.parse_json_lines(path, encoding)
 
 
 def _plain_text(table: Table, columns: list[int], fitted: Preprocessing) -> NextTokenDataset:

@@ -41,32 +41,36 @@ def fit_labels(
         return multilabel | {"classes": names}
     plain = [text for text in cells if _as_list(text) is None]
     delimiter = next((mark for mark in _DELIMITERS if any(mark in text for text in plain)), _DELIMITERS[0])
-    if task == "multilabel" or (
-        len(plain) < len(cells) and len(labels) == 1 and task != "regression" and not categorical
-    ):
-        found = {name for text in cells for name in _names(text, delimiter)}
-        if not 0 < len(found) <= MAX_CATEGORIES:
-            raise table.error(0, labels[0], f"there are {len(found):,} classes, not 1 to {MAX_CATEGORIES:,}.")
-        classes = sorted(found, key=lambda name: (exact_value(name) or 0, name))
-        sizes, numbers = {len(_names(text, delimiter)) for text in cells}, set(map(exact_value, classes))
-        if len(sizes) == 1 and sizes != {1} and all(number is not None and 0 <= number <= 1 for number in numbers):
-            raise table.error(0, labels[0], "the lists hold flags or scores. List names, or give each class a column.")
-        return multilabel | {"classes": classes, "delimiter": delimiter}
+    holds_lists = len(plain) < len(cells) and len(labels) == 1 and task != "regression" and not categorical
+    if task == "multilabel" or holds_lists:
+        return multilabel | {"classes": _listed_classes(table, labels[0], cells, delimiter), "delimiter": delimiter}
 
     table, texts = options.complete_rows(table, [], labels)
     where = f"{table.origin}, column {names[0]!r}"
     values = {exact_value(text) for text in cells}
-    are_whole = all(value is not None and value == value.to_integral_value() for value in values)
-    if not task and not categorical and len(labels) == 1 and are_whole and values != set(range(len(values))):
+    are_integers = all(value is not None and value == value.to_integral_value() for value in values)
+    if not task and not categorical and len(labels) == 1 and are_integers and values != set(range(len(values))):
         task = "classification" if len(values) <= FEW_VALUES else "regression"
         other = "regression" if task == "classification" else "classification"
         warn(f"{where}: its {len(values)} whole numbers are read for {task}. Pass task={other!r} if that is wrong.")
-    if not (one_of := fit_classes(table, texts, categorical, task, options)):
+    if not (classes := fit_classes(table, texts, categorical, task, options)):
         return fitted | {"task": "regression"} | fit_notation(table, texts, options.decimal)
-    joined = [text for text in one_of if delimiter in text and not cells.isdisjoint(_names(text, delimiter))]
+    joined = [text for text in classes if delimiter in text and not cells.isdisjoint(_names(text, delimiter))]
     if joined and not categorical and None in values:
         warn(f"{where}: {joined[0]!r:.60} is read as one class. Pass task='multilabel' if it lists several.")
-    return fitted | {"task": "classification", "classes": one_of}
+    return fitted | {"task": "classification", "classes": classes}
+
+
+def _listed_classes(table: Table, column: int, cells: set[str], delimiter: str) -> list[str]:
+    """The classes of a column in which each cell lists some."""
+    lists = [_names(text, delimiter) for text in cells]
+    found = {name for names in lists for name in names}
+    if not 0 < len(found) <= MAX_CATEGORIES:
+        raise table.error(0, column, f"there are {len(found):,} classes, not 1 to {MAX_CATEGORIES:,}.")
+    sizes, numbers = set(map(len, lists)), set(map(exact_value, found))
+    if len(sizes) == 1 and sizes != {1} and all(number is not None and 0 <= number <= 1 for number in numbers):
+        raise table.error(0, column, "the lists hold flags or scores. List names, or give each class a column.")
+    return sorted(found, key=lambda name: (exact_value(name) or 0, name))
 
 
 def read_labels(

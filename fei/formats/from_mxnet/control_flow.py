@@ -69,9 +69,15 @@ class _Inliner:
 
     def inline(self) -> list[MXNetNode]:
         node = self.node
-        self.check(len(node.subgraphs) == {"_foreach": 1, "_while_loop": 2, "_cond": 3}[node.op])
+        connectors: dict[str, tuple[Callable[..., list[Reference]], int]] = {
+            "_foreach": (self.foreach, 1),
+            "_while_loop": (self.while_loop, 2),
+            "_cond": (self.cond, 3),
+        }
+        connect, count = connectors[node.op]
+        self.check(len(node.subgraphs) == count)
         self.check(len(node.subgraphs[-1].heads) == _number(node, "num_outputs"))
-        own = getattr(self, node.op.lstrip("_"))(*node.subgraphs)
+        own = connect(*node.subgraphs)
         node.inputs = [*own, *(result for body in node.bodies for result in body.results)]
         return self.nodes
 

@@ -220,8 +220,8 @@ class DataParallel:
                 step = trace_for_export(self.binding, self.steps.outputs.values(), sizes, keep_typed)
                 shapes.append({name: static_shape(step[symbol].shape) for name, symbol in self.steps.outputs.items()})
             grown = {name: np.flatnonzero(np.not_equal(shapes[0][name], shapes[1][name])) for name in shapes[0]}
-            for name in (name for name, axes in grown.items() if len(axes) > 1):
-                message = f"{name} pairs the rows of a batch with each other, so replicas cannot share its work."
+            if paired := [name for name, axes in grown.items() if len(axes) > 1]:
+                message = f"{paired[0]} pairs the rows of a batch with each other, so replicas cannot share its work."
                 raise ShapeError(f"{message} Use one context.", location=user_line())
             self._axes[key] = {name: int(axes[0]) if len(axes) else None for name, axes in grown.items()}
         return self._axes[key]

@@ -39,27 +39,24 @@ def with_dynamic_axes(
         shapes[name] = as_shape(shape, name)
     free = [name for name in shapes if name not in (data or {})]
 
-    def outputs(overrides: Overrides) -> list[Shape] | None:
+    # A symbolic dimension unifies with any size, so only concrete sizes reveal one that is hard-coded in the graph.
+    batch_size, batch = _find_batch(shapes, source)
+    batch = [(name, axis) for name, axis in batch if name in free]
+    shapes = _override(shapes, dict.fromkeys(batch, batch_size))
+
+    def probe(overrides: Overrides) -> list[Shape] | None:
         try:
             step = trace_for_export(binding, symbols, _override(shapes, overrides), keep_typed)
         except FeiError:
             return None
         return [step[symbol].shape for symbol in symbols]
 
-    # A symbolic dimension unifies with any size, so only concrete sizes reveal one that is hard-coded in the graph.
-    batch_size, batch = _find_batch(shapes, source)
-    batch = [(name, axis) for name, axis in batch if name in free]
-    shapes = _override(shapes, dict.fromkeys(batch, batch_size))
-    is_batched = False
+    unknown_batch: dict[InputAxis, None] = {}
     if batch_size is not None and batch and not source.open_inputs:
-        baseline, *others = (outputs(dict.fromkeys(batch, batch_size + more)) for more in range(3))
-        is_batched = all(x is not None and _preserves_batch(baseline or x, x, batch_size, source) for x in others)
-    unknown_batch: dict[InputAxis, None] = dict.fromkeys(batch if is_batched else ())
-    dynamic: dict[InputAxis, None] = {}
-    for group in _pinned_axes({name: shapes[name] for name in free}, source, unknown_batch):
-        probes = ({input_axis: max(int(size * factor), 1) for input_axis, size in group.items()} for factor in (2, 0.5))
-        if not group.keys() <= dynamic.keys() and any(x != group and outputs(x) is not None for x in probes):
-            dynamic |= dict.fromkeys(group)
+        baseline, *others = (probe(dict.fromkeys(batch, batch_size + more)) for more in range(3))
+        if all(x is not None and _preserves_batch(baseline or x, x, batch_size, source) for x in others):
+            unknown_batch = dict.fromkeys(batch)
+    dynamic = _resizable(_pinned_axes({name: shapes[name] for name in free}, source, unknown_batch), probe)
 
     for overrides in [dynamic | unknown_batch, *([dynamic, unknown_batch] if dynamic and unknown_batch else [])]:
         with contextlib.suppress(FeiError):
@@ -71,6 +68,18 @@ def with_dynamic_axes(
         if any(None in shape for shape in shapes.values()):
             error.message += "\nIf that is because a length is dynamic, give the export fixed shapes in `data`."
         raise
+
+
+def _resizable(
+    groups: Sequence[Mapping[InputAxis, int]], probe: Callable[[Overrides], list[Shape] | None]
+) -> dict[InputAxis, None]:
+    """The axes of each group that still traces at twice or half its sizes."""
+    dynamic: dict[InputAxis, None] = {}
+    for group in groups:
+        resized = ({axis: max(int(size * factor), 1) for axis, size in group.items()} for factor in (2, 0.5))
+        if not group.keys() <= dynamic.keys() and any(x != group and probe(x) is not None for x in resized):
+            dynamic |= dict.fromkeys(group)
+    return dynamic
 
 
 def _override(shapes: Mapping[str, PartialShape], sizes: Overrides) -> dict[str, PartialShape]:

@@ -75,10 +75,10 @@ def with_gradients(module: ModuleState, wrt: Patterns | None, train: bool, data:
         step = trace_for_export(binding, symbols, shapes, keep_primitives, train)
         outputs, cotangents = {name: step[symbol] for name, symbol in module.outputs.items()}, {}
         xs = [step[binding.graph.variables[name].outputs[0]] for name in names]
-        for name in (name for name, x in zip(names, xs, strict=True) if x.dtype.kind != "f"):
-            raise NoGradient(f"{name} holds whole numbers, so it has no gradient.", location=user_line())
-        for name in (name for name in names if name in binding.parameters):
-            if isinstance(binding.parameters[name].buffer, PackedBuffer):
+        for name, x in zip(names, xs, strict=True):
+            if x.dtype.kind != "f":
+                raise NoGradient(f"{name} holds whole numbers, so it has no gradient.", location=user_line())
+            if name in binding.parameters and isinstance(binding.parameters[name].buffer, PackedBuffer):
                 raise NoGradient(f"{name} is frozen in a smaller type, so it has no gradient.", location=user_line())
         with step.tracer.active():
             if module.loss is None:
@@ -102,7 +102,7 @@ def training_step(module: ModuleState, optimizer: Optimizer, data: Shapes | None
     binding, loss = module.binding, module.loss
     if loss is None:
         raise NoGradient("this module has no loss, so it has no training step.", location=user_line())
-    for name in module.steps.sparse:
+    if name := next(iter(module.steps.sparse), None):
         message = f"{name} is the table of a sparse embedding, and an ONNX graph cannot update some rows in place."
         raise BadArgument(f"{message} Use sparse=False to export a training step.", location=user_line())
 

@@ -52,8 +52,8 @@ def front_end_for(preprocessing: Mapping[str, Any] | None) -> Prepare:
         return lambda *_: FrontEnd()  # standard ONNX has no tokenizer, so that goes in a file of its own
     if preprocessing and source == "csv" and not preprocessing.get("transforms"):
         results = {"label", "probabilities"} if "classes" in preprocessing else {"prediction"}
-        for name in results & {*_column_names(preprocessing)}:
-            message = f"a raw export keeps the name {name!r} for an output. Rename that column and train again."
+        if taken := results & {*_column_names(preprocessing)}:
+            message = f"a raw export keeps the name {min(taken)!r} for an output. Rename that column and train again."
             raise BadArgument(message, location=user_line())
         return _table
     origin = f"{source} data" if source else "data whose preparation was not saved"

@@ -81,10 +81,11 @@ class Updater:
         for name, missed in self.skipped.items():
             self._counts.setdefault(name, HostBuffer((), self._lr.type.dtype)).write(self.count + 1 - missed)
         if optimizer.ema_decay is not None:
-            for name in self._sparse_tables:
-                message = f"{name} is the table of a sparse embedding, but ema_decay would move the average of each row"
+            if self._sparse_tables:
                 raise BadArgument(
-                    f"{message} at each step. Remove ema_decay, or use sparse=False.", location=user_line()
+                    f"{self._sparse_tables[0]} is the table of a sparse embedding, but ema_decay would move the "
+                    "average of each row at each step. Remove ema_decay, or use sparse=False.",
+                    location=user_line(),
                 )
             self.average.prepare(optimizer.ema_decay)
         return optimizer.signature(), *self.skipped
@@ -135,15 +136,7 @@ class Updater:
                 sparse=ids is not None,
             )
             next_weight, next_slots = rules[name].step(update)
-            shapes = {x.shape for x in (next_weight, *next_slots.values())}
-            if next_slots.keys() != slots.keys() or shapes != {gradient.shape}:
-                raise ShapeError(f"{self.kind}.step must give {name} and the slots {list(slots)} in its shape.")
-            if update.sparse and not _is_elementwise(update, [next_weight, *next_slots.values()]):
-                raise BadArgument(
-                    f"{name} is the table of a sparse embedding, but {type(rules[name]).__name__} has no lazy form: "
-                    "its rule is not elementwise. Use an optimizer such as SGD, Adagrad or Adam, or sparse=False.",
-                    location=user_line(),
-                )
+            self._check_rule(rules[name], name, update, next_weight, next_slots)
             for buffer, value in ((weight, next_weight), *((slots[slot], next_slots[slot]) for slot in slots)):
                 if ids is None:
                     step.update(buffer, value)
@@ -151,6 +144,20 @@ class Updater:
                     step.update_rows(buffer, ids, value)
         if optimizer.ema_decay is not None:
             self.average.build(step)
+
+    def _check_rule(
+        self, rule: Optimizer, name: str, update: Update, weight: Symbol, slots: Mapping[str, Symbol]
+    ) -> None:
+        """Raises unless a rule's next weight and slots can be stored."""
+        results = [weight, *slots.values()]
+        if slots.keys() != update.slots.keys() or any(x.shape != update.gradient.shape for x in results):
+            raise ShapeError(f"{self.kind}.step must give {name} and the slots {list(update.slots)} in its shape.")
+        if update.sparse and not _is_elementwise(update, results):
+            raise BadArgument(
+                f"{name} is the table of a sparse embedding, but {type(rule).__name__} has no lazy form: "
+                "its rule is not elementwise. Use an optimizer such as SGD, Adagrad or Adam, or sparse=False.",
+                location=user_line(),
+            )
 
     def _slot(self, name: str, slot: str, initial: float) -> Buffer:
         if (name, slot) not in self.slots:

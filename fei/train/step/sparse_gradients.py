@@ -68,11 +68,8 @@ def split_gradients(
     gradients: Mapping[str, Symbol], step: StepBuilder, binding: Binding
 ) -> tuple[dict[str, Symbol], dict[str, Rows[Symbol]]]:
     """Separates the dense gradients from the sparse tables' rows. A table that the loss does not use is in neither."""
-    graph, tables = binding.graph, sparse_tables(binding)
-    for node in (node for node in filter(_is_sparse_lookup, graph.nodes) if _table_of(node).inputs):
-        for name in (name for x in walk([node.inputs[1]]) if (name := graph.names[x]) in binding.trained):
-            message = f"the table of {graph.names[node]} is computed from {name}, so it cannot be updated sparsely."
-            raise GraphError(f"{message} Use sparse=False, or give it a parameter as it is.", location=node.location)
+    _check_tables_are_parameters(binding)
+    tables = sparse_tables(binding)
     used = [name for name in tables if gradients[name] is not filled_like(step.read(binding.trained[name].buffer), 0)]
     dense = {name: gradient for name, gradient in gradients.items() if name not in tables}
     return dense, {name: _rows(name, gradients[name], binding) for name in used}
@@ -95,6 +92,18 @@ def take_rows(outputs: dict[Any, Array], names: Iterable[str]) -> dict[str, list
     """Removes the sparse gradients from a step's outputs. Each table gets one part, or none if it was not used."""
     keys = {name: [(Rows, name, field) for field in Rows._fields] for name in names}
     return {name: [Rows(*map(outputs.pop, pair))] if pair[0] in outputs else [] for name, pair in keys.items()}
+
+
+def _check_tables_are_parameters(binding: Binding) -> None:
+    graph = binding.graph
+    for lookup in filter(_is_sparse_lookup, graph.nodes):
+        sources = walk([lookup.inputs[1]]) if _table_of(lookup).inputs else []
+        if trained := [graph.names[node] for node in sources if graph.names[node] in binding.trained]:
+            raise GraphError(
+                f"the table of {graph.names[lookup]} is computed from {trained[0]}, so it cannot be updated sparsely. "
+                "Use sparse=False, or give it a parameter as it is.",
+                location=lookup.location,
+            )
 
 
 def _is_sparse_lookup(node: Node) -> bool:
