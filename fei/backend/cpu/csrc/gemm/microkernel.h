@@ -102,6 +102,15 @@ static __attribute__((noinline)) void store_edge(const Gemm *p, int64_t row, int
   }
 }
 
+/* In place and in the order written. Clang otherwise shuffles the accumulators about, and spills some. */
+INLINE void multiply_add(vec *sum, vec a, vec b) {
+#if defined(__clang__) && defined(__FMA__) && LANES > 4
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+#else
+  *sum += a * b;
+#endif
+}
+
 /* Adds the outer product of a column of a and a row of b to a tile. */
 INLINE void add_term(vec sums[][PANEL_VECTORS], const float *const a[], int64_t step, const float *b, const int height,
                      const int vectors) {
@@ -109,7 +118,7 @@ INLINE void add_term(vec sums[][PANEL_VECTORS], const float *const a[], int64_t 
   UNROLL for (int j = 0; j < vectors; j++) b_vectors[j] = in_register(load(b + j * LANES));
   UNROLL for (int i = 0; i < height; i++) {
     vec a_element = splat(a[i][step]);
-    UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += a_element * b_vectors[j];
+    UNROLL for (int j = 0; j < vectors; j++) multiply_add(&sums[i][j], a_element, b_vectors[j]);
   }
 }
 

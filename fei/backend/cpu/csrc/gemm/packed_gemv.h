@@ -40,9 +40,9 @@ INLINE void packed_tile(const Shape *f, const Part *part, int64_t row, int64_t c
       UNROLL for (int j = 0; j < DOT_COLUMNS; j++) {
         vec v = load_decoded(b[j].codes, k, storage, bits);
         if (bits < 16) v = (v - zero[j]) * scale[j];
-#if LANES == 16 && !defined(__clang__) /* a vector holds all 16 values of a block, so one shuffle decodes */
+#if LANES == 16 /* a vector holds all 16 values of a block, so one shuffle decodes */
         const vec values = (decode(lane_index(), storage) - zero[j]) * scale[j];
-        if (bits == 4) v = __builtin_shuffle(values, load_codes(b[j].codes, k, storage, bits));
+        if (bits == 4) v = look_up(values, load_codes(b[j].codes, k, storage, bits));
 #endif
         UNROLL for (int i = 0; i < height; i++) sums[i][j] += load(a + i * depth + k) * v;
       }

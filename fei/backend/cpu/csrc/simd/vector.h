@@ -122,6 +122,11 @@ INLINE int bits_differ(vec a, vec b) {
 #else
 #define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ivec){EACH_LANE(source)})
 #endif
+#if LANES == 16 && defined(__clang__) /* the lanes of a table that the indices name */
+INLINE vec look_up(vec table, ivec indices) { return __builtin_ia32_permvarsf512(table, indices); }
+#elif LANES == 16
+INLINE vec look_up(vec table, ivec indices) { return __builtin_shuffle(table, indices); }
+#endif
 #define ZIP_LOW(i) (i / 2 + i % 2 * LANES)
 #define ZIP_HIGH(i) (ZIP_LOW(i) + LANES / 2)
 
