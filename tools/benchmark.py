@@ -14,7 +14,7 @@ from bench.measure import measure
 from bench.workloads import WORKLOADS
 from rich.console import Console
 
-EXTRAS = ["chain", "jobs", "language", "loop", "models", "predict", "ranks", "scan", "shapes", "sparse"]
+EXTRAS = ["chain", "compilers", "jobs", "language", "loop", "models", "predict", "ranks", "scan", "shapes", "sparse"]
 
 
 def parse_arguments() -> argparse.Namespace:

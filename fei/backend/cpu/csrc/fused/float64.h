@@ -47,8 +47,8 @@ COMPARISON64(greater, >) COMPARISON64(greater_equal, >=)
 
 /* These pass NaN on, as NumPy does. */
 UNARY64(relu, a[i] < 0 ? 0 : a[i])
-BINARY64(max, (a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i])
-BINARY64(min, (a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i])
+BINARY64(max, ((a[i] > b[i]) | (a[i] != a[i])) ? a[i] : b[i])
+BINARY64(min, ((a[i] < b[i]) | (a[i] != a[i])) ? a[i] : b[i])
 
 LIBRARY64(floor) LIBRARY64(ceil) LIBRARY64(rint) LIBRARY64(erf)
 LIBRARY64(exp) LIBRARY64(expm1) LIBRARY64(log) LIBRARY64(log1p) LIBRARY64(log2) LIBRARY64(log10)

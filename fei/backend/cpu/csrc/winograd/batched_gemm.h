@@ -29,7 +29,8 @@ INLINE void microkernel(float *c, const float *a, int64_t a_row, int64_t a_step,
                         bool add, const int height, const int vectors) {
   const float *from[] = {a, a + 3 * a_row, a + 6 * a_row}; /* one register addresses three rows */
   const float *const end = b + depth * PANEL;
-  vec sums[FULL_ROWS][2] = {0};
+  vec sums[FULL_ROWS][2]; /* with an initializer, Clang 14 keeps them in memory */
+  UNROLL for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
 #pragma GCC unroll 2
   do {
     UNROLL for (int i = 0; i < height; i++) {
