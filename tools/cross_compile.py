@@ -6,7 +6,7 @@ This shows that they build without a warning, and that each library exports its 
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -51,7 +51,7 @@ def build(target: str, system: str, cpu: str, text: str, functions: tuple[str, .
     assert zig, "ziglang is not installed"
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, f"kernels{zig.suffix}")
-        replace(zig, flags=(*zig.flags, "-target", target, f"-mcpu={cpu}", *STRICT)).compile(text, library)
+        zig.with_flags("-target", target, f"-mcpu={cpu}", *STRICT).compile(text, library)
         data = library.read_bytes()
     # The library is stripped, so a name is left only if it is exported.
     missing = [function for function in functions if f"{function}\0".encode() not in data]
@@ -65,8 +65,7 @@ def main() -> None:
     units[jit.PRELUDE + "\n".join(generated.values())] = tuple(generated)
     with ThreadPoolExecutor(usable_cores()) as pool:
         for target in TARGETS:
-            for job in [pool.submit(build, *target, *unit) for unit in units.items()]:
-                job.result()
+            list(pool.map(partial(build, *target), units, units.values()))
             print(f"{target[0]}: {len(units)} libraries", flush=True)
 
 

@@ -32,6 +32,12 @@ class Toolchain:
     suffix: str
     version: str  # the program's size and date, since asking it would take a subprocess at every start
 
+    def with_flags(self, *flags: str) -> "Toolchain":
+        """The same compiler with further flags, given as GCC spells them."""
+        if Path(self.command[0]).stem == "zig":
+            flags = tuple(flag.replace("x86-64-", "x86_64_").replace("=x86-64", "=x86_64") for flag in flags)
+        return replace(self, flags=(*self.flags, *flags))
+
     def compile(self, text: str, library: Path) -> None:
         """Compiles C text into a shared library. Zig keeps its own cache beside that file."""
         command = [*self.command, f"-I{SOURCES}", "-x", "c", "-", "-o", str(library), *self.flags]
@@ -65,7 +71,7 @@ def find_toolchains(cc: str, extra_flags: str, search_path: str) -> list[Toolcha
             flags.append("-march=native")
         elif sys.platform != "darwin":  # where the default is Apple's first processor, and `native` may be unknown
             flags.append("-mcpu=native")
-    return [replace(toolchain, flags=(*toolchain.flags, *flags)) for toolchain in found]
+    return [toolchain.with_flags(*flags) for toolchain in found]
 
 
 def zig_toolchain(system: str = sys.platform) -> Toolchain | None:

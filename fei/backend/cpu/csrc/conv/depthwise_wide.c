@@ -44,7 +44,7 @@ INLINE void sum_row(const TapBlock *p, const Row *row, int64_t column, int64_t f
   UNROLL for (int t = 0; t < taps - 1; t++, at += step) window[t] = NEXT_PIXEL;
   for (int64_t remaining = p->pixels; remaining > 0; remaining -= taps) {
     UNROLL for (int i = 0; i < taps; i++, at += step, dy += step) {
-      if (i >= remaining) break;
+      if (__builtin_expect(i >= remaining, 0)) continue; /* with a break, Clang does not unroll */
       OPAQUE(at);
       window[(i + taps - 1) % taps] = NEXT_PIXEL;
       const vec gradient = in_register(load_part(dy, n));
