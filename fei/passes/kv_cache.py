@@ -9,24 +9,12 @@ from fei.graph.graph import Graph
 from fei.graph.shape_inference import infer_types, trace
 from fei.graph.symbolic_dim import SymbolicDim
 from fei.graph.tracer import Tracer
-from fei.graph.types import INT64, PartialShape, Shape, TensorType, is_static, static_shape
-from fei.ops.base.size import dim_of
+from fei.graph.types import INT64, PartialShape, TensorType, static_shape
 from fei.ops.base.variables import variable
-from fei.ops.control.scan import Scan
-from fei.ops.math.matmul import Gemm
-from fei.ops.math.reduction import Reduction
-from fei.ops.nn.activation import SoftmaxBase
 from fei.ops.nn.attention import Attention
 from fei.ops.nn.cached_attention import AttentionWithPast, CachedAttention
-from fei.ops.nn.convolution import ConvBase
 from fei.ops.nn.embedding import Embedding
-from fei.ops.nn.normalization import Standardize
-from fei.ops.nn.pooling import PoolBase
-from fei.ops.nn.rnn import RNNBase
-from fei.ops.tensor.creation import Iota
-from fei.ops.tensor.cumulative import Cumsum
-from fei.ops.tensor.gather_scatter import GatherElements, GatherRows
-from fei.ops.tensor.slicing import Slice
+from fei.passes.axis_mixing import mixes_symbolic_axis
 
 IDS, MASK, POSITIONS, USED, LOGITS = "input_ids", "attention_mask", "position_ids", "past_length", "logits"
 _PAST_AXES = ["batch", "heads", "past", "width"]
@@ -79,25 +67,7 @@ def _is_positionwise(graph: Graph, shapes: Mapping[str, PartialShape]) -> bool:
     tracer = Tracer(float_type=graph.float_type())
     traced = trace(graph, graph.outputs, tracer, {**shapes, **tokens}, dtypes={POSITIONS: INT64})
     nodes = walk([traced[graph.outputs[0]]])
-    return not any(_spans_positions(node) for node in nodes if node.origin and type(node.origin.op) is not Attention)
-
-
-def _spans_positions(node: Node) -> bool:
-    """Whether a primitive works along an axis of symbolic length, or numbers its elements."""
-    op, shapes = node.op, [x.shape for x in node.inputs]
-    if isinstance(op, Iota | Scan):
-        sizes: Shape = (dim_of(node.inputs[0]),)
-    elif isinstance(op, Gemm):
-        sizes = (shapes[0][-2 if op.transpose_a else -1],)
-    elif isinstance(op, Reduction | Standardize):
-        sizes = tuple(shapes[0][axis] for axis in (op.axes(node.inputs[0]) if isinstance(op, Reduction) else op.axes))
-    elif isinstance(op, Slice | GatherRows | GatherElements | Cumsum | SoftmaxBase):
-        sizes = (shapes[0][op.axis or 0],)
-    elif isinstance(op, ConvBase | PoolBase):
-        sizes = shapes[0][1:]
-    else:
-        sizes = node.outputs[0].shape if isinstance(op, RNNBase) else ()
-    return not is_static(sizes)
+    return not any(mixes_symbolic_axis(node) for node in nodes if node.origin and type(node.origin.op) is not Attention)
 
 
 def with_cache(model: LanguageModel) -> Decoder:

@@ -153,6 +153,7 @@ def test_other_models_are_refused(llama):
     [
         lambda h: sym.gru(h, 8),
         lambda h: sym.cumsum(h, 1),
+        lambda h: sym.scan(lambda h, _: (sym.cumsum(h, 1), None), h, None, length=2)[0],
         lambda h: h - h.mean(1, keepdims=True),
         lambda h: sym.pad(h, [(0, 0), (1, 0), (0, 0)])[:, :-1],
         lambda h: h * sym.arange(sym.size(h, 1))[:, None],
