@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from fei.graph.core import ConstantOp, Op, Symbol
+from fei.graph.core import ConstantOp, Node, Op, Symbol
 from fei.graph.symbolic_dim import (
     Dim,
     NeedsStaticSizes,
@@ -36,6 +36,19 @@ class HostValue(Input, eq=False):
 def constant_value(x: Symbol) -> Array | None:
     """The value of x, if it is known in the trace and holds no symbolic size."""
     return None if x.value is None or x.value.dtype == object else x.value
+
+
+def evaluate_node(node: Node, values: dict[Symbol, Array], host_value: Callable[[HostValue], Array]) -> bool:
+    """Add a node's outputs to `values`, which has its inputs. Return False if its operator declines to be evaluated."""
+    if isinstance(op := node.op, ConstantOp | HostValue):
+        result = op.value if isinstance(op, ConstantOp) else host_value(op)
+    else:
+        with np.errstate(all="ignore"):
+            result = op.evaluate(*(values[x] for x in node.inputs))
+    if result is not None:
+        arrays = result if isinstance(result, tuple | list) else (result,)
+        values.update((y, np.asarray(z).astype(y.dtype, copy=False)) for y, z in zip(node.outputs, arrays, strict=True))
+    return result is not None
 
 
 def from_dims(type: TensorType) -> HostValue | None:

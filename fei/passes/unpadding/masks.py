@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fei.graph.core import ConstantOp, Symbol, walk
-from fei.graph.host_values import HostValue
+from fei.graph.host_values import HostValue, evaluate_node
 from fei.graph.symbolic_dim import Dim, SizeValues, is_known, nominal, run_time_size
-from fei.graph.tracer import as_tuple
 from fei.graph.types import Array, Shape, element_count
 from fei.graph.variable import Input
 from fei.ops.base.reshape import BroadcastTo
@@ -102,19 +101,13 @@ def from_batch(x: Symbol, feeds: Container[Symbol]) -> Compute | None:
     def compute(sizes: SizeValues) -> Array:
         values: dict[Symbol, Array] = {}
         for node in nodes:
-            op, arrays = node.op, [values[operand] for operand in node.inputs]
-            if isinstance(op, HostValue | ConstantOp):
-                results = op.compute(sizes) if isinstance(op, HostValue) else op.value
-            elif isinstance(op, Input):
-                results = sizes.arrays[op.name]
+            op, y = node.op, node.outputs[0]
+            if isinstance(op, Input) and not isinstance(op, HostValue):
+                values[y] = np.asarray(sizes.arrays[op.name], y.dtype)
             elif isinstance(op, BroadcastTo):  # which declines to fold floats
-                results = np.broadcast_to(arrays[0], [int(size) for size in arrays[1:]])
-            else:
-                with np.errstate(all="ignore"):
-                    results = op.evaluate(*arrays)
-            if results is None:
+                values[y] = np.broadcast_to(values[node.inputs[0]], [int(values[size]) for size in node.inputs[1:]])
+            elif not evaluate_node(node, values, lambda hosted: hosted.compute(sizes)):
                 raise ValueError(f"{op.kind} has no NumPy form")  # so the batch gets a static step
-            values.update((y, np.asarray(z, y.dtype)) for y, z in zip(node.outputs, as_tuple(results), strict=True))
         return values[x]
 
     return lambda sizes: sizes.cached(x, lambda: compute(sizes))

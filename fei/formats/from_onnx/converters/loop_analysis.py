@@ -10,10 +10,10 @@ from fei.errors import ShapeError
 from fei.formats.from_onnx.converters.shape_tensors import is_short
 from fei.graph.core import ConstantOp, Node, Symbol, lift, walk
 from fei.graph.functions import FlatFunction
-from fei.graph.host_values import HostValue
+from fei.graph.host_values import HostValue, evaluate_node
 from fei.graph.subgraph import ControlFlow, made_since, parameter_like
 from fei.graph.symbolic_dim import Dim, SymbolicDim, run_time_size
-from fei.graph.tracer import as_tuple, tracer
+from fei.graph.tracer import tracer
 from fei.graph.types import Array, agree, is_static
 from fei.ops.base.size import DimSize, Size, dim_of
 from fei.ops.tensor.dims import is_nonnegative
@@ -98,18 +98,10 @@ class TrialStep:
         while True:
             values: dict[Symbol, Array] = {}
             for node in nodes:
-                op, y = node.op, node.outputs[0]
-                if y in self.next:
-                    result = earlier[self.next[y]] if earlier else values[self.initial[y]]
-                elif isinstance(op, ConstantOp | HostValue):
-                    result = op.value if isinstance(op, ConstantOp) else host_values(op)
-                else:
-                    with np.errstate(all="ignore"):
-                        result = op.evaluate(*(values[x] for x in node.inputs))
-                if result is None:
+                if (y := node.outputs[0]) in self.next:
+                    values[y] = (earlier[self.next[y]] if earlier else values[self.initial[y]]).astype(y.dtype)
+                elif not evaluate_node(node, values, host_values):
                     return
-                pairs = zip(node.outputs, as_tuple(result), strict=True)
-                values.update((y, np.asarray(array).astype(y.dtype, copy=False)) for y, array in pairs)
             yield (earlier := values)
 
     def _fingerprint(self, nodes: Sequence[Node], roots: Sequence[Symbol]) -> str:

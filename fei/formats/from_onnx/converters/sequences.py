@@ -27,13 +27,13 @@ class _Placeholder(Op):
 
 
 class TensorSequence(_Placeholder):
-    """A sequence. Its inputs are its parts: each an item, `Rows`, or `EarlierItems`."""
+    """A sequence. Its inputs are its parts: each an item, `StackedItems`, or `EarlierItems`."""
 
     def infer(self, *parts: Symbol) -> TensorType:
         return TensorType((len(parts),), BOOL)
 
 
-class Rows(_Placeholder):
+class StackedItems(_Placeholder):
     """An item for each row of a tensor, so that their number need not be static."""
 
     def infer(self, x: Symbol) -> TensorType:
@@ -55,14 +55,14 @@ def is_sequence(x: Symbol) -> bool:
 def appended_item(before: Symbol, after: Symbol) -> Symbol:
     """The one item that makes `after` from the sequence `before`."""
     parts = _parts(after)
-    if len(parts) != 2 or parts[0] is not before.node.inputs[0] or isinstance(parts[1].node.op, Rows):
+    if len(parts) != 2 or parts[0] is not before.node.inputs[0] or isinstance(parts[1].node.op, StackedItems):
         raise ShapeError("a step changes a sequence in another way than by appending one item")
     return parts[1]
 
 
 def with_rows(sequence: Symbol, rows: Symbol) -> Symbol:
     """A sequence with the rows of a tensor appended."""
-    return TensorSequence()(*_parts(sequence), Rows()(rows))
+    return TensorSequence()(*_parts(sequence), StackedItems()(rows))
 
 
 def _parts(sequence: Symbol) -> Sequence[Symbol]:
@@ -75,13 +75,13 @@ def _blocks(sequence: Symbol) -> list[Symbol]:
     """Each part as a tensor with a row for each item."""
     if any(isinstance(x.node.op, EarlierItems) for x in _parts(sequence)):
         raise ShapeError("a step reads a sequence that the loop carries")
-    return [x.node.inputs[0] if isinstance(x.node.op, Rows) else expand_dims(x, 0) for x in _parts(sequence)]
+    return [x.node.inputs[0] if isinstance(x.node.op, StackedItems) else expand_dims(x, 0) for x in _parts(sequence)]
 
 
 def _items(sequence: Symbol) -> list[Symbol]:
     items = []
     for part, block in zip(_parts(sequence), _blocks(sequence), strict=True):
-        is_rows = isinstance(part.node.op, Rows)
+        is_rows = isinstance(part.node.op, StackedItems)
         rows = split_axis(block, 0, [1] * static_shape(block.shape[:1])[0]) if is_rows and block.shape[0] != 0 else ()
         items += [squeeze(row, 0) for row in rows] if is_rows else [part]
     return items
@@ -102,7 +102,7 @@ def _spliced(sequence: Symbol, position: Symbol, removed: int, *items: Symbol) -
     count, (index,) = length(rows, 0), static_list(position, "position")
     start = index + count if index < 0 else index
     before, after = slice_axis(rows, 0, 0, start), slice_axis(rows, 0, start + removed, count - start - removed)
-    return TensorSequence()(Rows()(before), *items, Rows()(after))
+    return TensorSequence()(StackedItems()(before), *items, StackedItems()(after))
 
 
 def _position(position: Symbol, count: int, last: int) -> int:
@@ -152,7 +152,7 @@ def _erase(node: NodeDef, sequence: Symbol, position: Symbol | None = None) -> S
 
 @converts("ConcatFromSequence")
 def _concat(node: NodeDef, sequence: Symbol) -> Symbol:
-    if not any(isinstance(x.node.op, Rows) for x in _parts(sequence)):
+    if not any(isinstance(x.node.op, StackedItems) for x in _parts(sequence)):
         items = _items(sequence)
         return cast((stack if node.get("new_axis") else concatenate)(items, node.get("axis")), items[0].dtype)
     if node.get("new_axis"):
@@ -173,6 +173,6 @@ def _split(node: NodeDef, x: Symbol, split: Symbol | None = None) -> Symbol:
     (size,) = [1] if split is None else static_list(split, "split")
     if size == 1:  # ONNX ignores keepdims if a size is given, but ONNX Runtime does not, and PyTorch relies on that
         rows = moveaxis(x, axis, 0)
-        return TensorSequence()(Rows()(expand_dims(rows, axis + 1) if node.get("keepdims", 1) else rows))
+        return TensorSequence()(StackedItems()(expand_dims(rows, axis + 1) if node.get("keepdims", 1) else rows))
     (total,) = static_shape(x.shape[axis : axis + 1])
     return TensorSequence()(*split_axis(x, axis, [min(size, total - start) for start in range(0, total, size)]))
