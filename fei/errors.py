@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import CodeType
 
@@ -119,8 +119,12 @@ def suggest(name: object, choices: Iterable[str], limit: int = 12) -> str:
         return f"Did you mean {nearest[0]!r}?"
     if not names:
         return "There are none to choose from."
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return f"Choose from {', '.join(names[:limit])}{more}."
+    return f"Choose from {abbreviate(names, limit)}."
+
+
+def abbreviate(names: Sequence[str], limit: int) -> str:
+    """Joins the first `limit` names, and counts the rest."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
 def warn(message: str) -> None:

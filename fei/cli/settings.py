@@ -24,8 +24,8 @@ def _flatten(value: object, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
 
 
 def differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    keys = {key: None for each in settings for key in each}
-    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+    keys = {key: None for run in settings for key in run}
+    return [key for key in keys if any(run.get(key) != settings[0].get(key) for run in settings)]
 
 
 def format_setting(settings: Mapping[str, Any], key: str, absent: str = "-") -> str:

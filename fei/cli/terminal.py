@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
+from fei.errors import abbreviate
 from fei.terminal_text import printable
 
 COMMAND_LINE = "the command line"  # the location of an error that is in no file
@@ -67,5 +68,4 @@ def pluralize(count: int, noun: str) -> str:
 
 def format_names(names: Sequence[str], limit: int = 8) -> str:
     """Join the first `limit` names, and count the rest."""
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(f"{name:.30}" for name in names[:limit]) + more
+    return abbreviate([f"{name:.30}" for name in names], limit)

@@ -26,7 +26,7 @@ def restore_types(
 
     `arrays` are the weights, which are still graph inputs at this point. Returns them in their storage types.
     """
-    from onnx import helper, numpy_helper
+    from onnx import helper
 
     graph, stored, inner = model.graph, dict(arrays), dict[str, str]()
     first, last = [], []
@@ -63,18 +63,23 @@ def restore_types(
     for node in all_nodes(graph.node):
         node.input[:] = [inner.get(name, name) for name in node.input]
         node.output[:] = [inner.get(name, name) for name in node.output]
-    nodes = []
-    for node in graph.node:
-        nodes.append(node)
-        if node.op_type == "Constant" and (array := numpy_helper.to_array(node.attribute[0].t)).size >= _LARGE_CONSTANT:
-            half = _to_half(array, source.weight_type)
-            if half is not None and np.array_equal(half.astype(FLOAT32), array):
-                name = fresh()
-                nodes[-1] = helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(half))
-                nodes.append(helper.make_node("Cast", [name], node.output, node.name, to=1))
+    nodes = [new for node in graph.node for new in _stored_as_half(node, source.weight_type, fresh)]
     del graph.node[:]
     graph.node.extend([*first, *nodes, *last])
     return stored
+
+
+def _stored_as_half(node: onnx.NodeProto, code: int, fresh: Callable[[], str]) -> list[onnx.NodeProto]:
+    """A large constant in a 16-bit type and a cast, if that loses nothing. Any other node stays."""
+    from onnx import helper, numpy_helper
+
+    if node.op_type != "Constant" or (array := numpy_helper.to_array(node.attribute[0].t)).size < _LARGE_CONSTANT:
+        return [node]
+    if (half := _to_half(array, code)) is None or not np.array_equal(half.astype(FLOAT32), array):
+        return [node]
+    name = fresh()
+    constant = helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(half))
+    return [constant, helper.make_node("Cast", [name], node.output, node.name, to=1)]
 
 
 def _to_half(array: Array, code: int) -> Array | None:

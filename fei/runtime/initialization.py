@@ -16,7 +16,7 @@ from fei.graph.graph import Graph
 from fei.graph.naming import Label, user_line
 from fei.graph.shape_inference import merge_declared, trace
 from fei.graph.tracer import Tracer, keep_typed
-from fei.graph.types import PartialShape, TensorType, public_shape, static_shape
+from fei.graph.types import DType, PartialShape, TensorType, public_shape, static_shape
 from fei.init import InitializerLike, Xavier, Zeros, as_initializer, initial_value
 from fei.name_patterns import match
 from fei.runtime.inputs import Inputs
@@ -65,13 +65,8 @@ def create_buffers(
     known = {name: value.shape for name, value in given.items()}
     known |= {name: static_shape(buffer.type.shape) for name, buffer in shared.items()}
     for name in names:
-        is_label_or_index = graph.role(name) in (Role.INDEX, Role.TARGET)
-        if (
-            is_label_or_index
-            and name not in known
-            and name not in chosen
-            and "__init__" not in graph.variable(name).attrs
-        ):
+        has_value = name in known or name in chosen or "__init__" in graph.variable(name).attrs
+        if graph.role(name) in (Role.INDEX, Role.TARGET) and not has_value:
             message = f"{name} looks like an input. List it in `data` or `labels`, or give it a starting value."
             raise UnknownShape(message, location=graph.variables[name].location)
     types = _solve(graph, inputs, {name: merge_declared(graph, name, shape) for name, shape in known.items()})
@@ -83,14 +78,7 @@ def create_buffers(
             message = f"the shape of {name} would be {public_shape(shape)}. Replace a None in `data` with a length."
             raise UnknownShape(message, location=location)
         if name in shared:
-            if shared[name].type.dtype != dtype:
-                raise ShapeError(f"{name} is {dtype} here, but the shared one is not.", location=location)
-            if isinstance(shared[name], PackedBuffer) and name not in frozen:
-                message = (
-                    f"{name} would train here, but the shared one is frozen and stored in a smaller type than "
-                    "float32. List it in `fixed`, or bind the module that trains it first and share that one."
-                )
-                raise BadArgument(message, location=user_line())
+            _check_shared(name, shared[name], dtype, name in frozen, location)
             buffers[name] = shared[name]
         elif isinstance(packed := given.get(name), PackedArray) and name in frozen and dtype == packed.dtype:
             buffers[name] = allocate_frozen(packed, gpu)
@@ -127,6 +115,17 @@ def _warn_if_renumbered(graph: Graph, names: Collection[str], params: Collection
         else:
             for layer, label in own.items():
                 _FIRST_NAMES.setdefault(label, layer)
+
+
+def _check_shared(name: str, buffer: Buffer, dtype: DType, is_frozen: bool, location: str | None) -> None:
+    if buffer.type.dtype != dtype:
+        raise ShapeError(f"{name} is {dtype} here, but the shared one is not.", location=location)
+    if isinstance(buffer, PackedBuffer) and not is_frozen:
+        message = (
+            f"{name} would train here, but the shared one is frozen and stored in a smaller type than "
+            "float32. List it in `fixed`, or bind the module that trains it first and share that one."
+        )
+        raise BadArgument(message, location=user_line())
 
 
 def _solve(graph: Graph, inputs: Inputs, known: Mapping[str, PartialShape]) -> dict[str, TensorType]:

@@ -12,7 +12,7 @@ import numpy as np
 from fei import optim
 from fei.backend.buffers import Buffer
 from fei.backend.program import Rows
-from fei.errors import CheckpointError
+from fei.errors import CheckpointError, abbreviate
 from fei.filesystem import PathLike
 from fei.formats import checkpoint
 from fei.formats.base_loading import load_base
@@ -172,15 +172,10 @@ def matching_params(module: ModuleState, contents: Contents, source: object, ign
             if shapes.get(name, value.shape) != value.shape
         ],
     }
-    if lines := [f"\n  {problem}: {abbreviate(names)}" for problem, names in problems.items() if names]:
+    if lines := [f"\n  {problem}: {abbreviate(names, 20)}" for problem, names in problems.items() if names]:
         advice = "\nTo take only the values that fit, use load_params with patterns to ignore."
         raise CheckpointError(f"{source} does not fit this model.{''.join(lines)}{advice}")
     return saved
-
-
-def abbreviate(names: list[str], limit: int = 20) -> str:
-    """Joins the first names, and counts the rest."""
-    return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)
 
 
 def restore(module: ModuleState, contents: Contents, params: Mapping[str, Array]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fei.data.dataset import Dataset
-from fei.errors import BadArgument, BadInput, DataError, ShapeError
+from fei.errors import BadArgument, BadInput, DataError, ShapeError, abbreviate
 from fei.filesystem import PathLike, remove
 from fei.formats.checkpoint import FINAL, LATEST
 from fei.graph.core import require
@@ -135,7 +135,7 @@ class FitLoop:
         groups = self.module.update_rules(self.optimizer)
         if list(groups) != [type(self.optimizer).__name__]:
             for rule, names in groups.items():
-                display.message(f"{rule} updates {checkpointing.abbreviate(names, 6)}")
+                display.message(f"{rule} updates {abbreviate(names, 6)}")
         if self.optimizer.ema_decay is not None and self.val is not None:
             display.message("validation uses the average of the weights")
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fei.errors import abbreviate
 from fei.graph.core import Node
 from fei.graph.types import PartialShape
 from fei.keywords import suggests_keywords
@@ -148,8 +149,7 @@ class Summary:
         """Returns (heading, text) pairs that say what is trained, what is not, and why. Empty if all is trained."""
 
         def listed(names: list[str]) -> str:
-            shown = names if self._lists_parameters else names[:_MAX_NAMES]
-            return ", ".join(map(single_line, shown)) + f" and {len(names) - len(shown)} more" * (shown != names)
+            return abbreviate([*map(single_line, names)], len(names) if self._lists_parameters else _MAX_NAMES)
 
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.untrained.items():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import onnx
 
-from fei.errors import ModelFileError
+from fei.errors import ModelFileError, abbreviate
 from fei.formats.from_onnx.converters.control_flow import CONTROL
 from fei.formats.from_onnx.converters.passthrough import why_no_passthrough
 from fei.formats.from_onnx.converters.registry import CONVERTERS
@@ -40,10 +40,7 @@ def unsupported_ops(body: Body, unreadable: Mapping[str, str]) -> dict[NodeDef, 
             if reason := held or _unsupported_reason(inner):
                 problems[f"{inner.op_type!r:.100}, since {reason}"].append(f"{inner.name!r:.200}")
                 blocked.append(node)
-    report = "".join(
-        f"\n  {kind}: {', '.join(names[:_SHOWN])}" + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
-        for kind, names in problems.items()
-    )
+    report = "".join(f"\n  {kind}: {abbreviate(names, _SHOWN)}" for kind, names in problems.items())
     ops = {node: Unsupported(node.op_type, report, len(node.outputs)) for node in blocked}
     inputs = set(body.inputs)
     if ops and not any(node not in ops and not inputs.isdisjoint(node.reads) for node in body.nodes):
