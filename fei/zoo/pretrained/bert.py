@@ -11,8 +11,7 @@ from fei.zoo.pretrained.family import (
     Activation,
     Keys,
     base_scope,
-    block_input,
-    block_output,
+    blocks,
     class_count,
     dropout,
     register_family,
@@ -60,6 +59,12 @@ def bert(
         with sym.scope("output"):
             return norm(dropout(sym.fully_connected(y, hidden_size, name="dense"), hidden_dropout_prob) + residual)
 
+    def block(x: Symbol) -> Symbol:
+        with sym.scope("attention"):
+            q, k, v = (sym.fully_connected(x, hidden_size, name=f"self.{part}") for part in ("query", "key", "value"))
+            x = output(sym.attention(q, k, v, num_attention_heads, mask=mask, dropout=attention_probs_dropout_prob), x)
+        return output(ACTIVATIONS[hidden_act](sym.fully_connected(x, intermediate_size, name="intermediate.dense")), x)
+
     with scope():
         with sym.scope("embeddings"):
             # RoBERTa counts the tokens that are not padding, from the id after the padding's.
@@ -70,20 +75,8 @@ def bert(
                 positions, max_position_embeddings, hidden_size, pad if is_roberta else None, "position_embeddings"
             )
             x = dropout(norm(x), hidden_dropout_prob)
-        for layer in range(num_hidden_layers):
-            x = block_input(x)
-            with sym.scope("encoder"), sym.scope(f"layer.{layer}"):
-                with sym.scope("attention"):
-                    q, k, v = (
-                        sym.fully_connected(x, hidden_size, name=f"self.{part}") for part in ("query", "key", "value")
-                    )
-                    x = output(
-                        sym.attention(q, k, v, num_attention_heads, mask=mask, dropout=attention_probs_dropout_prob), x
-                    )
-                x = output(
-                    ACTIVATIONS[hidden_act](sym.fully_connected(x, intermediate_size, name="intermediate.dense")), x
-                )
-            x = block_output(x)
+        with sym.scope("encoder"):
+            x = blocks(block, x, "layer", num_hidden_layers)
 
     outputs, classes = _encoder_outputs(x, mask), class_count(id2label, num_labels)
     x, rate = outputs["last_hidden_state"], hidden_dropout_prob if classifier_dropout is None else classifier_dropout
@@ -121,25 +114,26 @@ def distilbert(
     """DistilBERT (Sanh et al., 2019): BERT without token types or a pooler."""
     ids, mask = token_input("input_ids"), token_input("attention_mask")
     norm = functools.partial(sym.layer_norm, eps=1e-12)
+
+    def block(x: Symbol) -> Symbol:
+        with sym.scope("attention"):
+            q, k, v = (sym.fully_connected(x, dim, name=f"{part}_lin") for part in "qkv")
+            y = sym.attention(q, k, v, n_heads, mask=mask, dropout=attention_dropout)
+            y = sym.fully_connected(y, dim, name="out_lin")
+        x = norm(x + y, name="sa_layer_norm")
+        with sym.scope("ffn"):
+            y = ACTIVATIONS[activation](sym.fully_connected(x, hidden_dim, name="lin1"))
+            y = sym.dropout(sym.fully_connected(y, dim, name="lin2"), dropout)
+        return norm(x + y, name="output_layer_norm")
+
     with base_scope(keys, "distilbert"):
         with sym.scope("embeddings"):
             table = sym.variable("position_embeddings.weight", trainable=not sinusoidal_pos_embds)
             x = _embedding(ids, vocab_size, dim, pad_token_id, "word_embeddings")
             x += sym.embedding(_positions(ids), max_position_embeddings, dim, weight=table, name="position_embeddings")
             x = sym.dropout(norm(x, name="LayerNorm"), dropout)
-        for layer in range(n_layers):
-            x = block_input(x)
-            with sym.scope("transformer"), sym.scope(f"layer.{layer}"):
-                with sym.scope("attention"):
-                    q, k, v = (sym.fully_connected(x, dim, name=f"{part}_lin") for part in "qkv")
-                    y = sym.attention(q, k, v, n_heads, mask=mask, dropout=attention_dropout)
-                    y = sym.fully_connected(y, dim, name="out_lin")
-                x = norm(x + y, name="sa_layer_norm")
-                with sym.scope("ffn"):
-                    y = ACTIVATIONS[activation](sym.fully_connected(x, hidden_dim, name="lin1"))
-                    y = sym.dropout(sym.fully_connected(y, dim, name="lin2"), dropout)
-                x = norm(x + y, name="output_layer_norm")
-            x = block_output(x)
+        with sym.scope("transformer"):
+            x = blocks(block, x, "layer", n_layers)
 
     outputs = _encoder_outputs(x, mask)
     if "classifier.weight" in keys and not _is_for("MultipleChoice", architectures):

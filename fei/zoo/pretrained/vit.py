@@ -9,8 +9,7 @@ from fei.zoo.pretrained.family import (
     Activation,
     Keys,
     base_scope,
-    block_input,
-    block_output,
+    blocks,
     class_count,
     dropout,
     register_family,
@@ -40,17 +39,18 @@ def vit(
     pixels = sym.variable("pixel_values", shape=(None, num_channels, *_pair(image_size)))
     norm = functools.partial(sym.layer_norm, eps=layer_norm_eps)
     attend = functools.partial(_attention, hidden_size, num_attention_heads, qkv_bias, attention_probs_dropout_prob)
+
+    def block(x: Symbol) -> Symbol:
+        x += dropout(attend(norm(x, name="layernorm_before")), hidden_dropout_prob)
+        y = sym.fully_connected(norm(x, name="layernorm_after"), intermediate_size, name="intermediate.dense")
+        y = sym.fully_connected(ACTIVATIONS[hidden_act](y), hidden_size, name="output.dense")
+        return x + dropout(y, hidden_dropout_prob)
+
     with base_scope(keys, "vit"):
         with sym.scope("embeddings"):
             x = dropout(_embed(pixels, hidden_size, image_size, patch_size, interpolates=False), hidden_dropout_prob)
-        for layer in range(num_hidden_layers):
-            x = block_input(x)
-            with sym.scope("encoder"), sym.scope(f"layer.{layer}"):
-                x += dropout(attend(norm(x, name="layernorm_before")), hidden_dropout_prob)
-                y = sym.fully_connected(norm(x, name="layernorm_after"), intermediate_size, name="intermediate.dense")
-                y = sym.fully_connected(ACTIVATIONS[hidden_act](y), hidden_size, name="output.dense")
-                x += dropout(y, hidden_dropout_prob)
-            x = block_output(x)
+        with sym.scope("encoder"):
+            x = blocks(block, x, "layer", num_hidden_layers)
         x = norm(x, name="layernorm")
     return _image_outputs(keys, x[:, 0], class_count(id2label, num_labels))
 
@@ -94,18 +94,18 @@ def dinov2(
         y *= sym.variable(f"{name}.lambda1", shape=(hidden_size,), wd_mult=0)
         return y * sym.dropout(sym.ones((sym.size(y, 0), 1, 1)), drop_path_rate) if drop_path_rate else y
 
+    def block(x: Symbol) -> Symbol:
+        x += branch(dropout(attend(norm(x, name="norm1")), hidden_dropout_prob), "layer_scale1")
+        y = norm(x, name="norm2")
+        with sym.scope("mlp"):
+            y = mlp(y)
+        return x + branch(y, "layer_scale2")
+
     with base_scope(keys, "dinov2"):
         with sym.scope("embeddings"):
             x = dropout(_embed(pixels, hidden_size, image_size, patch_size, interpolates=True), hidden_dropout_prob)
-        for layer in range(num_hidden_layers):
-            x = block_input(x)
-            with sym.scope("encoder"), sym.scope(f"layer.{layer}"):
-                x += branch(dropout(attend(norm(x, name="norm1")), hidden_dropout_prob), "layer_scale1")
-                y = norm(x, name="norm2")
-                with sym.scope("mlp"):
-                    y = mlp(y)
-                x += branch(y, "layer_scale2")
-            x = block_output(x)
+        with sym.scope("encoder"):
+            x = blocks(block, x, "layer", num_hidden_layers)
         x = norm(x, name="layernorm")
     # Its classifier reads the mean of the patches beside the class token.
     pooled = sym.concatenate([x[:, 0], x[:, 1:].mean(1)], 1) if "classifier.weight" in keys else x[:, 0]
