@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fei.data import Dataset
-from fei.formats import checkpoint
 from fei.optim import Optimizer
 from fei.train import checkpointing
 from fei.train.module import Module
@@ -27,7 +26,5 @@ class Refit:
         module = self.new_module()
         module.fit_dataset(self.data, optimizer=optimizer, epochs=epochs, accumulate=accumulate, progress=progress)
         if folder:
-            contents = checkpointing.capture(module)
-            contents.document["final"] = {"epoch": epochs, "refit": True}
-            checkpoint.write(folder / checkpoint.FINAL, contents)
+            checkpointing.write_final(module, folder, epochs, refit=True)
         return module

@@ -9,16 +9,13 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fei.backend import ort
 from fei.errors import BadArgument
 from fei.formats.onnx_writer import OnnxModel, write
-from fei.graph.onnx.protos import all_nodes
+from fei.graph.onnx.protos import all_graphs, all_nodes
 from fei.graph.types import Array
-
-if TYPE_CHECKING:
-    import onnx
 
 _LARGEST = 1 << 30  # bytes. The tools copy the model through protobufs, which are limited to 2 GiB
 _DYNAMIC_OPS = ["MatMul", "Gather", "LSTM"]  # Gemm becomes MatMul, and Gather reads embeddings
@@ -66,7 +63,7 @@ def quantize(model: OnnxModel, calibration: Iterable[Mapping[str, Array]] | None
                 tools.quantize_static(folded, result, reader, op_types_to_quantize=_STATIC_OPS, **settings)
         proto = onnx.load(result)
     arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
-    if not any(x.data_type in (x.INT8, x.UINT8) for graph in _all_graphs(proto.graph) for x in graph.initializer):
+    if not any(x.data_type in (x.INT8, x.UINT8) for graph in all_graphs(proto.graph) for x in graph.initializer):
         raise BadArgument("the model has no float32 weights of a kind that ONNX Runtime quantizes.")
     domains = {"", *(node.domain for node in all_nodes(proto.graph.node))}
     opsets = [opset for opset in proto.opset_import if opset.domain in domains]
@@ -81,12 +78,8 @@ def _products_without_channels(file: Path) -> list[str]:
     import onnx
 
     graph = onnx.load(file).graph
-    weights = {x.name for inner in _all_graphs(graph) for x in inner.initializer if len(x.dims) != 2}
+    weights = {x.name for inner in all_graphs(graph) for x in inner.initializer if len(x.dims) != 2}
     return [node.name for node in all_nodes(graph.node) if node.op_type == "MatMul" and node.input[1] in weights]
-
-
-def _all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    return [graph, *(attribute.g for node in all_nodes(graph.node) for attribute in node.attribute)]
 
 
 @contextlib.contextmanager

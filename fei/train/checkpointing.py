@@ -5,6 +5,7 @@ import copy
 import json
 import weakref
 from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,13 @@ def capture(module: ModuleState, whole: bool = False) -> Contents:
     contents.document |= {"bases": bases} if bases else {}
     contents.arrays["graph"] = np.frombuffer(to_json(graph).encode(), np.uint8)
     return contents
+
+
+def write_final(module: ModuleState, folder: Path, epoch: int, *, refit: bool) -> None:
+    """Writes a run's final.fei, with the epoch that it stands for and whether it was refitted on all rows."""
+    contents = capture(module)
+    contents.document["final"] = {"epoch": epoch, "refit": refit}
+    checkpoint.write(folder / checkpoint.FINAL, contents)
 
 
 def _bases_of(module: ModuleState) -> list[dict[str, Any]]:

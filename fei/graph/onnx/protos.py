@@ -34,6 +34,11 @@ def make_node(
     return node
 
 
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """A graph and its subgraphs, at any depth."""
+    return [graph, *(x.g for node in all_nodes(graph.node) for x in node.attribute if x.HasField("g"))]
+
+
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """Some nodes, and those of their subgraphs."""
     for node in nodes:

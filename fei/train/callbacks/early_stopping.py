@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from fei.formats import checkpoint
 from fei.graph.core import require
 from fei.graph.validation import check_int
 from fei.runtime.parameter import Kind
@@ -67,6 +66,4 @@ class EarlyStopping(MonitoredCallback):
         scores = run.history[run.memory(self)["epoch"] - 1]
         run.module.scores = {name: value for name, value in scores.items() if name != "epoch"}
         if run.folder:
-            contents = checkpointing.capture(run.module)
-            contents.document["final"] = {"epoch": run.memory(self)["epoch"], "refit": False}
-            checkpoint.write(run.folder / checkpoint.FINAL, contents)
+            checkpointing.write_final(run.module, run.folder, run.memory(self)["epoch"], refit=False)

@@ -14,7 +14,7 @@ from fei.errors import BadArgument, ShapeError
 from fei.formats.onnx_writer import OnnxModel, constant_nodes, rename_tensors
 from fei.graph.naming import user_line
 from fei.graph.onnx.emitter import Emitter
-from fei.graph.onnx.protos import all_nodes
+from fei.graph.onnx.protos import all_graphs, all_nodes
 from fei.graph.types import FLOAT32, INT64, Array
 from fei.train.answers import Answer, answers, class_names
 from fei.train.export.raw_images import prepare_images
@@ -71,9 +71,8 @@ def with_preparation(network: OnnxModel, module: ModuleState) -> OnnxModel:
     model = ModelProto()
     model.CopyFrom(network.proto)
     graph = model.graph
-    inner = list(all_nodes(graph.node))
-    graphs = [graph, *(attribute.g for node in inner for attribute in node.attribute)]
-    names = {*network.arrays, *(x.name for g in graphs for x in g.input), *(y for node in inner for y in node.output)}
+    names = {*network.arrays, *(x.name for inner in all_graphs(graph) for x in inner.input)}
+    names.update(y for node in all_nodes(graph.node) for y in node.output)
     fixed = [*_FIXED_NAMES, *_column_names(module.preprocessing or {})]
     onnx = Emitter({*names, *fixed}, portable=True)
     renamed = {name: onnx.fresh() for name in fixed if name in names}
