@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from fei.data.io.errors import check_unpacked_size
 from fei.data.tables.json_lines import Nested
 from fei.data.tables.table import Table
 from fei.data.tables.text_column import TextColumn
-from fei.data.tables.typed_cells import cell_text, check_cell_count, check_unpacked_size, reading
+from fei.data.tables.typed_cells import cell_text, check_cell_count, reading
 from fei.errors import DataError
 
 SUFFIXES = (".parquet", ".pq")
@@ -27,7 +28,7 @@ def read_parquet(path: Path) -> Table:
         schema = metadata.schema.to_arrow_schema()
         check_cell_count(path, metadata.num_rows, len(schema), "Save a part of it.")
         groups = map(metadata.row_group, range(metadata.num_row_groups))
-        check_unpacked_size(path, sum(group.total_byte_size for group in groups))
+        check_unpacked_size(sum(group.total_byte_size for group in groups), path.stat().st_size, "Save it as CSV.")
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         names = [name for name in schema.names if not _UNNAMED_INDEX.fullmatch(name)]
         names.sort(key=lambda name: name not in index)
@@ -56,7 +57,9 @@ def _texts(arrow: Any, path: Path, column: Any) -> Sequence[str]:
     if types.is_dictionary(column.type):
         if _is_text(arrow, column.type.value_type):
             lengths = (compute.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
-            check_unpacked_size(path, sum(compute.sum(chunk).as_py() or 0 for chunk in lengths))
+            check_unpacked_size(
+                sum(compute.sum(chunk).as_py() or 0 for chunk in lengths), path.stat().st_size, "Save it as CSV."
+            )
         column = column.cast(column.type.value_type)
     kind = column.type
     if types.is_nested(kind):

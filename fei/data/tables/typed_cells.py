@@ -10,7 +10,6 @@ from typing import Any
 from fei.errors import DataError, FeiError
 
 MAX_CELLS = 100_000_000
-_MAX_BYTES, _MAX_RATIO = 2**30, 100
 
 
 def cell_text(value: object) -> str:
@@ -50,11 +49,3 @@ def check_cell_count(path: Path, rows: int, columns: int, advice: str) -> None:
     """Raise if a table has too many cells, which a small file can declare."""
     if rows * columns > MAX_CELLS:
         raise DataError(f"{path} spans {rows:,} rows and {columns:,} columns, over {MAX_CELLS:,} cells. {advice}")
-
-
-def check_unpacked_size(path: Path, size: int) -> None:
-    """Raise if a file's content is far larger than the file."""
-    if size > max(_MAX_BYTES, _MAX_RATIO * path.stat().st_size):
-        raise DataError(
-            f"{path} unpacks to {size:,} bytes, over 1 GiB and {_MAX_RATIO} times its size. Save it as CSV."
-        )

@@ -9,9 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fei.data.io.errors import check_unpacked_size
 from fei.data.tables.layout import SAMPLE_ROWS, Layout, Record, build_table
 from fei.data.tables.table import Table, name_key
-from fei.data.tables.typed_cells import cell_text, check_cell_count, check_unpacked_size, reading
+from fei.data.tables.typed_cells import cell_text, check_cell_count, reading
 from fei.errors import BadArgument, DataError, suggest, warn
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -84,7 +85,9 @@ def _check_size(path: Path) -> None:
     if not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
-        check_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
+        check_unpacked_size(
+            sum(member.file_size for member in archive.infolist()), path.stat().st_size, "Save it as CSV."
+        )
         for name in archive.namelist():
             if not name.startswith("xl/worksheets/"):
                 continue

@@ -162,10 +162,10 @@ def test_small_files_that_unpack_to_huge_tables_are_refused(monkeypatch):
     with pytest.raises(DataError, match="9,000 rows and 16,384 columns"):
         csv("t.xlsx")
     repeated = pyarrow.DictionaryArray.from_arrays(np.zeros(20_000, np.int32), ["a" * 100_000])
-    with pytest.raises(DataError, match="unpacks to 2,000,000,000 bytes"):
+    with pytest.raises(DataError, match="would unpack to 2,000,000,000,"):
         csv(parquet({"x": repeated}))
-    monkeypatch.setattr("fei.data.tables.typed_cells._MAX_BYTES", 10**6)
+    monkeypatch.setattr("fei.data.io.errors._ALWAYS_ALLOWED", 10**6)
     with zipfile.ZipFile("t.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", " " * 2_000_000)
-    with pytest.raises(DataError, match="unpacks to 2,000,000 bytes"):
+    with pytest.raises(DataError, match="would unpack to 2,000,000,"):
         csv("t.xlsx")
