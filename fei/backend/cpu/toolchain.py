@@ -66,8 +66,11 @@ def find_toolchains(cc: str, extra_flags: str, search_path: str) -> list[Toolcha
     found = list(_installed(named, search_path))
     if not found:
         raise BackendError(f"CC names {named[0]}, which was not found." if named else "No C compiler was found.")
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    if not is_x86:  # GCC would move loads early, and spill the microkernel's sums. Clang ignores this.
+        flags.insert(0, "-fno-schedule-insns")
     if not any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
-        if platform.machine().lower() in ("x86_64", "amd64"):
+        if is_x86:
             flags.append("-march=native")
         elif sys.platform != "darwin":  # where the default is Apple's first processor, and `native` may be unknown
             flags.append("-mcpu=native")

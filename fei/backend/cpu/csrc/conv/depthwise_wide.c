@@ -4,7 +4,8 @@
 #define WIDE true
 #include "conv/depthwise.h"
 
-enum { STRIP = 8, MAX_TAPS = 7 }; /* the sums of a strip, a row of weights and one pixel fill 16 registers */
+/* The sums of a strip, a row of weights and one pixel fill 16 registers, or 24 of NEON's 32. */
+enum { STRIP = LANES == 4 && REGISTERS == 32 ? 16 : 8, MAX_TAPS = 7 };
 
 /* Computes n filters of up to STRIP pixels from `pixel`. `column` is the source's under the segment's first tap. */
 INLINE void filter_strip(const TapBlock *p, int64_t column, int64_t pixel, int64_t filter, int64_t n, const int taps) {

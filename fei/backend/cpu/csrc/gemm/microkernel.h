@@ -15,6 +15,7 @@
 #define SPREAD_PREFETCH false
 #endif
 
+/* With 32 registers, 24 hold sums and 4 a row of b. The others take elements of a, which NEON multiplies by as lanes. */
 #if REGISTERS == 32
 #define PANEL_VECTORS 4
 #define TILE_ROWS(vectors) ((vectors) == 4 ? 6 : 8)

@@ -45,6 +45,10 @@ INLINE int32_t code_at(const uint8_t *codes, uint64_t i, const int storage, cons
   return codes[i / (8 / bits)] >> i % (8 / bits) * bits & ((1 << bits) - 1);
 }
 
+/* Floating-point types, so that NEON loads them straight into the low end of a vector register. */
+typedef float four_bytes __attribute__((aligned(1), may_alias));
+typedef double eight_bytes __attribute__((aligned(1), may_alias));
+
 /* LANES codes from the i-th, which must start a byte. GCC does not find these single instructions by itself. */
 INLINE ivec load_codes(const uint8_t *codes, uint64_t i, const int storage, const int bits) {
   const uint8_t *p = codes + i * bits / 8;
@@ -62,6 +66,10 @@ INLINE ivec load_codes(const uint8_t *codes, uint64_t i, const int storage, cons
   if (bits == 16) __asm__("vpmovzxwd %1, %0" : "=v"(v) : "m"(*(const uint8_t(*)[2 * LANES])p));
   else if (storage == INT8) __asm__("vpmovsxbd %1, %0" : "=v"(v) : "m"(*(const uint8_t(*)[LANES])p));
   else __asm__("vpmovzxbd %1, %0" : "=v"(v) : "m"(*(const uint8_t(*)[LANES])p));
+#elif defined(__aarch64__)
+  if (bits == 16) v = (ivec)NEON("uxtl %0.4s, %1.4h", *(const eight_bytes *)p);
+  else if (storage == INT8) v = (ivec)NEON("sxtl %0.8h, %1.8b\n sxtl %0.4s, %0.4h", *(const four_bytes *)p);
+  else v = (ivec)NEON("uxtl %0.8h, %1.8b\n uxtl %0.4s, %0.4h", *(const four_bytes *)p);
 #else
   typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
   typedef int8_t signed_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
@@ -87,6 +95,8 @@ INLINE vec load_decoded(const uint8_t *codes, uint64_t i, const int storage, con
     __asm__("vcvtph2ps %1, %0" : "=v"(v) : "m"(*(const uint8_t(*)[2 * LANES])(codes + 2 * i)));
     return v;
   }
+#elif defined(__aarch64__)
+  if (storage == FLOAT16) return NEON("fcvtl %0.4s, %1.4h", *(const eight_bytes *)(codes + 2 * i));
 #endif
   return decode(load_codes(codes, i, storage, bits), storage);
 }

@@ -28,6 +28,10 @@ INLINE vec vsqrt(vec x) {
 #endif
 }
 
+#ifdef __aarch64__
+INLINE vec vround(vec x) { return NEON("frintn %0.4s, %1.4s", x); }
+INLINE vec vfloor(vec x) { return NEON("frintm %0.4s, %1.4s", x); }
+#else
 /* Rounds half to even. Floats from 2^23 up have no fraction, so adding 2^23 rounds. */
 INLINE vec vround(vec x) {
   vec abs_x = vabs(x);
@@ -38,6 +42,7 @@ INLINE vec vfloor(vec x) {
   vec nearest = vround(x);
   return blend(nearest > x, nearest - 1.0f, nearest);
 }
+#endif
 
 /* exp(x) = 2^n exp(r), where x = n log(2) + r. This gives exp(r), and n as `exponent`. */
 INLINE vec reduced_exp(vec x, ivec *exponent) {

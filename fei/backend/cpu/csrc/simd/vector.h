@@ -33,6 +33,12 @@ typedef float vec4 __attribute__((vector_size(16), aligned(4), may_alias));
 #define EACH_LANE(f) f(0), f(1), f(2), f(3)
 #endif
 
+#ifdef __aarch64__
+/* NEON instructions that GCC does not find by itself. <arm_neon.h> has them too, but is slow to compile. */
+#define NEON(code, a) ({ vec result; __asm__(code : "=w"(result) : "w"(a)); result; })
+#define NEON2(code, a, b) ({ vec result; __asm__(code : "=w"(result) : "w"(a), "w"(b)); result; })
+#endif
+
 /* The start of shard `index`, when `total` items are split into `count` nearly equal shards. */
 INLINE int64_t shard(int64_t total, int64_t index, int64_t count) { return total * index / count; }
 
@@ -89,7 +95,7 @@ INLINE void store_part(float *p, vec v, int64_t n) {
 }
 #endif
 
-/* Single-instruction max and min, which return b if either is NaN. GCC does not generate them by itself. */
+/* Max and min that return b if either is NaN. On x86 each is one instruction, which GCC does not find by itself. */
 #if LANES == 16 && !defined(__clang__)
 INLINE vec fast_max(vec a, vec b) { return __builtin_ia32_maxps512_mask(a, b, a, -1, 4); }
 INLINE vec fast_min(vec a, vec b) { return __builtin_ia32_minps512_mask(a, b, a, -1, 4); }
@@ -102,8 +108,13 @@ INLINE vec fast_min(vec a, vec b) { return blend(a < b, a, b); }
 #endif
 
 /* NaN-propagating max and min, as in NumPy. All bits set is also a NaN. */
+#ifdef __aarch64__
+INLINE vec vmax(vec a, vec b) { return NEON2("fmax %0.4s, %1.4s, %2.4s", a, b); }
+INLINE vec vmin(vec a, vec b) { return NEON2("fmin %0.4s, %1.4s, %2.4s", a, b); }
+#else
 INLINE vec vmax(vec a, vec b) { return (vec)((ivec)fast_max(a, b) | (a != a)); }
 INLINE vec vmin(vec a, vec b) { return (vec)((ivec)fast_min(a, b) | (a != a)); }
+#endif
 INLINE vec vabs(vec x) { return (vec)((ivec)x & INT32_MAX); }
 
 INLINE int bits_differ(vec a, vec b) {
@@ -111,6 +122,8 @@ INLINE int bits_differ(vec a, vec b) {
   return __builtin_ia32_cmpd512_mask((ivec)a, (ivec)b, 4, -1);
 #elif LANES == 8
   return __builtin_ia32_movmskps256((vec)((ivec)a == (ivec)b)) != 0xFF;
+#elif defined(__aarch64__)
+  return ((ivec)NEON("umaxv %s0, %1.4s", (ivec)a ^ (ivec)b))[0];
 #else
   const ivec bits = (ivec)a ^ (ivec)b;
   return bits[0] | bits[1] | bits[2] | bits[3];

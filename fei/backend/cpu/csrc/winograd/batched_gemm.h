@@ -4,7 +4,14 @@
 #include "simd/copy.h"
 #include "winograd/transforms.h"
 
-enum { PANEL = 2 * LANES, FULL_ROWS = REGISTERS == 32 ? 8 : 6, TAIL_ROWS = 4, PREFETCHES = 3 };
+/* The register tile. NEON's vectors are short and its registers many, so it takes four for a panel of 16 columns. */
+enum {
+  PANEL_VECTORS = LANES == 4 && REGISTERS == 32 ? 4 : 2,
+  PANEL = PANEL_VECTORS * LANES,
+  FULL_ROWS = LANES == 16 ? 8 : 6,
+  TAIL_ROWS = 4,
+  PREFETCHES = 3,
+};
 
 typedef struct {
   float *at;
@@ -29,7 +36,7 @@ INLINE void microkernel(float *c, const float *a, int64_t a_row, int64_t a_step,
                         bool add, const int height, const int vectors) {
   const float *from[] = {a, a + 3 * a_row, a + 6 * a_row}; /* one register addresses three rows */
   const float *const end = b + depth * PANEL;
-  vec sums[FULL_ROWS][2]; /* with an initializer, Clang 14 keeps them in memory */
+  vec sums[FULL_ROWS][PANEL_VECTORS]; /* with an initializer, Clang 14 keeps them in memory */
   UNROLL for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
 #pragma GCC unroll 2
   do {
@@ -73,16 +80,21 @@ INLINE void gemm_points(Batched c, Batched a, int64_t a_row, int64_t a_step, Bat
   }
 }
 
+/* Uses only as many vectors as the columns need. */
+#define GEMM_POINTS(columns, ...)                                                 \
+  if (PANEL_VECTORS > 3 && columns > 3 * LANES) gemm_points(__VA_ARGS__, 4);      \
+  else if (PANEL_VECTORS > 2 && columns > 2 * LANES) gemm_points(__VA_ARGS__, 3); \
+  else if (columns > LANES) gemm_points(__VA_ARGS__, 2);                          \
+  else gemm_points(__VA_ARGS__, 1)
+
 /* c = a b at each point, with a round of prefetching before each. */
 static __attribute__((noinline)) void batched_gemm(Batched c, Batched a, Batched b, int64_t rows, int64_t columns,
                                                    int64_t depth, Prefetch prefetch[PREFETCHES]) {
-  if (columns > LANES) gemm_points(c, a, a.row, 1, b, rows, depth, false, prefetch, 2);
-  else gemm_points(c, a, a.row, 1, b, rows, depth, false, prefetch, 1);
+  GEMM_POINTS(columns, c, a, a.row, 1, b, rows, depth, false, prefetch);
 }
 
 /* Likewise c += transpose(a) b. */
 static __attribute__((noinline)) void batched_gemm_add(Batched c, Batched a, Batched b, int64_t rows, int64_t columns,
                                                        int64_t depth, Prefetch prefetch[PREFETCHES]) {
-  if (columns > LANES) gemm_points(c, a, 1, a.row, b, rows, depth, true, prefetch, 2);
-  else gemm_points(c, a, 1, a.row, b, rows, depth, true, prefetch, 1);
+  GEMM_POINTS(columns, c, a, 1, a.row, b, rows, depth, true, prefetch);
 }
