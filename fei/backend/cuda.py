@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import io
+import platform
 import sys
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from fei.backend.ort import runtime
 
 PROVIDER = "CUDAExecutionProvider"
 INSTALL = "pip install 'fei[cuda]'"
+if platform.machine() == "aarch64":  # fei depends on the CPU's wheel there, which an extra cannot replace
+    INSTALL = "pip uninstall onnxruntime; pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 _DRIVER, _CUDNN = ("nvcuda.dll", "cudnn64_9.dll") if sys.platform == "win32" else ("libcuda.so.1", "libcudnn.so.9")
 _CAPABILITY_ATTRIBUTES = (75, 76)  # major and minor
