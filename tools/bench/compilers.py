@@ -16,6 +16,8 @@ SECONDS = 2.0
 def compare(workload: Workload) -> str:
     """CPU times on one thread, which other programs disturb least. The compilers take turns, step by step."""
     batch = dict(zip(("data", "label"), next(workload.batches()), strict=True))
+    module, optimizer = build(workload, threads=1)
+    module.train_step(batch, optimizer)  # so that the first compiler does not pay for Python's imports
     trainers, first = {}, {}
     for name, settings in COMPILERS.items():
         with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, settings, FEI_CACHE_DIR=cache):
