@@ -22,7 +22,7 @@ from fei.formats.lora import adapters_of, lora
 from fei.graph.graph import Graph
 from fei.hub import Repository
 
-_BYTES = {"float32": 4, "int8": 1, "int4": 0.6}  # for one weight, with its share of the scales
+_BYTES = {"float32": 4, "int8": 1, "int4": 0.7}  # for one weight, with the scales and the 8-bit embeddings
 _WEIGHT_BYTES = 100 << 20  # the most precise form that fits in this is chosen
 _RECOMPUTE_FROM = 10_000_000  # parameters. A smaller model's activations take little.
 _BATCH_TOKENS, _UPDATE_ROWS = 1024, 4
