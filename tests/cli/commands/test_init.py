@@ -9,6 +9,11 @@ from fei.config.loader import read_file
 ENCODING = {"scaling": "robust", "max_categories": 64, "missing": "indicate", "unknown": "warn"}
 
 
+@pytest.fixture(autouse=True)
+def with_kernels(in_empty_folder, monkeypatch):
+    monkeypatch.setenv("FEI_KERNELS", "1")  # the configs that init writes train long enough to repay compiling
+
+
 def write_table(path, columns):
     rows = [columns, *zip(*columns.values(), strict=True)]
     Path(path).write_text("".join(",".join(map(str, row)) + "\n" for row in rows), encoding="utf-8")

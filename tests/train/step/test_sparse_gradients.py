@@ -11,7 +11,7 @@ from fei import launcher, optim, sym
 from fei.backend import buffers
 from fei.errors import BadArgument, BadInput, Diverged, GraphError
 from fei.graph.core import walk
-from tests.backend.gpu.test_results import gpus  # noqa: F401
+from tests.backend.gpu.conftest import gpus  # noqa: F401
 from tests.runtime.test_step_cache import compiled  # noqa: F401
 
 COUNT, WIDTH = 23, 5
