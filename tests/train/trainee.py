@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import resource
 import signal
 import sys
 import time
@@ -75,6 +74,8 @@ def die_in_the_next_save(run):
 
 
 def fill_the_disk(run):
+    import resource  # not on Windows
+
     size = (run.folder / "last.fei").stat().st_size
     resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 

@@ -1,6 +1,5 @@
 import contextlib
 import os
-import pty
 import re
 import signal
 import subprocess
@@ -61,7 +60,7 @@ def test_one_run_survives_every_fault_in_turn(tmp_path, same_as_straight):
     assert re.fullmatch(r"stopped after step 5, [ -~]+\n", rest)
 
     # Ctrl-C on the last batch of epoch 2, at a terminal.
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     with start(tmp_path, "interrupt", 8, terminal) as process, os.fdopen(screen, "rb", 0) as reader:
         os.close(terminal)
         shown = b""
