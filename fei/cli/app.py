@@ -1,6 +1,7 @@
 """The Typer application: registers the commands, and maps errors to exit codes."""
 
 import contextlib
+import errno
 import functools
 import io
 import os
@@ -86,14 +87,20 @@ def _handle_broken_pipe(command: Callable[..., None]) -> Callable[..., None]:
             with located(COMMAND_LINE):  # otherwise errors would point at a line inside Typer
                 command(**arguments)
             sys.stdout.flush()
-        except (BrokenPipeError, SystemExit) as error:
+        except (OSError, SystemExit) as error:
             # Rich, which draws the progress display, turns a closed pipe into SystemExit.
-            if isinstance(error, SystemExit) and not isinstance(error.__context__, BrokenPipeError):
+            if not _is_closed_pipe(error.__context__ if isinstance(error, SystemExit) else error):
                 raise
             _discard_output()
             raise typer.Exit(CLOSED_PIPE) from None
 
     return run
+
+
+def _is_closed_pipe(error: BaseException | None) -> bool:
+    """Windows reports one as an invalid argument, which is otherwise about a file's name."""
+    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (is_invalid and sys.platform == "win32")
 
 
 def _discard_output() -> None:
