@@ -14,7 +14,22 @@ from bench.measure import measure
 from bench.workloads import WORKLOADS
 from rich.console import Console
 
-EXTRAS = ["chain", "compilers", "jobs", "language", "loop", "models", "predict", "ranks", "scan", "shapes", "sparse"]
+EXTRAS = [
+    "chain",
+    "compilers",
+    "exports",
+    "jobs",
+    "language",
+    "loop",
+    "models",
+    "predict",
+    "ranks",
+    "reading",
+    "scan",
+    "shapes",
+    "sparse",
+    "tables",
+]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,5 +1,6 @@
-"""The data of the whole jobs, made from Debian's `fortunes` and Fashion-MNIST."""
+"""The files that the benchmark trains on, most of them made from Debian's `fortunes` and Fashion-MNIST."""
 
+import csv
 import json
 import random
 from collections.abc import Iterable
@@ -31,13 +32,13 @@ def write_texts(folder: Path) -> None:
     write_lines(folder / "val.jsonl", rows[800:])
 
 
-def write_photos(folder: Path) -> None:
-    """192 Fashion-MNIST pictures of four classes as 320×320 JPEG files, and 48 to validate."""
+def write_photos(folder: Path, size: tuple[int, int] = (320, 320)) -> None:
+    """192 Fashion-MNIST pictures of four classes as JPEG files, and 48 to validate."""
     batch = next(fei.data.fashion_mnist("test").rebatch(1000).batches())
     for label in (0, 1, 7, 8):
         for number, pixels in enumerate(batch["data"][batch["label"] == label][:60]):
             (place := folder / ("train" if number < 48 else "val") / str(label)).mkdir(parents=True, exist_ok=True)
-            image = Image.fromarray(np.uint8(pixels.reshape(28, 28) * 255)).resize((320, 320)).convert("RGB")
+            image = Image.fromarray(np.uint8(pixels.reshape(28, 28) * 255)).resize(size).convert("RGB")
             image.save(place / f"{number}.jpg")
 
 
@@ -52,3 +53,12 @@ def write_chats(folder: Path, words: tuple[int, int] = (25, 120)) -> None:
     rows = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in turns]
     write_lines(folder / "train.jsonl", rows[:64])
     write_lines(folder / "val.jsonl", rows[64:])
+
+
+def write_table(folder: Path) -> None:
+    """A million random rows, with 24 numbers at full precision and 6 categories, of which the last is the label."""
+    rng = random.Random(0)
+    with (folder / "table.csv").open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow([*(f"x{i}" for i in range(29)), "label"])
+        table.writerows([*(rng.gauss() for _ in range(24)), *rng.choices(TOPICS, k=6)] for _ in range(1_000_000))
