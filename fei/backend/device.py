@@ -92,7 +92,8 @@ def usable_cores() -> int:
     cores = physical_cores(os.sched_getaffinity(0))
     sharers = launcher.local_size()
     with contextlib.suppress(OSError):
-        if os.sched_getaffinity(0) != os.sched_getaffinity(os.getppid()):
+        # Inequality would not do: MPICH's launcher pins itself to each CPU in turn while it reads the topology.
+        if set(os.sched_getaffinity(os.getppid())).difference(os.sched_getaffinity(0)):
             sharers = 1  # the launcher has bound this process to its share already
     return max(1, min([cores // sharers, *(quota // launcher.local_size() for quota in cpu_quotas())]))
 

@@ -59,6 +59,20 @@ def test_quotas_limit_the_threads(monkeypatch, quotas, expected):
     assert device.Device.named("cpu").threads == expected
 
 
+@pytest.mark.parametrize(
+    ("own", "parents"),
+    [(range(8), range(8)), (range(4), range(8)), (range(8), [5]), (range(4), [5])],
+    ids=["unbound", "bound", "unbound while the launcher probes", "bound while the launcher probes"],
+)
+def test_each_of_two_ranks_takes_half_of_the_cores(monkeypatch, own, parents):
+    monkeypatch.setattr(device, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(device.os, "sched_getaffinity", lambda process: set(parents if process else own), raising=False)
+    monkeypatch.setattr(device, "physical_cores", len)
+    monkeypatch.setattr(device, "cpu_quotas", list)
+    monkeypatch.setenv("MPI_LOCALNRANKS", "2")
+    assert device.usable_cores() == 4
+
+
 @pytest.mark.parametrize("system", ["win32", "darwin"])
 def test_hyperthreads_count_as_one_core_on_other_systems(monkeypatch, system):
     psutil = SimpleNamespace(cpu_count=lambda logical=True: 12 if logical else 6)
