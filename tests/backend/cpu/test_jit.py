@@ -1,6 +1,7 @@
 """The compiler, its cache and the custom op, above all when something is broken."""
 
 import errno
+import graphlib
 import os
 import re
 import shutil
@@ -119,6 +120,14 @@ def test_the_table_lists_every_kernel_under_its_file():
         if names := {name for file in files for name in entry_point.findall(Path(file).read_text("utf-8"))}:
             defined[path.relative_to(jit.SOURCES).as_posix()] = names
     assert defined == {file: set(names) for file, names in jit.KERNEL_FILES.items()}
+
+
+def test_the_folders_of_c_sources_include_each_other_one_way():
+    folders = graphlib.TopologicalSorter()
+    for path in jit.SOURCES.glob("*/*.[ch]"):
+        included = set(re.findall(r'#include "(\w+)/', path.read_text("utf-8")))
+        folders.add(path.parent.name, *included - {path.parent.name})
+    assert next(folders.static_order()) == "runtime"  # a cycle raises
 
 
 @pytest.mark.parametrize("pattern", ["*.so", "*"])

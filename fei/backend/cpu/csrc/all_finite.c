@@ -1,5 +1,6 @@
 /* Checks in one pass that all inputs are finite, by summing x * 0. The parameters are their sizes. Outputs 0 or NaN. */
 #include "runtime/parallel.h"
+#include "simd/vector.h"
 
 enum { SUMS = 4 };
 

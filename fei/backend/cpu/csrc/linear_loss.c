@@ -23,11 +23,7 @@ static size_t gemm(Call *call, int second, Sizes sizes, const void *const *in, f
   int64_t params[MAX_GEMM_PARAMS];
   memcpy(params, record + 2, record[0] * sizeof *params);
   memcpy(params + 1 + record[1], &sizes, sizeof sizes);
-  Nested nested = {.call = *call, .outer = call, .memory = memory};
-  nested.call.params = params + 1, nested.call.in = in, nested.call.out = &out;
-  nested.call.scratch = lend_scratch, nested.call.parallel = lend_threads;
-  ((void (*)(Call *))(uintptr_t)params[0])(&nested.call);
-  return nested.bytes;
+  return call_nested(call, params, in, &out, memory);
 }
 
 static bool has_label(const Params *s, float id) { return id >= 0 && id < s->classes; }
@@ -62,25 +58,25 @@ static void softmax_task(const void *data, int64_t task, int64_t tasks) {
   FOR_SHARD(i, block->count, task, tasks) {
     float *logits = block->logits + i * classes;
     const int64_t row = block->rows[i], label = ((const float *)call->in[1])[row];
-    vec peaks = splat(-INF);
+    vec maxima = splat(-INF);
     for (int64_t j = 0; j < classes; j += LANES) {
       const int64_t n = min(classes - j, LANES);
-      peaks = fast_max(peaks, blend(lane_index() < (int)n, load_part(logits + j, n), peaks));
+      maxima = fast_max(maxima, blend(lane_index() < (int)n, load_part(logits + j, n), maxima));
     }
-    const float peak = lane_max(peaks), chosen = logits[label] - peak;
+    const float row_max = lane_max(maxima), chosen = logits[label] - row_max;
     double total = 0; /* of short runs, since float32 would drop the many small terms */
     for (int64_t start = 0; start < classes; start += 16 * LANES) {
       vec sum = {0};
       for (int64_t j = start; j < min(start + 16 * LANES, classes); j += LANES) {
         const int64_t n = min(classes - j, LANES);
-        const vec weights = blend(lane_index() < (int)n, vexp(load_part(logits + j, n) - peak), (vec){0});
+        const vec weights = blend(lane_index() < (int)n, vexp(load_part(logits + j, n) - row_max), (vec){0});
         store_part(logits + j, weights, n);
         sum += weights;
       }
       total += lane_sum(sum);
     }
     const float log_total = vlog(splat(total))[0], inverse = 1 / total;
-    call->out[0][row] = log_total - chosen, call->out[1][row] = peak, call->out[2][row] = log_total;
+    call->out[0][row] = log_total - chosen, call->out[1][row] = row_max, call->out[2][row] = log_total;
     if (call->outputs < 4) continue;
     for (int64_t j = 0; j < classes; j += LANES) {
       const int64_t n = min(classes - j, LANES);
@@ -90,7 +86,8 @@ static void softmax_task(const void *data, int64_t task, int64_t tasks) {
   }
 }
 
-/* Inputs: x, ids, the GEMM's weight operands, any bias. Outputs: losses, peaks, log totals, and optionally slopes. */
+/* Inputs: x, ids, the GEMM's weight operands, any bias. Outputs, for each row: the loss, the largest logit, the
+   log-sum-exp about that, and optionally the loss's gradient for x. */
 void linear_cross_entropy(Call *call) {
   const Params *s = (const Params *)call->params;
   const int64_t count = labelled_rows(s, call->in[1], NULL), width = s->width, classes = s->classes;
@@ -127,14 +124,14 @@ void linear_cross_entropy(Call *call) {
 }
 
 typedef struct {
-  const float *ids, *cotangents, *peaks, *log_totals; /* of the gathered rows */
-  const float *bias;                                  /* or NULL */
-  float *logits, *bias_grad;                          /* the logits are (classes, count) */
+  const float *ids, *cotangents, *row_maxes, *log_totals; /* of the gathered rows */
+  const float *bias;                                      /* or NULL */
+  float *logits, *bias_grad;                              /* the logits are (classes, count) */
   int64_t first, classes, count;
 } ClassBlock;
 
 /* Turns the logits into the loss's gradient for them, and sums each class's for its bias. */
-static void errors_task(const void *data, int64_t task, int64_t tasks) {
+static void dlogits_task(const void *data, int64_t task, int64_t tasks) {
   const ClassBlock *b = data;
   FOR_SHARD(i, b->classes, task, tasks) {
     float *logits = b->logits + i * b->count;
@@ -142,17 +139,18 @@ static void errors_task(const void *data, int64_t task, int64_t tasks) {
     vec sum = {0};
     for (int64_t j = 0; j < b->count; j += LANES) {
       const int64_t n = min(b->count - j, LANES);
-      const vec p = vexp(load_part(logits + j, n) + bias - load_part(b->peaks + j, n) - load_part(b->log_totals + j, n));
-      const vec errors = blend(load_part(b->ids + j, n) == id, p - 1, p) * load_part(b->cotangents + j, n);
-      store_part(logits + j, errors, n);
-      sum += blend(lane_index() < (int)n, errors, (vec){0});
+      const vec shifted = load_part(logits + j, n) + bias - load_part(b->row_maxes + j, n);
+      const vec p = vexp(shifted - load_part(b->log_totals + j, n));
+      const vec dlogits = blend(load_part(b->ids + j, n) == id, p - 1, p) * load_part(b->cotangents + j, n);
+      store_part(logits + j, dlogits, n);
+      sum += blend(lane_index() < (int)n, dlogits, (vec){0});
     }
     b->bias_grad[b->first + i] = lane_sum(sum);
   }
 }
 
-/* Inputs: x, ids, cotangents, peaks, log totals, the (classes, width) weight, any bias. Outputs: their gradients.
-   Its blocks are of classes, so that each part of the weight's gradient is written once. */
+/* Inputs: x, ids, cotangents, the forward pass's two statistics, the (classes, width) weight, any bias. Outputs:
+   dweight and dbias. Its blocks are of classes, so that each part of dweight is written once. */
 void linear_cross_entropy_weight_grad(Call *call) {
   const Params *s = (const Params *)call->params;
   const int64_t count = labelled_rows(s, call->in[1], NULL), width = s->width, classes = s->classes;
@@ -181,7 +179,7 @@ void linear_cross_entropy_weight_grad(Call *call) {
     block.classes = min(height, classes - block.first);
     in[0] = (const float *)call->in[5] + block.first * width;
     gemm(call, 0, (Sizes){block.classes, count, width}, in, logits, lent);
-    call->parallel(call, errors_task, &block, task_count(call, block.classes * count));
+    call->parallel(call, dlogits_task, &block, task_count(call, block.classes * count));
     in[0] = logits;
     gemm(call, 1, (Sizes){block.classes, width, count}, in, call->out[0] + block.first * width, lent);
   }

@@ -19,9 +19,7 @@ typedef struct {
   int64_t present; /* a bit for each optional input */
 } Params;
 
-typedef struct {
-  int64_t first, count, width; /* the width is the count in whole vectors */
-} Strip;
+typedef Panel Strip; /* of hidden units. It may be wider than PANEL. */
 
 typedef struct Rnn Rnn;
 typedef void Step(const Rnn *r, int64_t iteration, int64_t row, int64_t rows, Strip strip, float *sums);
@@ -44,11 +42,7 @@ struct Rnn {
   float *packed, *sums;
 };
 
-static Strip strip_at(const Rnn *r, int64_t index) {
-  const int64_t vectors = ceil_div(r->s.hidden, LANES);
-  const int64_t first = shard(vectors, index, r->strips) * LANES, end = shard(vectors, index + 1, r->strips) * LANES;
-  return (Strip){first, min(end, r->s.hidden) - first, end - first};
-}
+static Strip strip_at(const Rnn *r, int64_t index) { return split_columns(r->s.hidden, index, r->strips); }
 
 INLINE bool is_active(const Rnn *r, int64_t t, int64_t row) { return !r->active || r->active[t * r->s.rows + row]; }
 INLINE float *packed_strip(const Rnn *r, Strip strip) { return r->packed + strip.first * r->blocks * r->s.hidden; }
@@ -62,7 +56,7 @@ static void pack_forward(const void *data, int64_t task, int64_t tasks) {
   FOR_SHARD(index, panel_count(r->blocks * strip.width), task % parts, parts) {
     const Panel panel = panel_at(r->blocks * strip.width, index);
     float *to = packed_strip(r, strip) + panel.first * hidden;
-    if (strip.count < strip.width) clear(to, panel.width * hidden);
+    if (strip.columns < strip.width) clear(to, panel.width * hidden);
     for (int64_t j = 0; j < panel.width; j += LANES) {
       const int64_t block = (panel.first + j) / strip.width, unit = strip.first + (panel.first + j) % strip.width;
       const float *from = r->weight + (block * hidden + unit) * hidden;
@@ -75,8 +69,8 @@ static void pack_backward(const void *data, int64_t task, int64_t tasks) {
   const Rnn *r = data;
   const int64_t depth = r->blocks * r->s.hidden, parts = tasks / r->strips;
   const Strip strip = strip_at(r, task / parts);
-  FOR_SHARD(index, panel_count(strip.count), task % parts, parts) {
-    const Panel panel = panel_at(strip.count, index);
+  FOR_SHARD(index, panel_count(strip.columns), task % parts, parts) {
+    const Panel panel = panel_at(strip.columns, index);
     float *to = packed_strip(r, strip) + panel.first * depth;
     if (panel.columns < panel.width) clear(to, panel.width * depth);
     copy_matrix(to, panel.width, r->weight + strip.first + panel.first, r->s.hidden, depth, panel.columns);
@@ -88,7 +82,7 @@ static Prefetch prefetch_rows(const Rnn *r, const float *x, int64_t blocks, int6
                               Strip strip, int64_t tiles) {
   const int64_t hidden = r->s.hidden;
   const float *first = x + (t * r->s.rows + row) * blocks * hidden + strip.first;
-  return plan_prefetch(first, rows * blocks, strip.count, hidden, tiles);
+  return plan_prefetch(first, rows * blocks, strip.columns, hidden, tiles);
 }
 
 INLINE int64_t tile_count(int64_t rows, int64_t columns, int64_t depth) {
@@ -127,7 +121,7 @@ static void gemm_rows(const Rnn *r, int64_t t, int64_t row, int64_t rows, Strip 
 }
 
 /* Runs over a strip's units, with j the first of a vector and n their number. */
-#define EACH_VECTOR for (int64_t j = 0, n; n = min(strip.count - j, LANES), j < strip.count; j += LANES)
+#define EACH_VECTOR for (int64_t j = 0, n; n = min(strip.columns - j, LANES), j < strip.columns; j += LANES)
 #define GET(row, block) load_part((row) + (block) * hidden + j, n)
 #define PUT(row, block, value) store_part((row) + (block) * hidden + j, value, n)
 
@@ -142,14 +136,14 @@ static void cell_forward(const Rnn *r, int64_t t, int64_t row, Strip strip, floa
                                 : r->forward.last[i] + row * hidden + strip.first;
   }
   if (!is_active(r, t, row)) {
-    for (int i = 0; i < r->states; i++) copy(new[i], old[i], strip.count);
-    for (int block = 0; block < r->saved_blocks; block++) clear(gates + block * hidden, strip.count);
-    clear(y, strip.count);
+    for (int i = 0; i < r->states; i++) copy(new[i], old[i], strip.columns);
+    for (int block = 0; block < r->saved_blocks; block++) clear(gates + block * hidden, strip.columns);
+    clear(y, strip.columns);
     return;
   }
   const Cell cell = r->s.cell;
   for (int block = 0; block < r->blocks; block++, u += strip.width) {
-    if (r->forward.bias) add_to(u, r->forward.bias + block * hidden + strip.first, strip.count);
+    if (r->forward.bias) add_to(u, r->forward.bias + block * hidden + strip.first, strip.columns);
     if (cell == GRU && block == 2) EACH_VECTOR {
       PUT(gates, 2, vtanh(GET(x, 2) + GET(gates, 0) * load(u + j)));
       PUT(gates, 3, load(u + j));
@@ -164,9 +158,9 @@ static void cell_forward(const Rnn *r, int64_t t, int64_t row, Strip strip, floa
   } else if (cell == GRU) {
     EACH_VECTOR PUT(y, 0, GET(gates, 2) + GET(gates, 1) * (GET(old[0], 0) - GET(gates, 2)));
   } else {
-    copy(y, gates, strip.count);
+    copy(y, gates, strip.columns);
   }
-  copy(new[0], y, strip.count);
+  copy(new[0], y, strip.columns);
 }
 
 /* One row's gradients for x and u = h @ weight.T, and the part that flows directly to the previous state. */
@@ -176,15 +170,15 @@ static void cell_backward(const Rnn *r, int64_t t, int64_t row, Strip strip) {
   float *dx = r->backward.dx + wide, *du = r->backward.du + wide;
   if (!is_active(r, t, row)) {
     for (int block = 0; block < r->blocks; block++) {
-      clear(dx + block * hidden, strip.count);
-      if (du != dx) clear(du + block * hidden, strip.count);
+      clear(dx + block * hidden, strip.columns);
+      if (du != dx) clear(du + block * hidden, strip.columns);
     }
     return;
   }
   const float *gates = r->backward.gates + place * r->saved_blocks * hidden + strip.first;
   const float *old = r->backward.previous[r->states - 1] + at;
   float *dh = r->backward.carried[0] + row * hidden + strip.first;
-  if (r->backward.dy) add_to(dh, r->backward.dy + at, strip.count);
+  if (r->backward.dy) add_to(dh, r->backward.dy + at, strip.columns);
   if (r->s.cell == LSTM) {
     float *dc = r->backward.carried[1] + row * hidden + strip.first;
     EACH_VECTOR {
@@ -213,14 +207,14 @@ static void cell_backward(const Rnn *r, int64_t t, int64_t row, Strip strip) {
       PUT(dx, 0, r->s.cell == TANH ? delta * (1 - h * h) : blend(h > 0.0f, delta, splat(0)));
     }
   }
-  if (r->s.cell != GRU) clear(dh, strip.count);
+  if (r->s.cell != GRU) clear(dh, strip.columns);
 }
 
 static void step_forward(const Rnn *r, int64_t t, int64_t row, int64_t rows, Strip strip, float *sums) {
   const float *h = r->forward.previous[0] + t * r->s.rows * r->s.hidden;
   const int64_t columns = r->blocks * strip.width, tiles = tile_count(rows, columns, r->s.hidden);
   Prefetch prefetch[] = {prefetch_rows(r, r->forward.x, r->blocks, t, row, rows, strip, tiles),
-                   prefetch_rows(r, r->forward.gates, r->saved_blocks, t, row, rows, strip, tiles)};
+                         prefetch_rows(r, r->forward.gates, r->saved_blocks, t, row, rows, strip, tiles)};
   gemm_rows(r, t, row, rows, strip, h, r->s.hidden, columns, sums, prefetch);
   for (int64_t i = 0; i < rows; i++) cell_forward(r, t, row + i, strip, sums + i * sums_stride(r, strip));
 }
@@ -228,14 +222,14 @@ static void step_forward(const Rnn *r, int64_t t, int64_t row, int64_t rows, Str
 /* Finishes step t with its GEMM, which needs every strip's du, and then starts step t - 1. */
 static void step_backward(const Rnn *r, int64_t iteration, int64_t row, int64_t rows, Strip strip, float *sums) {
   const int64_t t = r->s.steps - iteration, depth = r->blocks * r->s.hidden;
-  const int64_t next = max(t - 1, 0), tiles = tile_count(rows, strip.count, depth);
+  const int64_t next = max(t - 1, 0), tiles = tile_count(rows, strip.columns, depth);
   Prefetch prefetch[] = {prefetch_rows(r, r->backward.gates, r->saved_blocks, next, row, rows, strip, tiles),
-                   prefetch_rows(r, r->backward.dx, r->blocks, next, row, rows, strip, tiles)};
+                         prefetch_rows(r, r->backward.dx, r->blocks, next, row, rows, strip, tiles)};
   if (iteration)
-    gemm_rows(r, t, row, rows, strip, r->backward.du + t * r->s.rows * depth, depth, strip.count, sums, prefetch);
+    gemm_rows(r, t, row, rows, strip, r->backward.du + t * r->s.rows * depth, depth, strip.columns, sums, prefetch);
   for (int64_t i = 0; i < rows; i++) {
     float *dh = r->backward.carried[0] + (row + i) * r->s.hidden + strip.first;
-    if (iteration && is_active(r, t, row + i)) add_to(dh, sums + i * sums_stride(r, strip), strip.count);
+    if (iteration && is_active(r, t, row + i)) add_to(dh, sums + i * sums_stride(r, strip), strip.columns);
     if (t) cell_backward(r, t - 1, row + i, strip);
   }
 }

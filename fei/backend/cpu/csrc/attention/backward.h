@@ -42,12 +42,12 @@ static void softmax_backward(const Attention *a, const Work *w, int64_t keys, Pa
   FOR_LANES(i, panel) {
     const int64_t seen = visible_to_vector(a, w, i, keys), end = seen * BLOCK;
     const vec shift = shift_for(load(w->row_max + i)), rescale = load(w->rescale + i), mean = load(w->row_sum + i);
-    Draws draws = first_draws(a, w, i);
+    Rng rng = dropout_rng(a, w, i);
     if (a->s.dropout.present) {
       for (int64_t at = i; at < end; at += BLOCK)
         store(weights + at, without_nan(vexp_of_small(load(weights + at) - shift)) * rescale);
       for (int64_t at = i; at < end; at += BLOCK) {
-        const vec factor = next_factor(&draws), weight = load(weights + at);
+        const vec factor = next_factor(&rng), weight = load(weights + at);
         store(dscores + at, (load(dscores + at) * factor - mean) * scale * weight);
         store(weights + at, weight * factor);
       }
@@ -117,9 +117,9 @@ static void backward_shard(const Attention *a, Work w, int64_t owner) {
     while (next_key_block(a, &w)) {
       /* In reverse order, since the keys that a panel is the first to see need all the later panels. */
       for (int64_t count = query_panels(a, &w), index = count - 1; index >= 0; index--) {
-        const Panel panel = query_panel(&w, index, count);
+        const Panel panel = split_columns(w.queries, index, count);
         const int64_t keys = visible(a, &w, panel);
-        const int64_t seen = index ? visible(a, &w, query_panel(&w, index - 1, count)) : 0;
+        const int64_t seen = index ? visible(a, &w, split_columns(w.queries, index - 1, count)) : 0;
         if (!keys) break;
         compute_scores(a, &w, keys, panel);
         gemm_scores(a, &w, a->value, w.dscores, w.v, w.dy_t, keys, panel);

@@ -206,12 +206,6 @@ INLINE int64_t query_panels(const Attention *a, const Work *w) {
   return ceil_div(w->queries, crosses ? 2 * LANES : PANEL);
 }
 
-INLINE Panel query_panel(const Work *w, int64_t index, int64_t count) {
-  const int64_t vectors = ceil_div(w->queries, LANES);
-  const int64_t first = shard(vectors, index, count) * LANES, end = shard(vectors, index + 1, count) * LANES;
-  return (Panel){first, min(end, w->queries) - first, end - first};
-}
-
 /* How many of the block's keys some query of the panel can see. */
 INLINE int64_t visible(const Attention *a, const Work *w, Panel panel) {
   return a->s.causal ? clamp(w->query + panel.first + panel.columns - w->key, 0, w->keys) : w->keys;
@@ -267,21 +261,21 @@ typedef struct {
   uvec counter;
   uint32_t key[2];
   float rate, scale;
-} Draws;
+} Rng;
 
-INLINE Draws first_draws(const Attention *a, const Work *w, int64_t query) {
+INLINE Rng dropout_rng(const Attention *a, const Work *w, int64_t query) {
   const Params *s = &a->s;
-  if (!s->dropout.present) return (Draws){0};
+  if (!s->dropout.present) return (Rng){0};
   const uint32_t first = (row_offset(s, w) + query) * s->keys + w->key, salt = s->dropout.salt;
-  return (Draws){(uvec)lane_index() * (uint32_t)s->keys + first, {a->random_key[0] ^ salt, a->random_key[1] ^ salt},
-                 as_float(s->dropout.rate), as_float(s->dropout.scale)};
+  return (Rng){(uvec)lane_index() * (uint32_t)s->keys + first, {a->random_key[0] ^ salt, a->random_key[1] ^ salt},
+               as_float(s->dropout.rate), as_float(s->dropout.scale)};
 }
 
 /* Dropout's factor, 0 or 1 / (1 - rate), for the next of the block's keys. */
-INLINE vec next_factor(Draws *d) {
-  const ivec kept = hash_uniform(d->counter, d->key, (uvec){0}) >= d->rate;
-  d->counter += 1;
-  return (vec)(kept & (ivec)splat(d->scale));
+INLINE vec next_factor(Rng *rng) {
+  const ivec kept = hash_uniform(rng->counter, rng->key, (uvec){0}) >= rng->rate;
+  rng->counter += 1;
+  return (vec)(kept & (ivec)splat(rng->scale));
 }
 
 /* Rows are read in place, unless they end in a partial vector or there are enough queries to justify packing. Fewer

@@ -27,7 +27,7 @@ static void attend_task(const void *data, int64_t task, int64_t tasks) {
     dot_products(scores, q, (Segment){in[3] + cache * s.capacity * s.width, used, s.width}, s.width);
     dot_products(scores + used * ROWS, q, (Segment){in[1] + first * s.width, fresh, s.kv_heads * s.width}, s.width);
     for (int r = 0; r < ROWS; r++)
-      for (int64_t key = visible[r]; key < fresh; key++) scores[(used + key) * ROWS + r] = -__builtin_inff();
+      for (int64_t key = visible[r]; key < fresh; key++) scores[(used + key) * ROWS + r] = -INF;
     const vec scale = 1.0f / exponentiate(scores, (used + fresh) * ROWS, 1 / vsqrt(splat(s.width))[0]).sum;
 
     const Segment values[] = {{in[4] + cache * s.capacity * s.value_width, used, s.value_width},

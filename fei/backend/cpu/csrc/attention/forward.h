@@ -1,5 +1,5 @@
-/* Flash attention's forward pass: blockwise scores and online softmax. It saves only each query's maximum and 1 /
-   sum. */
+/* Flash attention's forward pass: blockwise scores and online softmax. For the backward pass it saves only each
+   query's maximum and 1 / sum. */
 #pragma once
 #include "attention/mask_skipping.h"
 
@@ -27,9 +27,9 @@ static void online_softmax(const Attention *a, const Work *w, int64_t keys, Pane
       row_sum += weight;
       store(at, without_nan(weight));
     }
-    Draws draws = first_draws(a, w, i);
+    Rng rng = dropout_rng(a, w, i);
     if (a->s.dropout.present)
-      for (float *at = first; at < end; at += BLOCK) store(at, load(at) * next_factor(&draws));
+      for (float *at = first; at < end; at += BLOCK) store(at, load(at) * next_factor(&rng));
     clear_column(first, seen, keys);
     store(w->row_max + i, row_max);
     store(w->row_sum + i, load(w->row_sum + i) * correction + row_sum);
@@ -52,7 +52,7 @@ static void forward_task(const void *data, int64_t task, int64_t tasks) {
     defer_masked_keys(a, &w);
     while (next_key_block(a, &w)) {
       for (int64_t index = 0, count = query_panels(a, &w); index < count; index++) {
-        const Panel panel = query_panel(&w, index, count);
+        const Panel panel = split_columns(w.queries, index, count);
         const int64_t keys = visible(a, &w, panel);
         if (!keys) continue;
         compute_scores(a, &w, keys, panel);

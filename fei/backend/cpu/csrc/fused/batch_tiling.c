@@ -16,7 +16,7 @@ typedef struct {
 
 /* Followed by a Location for each input and output, and then by each parameter as a + b * the tile's rows. */
 typedef struct {
-  void (*kernel)(Call *call);
+  Kernel *kernel;
   int64_t inputs, outputs, params;
   Location locations[];
 } Stage;

@@ -87,7 +87,7 @@ static void plan(Job *job) {
 }
 
 static void start_totals(float *totals, int64_t count, int64_t kind) {
-  const vec start = splat(kind == SUM ? 0 : -__builtin_inff());
+  const vec start = splat(kind == SUM ? 0 : -INF);
   for (int64_t i = 0; i < count; i += LANES) store_part(totals + i, start, min(LANES, count - i));
 }
 

@@ -1,7 +1,7 @@
 /* Batched GEMM with a bias and clamp epilogue. Partitions m, n and k (split-K) among threads, and picks the blocked,
-   small-n or small-m routine. The including file says in IS_B_PACKED whether b is stored in a smaller type. */
-#define SPREAD_PREFETCH true /* large blocks come from memory, and a burst of requests would stall the CPU */
+   small-n, small-m or packed GEMV routine. The including file says in IS_B_PACKED whether b has a smaller type. */
 #pragma once
+#define SPREAD_PREFETCH true /* large blocks come from memory, and a burst of requests would stall the CPU */
 #include "gemm/blocking.h"
 #include "gemm/small_n.h"
 #include "runtime/work_stealing.h"
@@ -9,7 +9,7 @@
 #include "gemm/packed_gemv.h"
 
 typedef struct {
-  Shape form;
+  Shape shape;
   int64_t bias;
   Bounds bounds;
   int64_t batches, rank;
@@ -85,14 +85,14 @@ static bool is_small_m(const Shape *f) { return streams_b(f) && !f->transpose_a 
 
 /* Where a part starts along k. Packed codes widen fastest in whole vectors. */
 static int64_t depth_shard(const Matmul *m, int64_t index) {
-  const int64_t depth = m->s->form.depth, k = shard(depth, index, m->grid.depth);
+  const int64_t depth = m->s->shape.depth, k = shard(depth, index, m->grid.depth);
   return m->stored_b && k < depth ? k / LANES * LANES : k;
 }
 
 static void gemm_task(const void *data, int64_t task, int64_t tasks) {
   const Matmul *m = data;
   const Params *s = m->s;
-  const Shape *f = &s->form;
+  const Shape *f = &s->shape;
   const Grid grid = m->grid;
   const int64_t parts = part_count(grid), size = f->rows * f->columns;
   const int64_t *sizes = s->batch_axes, vectors = ceil_div(f->columns, LANES);
@@ -133,7 +133,7 @@ static void gemm_task(const void *data, int64_t task, int64_t tasks) {
 
 static void merge_task(const void *data, int64_t task, int64_t tasks) {
   const Matmul *m = data;
-  const int64_t size = m->s->batches * m->s->form.rows * m->s->form.columns, end = shard(size, task + 1, tasks);
+  const int64_t size = m->s->batches * m->s->shape.rows * m->s->shape.columns, end = shard(size, task + 1, tasks);
   for (int64_t i = shard(size, task, tasks); i < end; i += LANES) {
     int64_t n = min(end - i, LANES);
     vec sum = load_part(m->c + i, n);
@@ -144,7 +144,7 @@ static void merge_task(const void *data, int64_t task, int64_t tasks) {
 
 static void run(Call *call, const float *a, const float *b, const PackedMatrix *stored_b) {
   const Params *s = (const Params *)(call->params + (stored_b ? sizeof(PackedLayout) / sizeof(int64_t) : 0));
-  const Shape *f = &s->form;
+  const Shape *f = &s->shape;
   const int64_t size = s->batches * f->rows * f->columns;
   if (!size) return;
   const float *bias = s->bias ? call->in[stored_b ? 4 : 2] : NULL;

@@ -55,12 +55,15 @@ typedef struct {
 
 INLINE int64_t panel_count(int64_t columns) { return ceil_div(columns, PANEL); }
 
-/* Panels are of nearly equal width, because a narrow one is slow. */
-INLINE Panel panel_at(int64_t columns, int64_t index) {
-  int64_t vectors = ceil_div(columns, LANES), count = panel_count(columns);
+/* Part `index` of `count`, when the columns are split evenly by whole vectors. */
+INLINE Panel split_columns(int64_t columns, int64_t index, int64_t count) {
+  int64_t vectors = ceil_div(columns, LANES);
   int64_t first = shard(vectors, index, count) * LANES, end = shard(vectors, index + 1, count) * LANES;
   return (Panel){first, min(end, columns) - first, end - first};
 }
+
+/* Panels are of nearly equal width, because a narrow one is slow. */
+INLINE Panel panel_at(int64_t columns, int64_t index) { return split_columns(columns, index, panel_count(columns)); }
 
 INLINE void clip_tile(const Bounds *bounds, vec sums[][PANEL_VECTORS], const int height, const int vectors) {
   const vec low = splat(bounds->low), high = splat(bounds->high);

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 typedef struct Call Call;
+typedef void Kernel(Call *call);
 typedef void Task(const void *data, int64_t index, int64_t count);
 
 struct Call {

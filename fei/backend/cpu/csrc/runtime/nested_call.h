@@ -20,12 +20,19 @@ static void lend_threads(Call *call, Task *task, const void *data, int64_t count
   outer->parallel(outer, task, data, count);
 }
 
-/* Calls the fallback kernel, whose address is the first parameter, and returns the scratch bytes that it requested. */
+/* Calls the kernel whose address is params[0] with the parameters after it, and returns the scratch bytes that it
+   requested. With no `memory`, it computes nothing. */
+INLINE size_t call_nested(Call *call, const int64_t *params, const void *const *in, float *const *out, void *memory) {
+  Nested nested = {.call = *call, .outer = call, .memory = memory};
+  nested.call.params = params + 1, nested.call.in = in, nested.call.out = out;
+  nested.call.scratch = lend_scratch, nested.call.parallel = lend_threads;
+  ((Kernel *)(uintptr_t)params[0])(&nested.call);
+  return nested.bytes;
+}
+
+/* Calls the fallback kernel, whose address is the first parameter, on the same tensors. */
 static size_t call_fallback(Call *call, void *memory) {
-  Nested fallback = {.call = *call, .outer = call, .memory = memory};
-  fallback.call.params++, fallback.call.scratch = lend_scratch, fallback.call.parallel = lend_threads;
-  ((void (*)(Call *))(uintptr_t)call->params[0])(&fallback.call);
-  return fallback.bytes;
+  return call_nested(call, call->params, call->in, call->out, memory);
 }
 
 /* Allocates scratch memory that is large enough for both this kernel and its fallback. */

@@ -91,7 +91,6 @@ static Status check_input_size(const Node *node, void *value, int64_t index) {
   return API(CREATE_STATUS, int, const char *)(FAIL, "an operator's result does not have the shape inferred for it");
 }
 
-typedef void Kernel(Call *call);
 #ifdef __SANITIZE_ADDRESS__
 #include "runtime/asan_shadow.h"
 #else

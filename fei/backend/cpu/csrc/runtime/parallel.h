@@ -2,22 +2,13 @@
 #pragma once
 #include <stdbool.h>
 
+#include "runtime/compiler_hints.h"
 #include "runtime/kernel_abi.h"
-#include "simd/vector.h"
-
-#if LANES == 16 || defined(__aarch64__)
-#define REGISTERS 32 /* for vectors */
-#else
-#define REGISTERS 16
-#endif
 
 enum {
   LINE = 16,          /* floats in a cache line */
   TASK_CYCLES = 12000 /* the minimum work that justifies waking a thread */
 };
-
-/* An optimization barrier. GCC otherwise rewrites an unrolled loop's addresses until it runs out of registers. */
-#define OPAQUE(value) __asm__("" : "+r"(value))
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -29,6 +20,9 @@ INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 INLINE int64_t even_size(int64_t total, int64_t limit) { return total ? ceil_div(total, ceil_div(total, limit)) : 1; }
 
 INLINE int64_t task_count(const Call *call, int64_t cycles) { return clamp(cycles / TASK_CYCLES, 1, call->threads); }
+
+/* The start of shard `index`, when `total` items are split into `count` nearly equal shards. */
+INLINE int64_t shard(int64_t total, int64_t index, int64_t count) { return total * index / count; }
 
 #define FOR_SHARD(item, total, task, tasks) \
   for (int64_t item = shard(total, task, tasks), item##_end = shard(total, task + 1, tasks); item < item##_end; item++)

@@ -1,6 +1,7 @@
 /* SIMD fill, add, clamp, copy and transpose for rows of floats. Strides count floats. */
 #pragma once
 #include "runtime/parallel.h"
+#include "simd/vector.h"
 
 /* Pins a vector in a register. GCC otherwise tends to reload it for each use. */
 INLINE vec in_register(vec v) {

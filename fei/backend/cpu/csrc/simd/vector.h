@@ -2,6 +2,8 @@
 #pragma once
 #include <stdint.h>
 
+#include "runtime/compiler_hints.h"
+
 #if defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX2__)
@@ -10,12 +12,10 @@
 #define LANES 4
 #endif
 
-#define INLINE static inline __attribute__((always_inline, unused))
-/* An array of vectors stays in registers only if every loop over it is unrolled. */
-#ifdef __clang__
-#define UNROLL _Pragma("clang loop unroll(full)")
+#if LANES == 16 || defined(__aarch64__)
+#define REGISTERS 32 /* for vectors */
 #else
-#define UNROLL _Pragma("GCC unroll 32")
+#define REGISTERS 16
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -38,9 +38,6 @@ typedef float vec4 __attribute__((vector_size(16), aligned(4), may_alias));
 #define NEON(code, a) ({ vec result; __asm__(code : "=w"(result) : "w"(a)); result; })
 #define NEON2(code, a, b) ({ vec result; __asm__(code : "=w"(result) : "w"(a), "w"(b)); result; })
 #endif
-
-/* The start of shard `index`, when `total` items are split into `count` nearly equal shards. */
-INLINE int64_t shard(int64_t total, int64_t index, int64_t count) { return total * index / count; }
 
 INLINE vec splat(float x) { return x - (vec){0}; } /* adding would turn -0 into 0 */
 INLINE ivec lane_index(void) { return (ivec){EACH_LANE()}; }
