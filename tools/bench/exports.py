@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from bench.jobs import run, write_data
+from bench.jobs import JOBS, run, write_data
 from bench.models import make_batch
 from bench.pretrained import MODELS
 from bench.worker import seconds_of
@@ -32,14 +32,12 @@ def milliseconds(path: Path, batch: dict[str, Array]) -> float:
 def report() -> None:
     """Train a head on each model, as `fei init` proposes it, and print the figures of its exports."""
     rng = np.random.default_rng(0)
-    jobs = [("minilm", "write_texts", ("train.jsonl", "--label", "topic")), ("resnet", "write_photos", ("train",))]
-    for model, writer, data in jobs:
+    for model, data in {"minilm": ("train.jsonl", "--label", "topic"), "resnet": ("train",)}.items():
         with tempfile.TemporaryDirectory() as scratch:
-            write_data(writer, folder := Path(scratch))
+            write_data(JOBS[model], folder := Path(scratch))
             run("-m", "fei", "init", *data, "--from", MODELS[model].name, "--freeze", "-o", "job.yaml", cwd=folder)
             run("-m", "fei", "train", "job.yaml", "--out", "run", cwd=folder)
             batch = make_batch(MODELS[model], rng)
-            batch["data"] = batch.get("pixel_values")
             for kind, path in {"float32": export(folder), "int8": export(folder, "--int8")}.items():
                 print(f"{model}, {kind}: {path.stat().st_size / 1e6:.0f} MB, {milliseconds(path, batch):.0f} ms")
             if MODELS[model].kind == "image":

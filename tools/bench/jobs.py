@@ -37,8 +37,14 @@ def run(*arguments: str | Path, cwd: Path = TOOLS) -> Process:
     )
 
 
+def call(module: str, function: str, folder: Path, *more: object) -> str:
+    """Call a function of this package in a new process, and return its result as text."""
+    expression = f"bench.{module}.{function}(pathlib.Path({str(folder)!r}), *{more!r})"
+    return run("-c", f"import pathlib, bench.{module}; print({expression})").output.strip()
+
+
 def write_data(function: str, folder: Path, *more: object) -> None:
-    run("-c", f"import pathlib, bench.job_data as data; data.{function}(pathlib.Path({str(folder)!r}), *{more!r})")
+    call("job_data", function, folder, *more)
 
 
 def report(names: Sequence[str] = tuple(JOBS)) -> None:

@@ -1,10 +1,9 @@
 """The cost of reading data: a large CSV file, large photos, and later epochs with and without the feature cache."""
 
-import sys
 import tempfile
 from pathlib import Path
 
-from bench.jobs import run, write_data
+from bench.jobs import call, run, write_data
 from bench.pretrained import MODELS
 from bench.worker import seconds_of
 
@@ -50,10 +49,6 @@ def report() -> None:
             seconds, peak, _ = run(*arguments, cwd=folder)
             print(f"{name} takes {seconds:.0f} s and {peak:.0f} MiB", flush=True)
         write_data("write_photos", folder, (2000, 1500))
-        print(run("-m", "bench.reading", "photo_epochs", folder / "train").output, end="", flush=True)
+        print(call("reading", "photo_epochs", folder / "train"), flush=True)
         write_data("write_texts", folder)
-        print(run("-m", "bench.reading", "frozen_epochs", folder).output, end="")
-
-
-if __name__ == "__main__":
-    print(globals()[sys.argv[1]](Path(sys.argv[2])))
+        print(call("reading", "frozen_epochs", folder))
