@@ -89,11 +89,11 @@ def usable_cores() -> int:
         import psutil
 
         return max(1, (psutil.cpu_count(logical=False) or 1) // launcher.local_size())
-    cores = physical_cores(os.sched_getaffinity(0))
-    sharers = launcher.local_size()
+    allowed = os.sched_getaffinity(0)
+    cores, sharers = physical_cores(allowed), launcher.local_size()
     with contextlib.suppress(OSError):
         # Inequality would not do: MPICH's launcher pins itself to each CPU in turn while it reads the topology.
-        if set(os.sched_getaffinity(os.getppid())).difference(os.sched_getaffinity(0)):
+        if not allowed.issuperset(os.sched_getaffinity(os.getppid())):
             sharers = 1  # the launcher has bound this process to its share already
     return max(1, min([cores // sharers, *(quota // launcher.local_size() for quota in cpu_quotas())]))
 

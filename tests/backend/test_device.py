@@ -53,7 +53,7 @@ def test_hyperthreads_count_as_one_core(tmp_path, siblings, allowed, expected):
 
 @pytest.mark.parametrize(("quotas", "expected"), [([], 16), ([32, 3], 3), ([0], 1)])
 def test_quotas_limit_the_threads(monkeypatch, quotas, expected):
-    monkeypatch.setattr(device.os, "sched_getaffinity", lambda process: range(16), raising=False)
+    monkeypatch.setattr(device.os, "sched_getaffinity", lambda process: set(range(16)), raising=False)
     monkeypatch.setattr(device, "physical_cores", len)
     monkeypatch.setattr(device, "cpu_quotas", lambda: quotas)
     assert device.Device.named("cpu").threads == expected
