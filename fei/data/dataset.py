@@ -336,8 +336,11 @@ class Dataset(ABC):
         return self.select(np.sort(order[count:])), self.in_order().select(np.sort(order[:count]))
 
     def _class_ids(self) -> NDArray[Any]:
-        batches = self.in_order().rebatch(256).batches()
-        labels = [np.asarray(batch.get("label") if isinstance(batch, dict) else batch[-1]) for batch in batches]
+        if (stored := stored_labels(self)) is not None:
+            labels = [stored]
+        else:
+            batches = self.in_order().rebatch(256).batches()
+            labels = [np.asarray(batch.get("label") if isinstance(batch, dict) else batch[-1]) for batch in batches]
         if any(x.ndim != 1 or x.dtype.kind not in "iub" for x in labels) or sum(map(len, labels)) != self.rows:
             raise BadArgument('stratify needs one class id for each row, in "label".')
         return np.concatenate(labels)
@@ -417,6 +420,13 @@ def origin(dataset: Dataset) -> tuple[Dataset, Indices]:
     while isinstance(dataset, Subset | RenamedDataset | TransformedDataset | NormalizedDataset):
         rows, dataset = dataset._indices[rows] if isinstance(dataset, Subset) else rows, dataset._source
     return dataset, rows
+
+
+def stored_labels(dataset: Dataset) -> NDArray[Any] | None:
+    """The rows' labels if a built-in source holds them in memory, so that no image is decoded to get them."""
+    source, rows = origin(dataset)
+    labels = getattr(source, "_labels", None) if _is_built_in(source) else None
+    return None if labels is None else np.asarray(labels[rows])
 
 
 def with_origin(dataset: Dataset, source: Dataset) -> Dataset:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fei.cli.model_loading import input_renamer
 from fei.data.chat_format import predicts_tokens
-from fei.data.dataset import Dataset, origin
+from fei.data.dataset import Dataset, stored_labels
 from fei.graph.types import Array
 from fei.metrics import Metric
 from fei.metrics.prediction_kind import are_distributions
@@ -105,14 +105,13 @@ def _is_same_label(target: Array, label: Array) -> bool:
 def _labels(module: Module, dataset: Dataset) -> Array:
     """The labels of all rows. Where the source holds them in memory, no image is decoded."""
     inputs, rename = module.binding.inputs, input_renamer(module)
-    source, rows = origin(dataset)
-    held = getattr(source, "_labels", None)
+    held = stored_labels(dataset)
     parts: list[Array] = []
     for batch in dataset.in_order().rebatch(256 if held is None else 16).batches():
         parts.append(np.array(prepare_batch(inputs, batch, rename)[inputs.labels[0]]))
         # The first batch shows whether the model is fed the source's own labels.
-        if held is not None and len(parts) == 1 and np.array_equal(held[rows[:16]].ravel(), parts[0].ravel()):
-            return np.asarray(held[rows])
+        if held is not None and len(parts) == 1 and np.array_equal(held[:16].ravel(), parts[0].ravel()):
+            return held
     return np.concatenate(parts)
 
 

@@ -11,6 +11,7 @@ import fei
 from fei import sym
 from fei.cli.commands.init.backbone import Cut
 from fei.cli.commands.init.recipe import choose_recipe
+from fei.config import load_data
 from fei.config.loader import read_config
 from tests import tiny_models
 
@@ -52,9 +53,10 @@ def test_three_commands_work_and_outlive_the_base_model(cli, bert):
     config, printed = init(cli, write_table(reviews()), "--from", bert)
     assert config["data"]["train"]["texts"].items() >= {"text": "review", "label": "stars", "max_length": 16}.items()
     assert config["model"]["fixed"] == [{"up_to": "pooled"}] and "too few" in printed
-    assert cli("train", "c.yaml", "train.epochs=10").code == 0
+    split = "data.stratify=false"  # the accuracy below is that of these 12 rows: a random model's varies with them
+    assert cli("train", "c.yaml", split, "train.epochs=10").code == 0
     shutil.rmtree(bert)
-    resumed = cli("train", "c.yaml", "--resume")
+    resumed = cli("train", "c.yaml", split, "--resume")
     assert resumed.code == 0 and resumed.err.count("goes on with") == 1  # train.epochs, and not the model's path
     assert json.loads(cli("eval", "runs/c-1", "--json").out)["accuracy"] > 0.9
     assert len(cli("predict", "runs/c-1", "reviews.csv").rows) == 60
@@ -185,3 +187,24 @@ def test_check_summary_and_draw_take_a_pretrained_folder(cli, bert):
     assert "pooled" in cli("summary", bert).out
     assert cli("draw", bert, "-o", "m.dot").code == 0 and "encoder" in Path("m.dot").read_text("utf-8")
     assert "--from bert" in cli("train", bert).err
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_class_of_texts_is_held_out_in_proportion(cli, bert, seed):
+    rows = [row | {"stars": "rare" if number < 5 else "usual"} for number, row in enumerate(reviews())]
+    init(cli, write_table(rows), "--from", bert)
+    val = load_data("c.yaml", [f"train.seed={seed}"]).val
+    assert np.bincount(next(val.rebatch(60).batches())["label"]).tolist() == [1, 11]
+    assert "stratify" not in init(cli, "reviews.csv", "--from", bert, "--label", "price", "--force")[0]["data"]
+
+
+@pytest.mark.parametrize("base", [["--from", "resnet"], []])
+def test_images_are_split_by_class_without_being_decoded(cli, write_images, monkeypatch, base):
+    tiny_models.write("resnet", Path("resnet"))
+    write_images(Path("photos"))
+    assert init(cli, "photos", *base)[0]["data"]["stratify"]
+    photos = fei.data.image_folder("photos", mean=0.5, std=0.2).select(range(5, 20))
+    with monkeypatch.context() as patch:
+        patch.delattr("fei.data.io.image_loader.ImageLoader.load")
+        _, val = photos.split(0.2, stratify=True)
+    assert next(val.batches())["label"].tolist() == [0, 1, 1]

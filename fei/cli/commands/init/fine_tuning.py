@@ -9,16 +9,15 @@ from numpy.typing import NDArray
 
 from fei import data
 from fei.cli.commands.init.backbone import IMAGE_MODEL, TEXT_MODEL, Backbone, Cut
-from fei.cli.commands.init.column_inference import InferredArguments, as_list
+from fei.cli.commands.init.column_inference import InferredArguments
 from fei.cli.commands.init.recipe import Recipe, choose_recipe
-from fei.cli.commands.init.templates import VAL_FRACTION, comment, indented, source_lines, value
+from fei.cli.commands.init.templates import HEADING, VAL_FRACTION, comment, indented, source_lines, split_lines, value
 from fei.cli.commands.init.user_data import Findings, image_splits, read_images, read_labels, relative
 from fei.cli.terminal import format_names, pluralize
 from fei.errors import BadArgument
 
 _MAX_TOKENS = 256  # attention's cost grows with the square of the length
 _WHOLE_ROWS = 0.95  # the share of rows that `max_length` should leave uncut
-_HELD_OUT = f"val: {VAL_FRACTION}  # the share that is held out, to score each epoch on"
 _LOSSES = {  # with their metrics
     "classification": ("softmax_cross_entropy", "[accuracy]"),
     "multilabel": ("sigmoid_cross_entropy", "[accuracy, f1]"),
@@ -52,12 +51,13 @@ def for_texts(
     findings = [("data", pluralize(dataset.rows, "row"))]
     for key in ("text", "label", "task", "tokenizer", "max_length", "merge_spellings", "drop_unlabelled"):
         if (given := inferred.arguments.get(key)) is not None:
-            shown = ", ".join(map(str, as_list(given)))
+            shown = ", ".join(map(str, given if isinstance(given, list) else [given]))
             findings.append((key, "\n".join([shown, *inferred.reasons.get(key, [])])))
     findings += [("classes", format_names(fitted["classes"]))] if fitted.get("classes") else []
     cut = backbone.cut([min(length, int(np.quantile(dataset.widths, _WHOLE_ROWS)))])  # about a batch's longest row
     recipe = choose_recipe(_training_rows(dataset.rows), cut, True, len(fitted["text"]) == 2, freeze)
-    source = ["train:", "  texts:", *indented(source_lines(relative(path, out), inferred), 4), _HELD_OUT]
+    source = ["train:", "  texts:", *indented(source_lines(relative(path, out), inferred), 4)]
+    source += split_lines(VAL_FRACTION, fitted["task"] == "classification")
     config, choices = _config(source, backbone, cut, recipe, fitted["task"], labels)
     return config, findings + choices
 
@@ -75,7 +75,10 @@ def for_images(path: Path, out: Path, name: str, freeze: bool | None) -> tuple[s
     lines = [f"path: {value(relative(train, out))}  # relative to this file; one subfolder for each class"]
     lines += [*comment(reason), *(f"{key}: {value(given)}" for key, given in arguments.items())]
     source = ["train:", "  image_folder:", *indented(lines, 4)]
-    source.append(f"val: {{image_folder: {{path: {value(relative(val, out))}}}}}" if val else _HELD_OUT)
+    if val:
+        source.append(f"val: {{image_folder: {{path: {value(relative(val, out))}}}}}")
+    else:
+        source += split_lines(VAL_FRACTION, has_classes=True)
     source += comment("A flip helps if it keeps the class, but a frozen model then runs in every epoch.")
     source.append("# transforms: [random_flip]")
     cut = backbone.cut(shape)
@@ -149,7 +152,7 @@ def _config(
         f"epochs: {recipe.epochs}",
         "seed: 0  # decides the split, the order and the dropout",
     ]
-    lines = ["# A starting point. After a change, `fei check` finds mistakes without training.", "data:"]
+    lines = [HEADING, "data:"]
     lines += [*indented([*source, f"batch_size: {recipe.batch_size}"], 2), "", "model:", *indented(model, 2)]
     lines += ["", "train:", *indented(train, 2)]
     return "\n".join(lines) + "\n", [

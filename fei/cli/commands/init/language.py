@@ -11,7 +11,7 @@ from fei import data
 from fei.cli.commands.init.backbone import LANGUAGE_MODEL, Backbone
 from fei.cli.commands.init.column_inference import InferredArguments
 from fei.cli.commands.init.recipe import one_digit
-from fei.cli.commands.init.templates import VAL_FRACTION, comment, indented, source_lines, value
+from fei.cli.commands.init.templates import HEADING, VAL_FRACTION, comment, indented, source_lines, split_lines, value
 from fei.cli.commands.init.user_data import Findings, check_sample_count, relative
 from fei.cli.terminal import pluralize
 from fei.data.chat_format import is_language_model
@@ -97,7 +97,7 @@ def for_language_model(path: Path, out: Path, name: str, inferred: InferredArgum
     epochs_reason = f"That is {pluralize(updates, 'update')}. Many passes over the same rows are learnt by heart."
     cosine = f"cosine: {{lr: {lr:g}, steps: {updates}, floor: {lr / 10:.1g}}}"
     data_lines = ["train:", f"  {source}:", *indented(source_lines(relative(path, out), inferred), 4)]
-    data_lines += [f"val: {share:g}  # the share that is held out, to score each epoch on"]
+    data_lines += split_lines(share, has_classes=False)
     data_lines += [*comment(batch_reason), f"batch_size: {batch_size}"]
     model = ["from:", f"  {backbone.origin}"]
     for key, choice in stored.items():
@@ -114,7 +114,7 @@ def for_language_model(path: Path, out: Path, name: str, inferred: InferredArgum
         f"epochs: {epochs}",
         "seed: 0  # decides the split, the order and the adapters' start",
     ]
-    lines = ["# A starting point. After a change, `fei check` finds mistakes without training."]
+    lines = [HEADING]
     lines += ["data:", *indented(data_lines, 2), "", "model:", *indented(model, 2), "", "train:", *indented(train, 2)]
     return "\n".join(lines) + "\n", [
         *findings,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fei.cli.commands.init.column_inference import InferredArguments
-from fei.cli.commands.init.templates import comment, indented, source_lines
+from fei.cli.commands.init.templates import HEADING, comment, indented, source_lines, split_lines
 from fei.cli.terminal import format_names
 
 _WIDTH, _DEPTH = 256, 2  # the defaults of `zoo.tabm`
@@ -72,13 +72,12 @@ def table_config(
         if not 0.01 < deviation < 1e4:  # such gradients would vanish beside Adam's eps, or overflow when squared
             optimizer.append(f"rescale_grad: {deviation**-2:.1e}")
     lines = [
-        "# A starting point. After a change, `fei check` finds mistakes without training.",
+        HEADING,
         "data:",
         "  train:",
         "    csv:",
         *indented(source_lines(path, inferred), 6),
-        f"  val: {recipe.val}  # the share that is held out, to score each epoch on",
-        *["  stratify: true  # the same share of each class"] * bool(classes),
+        *indented(split_lines(recipe.val, bool(classes)), 2),
         f"  batch_size: {recipe.batch_size}",
         "",
         "model:",

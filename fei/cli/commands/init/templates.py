@@ -12,6 +12,7 @@ from fei.terminal_text import printable
 
 BATCH_SIZE = 32
 VAL_FRACTION = 0.2
+HEADING = "# A starting point. After a change, `fei check` finds mistakes without training."
 _PLAIN = re.compile(r"(?!(true|false|null)$)(\.\./)*[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
 _MEANINGS = {
     "text": "The column to read, or two for pairs",
@@ -45,6 +46,12 @@ def source_lines(path: str, inferred: InferredArguments) -> list[str]:
             source += comment(" ".join([f"{_MEANINGS[key]}.", *reasons]))
         source.append(f"{key}: {value(given)}")
     return source
+
+
+def split_lines(share: float, has_classes: bool) -> list[str]:
+    """The lines of `data` that hold out a share of the rows, stratified if each row has one class."""
+    val = f"val: {share:g}  # the share that is held out, to score each epoch on"
+    return [val, *["stratify: true  # the same share of each class"] * has_classes]
 
 
 def for_images(
@@ -92,9 +99,9 @@ def _epochs(rows: int, updates: int, minimum: int, maximum: int) -> int:
 
 
 def _config(data: list[str], layers: list[str], epochs: int, has_val: bool) -> str:
-    share = [] if has_val else [f"val: {VAL_FRACTION}  # the share that is held out, to score each epoch on"]
+    share = [] if has_val else split_lines(VAL_FRACTION, has_classes=True)
     lines = [
-        "# A starting point. After a change, `fei check` finds mistakes without training.",
+        HEADING,
         "data:",
         *indented([*data, *share, f"batch_size: {BATCH_SIZE}"], 2),
         "",
