@@ -10,7 +10,7 @@ import numpy as np
 from fei.data.tables.number_parsing import is_number
 from fei.data.tables.table import Table, name_key
 from fei.data.tables.text_column import BLOCK_ROWS, TextColumn, pack
-from fei.errors import BadArgument, DataError
+from fei.errors import BadArgument, DataError, warn
 from fei.graph.validation import check_int
 
 Record = tuple[int, Sequence[str]]  # the line that it starts on, and its cells
@@ -57,6 +57,14 @@ def build_table(
     header_line = None
     if layout.has_header:
         start = _find_header(sample, layout)
+        if (comment := _rival_comment(sample, start, layout)) is not None:
+            if _recurs(sample[start][1], sample[start + 1 :]):
+                start = comment
+            else:
+                warn(
+                    f"{origin}, {unit} {sample[comment][0]} is read as a comment, and {unit} {sample[start][0]} as the "
+                    f"header. If the comment names the columns, remove its '# '. If not, pass header=True."
+                )
         header_line, cells = sample[start]
         names = [cell.strip() for cell in cells]
         if is_comment(names[0]):  # as numpy.savetxt writes a header
@@ -164,6 +172,22 @@ def _find_header(records: Sequence[Record], layout: Layout) -> int:
         names_each_column = layout.header is None and len(above) == len(records[best][1])
         return best - 1 if _width(above) > 1 and (names_each_column or not is_comment(above[0])) else best
     return best
+
+
+def _rival_comment(records: Sequence[Record], header: int, layout: Layout) -> int | None:
+    """Return the index of a comment above the header that could be the header too, as "# a,b" above "x,y" could."""
+    cells = records[header][1]
+    is_named = not set(map(name_key, layout.expected)).isdisjoint(map(name_key, cells))
+    if layout.header or is_named or is_comment(cells[0]) or any(is_number(cell.strip()) for cell in cells):
+        return None
+    above = ((index, records[index][1]) for index in reversed(range(header)))
+    return next((index for index, row in above if is_comment(row[0]) and _width(row) == _width(cells)), None)
+
+
+def _recurs(cells: Sequence[str], below: Sequence[Record]) -> bool:
+    """Whether a cell occurs again in its column, as data does. Joined files repeat their whole header instead."""
+    rows = (row for _, row in below if row != cells)
+    return any(cell.strip() and cell == other for row in rows for cell, other in zip(cells, row, strict=False))
 
 
 def _looks_like_data(names: Sequence[str], expected: Sequence[str]) -> bool:

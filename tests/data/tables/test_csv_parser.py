@@ -1,6 +1,7 @@
 """However a table was saved, it gives the same numbers, or an error that says where and what to do."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -186,3 +187,19 @@ def test_unlabelled_rows_are_dropped_while_features_are_imputed(tmp_path):
     dataset = fei.data.csv(path, "y", missing="mean", drop_unlabelled=True, standardize=False)
     assert next(iter(dataset))["data"].tolist() == [[1], [2], [3]]
     assert fei.data.csv(path, like=dataset, drop_unlabelled=True).rows == 3
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_a_commented_header_above_texts_gives_the_clean_result(read, separator):
+    clean = "soil,kind\nclay,iris\nsand,rose\nclay,rose\n".replace(",", separator)
+    dataset = read(f"# saved today\n# {clean}", -1)
+    assert dataset.table.header == ["soil", "kind"] and batch(dataset) == batch(read(clean, -1))
+
+
+@pytest.mark.parametrize("rows", ["1,a\n2,b\n", "u,a\nx,y\nv,b\n"])
+def test_a_comment_that_could_be_the_header_is_named(read, rows):
+    content = f"# by Ann, today\nx,y\n{rows}"
+    with pytest.warns(UserWarning, match="line 1 is read as a comment, and line 2 as the header.*header=True"):
+        assert read(content, -1).table.header == ["x", "y"]
+    with warnings.catch_warnings(action="error"):
+        assert read(content, -1, header=True).table.header == read(content, "y").table.header == ["x", "y"]
