@@ -8,6 +8,8 @@ import pytest
 import fei
 from fei import sym
 from fei.config.model import base_model
+from fei.data.chat_format import ChatFormat
+from fei.train.language_model import text_settings
 from tests import tiny_models
 
 CONFIG = """\
@@ -116,3 +118,22 @@ def test_init_suggests_a_language_model_for_chats(cli):
     tiny_models.write("bert", Path("bert"))
     for options in ([], ["--from", "bert"]):
         assert "--from HuggingFaceTB/SmolLM2" in cli("init", "chats.jsonl", "-o", "new.yaml", *options).err
+
+
+@pytest.mark.parametrize("is_tuned", [True, False])
+def test_the_guides_loop_chats_through_the_exported_template(cli, is_tuned):
+    if is_tuned:
+        assert cli("train", "chats.yaml", "train.epochs=1", "-o", "run").code == 0
+        assert "chat template" in cli("export", "run").out
+        module = fei.Module.load("run")
+    else:
+        net = fei.load_pretrained("llama")
+        module = fei.Module(net.outputs, data=net.inputs, params=net.params)
+        module.export_onnx("model.onnx", past=True)
+    guide, names = (Path(__file__).parents[2] / "docs/guides/chats.md").read_text("utf-8"), {}
+    exec(guide.rpartition("```py\n")[2].partition("```")[0], names)
+    chat = ChatFormat(text_settings(module))
+    prompt = chat.prompt_ids(names["messages"])
+    assert names["ids"][: len(prompt)] == prompt and names["settings"]["end_ids"] == chat.end_ids
+    answer = names["tokenizer"].decode(names["ids"][len(prompt) :][:4])
+    assert answer == fei.generate(module, names["messages"], max_tokens=4)

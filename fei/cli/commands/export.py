@@ -81,6 +81,8 @@ def export(
     else:
         files.write_model(file, network, module, raw, external_data or None, past)
     echo(f"wrote {out}" + (f" and {file.with_name(files.TOKENIZER)}" if tokenizer else ""))
+    if past:
+        report = [("note", "The metadata fei.preprocessing holds the end tokens and any chat template.")]
     if out.is_file():
         echo_pairs(_usage(out, {} if past else module.preprocessing or {}, raw) + report)
 

@@ -21,6 +21,8 @@ def predictions_with_past(module: ModuleState) -> ExportGraph:
     binding = Binding(outputs.values(), data=decoder.inputs, trainable=False, share=module.binding, device=device)
     step = trace_for_export(binding, outputs.values(), decoder.inputs, keep_onnx_ops)
     traced = {name: step[symbol] for name, symbol in outputs.items()}
-    exported = to_exported(ModuleState(binding, outputs, None, [device]), step, traced)
-    end_ids = ChatFormat(text_settings(module)).end_ids
+    state, settings = ModuleState(binding, outputs, None, [device]), text_settings(module)
+    end_ids = ChatFormat(settings).end_ids
+    state.preprocessing = {**settings, "end_ids": end_ids}  # which puts the chat template in the metadata
+    exported = to_exported(state, step, traced)
     return replace(exported, metadata=exported.metadata | {"fei.end_ids": str(end_ids)})
