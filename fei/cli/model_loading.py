@@ -155,14 +155,6 @@ def run_config(checkpoint: Path) -> Path | None:
     return config if config.exists() and (checkpoint.parent / METRICS).exists() else None
 
 
-def find_run(path: Path, best: bool) -> tuple[Path, Path]:
-    """The checkpoint and the config of a run, given its folder or a checkpoint in it."""
-    file = find_checkpoint(path, best)
-    if (config := run_config(file)) is None:
-        raise BadArgument(f"{path} is not a run with {CONFIG} and {METRICS}. Give the folder that `fei train` wrote.")
-    return file, config
-
-
 def usual_metrics(module: Module) -> list[Metric]:
     """The metrics that suit a module's loss."""
     scored = [info for info in (module.objective.output_infos if module.objective else {}).values() if info.is_scored]

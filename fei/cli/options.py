@@ -24,6 +24,9 @@ Shapes = Annotated[
 Weights = Annotated[bool, typer.Option("--weights", help="Show each parameter too.")]
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML, TOML or JSON file, such as `fei init` writes.")]
 Trained = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a checkpoint.")]
+Labelled = Annotated[
+    Path | None, typer.Argument(metavar="FILE", help="Labelled data. By default, the run's validation data.")
+]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's best epoch, not its last.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Changes to the config, such as train.epochs=3.")

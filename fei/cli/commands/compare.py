@@ -8,17 +8,21 @@ from typing import Annotated, Any
 import typer
 
 from fei.cli.evaluation.tables import Table, number
-from fei.cli.model_loading import find_run, held_out_checkpoint
+from fei.cli.model_loading import find_checkpoint, held_out_checkpoint, run_config
 from fei.cli.options import Best
 from fei.cli.settings import differing_keys, format_setting, settings_of
 from fei.cli.terminal import echo, format_names
 from fei.config.loader import read_config
+from fei.config.saved_run import CONFIG
+from fei.errors import BadArgument
 from fei.formats import checkpoint
 from fei.train.run.history import History
+from fei.train.run.run_dir import METRICS
 
 # Arguments of a source that change how its rows are prepared, and not which rows there are.
 _PREPARATION = {
     *("columns", "ignore", "categorical", "standardize", "scaling", "unknown", "tokenizer", "max_length"),
+    *("merge_spellings", "dates", "day_first", "max_categories"),
     *("size", "resize", "channels", "interpolation", "crop_rounding", "mean", "std", "batch_size", "shuffle"),
 }
 
@@ -52,7 +56,9 @@ def compare(
 
 
 def _read(path: Path, best: bool) -> _Run:
-    file, config = find_run(path, best)
+    file = find_checkpoint(path, best)
+    if (config := run_config(file)) is None:
+        raise BadArgument(f"{path} is not a run with {CONFIG} and {METRICS}. Give the folder that `fei train` wrote.")
     document = checkpoint.read(held_out_checkpoint(file)).document
     settings = {"train.seed": 0} | settings_of(read_config(config))
     columns = (document["preprocessing"] or {}).get("columns")

@@ -2,10 +2,11 @@
 
 import base64
 import html
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from fei.cli.evaluation.figures import Figures
 from fei.cli.evaluation.importance import Importance
 from fei.cli.evaluation.mistakes import Mistake
 from fei.cli.evaluation.predictions import Predictions
@@ -103,6 +104,11 @@ def scores(evaluation: Evaluation) -> Iterator[str]:
         yield f'<div class="plots">{"".join(_residual_plots(found))}</div>'
         if len(found.values) > _MAX_POINTS:
             yield element("p", f"The plot shows a random {_MAX_POINTS:,} of the rows.")
+
+
+def saved_scores(values: Mapping[str, float]) -> Iterator[str]:
+    """The scores in a checkpoint, which have no baseline."""
+    yield element("h2", "Scores") + _figures(Figures({name: (x, None) for name, x in values.items()}).score_table)
 
 
 def _residual_plots(found: Predictions) -> Iterator[str]:

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from fei.cli.evaluation.figures import Figures, figures
 from fei.cli.evaluation.predictions import Predictions, score
-from fei.cli.terminal import note, pluralize
-from fei.config.experiment import Data, data_of
+from fei.cli.terminal import pluralize
 from fei.data import Dataset
 from fei.metrics import Metric
 from fei.train.module import Module
@@ -32,12 +30,3 @@ class Evaluation:
         scores, found = score(module, dataset, metrics, dataset if train is None else train)
         result = figures(scores, found, metrics, "these rows" if train is None else "the training rows")
         return cls(module, dataset, f"{pluralize(dataset.rows, 'row')} of {source}", result, found)
-
-
-def run_data(module: Module, config: Path) -> tuple[Dataset, str, Data]:
-    """The dataset to score a run on, its description, and all of the run's data."""
-    data = data_of(module, config)
-    if data.val is None:
-        note("The run has no validation data, and scores on the training data flatter a model.")
-        return data.train.in_order(), "the training data", data
-    return data.val, "the validation data", data

@@ -28,3 +28,10 @@ def test_compare_says_when_the_scored_data_differs(cli, flowers):
     assert "scored on different data, since they differ in train.seed" in cli("compare", "first", "reseeded").out
     assert "The table changed" in cli("compare", "first", "longer").out
     assert "different data" not in cli("compare", "first", "first/best.fei").out
+
+
+def test_another_encoding_of_the_same_rows_is_not_different_data(cli, flowers):
+    changes = ["data.train.csv.max_categories=1", "data.train.csv.merge_spellings=true", "train.epochs=1"]
+    cli("train", flowers / "flowers.yaml", *changes, "-o", "encoded")
+    out = cli("compare", flowers / "run", "encoded").out
+    assert "max_categories" in out and "different data" not in out

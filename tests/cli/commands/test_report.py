@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+import fei
+from fei import sym
 from fei.errors import BackendError
 from fei.viz.rendering import Drawing
 from tests import tiny_models
@@ -96,3 +98,22 @@ def test_report_refuses_what_is_not_a_run(cli, flowers):
     Path("model.fei").write_bytes((flowers / "run/last.fei").read_bytes())
     assert "is not a run" in cli("report", "model.fei").err
     assert "would be lost" in cli("report", flowers / "run", "-o", flowers / "run/config.yaml").err
+
+
+def test_a_run_from_python(cli, flowers):
+    table = flowers / "flowers.csv"
+    train, val = fei.data.csv(table, "species", ignore="id").split(0.25)
+    scores = sym.fully_connected(sym.variable("data"), 3)
+    module = fei.Module(
+        scores, sym.softmax_cross_entropy(scores, sym.variable("label")), data={"data": (None, 3)}, labels=["label"]
+    )
+    history = module.fit_dataset(train, val, optimizer=fei.optim.Adam(0.1), epochs=2, run_dir="run", progress=False)
+    assert "fei report run FILE" in cli("report", "run").err
+    page = Page("run/report.html")
+    assert page.after("val_loss")[0] == f"{history[-1]['val_loss']:.6g}" and {"Curves", "Model"} < set(page.texts)
+
+    assert cli("report", "run", table, "separator=,").code == 0
+    page = Page("run/report.html")
+    assert page.after("loss")[0] == f"{json.loads(cli('eval', 'run', table, '--json').out)['loss']:.6g}"
+    assert {"Worst mistakes", "Importance of the columns"} < set(page.texts) and "Config" not in page.texts
+    assert "would be lost" in cli("report", "run", table, "-o", table).err
