@@ -49,7 +49,7 @@ def choose_columns(
 ) -> tuple[list[int], list[int]]:
     """Return the positions of the feature columns and of the label columns."""
     labels = [table.find(column) for column in label]
-    ignored = {position for column in ignore for position in table.matches(str(column)) or [table.find(column)]}
+    ignored = table.find_all(ignore)
     if columns is None:
         features = [col for col in range(len(table.header)) if col not in labels and not _is_index_or_empty(table, col)]
     else:

@@ -19,8 +19,8 @@ from fei.errors import BadArgument, suggest, warn
 
 LabelTask = Literal["classification", "regression", "multilabel"]
 
-_FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
-_DELIMITERS = "|;,"
+FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+DELIMITERS = "|;,"
 _QUOTED = r"'[^'\\]*'" + r'|"[^"\\]*"'
 _PYTHON_LIST = re.compile(rf"\[(?:(?:{_QUOTED}),?\s*)*\]")  # NumPy writes no commas
 
@@ -37,10 +37,10 @@ def fit_labels(
         return fitted
     multilabel = fitted | {"task": "multilabel"}
     cells = {text for position in labels for text in options.texts(table, position)} - {""}
-    if len(labels) > 1 and task != "regression" and (task or all(text.lower() in _FLAGS for text in cells)):
+    if len(labels) > 1 and task != "regression" and (task or all(text.lower() in FLAGS for text in cells)):
         return multilabel | {"classes": names}
     plain = [text for text in cells if _as_list(text) is None]
-    delimiter = next((mark for mark in _DELIMITERS if any(mark in text for text in plain)), _DELIMITERS[0])
+    delimiter = next((mark for mark in DELIMITERS if any(mark in text for text in plain)), DELIMITERS[0])
     holds_lists = len(plain) < len(cells) and len(labels) == 1 and task != "regression" and not categorical
     if task == "multilabel" or holds_lists:
         return multilabel | {"classes": _listed_classes(table, labels[0], cells, delimiter), "delimiter": delimiter}
@@ -94,11 +94,11 @@ def read_labels(
         return table, targets
     for position, column in texts.items():
         for row, text in enumerate(column):
-            if text.lower() not in _FLAGS:
+            if text.lower() not in FLAGS:
                 raise table.error(
                     row, position, f"{text!r:.60} is neither 0 nor 1. For amounts, pass task='regression'."
                 )
-    return table, np.array([[_FLAGS[text.lower()] for text in texts[col]] for col in labels], np.float32).T.copy()
+    return table, np.array([[FLAGS[text.lower()] for text in texts[col]] for col in labels], np.float32).T.copy()
 
 
 def _as_list(text: str) -> list[Any] | None:

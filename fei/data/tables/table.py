@@ -119,6 +119,10 @@ class Table:
             return column % len(self.header)
         raise self.header_error(f"there is no column {column!r}. {suggest(column, self.header)} {advice}".strip())
 
+    def find_all(self, columns: Iterable[Column]) -> set[int]:
+        """Return the positions of these columns, or raise. A duplicated name stands for each column that has it."""
+        return {position for column in columns for position in self.matches(str(column)) or [self.find(column)]}
+
     def error(self, row: int, position: int, problem: str) -> DataError:
         """Build an error that names a cell's line and column."""
         column = self.header[position] or position

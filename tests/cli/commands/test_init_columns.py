@@ -89,3 +89,8 @@ def test_other_columns_show_the_labels_decimal_mark(cli):
     init(cli, {"baths": [1.5 + row % 3 for row in ROWS], "y": [f'"${101 + row},000"' for row in ROWS]})
     for dataset in (fei.data.csv(**source()), fei.data.csv("t.csv", "y")):
         assert next(dataset.in_order().batches())["label"][:2, 0].tolist() == [101_000, 102_000]
+
+
+def test_a_padded_marker_is_counted_as_training_reads_it(cli):
+    write_table("t.csv", {"x": ["XX" if row == 3 else row / 7 for row in ROWS], "y": ["uv"[row % 2] for row in ROWS]})
+    assert "This fills 1 gap" in cli("init", "t.csv", 'missing_values=[" XX"]').out

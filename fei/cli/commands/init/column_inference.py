@@ -15,6 +15,7 @@ from fei.data.tables.fit import FEW_VALUES, MAX_CATEGORIES, Task, are_dates
 from fei.data.tables.layout import Layout
 from fei.data.tables.missing_values import MISSING_VALUES, CellOptions
 from fei.data.tables.number_parsing import is_amount, plain_numbers, read_column
+from fei.data.tables.sources import as_columns, missing_markers
 from fei.data.tables.table import Column, Table, name_key
 from fei.data.tables.text_column import JOINT, TextColumn
 
@@ -42,7 +43,7 @@ class InferredArguments:
 
     def add(self, key: str, column: Column, reason: str) -> None:
         """Append a column to a list argument, such as `ignore`."""
-        self.arguments[key] = [*as_list(self.arguments.get(key)), column]
+        self.arguments[key] = [*as_columns(self.arguments.get(key)), column]
         shown = f"Column {column}" if isinstance(column, int) else f"{column!r:.40}"
         self.reasons.setdefault(key, []).append(f"{shown} {reason}")
 
@@ -50,11 +51,9 @@ class InferredArguments:
 def infer_csv_arguments(path: Path, label: str | None, task: Task | None, options: dict[str, Any]) -> InferredArguments:
     """Infer the arguments that the user did not give."""
     table = read_with_options(path, options, [label] if label else [])
-    words = options.get("missing_values")
-    cleaning = CellOptions(missing_values=None if words is None else [str(word) for word in words])
+    cleaning = CellOptions(missing_values=missing_markers(options.get("missing_values")))
     texts = [cleaning.texts(table, position) for position in range(len(table.header))]
-    ignore = as_list(options.get("ignore"))
-    ignored = {index for column in ignore for index in table.matches(str(column)) or [table.find(column)]}
+    ignored = table.find_all(as_columns(options.get("ignore")))
     usable = [index for index, name in enumerate(table.header) if index not in ignored and (name or any(texts[index]))]
     if len(usable) < 2:
         raise table.header_error(f"a label and a feature need two columns, but there is only {table.header}.")
@@ -72,7 +71,9 @@ def infer_csv_arguments(path: Path, label: str | None, task: Task | None, option
     kept = InferredArguments({key: options[key] for key in ("keep_na", "missing_values") if key in options})
     notes = _handle_markers(kept, table, cleaning, texts, features, label_index)
 
-    categorical, dates = ({table.find(name) for name in as_list(options.get(key))} for key in ("categorical", "dates"))
+    categorical, dates = (
+        {table.find(name) for name in as_columns(options.get(key))} for key in ("categorical", "dates")
+    )
     code = None if task == "regression" else _code_with_zeros(set(texts[label_index]) - {""})
     if task is not None:
         inferred.arguments["task"] = task
@@ -140,7 +141,7 @@ def _handle_markers(
         for index in [index for index in worded if all(map(_SHORT_CODE.fullmatch, values[index]))]:
             reason = f"has NA among codes such as {min(values[index])!r}, so it is read as one of them, not as a gap."
             inferred.add("keep_na", column_key(table, index), reason)
-    kept = frozenset(table.find(column) for column in as_list(inferred.arguments.get("keep_na")))
+    kept = frozenset(table.find(column) for column in as_columns(inferred.arguments.get("keep_na")))
     markers = {text for index in used for text in _INFINITIES if text in texts[index]}
     # SAS and Stata write a gap among numbers or dates as a period.
     dotted = [texts[index].blanked({"."}) for index in used if "." in texts[index]]
@@ -174,10 +175,6 @@ def read_with_options(
     layout = {key: options[key] for key in ("header", "skip_lines", "skip_last") if key in options}
     file = {key: options[key] for key in ("separator", "encoding", "sheet") if key in options}
     return read_table(path, Layout(**layout, expected=expected, max_rows=max_rows), **file, has_prose=has_prose)
-
-
-def as_list(columns: Any) -> list[Column]:
-    return columns if isinstance(columns, list) else [] if columns is None else [columns]
 
 
 def column_key(table: Table, position: int) -> Column:

@@ -11,8 +11,9 @@ from fei.cli.commands.init.column_inference import InferredArguments
 from fei.cli.terminal import format_names
 from fei.data.tables import json_lines
 from fei.data.tables.fit import FEW_VALUES, are_dates
-from fei.data.tables.labels import LabelTask
+from fei.data.tables.labels import DELIMITERS, FLAGS, LabelTask
 from fei.data.tables.missing_values import CellOptions
+from fei.data.tables.sources import as_columns, missing_markers
 from fei.data.tables.table import Table, name_key
 from fei.data.tables.text_column import TextColumn
 from fei.errors import DataError
@@ -100,11 +101,9 @@ def _read(
         table = json_lines.parse_json_lines(path, options.get("encoding"))
     else:
         table = columns.read_with_options(path, options, expected, has_prose=True, max_rows=max_rows)
-    markers = options.get("missing_values")
-    cleaning = CellOptions(missing_values=None if markers is None else [str(word) for word in markers])
+    cleaning = CellOptions(missing_values=missing_markers(options.get("missing_values")))
     cells = [cleaning.texts(table, position) for position in range(len(table.header))]
-    ignore = columns.as_list(options.get("ignore"))
-    ignored = {index for column in ignore for index in table.matches(str(column)) or [table.find(column)]}
+    ignored = table.find_all(as_columns(options.get("ignore")))
     return table, cells, [index for index, column in enumerate(cells) if index not in ignored and any(column)]
 
 
@@ -131,7 +130,7 @@ def _are_sentences(cells: Sequence[str]) -> bool:
 
 
 def _are_flags(cells: Sequence[str]) -> bool:
-    return {cell.lower() for cell in set(cells)} <= {"", "0", "1", "0.0", "1.0", "true", "false", "yes", "no"}
+    return {cell.lower() for cell in set(cells)} <= {"", *FLAGS}
 
 
 def _guess_labels(table: Table, cells: list[TextColumn], usable: list[int]) -> tuple[list[int], str]:
@@ -151,7 +150,7 @@ def _guess_task(table: Table, cells: list[TextColumn], labels: list[int], decima
     if distinct and all(cell.startswith("[") and cell.endswith("]") for cell in distinct):
         return "multilabel", "The label holds lists."
     task, reason = columns.guess_task(table, labels[0], cells[labels[0]], decimal)
-    for mark in "|;," if task == "classification" else "":
+    for mark in DELIMITERS if task == "classification" else "":
         # A name that occurs in several cells is a class. Commas also occur inside names, so there it must stand alone.
         counts = Counter(part for cell in distinct for part in {part.strip() for part in cell.split(mark)})
         shared = {part for part, count in counts.items() if count > 1 and (mark != "," or part in distinct)}
