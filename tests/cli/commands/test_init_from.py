@@ -19,8 +19,8 @@ from tests import tiny_models
 def reviews(count=60):
     rng = np.random.default_rng(0)
     for row in range(count):
-        words = " ".join(rng.choice(tiny_models.WORDS[4:10], 3))
-        text = f"{words} {['awful awful awful', 'great great great'][row % 2]}"
+        # Mostly the class's word, so that a frozen model with random weights separates the classes on any split.
+        text = " ".join([*rng.choice(tiny_models.WORDS[4:10], 3), *[["awful", "great"][row % 2]] * 10])
         yield {"id": row + 7, "review": text, "stars": 1 + 4 * (row % 2), "price": 500 + 300 * (row % 2) + row / 7}
 
 
@@ -53,10 +53,9 @@ def test_three_commands_work_and_outlive_the_base_model(cli, bert):
     config, printed = init(cli, write_table(reviews()), "--from", bert)
     assert config["data"]["train"]["texts"].items() >= {"text": "review", "label": "stars", "max_length": 16}.items()
     assert config["model"]["fixed"] == [{"up_to": "pooled"}] and "too few" in printed
-    split = "data.stratify=false"  # the accuracy below is that of these 12 rows: a random model's varies with them
-    assert cli("train", "c.yaml", split, "train.epochs=10").code == 0
+    assert cli("train", "c.yaml", "train.epochs=10").code == 0
     shutil.rmtree(bert)
-    resumed = cli("train", "c.yaml", split, "--resume")
+    resumed = cli("train", "c.yaml", "--resume")
     assert resumed.code == 0 and resumed.err.count("goes on with") == 1  # train.epochs, and not the model's path
     assert json.loads(cli("eval", "runs/c-1", "--json").out)["accuracy"] > 0.9
     assert len(cli("predict", "runs/c-1", "reviews.csv").rows) == 60
