@@ -58,13 +58,13 @@ def build_table(
     if layout.has_header:
         start = _find_header(sample, layout)
         if (comment := _rival_comment(sample, start, layout)) is not None:
-            if _recurs(sample[start][1], sample[start + 1 :]):
-                start = comment
-            else:
-                warn(
-                    f"{origin}, {unit} {sample[comment][0]} is read as a comment, and {unit} {sample[start][0]} as the "
-                    f"header. If the comment names the columns, remove its '# '. If not, pass header=True."
-                )
+            is_data = _recurs(sample[start][1], sample[start + 1 :])
+            first, second = ("the header", "data") if is_data else ("a comment", "the header")
+            warn(
+                f"{origin}, {unit} {sample[comment][0]} is read as {first}, and {unit} {sample[start][0]} as {second}. "
+                "If the first names the columns, remove its '# '. If it is a comment, pass header=True."
+            )
+            start = comment if is_data else start
         header_line, cells = sample[start]
         names = [cell.strip() for cell in cells]
         if is_comment(names[0]):  # as numpy.savetxt writes a header

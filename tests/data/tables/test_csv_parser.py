@@ -192,14 +192,22 @@ def test_unlabelled_rows_are_dropped_while_features_are_imputed(tmp_path):
 @pytest.mark.parametrize("separator", ",;")
 def test_a_commented_header_above_texts_gives_the_clean_result(read, separator):
     clean = "soil,kind\nclay,iris\nsand,rose\nclay,rose\n".replace(",", separator)
-    dataset = read(f"# saved today\n# {clean}", -1)
+    with pytest.warns(UserWarning, match="line 2 is read as the header, and line 3 as data"):
+        dataset = read(f"# saved today\n# {clean}", -1)
     assert dataset.table.header == ["soil", "kind"] and batch(dataset) == batch(read(clean, -1))
 
 
 @pytest.mark.parametrize("rows", ["1,a\n2,b\n", "u,a\nx,y\nv,b\n"])
 def test_a_comment_that_could_be_the_header_is_named(read, rows):
-    content = f"# by Ann, today\nx,y\n{rows}"
+    content = f"# first batch, unsorted\nx,y\n{rows}"
     with pytest.warns(UserWarning, match="line 1 is read as a comment, and line 2 as the header.*header=True"):
         assert read(content, -1).table.header == ["x", "y"]
     with warnings.catch_warnings(action="error"):
         assert read(content, -1, header=True).table.header == read(content, "y").table.header == ["x", "y"]
+
+
+def test_a_header_that_recurs_as_a_value_is_not_lost_in_silence(read):
+    content = "# first batch, unsorted\nword,spam\nwin,spam\nlunch,ham\n"
+    with pytest.warns(UserWarning, match="line 1 is read as the header.*header=True"):
+        read(content, -1)
+    assert read(content, -1, header=True).table.header == ["word", "spam"]
