@@ -4,6 +4,7 @@ toolchain.py finds the compiler. `FEI_CACHE_DIR` moves the cache and `FEI_KERNEL
 With `FEI_REQUIRE_KERNELS=1`, a compiler failure is an error.
 """
 
+import atexit
 import ctypes
 import functools
 import hashlib
@@ -222,7 +223,7 @@ class _Compiler:
         parts = min(cores, -(-len(texts) // _KERNELS_PER_PROCESS))
         units: list[list[str | Path]] = [[source] for source in sorted(files, key=_compile_order)]
         units += [list(texts[part::parts]) for part in range(parts)]
-        folder = Path(_workspace().name)
+        folder = _workspace()
         with ThreadPoolExecutor(cores) as pool:
             libraries = list(pool.map(lambda unit: self._compile(unit, folder), units))
         for unit, library in zip(units, libraries, strict=True):
@@ -263,9 +264,11 @@ def _find_compiler(cc: str, extra_flags: str, search_path: str, cache: Path) -> 
 
 
 @functools.cache
-def _workspace() -> tempfile.TemporaryDirectory[str]:
+def _workspace() -> Path:
     """Where libraries are built, and where they stay for this process if the cache cannot take them."""
-    return tempfile.TemporaryDirectory(prefix="fei-", ignore_cleanup_errors=True)
+    folder = tempfile.TemporaryDirectory(prefix="fei-", ignore_cleanup_errors=True)
+    atexit.register(folder.cleanup)
+    return Path(folder.name)
 
 
 def _cpu() -> list[str]:

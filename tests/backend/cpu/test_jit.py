@@ -327,3 +327,11 @@ def test_with_no_compiler_the_warning_says_what_to_install(cache, tmp_path, monk
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.warns(UserWarning, match=r"pip install ziglang.*No C compiler was found"):
         assert relu() == [0, 2]
+
+
+def test_a_process_that_compiles_exits_with_no_warning_and_no_folder_left(tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    environment = {"FEI_CACHE_DIR": str(tmp_path / "cache"), "TMPDIR": str(temporary)}
+    process = start_relu(environment, "warnings.simplefilter('error', ResourceWarning)", text=True)
+    assert process.communicate()[0] == "[0.0, 2.0]\n"
+    assert not list(temporary.glob("fei-*"))
