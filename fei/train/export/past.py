@@ -1,7 +1,5 @@
 """Exports a language model with its past keys and values as inputs, in the layout that ONNX Runtime's users expect."""
 
-from dataclasses import replace
-
 from fei.data.chat_format import ChatFormat
 from fei.formats.onnx_writer import ExportGraph
 from fei.graph.tracer import keep_onnx_ops
@@ -22,7 +20,5 @@ def predictions_with_past(module: ModuleState) -> ExportGraph:
     step = trace_for_export(binding, outputs.values(), decoder.inputs, keep_onnx_ops)
     traced = {name: step[symbol] for name, symbol in outputs.items()}
     state, settings = ModuleState(binding, outputs, None, [device]), text_settings(module)
-    end_ids = ChatFormat(settings).end_ids
-    state.preprocessing = {**settings, "end_ids": end_ids}  # which puts the chat template in the metadata
-    exported = to_exported(state, step, traced)
-    return replace(exported, metadata=exported.metadata | {"fei.end_ids": str(end_ids)})
+    state.preprocessing = {**settings, "end_ids": ChatFormat(settings).end_ids}  # for the file's metadata
+    return to_exported(state, step, traced)
